@@ -1,0 +1,1 @@
+"""The public functions and the wiring behind them: config -> objects -> loop."""

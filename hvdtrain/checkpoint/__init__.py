@@ -1,0 +1,1 @@
+"""Writing, verifying, choosing and retaining checkpoints."""

@@ -1,0 +1,1 @@
+"""Config, progress, schedules and the run folder. No TensorFlow."""

@@ -1,0 +1,245 @@
+"""The settings of a run. docs/config.md describes each key."""
+
+import os
+import signal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from hvdtrain.core.data_config import DataConfig
+from hvdtrain.core.schedule import ScheduleConfig
+from hvdtrain.core.section import Amount, AsList, Count, Seconds, Section
+from hvdtrain.core.units import parse_duration
+
+
+def _steps_or_duration(value: Any) -> int | str:
+    if isinstance(value, str) and not value.strip().isdigit():
+        parse_duration(value)
+        return value
+    if isinstance(value, bool) or not isinstance(value, str | int | float) or float(value) % 1 or int(value) < 1:
+        raise ValueError(f"expected a number of steps or a duration such as 15m, but got {value!r}")
+    return int(value)
+
+
+def _absolute(value: Any) -> Any:
+    return str(Path(value).expanduser().absolute()) if isinstance(value, str | os.PathLike) else value
+
+
+Interval = Annotated[int | str, BeforeValidator(_steps_or_duration)]
+Location = Annotated[str, BeforeValidator(_absolute)]
+
+
+class Named(Section):
+    """A name (from Python also an object) with keyword arguments. The name alone will do."""
+
+    model_config = ConfigDict(extra="allow")
+    name: Any
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | Named) else {"name": value}
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class PermanentConfig(Section):
+    every_steps: Count | None = None
+    every_epochs: Count | None = None
+    from_epoch: Count | None = None
+    archive: Location | None = None
+
+    @model_validator(mode="after")
+    def _has_interval(self) -> Self:
+        if not (self.every_steps or self.every_epochs):
+            raise ValueError("give every_steps or every_epochs")
+        return self
+
+
+class CheckpointConfig(Section):
+    every: Interval | None = None
+    keep: Count = 3
+    background: bool = True
+    permanent: PermanentConfig | None = None
+
+
+class StopConfig(Section):
+    step: Count | None = None
+    after: Seconds | None = None
+    signals: Annotated[list[str], AsList] = Field(default_factory=lambda: ["USR1"])
+
+    @field_validator("signals")
+    @classmethod
+    def _catchable(cls, names: list[str]) -> list[str]:
+        names = [name.upper().removeprefix("SIG") for name in names]
+        for name in names:
+            if f"SIG{name}" not in signal.Signals.__members__ or name in ("KILL", "STOP"):
+                raise ValueError(f"{name} is not a signal that can be caught. Try USR1 or USR2")
+        return names
+
+
+class EveryConfig(Section):
+    every: Count | None = None
+
+
+class BestConfig(Section):
+    metric: str = "valid_loss"
+    mode: Literal["auto", "min", "max"] = "auto"
+
+
+class EarlyStoppingConfig(Section):
+    patience: Count | None = None
+    min_delta: Amount = 0
+    target: float | None = None
+
+
+class InitFromConfig(Section):
+    path: Location
+    checkpoint: Literal["last", "best"] = "last"
+    freeze: Annotated[list[str], AsList] = Field(default_factory=list)
+    skip: Annotated[list[str], AsList] = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | os.PathLike) else value
+
+
+class WatchdogConfig(Section):
+    timeout: Seconds | None = 60.0
+    stall: Seconds | None = 3600.0
+    drift_every: Count | None = 1000
+
+
+class ProfileConfig(Section):
+    first: Count
+    last: Count
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.last < self.first:
+            raise ValueError("`last` comes before `first`")
+        return self
+
+
+class MailConfig(Section):
+    to: Annotated[list[str], AsList, Field(min_length=1)]
+    host: str
+    port: Count | None = None
+    security: Literal["starttls", "tls", "none"] = "starttls"
+    sender: str | None = None
+    user: str | None = None
+    password_env: str = "HVDTRAIN_MAIL_PASSWORD"
+    ca_file: Location | None = None
+    attach: Annotated[list[Literal["report", "tensorboard"]], AsList] = ["report"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_password(cls, value: Any) -> Any:
+        if isinstance(value, dict) and "password" in value:
+            raise ValueError("a config is copied into the run folder. Put the password in $HVDTRAIN_MAIL_PASSWORD")
+        return value
+
+    @model_validator(mode="after")
+    def _no_clear_login(self) -> Self:
+        if self.user and self.security == "none":
+            raise ValueError("logging in needs security: starttls or tls")
+        return self
+
+
+class NotifyConfig(Section):
+    mail: MailConfig | None = None
+    apprise_env: str | None = None
+    when: Annotated[list[Literal["finish", "failure", "stop", "test"]], AsList] = ["finish", "failure", "stop"]
+    every: Interval | None = None
+    timeout: Seconds = 20.0
+
+
+class Config(Section):
+    run_dir: Location
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    model: Any
+    model_args: dict[str, Any] = Field(default_factory=dict)
+    loss: Named | None = None
+    metrics: Annotated[list[Named], AsList] = Field(default_factory=list)
+    data: DataConfig = DataConfig()
+    batch_size: Count
+    micro_batch_size: Count | None = None
+    epochs: Count | None = None
+    steps: Count | None = None
+    optimizer: Named = Named(name="adam")
+    schedule: ScheduleConfig = ScheduleConfig()
+    clip_norm: Annotated[float, Field(gt=0)] | None = None
+    max_skipped: Count = 20
+    init_from: InitFromConfig | None = None
+    validation: EveryConfig = EveryConfig()
+    tester: EveryConfig | None = None
+    best: BestConfig = BestConfig()
+    early_stopping: EarlyStoppingConfig | None = None
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    stop: StopConfig = StopConfig()
+    accept_changes: bool = False
+    hooks: Annotated[list[Named], AsList] = Field(default_factory=list)
+    reporters: Annotated[list[Named], AsList] = Field(default_factory=list)
+    log_every: Count = 10
+    verbosity: Literal["quiet", "normal", "verbose"] = "normal"
+    tensorboard: bool = True
+    profile: ProfileConfig | None = None
+    notify: NotifyConfig | None = None
+    backend: Literal["auto", "horovod", "mpi"] = "auto"
+    precision: Literal["float32", "mixed_bfloat16", "mixed_float16", "float64"] = "float32"
+    exact: bool = False
+    deterministic: bool = True
+    sync_batchnorm: bool = False
+    compression: Literal["bfloat16"] | None = None
+    xla: Literal["auto", "trial", True, False] = "auto"
+    threads: Count | None = None
+    watchdog: WatchdogConfig = WatchdogConfig()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.epochs is None) == (self.steps is None):
+            raise ValueError("give the length of the run as either `epochs` or `steps`")
+        if self.exact and self.micro_batch_size is None:
+            raise ValueError("exact: true needs a micro_batch_size, the unit of work that ranks share out")
+        if self.exact and (self.sync_batchnorm or self.compression or self.xla == "trial"):
+            raise ValueError("exact: true cannot go with sync_batchnorm, compression or xla: trial")
+        if "learning_rate" in self.optimizer.arguments and (
+            self.schedule.value is not None or self.schedule.values
+        ):
+            raise ValueError("optimizer.learning_rate and the schedule both give the rate. Remove one")
+        return self
+
+    def plain(self) -> dict[str, Any]:
+        """The settings as YAML and JSON can hold them; a Python object is named, not stored."""
+        return {name: _plain(value) for name, value in self}
+
+
+PYTHON_OBJECT = "<python> "
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Section):
+        value = dict(value)
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if getattr(value, "shape", None) == ():
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return PYTHON_OBJECT + getattr(value, "__name__", type(value).__name__)
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under their dotted keys."""
+    flat = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

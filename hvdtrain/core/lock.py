@@ -1,0 +1,129 @@
+"""One writer per folder, without flock, which many cluster file systems lack."""
+
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from hvdtrain.core.errors import InputError, RunError
+from hvdtrain.core.files import read_json
+
+TOUCH_SECONDS = 3.0
+SILENCE_SECONDS = 30.0
+_SURELY_DEAD_SECONDS = 900.0  # More than two hosts' clocks ever differ.
+
+
+def _process_table() -> str:
+    """Names the set of process ids: a container or a rebooted host has another."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
+    except OSError:
+        return socket.gethostname()
+
+
+def _start_of(process: psutil.Process) -> float:
+    return process.create_time() - psutil.boot_time()  # Unmoved by changes of the clock.
+
+
+def _runs_here(owner: dict[str, Any]) -> bool | None:
+    """Whether the owner's process lives, or None if it is not on this host."""
+    if owner.get("table") != _process_table():
+        return None
+    try:
+        process = psutil.Process(owner["pid"])
+        return process.status() != psutil.STATUS_ZOMBIE and abs(_start_of(process) - owner["started"]) < 2
+    except psutil.NoSuchProcess:
+        return False
+
+
+class FolderLock:
+    """A file that names its owner, who keeps touching it. A dead owner's lock is taken over."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "lock.json"
+        self._token = uuid.uuid4().hex
+        self._released = threading.Event()
+
+    def _touched(self) -> float:
+        # Opening, unlike stat, makes NFS ask the server.
+        with self.path.open("rb") as file:
+            return os.fstat(file.fileno()).st_mtime
+
+    def holder(self) -> dict[str, Any] | None:
+        """The owner, if it seems to be alive. Does not wait."""
+        with suppress(FileNotFoundError):
+            owner = read_json(self.path) or {}
+            alive = _runs_here(owner)
+            if alive or (alive is None and time.time() - self._touched() < 2 * SILENCE_SECONDS):
+                return owner
+        return None
+
+    def _is_alive(self, owner: dict[str, Any]) -> bool:
+        if (alive := _runs_here(owner)) is not None:
+            return alive
+        # Another host's clock cannot be trusted, so watch for a touch instead of judging the age.
+        touched = self._touched()
+        if time.time() - touched > _SURELY_DEAD_SECONDS:
+            return False
+        deadline = time.monotonic() + (SILENCE_SECONDS if owner else TOUCH_SECONDS + 1)
+        while time.monotonic() < deadline:
+            time.sleep(0.2)
+            if self._touched() != touched:
+                return True
+        return False
+
+    def acquire(self) -> None:
+        while not self._create():
+            with suppress(FileNotFoundError):
+                owner = read_json(self.path) or {}
+                if self._is_alive(owner):
+                    raise InputError(
+                        f"{self.path.parent} is in use by process {owner.get('pid')} on {owner.get('host')}. "
+                        f"Wait for that job, stop it, or choose another run_dir."
+                    )
+                if (read_json(self.path) or {}) == owner:
+                    self.path.unlink()
+        threading.Thread(target=self._keep_touching, name="lock", daemon=True).start()
+
+    def _create(self) -> bool:
+        owner = {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "started": _start_of(psutil.Process()),
+            "table": _process_table(),
+            "job": os.environ.get("SLURM_JOB_ID"),
+            "token": self._token,
+        }
+        try:
+            with self.path.open("x") as file:
+                file.write(json.dumps(owner))
+        except FileExistsError:
+            return False
+        return True
+
+    def _keep_touching(self) -> None:
+        while not self._released.wait(TOUCH_SECONDS):
+            with suppress(OSError):
+                if self.is_held():
+                    os.utime(self.path)
+
+    def is_held(self) -> bool:
+        return (read_json(self.path) or {}).get("token") == self._token
+
+    def verify(self) -> None:
+        """Raise if another job took the folder while this one was suspended or cut off."""
+        if not self.is_held():
+            raise RunError(f"Another job has taken over {self.path.parent}, so this one stops writing to it.")
+
+    def release(self) -> None:
+        self._released.set()
+        if self.is_held():
+            self.path.unlink(missing_ok=True)

@@ -1,0 +1,36 @@
+"""The interface through which a run tells the outside what is happening."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    run_dir: Path
+    config: dict[str, Any]
+    step: int  # The step that this attempt starts from; above 0 on a resume.
+    total_steps: int
+    total_epochs: int
+    world_size: int
+    backend: str
+    model_summary: str
+
+
+class Reporter:
+    """Override what you need. It runs on rank 0 alone and has no collectives, so it cannot deadlock."""
+
+    def start(self, info: RunInfo) -> None:
+        """Training is about to start or resume."""
+
+    def row(self, row: dict[str, Any]) -> None:
+        """A row of `metrics.jsonl`: a logged step, a validation or a test."""
+
+    def epoch(self, summary: dict[str, Any]) -> None:
+        """An epoch has ended, or the run has ended within one."""
+
+    def note(self, text: str, warning: bool = False) -> None:
+        """A message for the user. It may come before `start`."""
+
+    def finish(self, result: dict[str, Any]) -> None:
+        """The attempt is over; `result` is the content of `result.json`."""

@@ -1,0 +1,71 @@
+"""The learning rate, as a pure function of progress."""
+
+import bisect
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from hvdtrain.core.section import Amount, Count, Section
+
+
+class ScheduleConfig(Section):
+    name: Literal["constant", "piecewise", "cosine"] = "constant"
+    unit: Literal["steps", "epochs", "tokens"] = "steps"
+    value: Amount | None = None
+    values: list[Amount] = Field(default_factory=list)
+    boundaries: list[Amount] = Field(default_factory=list)
+    warmup: Amount = 0
+    floor: Amount = 0
+    end: Amount | None = None
+    scale: Literal["linear", "sqrt"] | None = None
+    base_batch_size: Count | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.name == "piecewise":
+            if len(self.values) != len(self.boundaries) + 1:
+                raise ValueError(
+                    f"piecewise needs one more value than boundaries, but has {len(self.values)} values "
+                    f"and {len(self.boundaries)} boundaries"
+                )
+            if any(left >= right for left, right in itertools.pairwise(self.boundaries)):
+                raise ValueError(f"boundaries must rise, but they are {self.boundaries}")
+            if self.value is not None:
+                raise ValueError("piecewise takes `values`, not `value`")
+        elif self.values or self.boundaries:
+            raise ValueError(f"{self.name} takes one `value`; `values` and `boundaries` need name: piecewise")
+        if self.name != "cosine" and (self.floor or self.end is not None):
+            raise ValueError("`floor` and `end` need name: cosine")
+        if self.name == "cosine" and self.unit == "tokens" and self.end is None:
+            raise ValueError("a cosine counted in tokens needs `end`, the token count of the floor")
+        if (self.scale is None) != (self.base_batch_size is None):
+            raise ValueError("`scale` and `base_batch_size` go together")
+        return self
+
+
+@dataclass(frozen=True)
+class Schedule:
+    config: ScheduleConfig
+    default_value: float
+    batch_size: int
+    run_length: float  # In the schedule's unit.
+
+    def rate(self, done: float, stride: float) -> float:
+        """The rate of the update that starts after `done` units and covers `stride` more."""
+        config = self.config
+        rate = self.default_value if config.value is None else config.value
+        if config.name == "piecewise":
+            rate = config.values[bisect.bisect_right(config.boundaries, done)]
+        elif config.name == "cosine":
+            span = (self.run_length if config.end is None else config.end) - config.warmup
+            share = min(1.0, max(0.0, done - config.warmup) / span) if span > 0 else done >= config.warmup
+            rate = config.floor + (rate - config.floor) * (1 + math.cos(math.pi * share)) / 2
+        if done + stride < config.warmup:
+            rate *= (done + stride) / config.warmup
+        if config.base_batch_size:
+            ratio = self.batch_size / config.base_batch_size
+            rate *= ratio if config.scale == "linear" else math.sqrt(ratio)
+        return rate

@@ -1,0 +1,54 @@
+"""What code below the cluster layer may know of ranks. This base class is a team of one."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from hvdtrain.core.errors import InputError
+
+T = TypeVar("T")
+
+
+class Team:
+    rank = 0
+    size = 1
+    local_rank = 0
+    local_size = 1
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, on every rank."""
+        return [value]
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's JSON value, on every rank."""
+        return value
+
+    def tick(self) -> None:
+        """Tell the watchdog that long work is getting on."""
+
+    def from_chief(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0. All ranks get its JSON value, or raise its InputError."""
+        return _value(self.broadcast(_attempt(work) if self.rank == 0 else None))
+
+    def from_all(self, work: Callable[[], T]) -> list[T]:
+        """Do `work` on every rank. All get all JSON values, or raise the first InputError."""
+        return [_value(outcome) for outcome in self.gather(_attempt(work))]
+
+
+def _attempt(work: Callable[[], Any]) -> dict[str, Any]:
+    try:
+        return {"value": work()}
+    except InputError as error:
+        return {"error": str(error)}
+
+
+def _value(outcome: dict[str, Any]) -> Any:
+    if "error" in outcome:
+        raise InputError(outcome["error"])
+    return outcome["value"]
+
+
+def share(count: int, parts: int, index: int) -> range:
+    """Part `index` of `count` things cut into contiguous parts that differ by at most one."""
+    each, extra = divmod(count, parts)
+    start = index * each + min(index, extra)
+    return range(start, start + each + (index < extra))

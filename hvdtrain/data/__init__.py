@@ -1,0 +1,1 @@
+"""Sample order, readers and prefetching. Knows nothing of MPI."""

@@ -1,0 +1,74 @@
+"""Loading ahead on another thread, within a byte budget."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Load(NamedTuple, Generic[T]):
+    nbytes: int
+    run: Callable[[], T]
+
+
+class Prefetcher(Generic[T]):
+    """The results of `loads`, in order. The budget covers the result in use and those read ahead.
+
+    An error in a load is raised by `next` in its turn. A budget of 0 loads on demand, with no thread.
+    """
+
+    def __init__(self, loads: Iterator[Load[T]], budget: int) -> None:
+        self._loads, self._budget = loads, budget
+        self._ready: deque[tuple[int, T | BaseException]] = deque()
+        self._held = self._in_use = 0
+        self._closed = False
+        self._changed = threading.Condition()
+        if budget:
+            threading.Thread(target=self._work, name="prefetch", daemon=True).start()
+
+    def _reserve(self, nbytes: int) -> bool:
+        with self._changed:
+            # A few loads ahead hide any delay that can be hidden; more would only take memory.
+            while not self._closed and self._held and (self._held + nbytes > self._budget or self._is_far_ahead()):
+                self._changed.wait()
+            self._held += nbytes
+            return not self._closed
+
+    def _is_far_ahead(self) -> bool:
+        return len(self._ready) >= 64 or (len(self._ready) >= 2 and self._held - self._in_use >= 256 << 20)
+
+    def _offer(self, nbytes: int, result: T | BaseException) -> None:
+        with self._changed:
+            self._ready.append((nbytes, result))
+            self._changed.notify_all()
+
+    def _work(self) -> None:
+        try:
+            for load in self._loads:
+                if not self._reserve(load.nbytes):
+                    return
+                self._offer(load.nbytes, load.run())
+            self._offer(0, StopIteration())
+        except BaseException as error:
+            self._offer(0, error)
+
+    def __next__(self) -> T:
+        if not self._budget:
+            return next(self._loads).run()
+        with self._changed:
+            self._held, self._in_use = self._held - self._in_use, 0
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._ready)
+            self._in_use, result = self._ready.popleft()
+            self._changed.notify_all()
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._ready.clear()
+            self._changed.notify_all()

@@ -1,0 +1,1 @@
+"""The task, the training step, evaluation and the loop."""

@@ -1,0 +1,1 @@
+"""Batch scripts, their submission and the decision to requeue."""

@@ -1,0 +1,1 @@
+"""Many runs from one file. Starts subprocesses only."""

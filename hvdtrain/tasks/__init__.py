@@ -1,0 +1,1 @@
+"""Built-in tasks, written against the public Task API."""
