@@ -1,0 +1,65 @@
+"""Data-parallel Keras training: the same run on any number of ranks, however often it is stopped.
+
+Names load on first use, so that importing this package does not import TensorFlow.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hvdtrain.api.trained import evaluate, export, load_model, predict, sample
+    from hvdtrain.api.trainer import Trainer, init
+    from hvdtrain.core.errors import InputError, RunError
+    from hvdtrain.core.reporter import Reporter, RunInfo
+    from hvdtrain.data.source import Arrays, Field, Source
+    from hvdtrain.engine.hook import Hook
+    from hvdtrain.engine.loop import Run
+    from hvdtrain.engine.task import Task
+    from hvdtrain.sweep.sweep import Sweep
+    from hvdtrain.tasks.supervised import Supervised
+
+__version__ = "0.1.0"
+__all__ = [
+    "Arrays",
+    "Field",
+    "Hook",
+    "InputError",
+    "Reporter",
+    "Run",
+    "RunError",
+    "RunInfo",
+    "Source",
+    "Supervised",
+    "Sweep",
+    "Task",
+    "Trainer",
+    "evaluate",
+    "export",
+    "init",
+    "load_model",
+    "predict",
+    "sample",
+]
+_HOMES = {
+    "api.trained": ("evaluate", "export", "load_model", "predict", "sample"),
+    "api.trainer": ("Trainer", "init"),
+    "core.errors": ("InputError", "RunError"),
+    "core.reporter": ("Reporter", "RunInfo"),
+    "data.source": ("Arrays", "Field", "Source"),
+    "engine.hook": ("Hook",),
+    "engine.loop": ("Run",),
+    "engine.task": ("Task",),
+    "sweep.sweep": ("Sweep",),
+    "tasks.supervised": ("Supervised",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"hvdtrain.{home}"), name)
+    raise AttributeError(f"module 'hvdtrain' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

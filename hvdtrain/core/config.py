@@ -17,7 +17,12 @@ def _steps_or_duration(value: Any) -> int | str:
     if isinstance(value, str) and not value.strip().isdigit():
         parse_duration(value)
         return value
-    if isinstance(value, bool) or not isinstance(value, str | int | float) or float(value) % 1 or int(value) < 1:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, str | int | float)
+        or float(value) % 1
+        or int(value) < 1
+    ):
         raise ValueError(f"expected a number of steps or a duration such as 15m, but got {value!r}")
     return int(value)
 
@@ -39,7 +44,13 @@ class Named(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
-        return value if isinstance(value, dict | Named) else {"name": value}
+        return (
+            {"name": None, **value}
+            if isinstance(value, dict)
+            else value
+            if isinstance(value, Named)
+            else {"name": value}
+        )
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -83,6 +94,10 @@ class StopConfig(Section):
 
 class EveryConfig(Section):
     every: Count | None = None
+
+
+class TesterConfig(EveryConfig):
+    predictions: bool = False
 
 
 class BestConfig(Section):
@@ -140,7 +155,9 @@ class MailConfig(Section):
     @classmethod
     def _no_password(cls, value: Any) -> Any:
         if isinstance(value, dict) and "password" in value:
-            raise ValueError("a config is copied into the run folder. Put the password in $HVDTRAIN_MAIL_PASSWORD")
+            raise ValueError(
+                "a config is copied into the run folder. Put the password in $HVDTRAIN_MAIL_PASSWORD"
+            )
         return value
 
     @model_validator(mode="after")
@@ -153,7 +170,11 @@ class MailConfig(Section):
 class NotifyConfig(Section):
     mail: MailConfig | None = None
     apprise_env: str | None = None
-    when: Annotated[list[Literal["finish", "failure", "stop", "test"]], AsList] = ["finish", "failure", "stop"]
+    when: Annotated[list[Literal["finish", "failure", "stop", "test"]], AsList] = [
+        "finish",
+        "failure",
+        "stop",
+    ]
     every: Interval | None = None
     timeout: Seconds = 20.0
 
@@ -176,7 +197,7 @@ class Config(Section):
     max_skipped: Count = 20
     init_from: InitFromConfig | None = None
     validation: EveryConfig = EveryConfig()
-    tester: EveryConfig | None = None
+    tester: TesterConfig | None = None
     best: BestConfig = BestConfig()
     early_stopping: EarlyStoppingConfig | None = None
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -212,6 +233,16 @@ class Config(Section):
         ):
             raise ValueError("optimizer.learning_rate and the schedule both give the rate. Remove one")
         return self
+
+    @field_validator("optimizer")
+    @classmethod
+    def _adam_unless_named(cls, optimizer: Named) -> Named:
+        return optimizer.model_copy(update={"name": optimizer.name or "adam"})
+
+    @property
+    def thread_count(self) -> int | None:
+        """Sums inside an op depend on the threads, so an exact run cannot size them to the machine."""
+        return self.threads or (1 if self.exact else None)
 
     def plain(self) -> dict[str, Any]:
         """The settings as YAML and JSON can hold them; a Python object is named, not stored."""

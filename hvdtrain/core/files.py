@@ -82,3 +82,8 @@ def read_json_lines(path: Path) -> list[dict[str, Any]]:
             with suppress(ValueError):
                 rows.append(json.loads(line))
     return rows
+
+
+def inert_cell(text: str) -> str:
+    """Text that a spreadsheet will not run as a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

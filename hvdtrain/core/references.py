@@ -65,7 +65,9 @@ def resolve(reference: Any, key: str) -> Any:
     if where.endswith(".py") and not Path(where).is_file():
         raise InputError(f"{key}: there is no file {where}. Paths in a config are relative to the config.")
     try:
-        module = _load_file(Path(where).absolute()) if where.endswith(".py") else importlib.import_module(where)
+        module = (
+            _load_file(Path(where).absolute()) if where.endswith(".py") else importlib.import_module(where)
+        )
     except Exception as error:
         raise user_fault(f"{key}: importing {where} failed", error) from error
     if not hasattr(module, name):

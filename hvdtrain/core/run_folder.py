@@ -1,5 +1,6 @@
 """The files of a run. docs/run-folder.md describes the format."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +14,14 @@ FORMAT = 1
 
 def require_known_format(found: Any, what: Path) -> None:
     if not isinstance(found, int) or found > FORMAT:
-        raise InputError(f"{what} has format {found}, and this hvdtrain reads up to {FORMAT}. Upgrade hvdtrain.")
+        raise InputError(
+            f"{what} has format {found}, and this hvdtrain reads up to {FORMAT}. Upgrade hvdtrain."
+        )
+
+
+def checkpoint_steps(folder: Path) -> list[int]:
+    names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
+    return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d+", name))
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,11 @@ class RunFolder:
     def add_attempt(self, attempt: dict[str, Any]) -> None:
         write_json(self.path / "run.json", {"format": FORMAT, "attempts": [*self.attempts(), attempt]})
 
+    def checkpoint_steps(self) -> list[int]:
+        return checkpoint_steps(self.checkpoints)
+
     def rewind_metrics(self, step: int) -> None:
         """Drop the rows of steps that will be run again, so that the history reads as one run."""
-        write_text(self.metrics_file, "".join(to_json(row) + "\n" for row in self.rows() if row["step"] <= step))
+        write_text(
+            self.metrics_file, "".join(to_json(row) + "\n" for row in self.rows() if row["step"] <= step)
+        )

@@ -14,7 +14,9 @@ def parse_duration(value: str | float) -> float:
     if re.fullmatch(f"(?:{_DURATION_PART})+", text):
         return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_DURATION_PART, text))
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
-        return sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+        return sum(
+            int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True)
+        )
     raise ValueError(f'"{value}" is not a duration. Write it like 90s, 15m, 1h30m or 04:00:00')
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.core.errors import InputError, RunError
+from hvdtrain.core.memory import aligned_empty
 from hvdtrain.core.seeds import Purpose, derive, scramble
 from hvdtrain.data.formats.handles import forget_handles
 from hvdtrain.data.source import Field, Rows, Source
@@ -119,15 +120,25 @@ class Dataset:
         return edges[np.diff(edges, prepend=-1) > 0]
 
     def empty(self, count: int) -> Rows:
-        return {key: _aligned((count, *found.shape), found.dtype) for key, found in self.fields.items()}
+        return {key: aligned_empty((count, *found.shape), found.dtype) for key, found in self.fields.items()}
+
+    def _stored(self, samples: np.ndarray) -> np.ndarray:
+        """Their numbers among all the samples of the parts."""
+        run = np.searchsorted(self._run_edges, samples, side="right") - 1
+        return samples - self._run_edges[run] + self._runs[run, 0]
+
+    def locate(self, sample: int) -> str:
+        part, samples, _ = next(self._plan_reads(self._stored(np.array([sample]))))
+        return f"sample {samples[0]} of {part.name}"
 
     def gather(self, samples: np.ndarray, readers: Executor | None = None) -> Rows:
         """The given samples, in the given order, fetched with few and large reads."""
-        run = np.searchsorted(self._run_edges, samples, side="right") - 1
-        stored = samples - self._run_edges[run] + self._runs[run, 0]
         out = self.empty(len(samples))
-        reads = list(self._plan_reads(stored))
-        groups = [reads[start : start + 1 + len(reads) // 64] for start in range(0, len(reads), 1 + len(reads) // 64)]
+        reads = list(self._plan_reads(self._stored(samples)))
+        groups = [
+            reads[start : start + 1 + len(reads) // 64]
+            for start in range(0, len(reads), 1 + len(reads) // 64)
+        ]
 
         def fetch(group: list[tuple[Part, np.ndarray, np.ndarray]]) -> None:
             for read in group:
@@ -147,7 +158,9 @@ class Dataset:
             samples = rising[first:stop] - self._part_edges[owners[first]]
             apart = (np.diff(samples) > 1) & (np.diff(part.chunk_of(samples)) > 0)
             stretch = part.chunk_of(samples // most * most)
-            starts = np.flatnonzero(apart | (np.diff(stretch) > 0) & (np.diff(part.chunk_of(samples)) > 0)) + 1
+            starts = (
+                np.flatnonzero(apart | (np.diff(stretch) > 0) & (np.diff(part.chunk_of(samples)) > 0)) + 1
+            )
             for begin, end in itertools.pairwise([0, *starts, len(samples)]):
                 yield part, samples[begin:end], places[first + begin : first + end]
 
@@ -200,11 +213,3 @@ class Dataset:
         for values in self.gather(np.linspace(0, len(self) - 1, count).astype(np.int64)).values():
             digest.update(values.tobytes())
         return digest.hexdigest()[:16]
-
-
-def _aligned(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """TensorFlow takes an array without copying it only if it starts on a 64-byte boundary."""
-    size = Field(shape, dtype).nbytes
-    raw = np.empty(size + 64, np.uint8)
-    offset = -raw.ctypes.data % 64
-    return raw[offset : offset + size].view(dtype).reshape(shape)

@@ -28,7 +28,11 @@ class TrainFeed:
         # Blocks of one sample are already a full shuffle, and need no window.
         self._needs_window = len(edges) <= len(dataset)
         self.order = Order(
-            edges, batch_share.batch_size, round_steps if self._needs_window else 1, loader.seed, config.shuffle
+            edges,
+            batch_share.batch_size,
+            round_steps if self._needs_window else 1,
+            loader.seed,
+            config.shuffle,
         )
         self.budget = int(config.memory * _TRAIN_SHARE)
 
@@ -69,7 +73,10 @@ class TrainFeed:
             if self._needs_window and sizes:
                 yield epoch, samples, sizes
             elif sizes:
-                yield from ((epoch, piece, [len(piece)]) for piece in np.split(samples, np.cumsum(sizes[:-1], dtype=int)))
+                yield from (
+                    (epoch, piece, [len(piece)])
+                    for piece in np.split(samples, np.cumsum(sizes[:-1], dtype=int))
+                )
             elif steps.start == 0:
                 return  # The data is so small that this rank never has a sample.
             epoch, epoch_step = (epoch + 1, 0) if steps.stop == order.steps_per_epoch else (epoch, steps.stop)
@@ -92,8 +99,14 @@ class PassFeed:
         self.total_batches = -(-len(dataset) // size)
 
     def _request(self, batches: range) -> _Request:
-        samples = np.arange(batches.start * self.size, min(batches.stop * self.size, len(self.loader.dataset)))
-        return 0, samples, [min(self.size, len(samples) - start) for start in range(0, len(samples), self.size)]
+        samples = np.arange(
+            batches.start * self.size, min(batches.stop * self.size, len(self.loader.dataset))
+        )
+        return (
+            0,
+            samples,
+            [min(self.size, len(samples) - start) for start in range(0, len(samples), self.size)],
+        )
 
     def _reads(self, batches: range) -> list[range]:
         step = self.batches_per_read

@@ -52,7 +52,9 @@ def _pair_up(index: dict[str, FileInfo], key: str, selection: Selection) -> list
         if info.fields or name in wanted:
             groups.setdefault(name, {})[path] = info
     if any(info.fields for group in groups.values() for info in group.values()):
-        groups = {name: group for name, group in groups.items() if any(info.fields for info in group.values())}
+        groups = {
+            name: group for name, group in groups.items() if any(info.fields for info in group.values())
+        }
     for name in wanted.keys() & groups.keys():
         held = [found for info in groups[name].values() for found in info.fields]
         for absent in wanted[name].keys() - set(held):
@@ -62,7 +64,9 @@ def _pair_up(index: dict[str, FileInfo], key: str, selection: Selection) -> list
             )
         if len(held) > len(set(held)) or len({info.length for info in groups[name].values()}) > 1:
             listing = ", ".join(f"{path} ({info.length})" for path, info in groups[name].items())
-            raise InputError(f"{key}: these files should hold one array each, of the same samples: {listing}.")
+            raise InputError(
+                f"{key}: these files should hold one array each, of the same samples: {listing}."
+            )
     return [group for group in groups.values() if next(iter(group.values())).length]
 
 
@@ -75,14 +79,23 @@ def _common_fields(groups: list[_Group], key: str) -> dict[str, Field]:
         own = fields_of(group)
         if own == fields:
             continue
-        if {name: found.shape for name, found in own.items()} != {name: found.shape for name, found in fields.items()}:
+        if {name: found.shape for name, found in own.items()} != {
+            name: found.shape for name, found in fields.items()
+        }:
             is_image = next(iter(group.values())).format == "image"
             raise InputError(
                 f"{key}: samples differ between files. {next(iter(groups[0]))} has {describe(fields)}; "
                 f"{next(iter(group))} has {describe(own)}. "
-                + ("Set data.image: {size: [HEIGHT, WIDTH], mode: rgb}." if is_image else "Leave one of them out.")
+                + (
+                    "Set data.image: {size: [HEIGHT, WIDTH], mode: rgb}."
+                    if is_image
+                    else "Leave one of them out."
+                )
             )
-        fields = {name: Field(own[name].shape, np.result_type(own[name].dtype, fields[name].dtype).name) for name in own}
+        fields = {
+            name: Field(own[name].shape, np.result_type(own[name].dtype, fields[name].dtype).name)
+            for name in own
+        }
     return fields
 
 
@@ -158,4 +171,6 @@ def open_files(patterns: str | list[str], key: str, selection: Selection, team: 
     numbers = {label: number for number, label in enumerate(classes)}
     parts = [_part(group, mark_samples, places, numbers) for group in groups]
     formats = sorted({info.format for info in index.values()})
-    return Dataset(parts, fields, {"classes": classes, "columns": columns, "formats": formats, "files": len(index)})
+    return Dataset(
+        parts, fields, {"classes": classes, "columns": columns, "formats": formats, "files": len(index)}
+    )

@@ -60,7 +60,9 @@ def _as_sources(given: Any, key: str) -> list[Source]:
             f"{key}: expected files, a hvdtrain.Source, (x, y) or a dict of arrays, not {type(given).__name__}."
         )
     if any(isinstance(value, str) for value in given.values()):
-        raise InputError(f"{key}: expected a glob, a folder, a file or a list of them, but got {dict(given)}.")
+        raise InputError(
+            f"{key}: expected a glob, a folder, a file or a list of them, but got {dict(given)}."
+        )
     return [Arrays(unnest(given))]
 
 
@@ -75,4 +77,6 @@ def open_objects(given: Any, key: str, selection: Selection) -> Dataset:
         Part(key, len(source), source.chunk, lambda checked=checked: checked)  # type: ignore[misc]
         for source, checked in zip(sources, selected, strict=True)
     ]
-    return Dataset(parts, selected[0].fields, {"classes": selection.classes, "formats": [type(sources[0]).__name__]})
+    return Dataset(
+        parts, selected[0].fields, {"classes": selection.classes, "formats": [type(sources[0]).__name__]}
+    )

@@ -24,7 +24,9 @@ def _stamp(path: str) -> list[int]:
     try:
         status = Path(path).stat()
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Every rank's host must see the data.") from None
+        raise InputError(
+            f"Cannot read {path}: {error.strerror}. Every rank's host must see the data."
+        ) from None
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
@@ -39,15 +41,22 @@ def _probe_all(paths: list[str], selection: Selection, team: Team) -> list[dict[
 def build_index(patterns: str | list[str], key: str, selection: Selection, team: Team) -> dict[str, FileInfo]:
     forget_handles()
     reading = selection.config.model_dump(include=_READING_KEYS)
-    name = hashlib.sha256(json.dumps([_VERSION, patterns, reading, selection.targets]).encode()).hexdigest()[:24]
+    name = hashlib.sha256(json.dumps([_VERSION, patterns, reading, selection.targets]).encode()).hexdigest()[
+        :24
+    ]
     cache = cache_folder() / "index" / f"{name}.json"
 
     def survey() -> dict[str, list[Any]]:
         files, cached = list_files(patterns, key), read_json(cache) or {}
         if len(files) > MOST_FILES:
-            raise InputError(f"{key}: {len(files):,} files, and the limit is {MOST_FILES:,}. Pack them into shards.")
+            raise InputError(
+                f"{key}: {len(files):,} files, and the limit is {MOST_FILES:,}. Pack them into shards."
+            )
         stamps = {path: _stamp(path) for path in files}
-        return {path: cached[path] if cached.get(path, [None])[0] == stamp else [stamp] for path, stamp in stamps.items()}
+        return {
+            path: cached[path] if cached.get(path, [None])[0] == stamp else [stamp]
+            for path, stamp in stamps.items()
+        }
 
     entries = team.from_chief(survey)  # Path -> [stamp, info], without the info where it is not known yet.
     if unknown := [path for path, entry in entries.items() if len(entry) == 1]:

@@ -7,7 +7,16 @@ from pathlib import Path
 
 from hvdtrain.core.errors import InputError, did_you_mean
 
-_LITTER = ("thumbs.db", "desktop.ini", "license", "readme", "readme.txt", "license.txt", "_success", "__macosx")
+_LITTER = (
+    "thumbs.db",
+    "desktop.ini",
+    "license",
+    "readme",
+    "readme.txt",
+    "license.txt",
+    "_success",
+    "__macosx",
+)
 _LITTER_ENDINGS = (".md", ".json", ".yaml", ".yml", ".crc", ".sha256", ".py", ".log", "_metadata")
 
 
@@ -38,7 +47,9 @@ def list_files(patterns: str | list[str], key: str) -> list[str]:
     files: list[str] = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         matches = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
-        found = sorted(file for match in matches for file in (_walk(match) if Path(match).is_dir() else [match]))
+        found = sorted(
+            file for match in matches for file in (_walk(match) if Path(match).is_dir() else [match])
+        )
         if not found:
             raise _nothing_found(key, pattern)
         files += found

@@ -32,7 +32,9 @@ class Loader:
         try:
             sample = self._transform_one(self.dataset.gather(np.array([0])), 0, 0, 0)
         except Exception as error:
-            raise user_fault("data.transform(sample, rng, training) failed on the first sample", error) from error
+            raise user_fault(
+                "data.transform(sample, rng, training) failed on the first sample", error
+            ) from error
         for key, values in sample.items():
             require_numbers(values.dtype, f'data.transform: the result\'s "{key}"')
         return {key: field_of(values.shape, values.dtype) for key, values in sample.items()}
@@ -40,9 +42,13 @@ class Loader:
     def _transform_one(self, rows: Rows, place: int, sample: int, epoch: int) -> Rows:
         assert self._transform is not None
         rng = np.random.Generator(np.random.PCG64(derive(self.seed, Purpose.TRANSFORM, epoch, sample)))
-        result = self._transform(nest({key: values[place] for key, values in rows.items()}), rng, self.training)
+        result = self._transform(
+            nest({key: values[place] for key, values in rows.items()}), rng, self.training
+        )
         if not isinstance(result, dict):
-            raise InputError(f"data.transform must return the sample, a dict, but returned {type(result).__name__}.")
+            raise InputError(
+                f"data.transform must return the sample, a dict, but returned {type(result).__name__}."
+            )
         return {key: np.asarray(values) for key, values in unnest(result).items()}
 
     def _transformed(self, rows: Rows, samples: np.ndarray, epoch: int) -> Rows:
@@ -59,9 +65,12 @@ class Loader:
                 target[place] = result[key]
         return out
 
-    def read(self, samples: np.ndarray, epoch: int = 0) -> Rows:
-        rows = self.dataset.gather(samples, self._readers)
-        return self._transformed(rows, samples, epoch) if self._transform else rows
+    def read_stored(self, samples: np.ndarray) -> Rows:
+        return self.dataset.gather(samples, self._readers)
+
+    def read(self, samples: np.ndarray) -> Rows:
+        rows = self.read_stored(samples)
+        return self._transformed(rows, samples, 0) if self._transform else rows
 
     def stream(self, requests: Iterator[tuple[int, np.ndarray, list[int]]], budget: int) -> "Batches":
         """Micro-batches for requests of (epoch, samples read together, micro-batch sizes)."""
@@ -82,7 +91,7 @@ class Loader:
         return Batches(transformed, budget // 4, upstream=stored)
 
     def _read_and_cut(self, epoch: int, samples: np.ndarray, sizes: list[int]) -> Iterator["_Batch"]:
-        rows = self.dataset.gather(samples, self._readers)
+        rows = self.read_stored(samples)
         return (
             ({key: values[start:stop] for key, values in rows.items()}, samples[start:stop], epoch)
             for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0))
@@ -98,7 +107,9 @@ _Batch = tuple[Rows, np.ndarray, int]  # With its sample numbers and epoch, whic
 class Batches:
     """Micro-batches, loaded ahead from the moment that this is made."""
 
-    def __init__(self, loads: Iterator[Load[Iterator[_Batch]]], budget: int, upstream: "Batches | None" = None) -> None:
+    def __init__(
+        self, loads: Iterator[Load[Iterator[_Batch]]], budget: int, upstream: "Batches | None" = None
+    ) -> None:
         self._loads, self._upstream = Prefetcher(loads, budget), upstream
         self._current: Iterator[_Batch] = iter(())
 

@@ -31,7 +31,11 @@ class Prefetcher(Generic[T]):
     def _reserve(self, nbytes: int) -> bool:
         with self._changed:
             # A few loads ahead hide any delay that can be hidden; more would only take memory.
-            while not self._closed and self._held and (self._held + nbytes > self._budget or self._is_far_ahead()):
+            while (
+                not self._closed
+                and self._held
+                and (self._held + nbytes > self._budget or self._is_far_ahead())
+            ):
                 self._changed.wait()
             self._held += nbytes
             return not self._closed

@@ -87,5 +87,7 @@ class Selection:
 
 def leaves(names: Any) -> list[str]:
     if isinstance(names, dict | list):
-        return [leaf for item in (names.values() if isinstance(names, dict) else names) for leaf in leaves(item)]
+        return [
+            leaf for item in (names.values() if isinstance(names, dict) else names) for leaf in leaves(item)
+        ]
     return [] if names is None else [names]

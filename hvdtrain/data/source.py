@@ -61,7 +61,9 @@ class Arrays(Source):
         self.arrays = {name: np.asarray(array) for name, array in arrays.items()}
         shapes = {name: array.shape for name, array in self.arrays.items()}
         if len({shape[:1] for shape in shapes.values()}) != 1 or () in shapes.values():
-            raise InputError(f"The arrays need the same number of samples on their first axis, but are {shapes}.")
+            raise InputError(
+                f"The arrays need the same number of samples on their first axis, but are {shapes}."
+            )
 
     def __len__(self) -> int:
         return len(next(iter(self.arrays.values())))

@@ -78,8 +78,8 @@ def _run_logged(command: list[str], log: Path, environment: dict[str, str] | Non
                 print(f"  compiling: {shown * 10}%", flush=True)
     if process.returncode:
         lines = log.read_text(encoding="utf-8").splitlines()
-        marks = ("error:", "CMake Error", "Could NOT find", "ERROR:", "Killed")
-        causes = [line.strip()[:300] for line in lines if any(mark in line for mark in marks)] or lines[-6:]
+        marks = r"\d: (fatal )?error:|CMake Error|^ *Could NOT find|Killed|^ERROR:|^\w+Error:"
+        causes = [line.strip()[:300] for line in lines if re.search(marks, line)] or lines[-6:]
         raise RunError(
             "Installing Horovod failed:\n  "
             + "\n  ".join(causes[:6])
@@ -127,7 +127,9 @@ def install_horovod(gpu: bool = False, force: bool = False, source: Path | None 
     folder = cache_folder() / "horovod" / key
     folder.mkdir(parents=True, exist_ok=True)
     if force or not any(folder.glob("horovod-*.whl")):
-        print(f"Building Horovod {VERSION} for {_tensorflow_version()}. This takes a few minutes.", flush=True)
+        print(
+            f"Building Horovod {VERSION} for {_tensorflow_version()}. This takes a few minutes.", flush=True
+        )
         _build(folder, settings, source_archive(source), folder / "build.log")
     wheel, log = str(next(folder.glob("horovod-*.whl"))), folder / "install.log"
     _run_logged([*_PIP, "install", "--force-reinstall", "--no-deps", wheel], log)

@@ -48,6 +48,17 @@ EDITS = (
         'project(horovod CXX)\nset(CMAKE_CXX_FLAGS "${CMAKE_CXX_FLAGS} '
         '-include cstdint -include stdexcept -include string")\n',
     ),
+    # GCC 14 rejects FlatBuffers' assignment to a constant member.
+    Edit(
+        "third_party/flatbuffers/include/flatbuffers/stl_emulation.h",
+        "const size_type count_;",
+        "size_type count_;",
+    ),
+    Edit(
+        "third_party/flatbuffers/include/flatbuffers/stl_emulation.h",
+        "pointer const data_;",
+        "pointer data_;",
+    ),
     # Debug information doubles the build time.
     Edit("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
     # Python 3.12 removed distutils.
@@ -57,7 +68,9 @@ EDITS = (
         "from shutil import which as find_executable",
     ),
     # MPICH's launcher calls itself HYDRA.
-    Edit("horovod/runner/mpi_run.py", "elif 'MPICH' in output:", "elif 'MPICH' in output or 'HYDRA' in output:"),
+    Edit(
+        "horovod/runner/mpi_run.py", "elif 'MPICH' in output:", "elif 'MPICH' in output or 'HYDRA' in output:"
+    ),
     # TensorFlow moved the stream header, and no longer exports AsGpuStreamValue.
     Edit(_OPS, "tensorflow/compiler/xla/stream_executor/stream.h", "xla/stream_executor/stream.h"),
     Edit(_OPS, "GpuStreamHandle AsGpuStreamValue(Stream* stream);\n", ""),

@@ -37,7 +37,10 @@ def encoding_of(head: bytes) -> str | None:
         return "utf-32"
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
-    for encoding, zeros, letters in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
+    for encoding, zeros, letters in (
+        ("utf-16-le", head[1::2], head[::2]),
+        ("utf-16-be", head[::2], head[1::2]),
+    ):
         if zeros.count(0) > 0.8 * len(zeros) and 0 not in letters and len(head) > 8:
             return encoding
     return None if re.search(rb"[\x00-\x08\x0e-\x19]", head) else "utf-8"
@@ -64,7 +67,9 @@ def rows_of(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 def _fit(text: str, delimiter: str) -> float:
     """How much the text looks like a table of numbers when cut at this delimiter."""
     try:
-        rows = [row for _, row in islice(rows_of(text, delimiter), _SAMPLE_ROWS) if not row[0].startswith("#")]
+        rows = [
+            row for _, row in islice(rows_of(text, delimiter), _SAMPLE_ROWS) if not row[0].startswith("#")
+        ]
     except csv.Error:
         return 0
     width, count = Counter(len(row) for row in reversed(rows)).most_common(1)[0] if rows else (0, 0)
@@ -72,7 +77,9 @@ def _fit(text: str, delimiter: str) -> float:
         return 0
     cells = [cell for row in rows if len(row) == width for cell in row[:50]]
     header_fits = any(len(row) == width and not all(map(is_number, row[:50])) for row in rows[:30])
-    return count * (0.1 + sum(map(is_number, cells)) / len(cells)) * (1 + header_fits) / (1 + (delimiter == " "))
+    return (
+        count * (0.1 + sum(map(is_number, cells)) / len(cells)) * (1 + header_fits) / (1 + (delimiter == " "))
+    )
 
 
 def _header(rows: list[tuple[int, list[str]]], path: str, selection: Selection) -> tuple[int, list[str]]:
@@ -88,7 +95,9 @@ def _header(rows: list[tuple[int, list[str]]], path: str, selection: Selection) 
         filled = Counter(sum(map(bool, row)) for _, row in reversed(rows)).most_common(1)[0][0]
         wide = [found for found in rows if sum(map(bool, found[1])) >= max(filled - 1, min(filled, 2))]
         candidates = [found for found in wide if named and named <= set(found[1])]
-        candidates = candidates or [found for found in wide[:1] if not all(map(is_number, filter(None, found[1])))]
+        candidates = candidates or [
+            found for found in wide[:1] if not all(map(is_number, filter(None, found[1])))
+        ]
     if not candidates:
         raise InputError(
             f"{path}: found no line of column names. Give its number as data.csv.header_line, or, if there is "
@@ -111,7 +120,9 @@ def sniff(text: str, encoding: str, path: str, selection: Selection) -> Dialect:
     """`text` is the start of the file, in whole lines."""
     config = selection.config
     declared = re.match(r'"?sep=(.)"?\s*$', text[:12].splitlines()[0] if text else "")
-    delimiter = config.csv.delimiter or (declared[1] if declared else max(_DELIMITERS, key=lambda d: _fit(text, d)))
+    delimiter = config.csv.delimiter or (
+        declared[1] if declared else max(_DELIMITERS, key=lambda d: _fit(text, d))
+    )
     rows = list(islice(rows_of(text, delimiter), bool(declared), 5000))
     if not rows:
         raise InputError(f"{path} has no rows.")

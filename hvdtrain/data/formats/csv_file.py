@@ -46,12 +46,16 @@ def _chunks(stream: Stored, encoding: str, path: str) -> Iterator[bytes]:
     if not _is_narrow(encoding):
         content = cursor.read(_MOST_WIDE_TEXT_BYTES)
         if cursor.read(1):
-            raise InputError(f"{path} is {encoding} text of over 1 GB. Convert it: iconv -f {encoding} -t utf-8")
+            raise InputError(
+                f"{path} is {encoding} text of over 1 GB. Convert it: iconv -f {encoding} -t utf-8"
+            )
     while more := cursor.read(max(_CHUNK_BYTES, len(content))):
         content += more
         end = _end_of_rows(content) if len(more) >= _CHUNK_BYTES else 0
         # The first chunk must show the header and enough rows to judge the dialect by.
-        if end and (cursor.position > len(content) or content.count(b"\n") > 40 or len(content) > MOST_ROW_BYTES):
+        if end and (
+            cursor.position > len(content) or content.count(b"\n") > 40 or len(content) > MOST_ROW_BYTES
+        ):
             yield content[:end]
             content = content[end:]
         elif len(content) > MOST_ROW_BYTES:
@@ -62,7 +66,9 @@ def _chunks(stream: Stored, encoding: str, path: str) -> Iterator[bytes]:
 
 
 def _is_narrow(encoding: str) -> bool:
-    return "\n".encode(encoding).endswith(b"\n") and len("aa".encode(encoding)) - len("a".encode(encoding)) == 1
+    return (
+        "\n".encode(encoding).endswith(b"\n") and len("aa".encode(encoding)) - len("a".encode(encoding)) == 1
+    )
 
 
 def _parse_quickly(text: str, dialect: Dialect) -> dict[str, Any] | None:
@@ -70,11 +76,16 @@ def _parse_quickly(text: str, dialect: Dialect) -> dict[str, Any] | None:
     if dialect.delimiter == " " or (dialect.uses_all and "" in dialect.names[1:]):
         return None
     place = {name: str(index) for index, name in enumerate(dialect.names)}
-    kinds = {place[name]: pa.string() if name == dialect.label else pa.float64() for name in names_in(dialect.columns)}
+    kinds = {
+        place[name]: pa.string() if name == dialect.label else pa.float64()
+        for name in names_in(dialect.columns)
+    }
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(content := text.encode()),
-            pyarrow.csv.ReadOptions(False, len(content) + 1, column_names=[*map(str, range(len(dialect.names)))]),
+            pyarrow.csv.ReadOptions(
+                False, len(content) + 1, column_names=[*map(str, range(len(dialect.names)))]
+            ),
             pyarrow.csv.ParseOptions(dialect.delimiter, newlines_in_values=True),
             pyarrow.csv.ConvertOptions(
                 column_types=kinds, include_columns=list(kinds), null_values=[], decimal_point=dialect.decimal
@@ -87,7 +98,9 @@ def _parse_quickly(text: str, dialect: Dialect) -> dict[str, Any] | None:
         values[dialect.label] = labels = [label.strip() for label in values[dialect.label]]
         if any(label in _MISSING_LABELS or '"' in label for label in set(labels)):
             return None
-    return values if all(np.isfinite(values[name]).all() for name in values if name != dialect.label) else None
+    return (
+        values if all(np.isfinite(values[name]).all() for name in values if name != dialect.label) else None
+    )
 
 
 def _cell_fault(cell: str, dialect: Dialect) -> str:
@@ -95,7 +108,9 @@ def _cell_fault(cell: str, dialect: Dialect) -> str:
         return "is empty. Fill it in or delete the row"
     if is_number(cell):
         return f'holds "{cell}", but the file\'s decimal mark is "{dialect.decimal}". Mend it, or set data.csv.decimal'
-    return f'holds "{cell[:60]}", which is not a number. Mend it, or list the input columns in data.x without it'
+    return (
+        f'holds "{cell[:60]}", which is not a number. Mend it, or list the input columns in data.x without it'
+    )
 
 
 def _parse_carefully(text: str, dialect: Dialect, path: str, lines_before: int) -> dict[str, Any]:
@@ -115,15 +130,21 @@ def _parse_carefully(text: str, dialect: Dialect, path: str, lines_before: int) 
                 f"Mend or delete that line, or set data.csv.delimiter."
             )
         if dialect.uses_all and any(row[index] for index in unnamed):
-            raise InputError(f"{where} has a value in a column without a name. Name it, or list the inputs in data.x.")
+            raise InputError(
+                f"{where} has a value in a column without a name. Name it, or list the inputs in data.x."
+            )
         for name, column in values.items():
             cell = row[place[name]]
             if name == dialect.label and cell in _MISSING_LABELS:
-                raise InputError(f'{where}: column "{name}" has no class ("{cell}"). Fill it in or delete the row.')
+                raise InputError(
+                    f'{where}: column "{name}" has no class ("{cell}"). Fill it in or delete the row.'
+                )
             column.append(cell if name == dialect.label else parse_number(cell, dialect.decimal))
             if column[-1] is None:
                 raise InputError(f'{where}: column "{name}" {_cell_fault(cell, dialect)}.')
-    return {name: column if name == dialect.label else np.array(column, float) for name, column in values.items()}
+    return {
+        name: column if name == dialect.label else np.array(column, float) for name, column in values.items()
+    }
 
 
 def _parse(content: bytes, dialect: Dialect, path: str, lines_before: int) -> dict[str, Any]:
@@ -142,7 +163,9 @@ def _require_clean_end(content: bytes, dialect: Dialect, path: str, lines_before
     for line, row in list(rows_of(text, dialect.delimiter))[-1:]:
         first = next(index for index, cell in enumerate(row) if cell)
         if _SUMMARY_ROW.fullmatch(row[first]) and text.count(row[first]) == 1:
-            raise InputError(f'{path}, line {lines_before + line}: "{row[first]}" looks like a summary row. Delete it.')
+            raise InputError(
+                f'{path}, line {lines_before + line}: "{row[first]}" looks like a summary row. Delete it.'
+            )
 
 
 class CsvFile(FileSource):
@@ -166,7 +189,9 @@ class CsvFile(FileSource):
         assert dialect is not None
         _require_clean_end(content, dialect, path, lines[-2])
         one_row = {name: np.zeros(1, np.int32 if name == dialect.label else float) for name in values}
-        fields = {key: field_of(row.shape[1:], row.dtype) for key, row in assemble(dialect.columns, one_row).items()}
+        fields = {
+            key: field_of(row.shape[1:], row.dtype) for key, row in assemble(dialect.columns, one_row).items()
+        }
         layout = {
             "dialect": dataclasses.asdict(dialect),
             "compression": compression,
@@ -186,9 +211,14 @@ class CsvFile(FileSource):
 
     def read(self, start: int, stop: int) -> Rows:
         first, last = bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
-        content = self._stream.read(self._offsets[first], self._offsets[last] - self._offsets[first]).tobytes()
+        content = self._stream.read(
+            self._offsets[first], self._offsets[last] - self._offsets[first]
+        ).tobytes()
         values = _parse(content, self._dialect, self.path, self._lines[first])
-        values = {name: column[start - self._starts[first] : stop - self._starts[first]] for name, column in values.items()}
+        values = {
+            name: column[start - self._starts[first] : stop - self._starts[first]]
+            for name, column in values.items()
+        }
         if label := self._dialect.label:
             values[label] = class_numbers(values[label], self.classes)
         return assemble(self.info.layout["columns"], values)

@@ -11,7 +11,7 @@ from hvdtrain.core.errors import InputError
 from hvdtrain.data.formats.csv_dialect import encoding_of
 from hvdtrain.data.formats.handles import read_at
 from hvdtrain.data.formats.info import FileInfo
-from hvdtrain.data.formats.streams import Cursor, compression_of, open_stream
+from hvdtrain.data.formats.streams import compression_of, open_stream
 from hvdtrain.data.formats.tfrecord import TfRecordFile, is_record_header
 from hvdtrain.data.selection import Selection
 
@@ -52,7 +52,9 @@ def reader_of(format_name: str) -> Any:
 def _format_of(head: bytes) -> str | None:
     if is_record_header(head):
         return "TFRecord"
-    return next((name for name, signature in _SIGNATURES.items() if re.match(signature, head, re.DOTALL)), None)
+    return next(
+        (name for name, signature in _SIGNATURES.items() if re.match(signature, head, re.DOTALL)), None
+    )
 
 
 def _detect(path: str) -> tuple[str, str | None]:
@@ -88,7 +90,17 @@ def probe(path: str, selection: Selection, previous: FileInfo | None = None) -> 
         if previous is not None and found == previous.format == "TFRecord":
             info = TfRecordFile.probe_like(path, compression, previous)
         info = info or reader_of(found).probe(path, compression, selection)
-    except (OSError, ValueError, TypeError, LookupError, struct.error, zipfile.BadZipFile, csv.Error) as error:
-        raise InputError(f"{path} cannot be read as {found}: {error}. Check that it is whole and readable.") from error
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        LookupError,
+        struct.error,
+        zipfile.BadZipFile,
+        csv.Error,
+    ) as error:
+        raise InputError(
+            f"{path} cannot be read as {found}: {error}. Check that it is whole and readable."
+        ) from error
     info.format = found
     return info

@@ -23,7 +23,9 @@ _PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_valu
 
 def _contents(file: h5py.File) -> dict[str, Any]:
     held: dict[str, Any] = {}
-    file.visititems(lambda name, item: held.update({name: item.shape}) if isinstance(item, h5py.Dataset) else None)
+    file.visititems(
+        lambda name, item: held.update({name: item.shape}) if isinstance(item, h5py.Dataset) else None
+    )
     return held
 
 
@@ -31,12 +33,19 @@ def _require_stored(dataset: h5py.Dataset, what: str) -> None:
     """HDF5 quietly gives the fill value for data that was never written, or whose source is gone."""
     if dataset.is_virtual:
         for source in dataset.virtual_sources():
-            if source.file_name != "." and not (Path(dataset.file.filename).parent / source.file_name).exists():
+            if (
+                source.file_name != "."
+                and not (Path(dataset.file.filename).parent / source.file_name).exists()
+            ):
                 raise InputError(f"{what} is virtual, and its source {source.file_name} is missing.")
     elif dataset.size and not dataset.external:
-        grid = math.prod(-(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks or (), strict=False))
+        grid = math.prod(
+            -(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks or (), strict=False)
+        )
         if dataset.id.get_num_chunks() < grid if dataset.chunks else not dataset.id.get_storage_size():
-            raise InputError(f"{what} has parts that were never written. Was its writer cut off? Write it whole.")
+            raise InputError(
+                f"{what} has parts that were never written. Was its writer cut off? Write it whole."
+            )
 
 
 def _layout(file: h5py.File, dataset: h5py.Dataset, name: str, what: str) -> dict[str, Any]:
@@ -44,7 +53,9 @@ def _layout(file: h5py.File, dataset: h5py.Dataset, name: str, what: str) -> dic
     filters = [creation.get_filter(index)[0] for index in range(creation.get_nfilters())]
     for code in filters:
         if not h5py.h5z.filter_avail(code):
-            raise InputError(f"{what} needs HDF5 filter {code}. Point HDF5_PLUGIN_PATH at it, or use h5repack.")
+            raise InputError(
+                f"{what} needs HDF5 filter {code}. Point HDF5_PLUGIN_PATH at it, or use h5repack."
+            )
     layout: dict[str, Any] = {"name": name, "method": "library"}
     # An external link leads to another file, and an unusual number type needs the library to convert it.
     is_usual = dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
@@ -52,7 +63,12 @@ def _layout(file: h5py.File, dataset: h5py.Dataset, name: str, what: str) -> dic
         if dataset.chunks is None and (offset := dataset.id.get_offset()) is not None:
             layout = {"method": "raw", **raw_layout(dataset.shape, dataset.dtype, offset)}
         elif dataset.chunks and filters in ([], [_DEFLATE], [_SHUFFLE, _DEFLATE]):
-            layout |= {"method": "chunks", "filters": filters, "chunks": dataset.chunks, "dtype": dataset.dtype.str}
+            layout |= {
+                "method": "chunks",
+                "filters": filters,
+                "chunks": dataset.chunks,
+                "dtype": dataset.dtype.str,
+            }
     attributes = dataset.attrs if len(dataset.attrs) else {}
     packing = {key: np.ravel(attributes[key]).tolist() for key in _PACKING_ATTRIBUTES if key in attributes}
     if "_Netcdf4Coordinates" in attributes or "_Netcdf4Dimid" in attributes:
@@ -85,7 +101,9 @@ class _ThroughLibrary:
         out[...] = self.read(start, stop)
 
     def _damaged(self, sample: int, error: Exception) -> InputError:
-        return InputError(f"{self._layout['what']} is damaged near sample {sample} ({error}). Copy the file again.")
+        return InputError(
+            f"{self._layout['what']} is damaged near sample {sample} ({error}). Copy the file again."
+        )
 
 
 class _Chunks(_ThroughLibrary):
@@ -115,7 +133,9 @@ class _Chunks(_ThroughLibrary):
             begin = max(first, start)
             inner = (slice(edge, edge + side) for edge, side in zip(corner, sides, strict=True))
             target = out[(slice(begin - start, first + rows - start), *inner)]
-            target[...] = self._decode(dataset, (first, *corner))[begin - first :][tuple(map(slice, target.shape))]
+            target[...] = self._decode(dataset, (first, *corner))[begin - first :][
+                tuple(map(slice, target.shape))
+            ]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         shape = hdf5_dataset(self._path, self._layout["name"]).shape[1:]
@@ -158,7 +178,9 @@ class Hdf5File(ArrayFile):
                 _require_stored(dataset, what)
                 linked |= bool(dataset.is_virtual or dataset.external or dataset.id.fileno != file.id.fileno)
                 layouts[key], shapes[name] = _layout(file, dataset, name, what), dataset.shape
-                fields[key] = field_of(dataset.shape[1:], _unpacked_dtype(dataset.dtype, layouts[key]["packing"]))
+                fields[key] = field_of(
+                    dataset.shape[1:], _unpacked_dtype(dataset.dtype, layouts[key]["packing"])
+                )
                 chunks.append((fields[key].nbytes, dataset.chunks[0] if dataset.chunks else 1))
         # Blocks follow the chunks of the dataset with the most bytes.
         return FileInfo(common_length(shapes, path), fields, max(chunks)[1], layout=layouts, linked=linked)

@@ -27,13 +27,21 @@ class ImageFile(FileSource):
                 mode, size = image.mode, image.size[::-1]
                 # A PNG is decoded whole to look for a rotation, unless its header has one.
                 has_tags = image.format != "PNG" or "exif" in image.info
-                if has_tags and image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) > 4:
+                if (
+                    has_tags
+                    and image.format != "TIFF"
+                    and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
+                ):
                     size = image.size
                 if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
-                    raise InputError(f"{path} is a stack of images. Save it as HDF5, or read it with a Source.")
+                    raise InputError(
+                        f"{path} is a stack of images. Save it as HDF5, or read it with a Source."
+                    )
         except Image.DecompressionBombError as error:
             raise _unreadable(path, error) from None
-        is_gray = wanted.mode == "gray" or (wanted.mode is None and (mode in _GRAY_MODES or mode in _DEEP_MODES))
+        is_gray = wanted.mode == "gray" or (
+            wanted.mode is None and (mode in _GRAY_MODES or mode in _DEEP_MODES)
+        )
         fields = {"x": Field((*(wanted.size or size), 1 if is_gray else 3), _DEEP_MODES.get(mode, "uint8"))}
         if not selection.targets:
             return FileInfo(1, fields)
@@ -49,7 +57,9 @@ class ImageFile(FileSource):
                 raise
             raise _unreadable(self.path, error) from None
         # Converting a deep image to 8 bits would clip it.
-        image = image.convert("F" if dtype == "float32" else "I" if dtype != "uint8" else "L" if channels == 1 else "RGB")
+        image = image.convert(
+            "F" if dtype == "float32" else "I" if dtype != "uint8" else "L" if channels == 1 else "RGB"
+        )
         if image.size != (width, height):
             image = image.resize((width, height), Image.Resampling.BILINEAR)
         pixels = np.asarray(image).astype(dtype, copy=False).reshape(1, height, width, -1)

@@ -41,12 +41,16 @@ def missing(key: str, kind: str, name: str, path: str, held: Mapping[str, Any] |
     names = list(held)
     shown = [f"{found} {held[found]}" if isinstance(held, Mapping) else found for found in names[:30]]
     listing = ", ".join(shown) + (", ..." if len(names) > 30 else "") or "nothing"
-    return InputError(f'{config_key(key)}: no {kind} "{name}" in {path}. It holds: {listing}.{did_you_mean(name, names)}')
+    return InputError(
+        f'{config_key(key)}: no {kind} "{name}" in {path}. It holds: {listing}.{did_you_mean(name, names)}'
+    )
 
 
 def common_length(shapes: Mapping[str, tuple[int, ...]], path: str) -> int:
     """The number of samples of arrays that belong together."""
     if len({shape[:1] for shape in shapes.values()}) != 1 or () in shapes.values():
         listing = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
-        raise InputError(f"{path}: the first axis must count the samples and be equal, but it holds {listing}.")
+        raise InputError(
+            f"{path}: the first axis must count the samples and be equal, but it holds {listing}."
+        )
     return int(next(iter(shapes.values()))[0])

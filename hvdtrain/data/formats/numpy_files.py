@@ -22,7 +22,9 @@ _MOST_COMPRESSED_FORTRAN_BYTES = 256 << 20
 _SEPARATORS = r"[-_./ ]"
 
 
-def _npy_header(path: str, compression: str | None, origin: int = 0) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+def _npy_header(
+    path: str, compression: str | None, origin: int = 0
+) -> tuple[tuple[int, ...], bool, np.dtype, int]:
     cursor: Any = Cursor(open_stream(path, compression, origin))
     major, _ = np.lib.format.read_magic(cursor)
     read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
@@ -35,7 +37,10 @@ def _describe(path: str, layouts: dict[str, dict[str, Any]], fields: dict[str, F
     for key, layout in layouts.items():
         size = length * fields[key].nbytes
         info.sequential |= bool(layout["compression"])
-        if not layout["compression"] and (end := Path(path).stat().st_size) < layout["origin"] + layout["offset"] + size:
+        if (
+            not layout["compression"]
+            and (end := Path(path).stat().st_size) < layout["origin"] + layout["offset"] + size
+        ):
             raise cut_short(path, end)
         if layout["compression"] and layout["fortran"]:
             info.chunks = max(length, 1)
@@ -77,7 +82,9 @@ class NpyFile(ArrayFile):
             stored = dtype[member] if member else dtype
             require_numbers(stored.base, path)
             fields[key] = field_of((*shape[1:], *stored.shape), stored.base)
-            layouts[key] = raw_layout(shape, dtype, offset, compression=compression, fortran=fortran, member=member)
+            layouts[key] = raw_layout(
+                shape, dtype, offset, compression=compression, fortran=fortran, member=member
+            )
         return _describe(path, layouts, fields) if layouts else FileInfo(0, {})
 
 
@@ -90,14 +97,20 @@ class IdxFile(ArrayFile):
         named = role_of(path, Selection(selection.config).arrays("images", "labels"))[0]
         keys = [key for key in named if key in selection.arrays("images", "labels")]
         layouts = {key: raw_layout(shape, dtype, cursor.position, compression=compression) for key in keys}
-        return _describe(path, layouts, dict.fromkeys(keys, field_of(shape[1:], dtype))) if keys else FileInfo(0, {})
+        return (
+            _describe(path, layouts, dict.fromkeys(keys, field_of(shape[1:], dtype)))
+            if keys
+            else FileInfo(0, {})
+        )
 
 
 class NpzFile(ArrayFile):
     @staticmethod
     def probe(path: str, compression: str | None, selection: Selection) -> FileInfo:
         with zipfile.ZipFile(path) as archive:
-            members = {item.filename[:-4]: item for item in archive.infolist() if item.filename.endswith(".npy")}
+            members = {
+                item.filename[:-4]: item for item in archive.infolist() if item.filename.endswith(".npy")
+            }
         if not members:
             raise InputError(f"{path} is a zip archive without arrays. Unpack it; save a spreadsheet as CSV.")
         fields, layouts = {}, {}

@@ -11,7 +11,13 @@ import pyarrow.parquet as pq
 
 from hvdtrain.core.errors import InputError
 from hvdtrain.data.formats.info import FileInfo, FileSource
-from hvdtrain.data.formats.tables import assemble, choose_columns, class_numbers, names_in, require_few_classes
+from hvdtrain.data.formats.tables import (
+    assemble,
+    choose_columns,
+    class_numbers,
+    names_in,
+    require_few_classes,
+)
 from hvdtrain.data.selection import Selection
 from hvdtrain.data.source import Rows, field_of
 
@@ -44,8 +50,12 @@ def _numbers(column: pa.Array, what: str, first_row: int) -> np.ndarray:
         column = column.flatten()
     column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
     column = column.cast(pa.float64()) if pa.types.is_decimal(column.type) else column
-    if not any(test(column.type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)):
-        raise InputError(f"{what} holds {column.type}, not numbers. List the input columns in data.x without it.")
+    if not any(
+        test(column.type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
+    ):
+        raise InputError(
+            f"{what} holds {column.type}, not numbers. List the input columns in data.x without it."
+        )
     return column.to_numpy(zero_copy_only=False).reshape(shape)
 
 
@@ -109,7 +119,9 @@ class ParquetFile(FileSource):
                     rows = assemble(columns, self._convert(batch.slice(first - row, last - first), first))
                     for key, found in self.info.fields.items():
                         if rows[key].shape[1:] != found.shape:
-                            raise InputError(f"{self.path}: lists change their length near row {first}. Pad them.")
+                            raise InputError(
+                                f"{self.path}: lists change their length near row {first}. Pad them."
+                            )
                     yield rows
                 row += len(batch)
                 if row >= stop:

@@ -42,7 +42,10 @@ class RawArray:
         self._row_bytes = math.prod(self._shape) * self._dtype.itemsize
         marks = range(chunk, self._length, chunk) if layout["compression"] else ()
         self._stream = open_stream(
-            path, layout["compression"], layout["origin"], [self._offset + row * self._row_bytes for row in marks]
+            path,
+            layout["compression"],
+            layout["origin"],
+            [self._offset + row * self._row_bytes for row in marks],
         )
         self._is_compressed = bool(layout["compression"])
 

@@ -73,7 +73,9 @@ class Deflated(Stored):
             try:
                 piece = inflater.decompress(pending, limit)
             except zlib.error as error:
-                raise InputError(f"{self.path} is damaged near byte {consumed:,} ({error}). Copy it again.") from None
+                raise InputError(
+                    f"{self.path} is damaged near byte {consumed:,} ({error}). Copy it again."
+                ) from None
             if not (piece or pending or inflater.eof):
                 raise cut_short(self.path, consumed)
             rest = inflater.unused_data if inflater.eof else inflater.unconsumed_tail

@@ -37,7 +37,9 @@ def class_numbers(labels: Iterable[str], classes: Mapping[str, int]) -> np.ndarr
 
 def require_few_classes(labels: set[str], name: str, path: str) -> None:
     if len(labels) > MOST_CLASSES:
-        raise InputError(f'{path}: column "{name}" has over {MOST_CLASSES:,} different texts, too many for classes.')
+        raise InputError(
+            f'{path}: column "{name}" has over {MOST_CLASSES:,} different texts, too many for classes.'
+        )
 
 
 def assemble(columns: Columns, values: Mapping[str, np.ndarray]) -> Rows:

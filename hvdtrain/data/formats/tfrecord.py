@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 import numpy as np
 
 from hvdtrain.core.errors import InputError
+from hvdtrain.core.records import checksum
 from hvdtrain.data.formats.handles import read_at
 from hvdtrain.data.formats.info import FileInfo, FileSource, missing
 from hvdtrain.data.formats.streams import Cursor, open_stream
@@ -22,13 +22,8 @@ _CHUNK_BYTES = 128 << 10
 _KIND_DTYPES = {"float_list": "float32", "int64_list": "int64", "bytes_list": "string"}
 
 
-def _checksum(content: bytes) -> bytes:
-    crc = google_crc32c.value(content)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
 def is_record_header(head: bytes) -> bool:
-    return head[8:_HEADER] == _checksum(head[:8])
+    return head[8:_HEADER] == checksum(head[:8])
 
 
 def _bad_record(path: str, index: int, fault: str) -> InputError:
@@ -45,7 +40,7 @@ def _next_record(cursor: Cursor, path: str, index: int) -> bytes | None:
         raise _bad_record(path, index, f"cannot be read: {str(error).rstrip('.')}") from None
     if len(footer) < _FOOTER:
         raise _bad_record(path, index, "is cut short. Copy or write the file again")
-    if size is None or footer != _checksum(content):
+    if size is None or footer != checksum(content):
         raise _bad_record(path, index, "fails its checksum. Copy or write the file again")
     return content
 
@@ -73,7 +68,9 @@ def _features(record: bytes, path: str, selection: Selection) -> dict[str, dict[
             count = len(values[0]) / np.dtype(dtype).itemsize
         shape = declared.shape if declared and declared.shape is not None else [int(count)] * (count != 1)
         if math.prod(shape) != count:
-            raise InputError(f"data.features.{name}: shape {shape} does not fit the {count:.10g} values in {path}.")
+            raise InputError(
+                f"data.features.{name}: shape {shape} does not fit the {count:.10g} values in {path}."
+            )
         dtype = np.dtype(dtype or _KIND_DTYPES[kind]).str
         features[key] = {"name": name, "kind": kind, "shape": shape, "dtype": dtype}
     return features
@@ -105,7 +102,11 @@ class TfRecordFile(FileSource):
         """
         if compression != "gzip" or known.length != 1:
             return None
-        size = struct.unpack("<Q", Cursor(open_stream(path, compression, marks=[8])).read(8))[0] + _HEADER + _FOOTER
+        size = (
+            struct.unpack("<Q", Cursor(open_stream(path, compression, marks=[8])).read(8))[0]
+            + _HEADER
+            + _FOOTER
+        )
         if read_at(path, Path(path).stat().st_size - 4, 4) != struct.pack("<I", size & 0xFFFFFFFF):
             return None
         layout = known.layout | {"compression": compression, "offsets": [0, size], "unread": True}
@@ -124,15 +125,19 @@ class TfRecordFile(FileSource):
             cursor = Cursor(self._stream)
             record = _next_record(cursor, self.path, 0)
             if record is None or cursor.read(1):
-                raise _bad_record(self.path, 1, "is in a second gzip member. Unpack the file and gzip it whole")
+                raise _bad_record(
+                    self.path, 1, "is in a second gzip member. Unpack the file and gzip it whole"
+                )
             return [record]
-        content = self._stream.read(self._offsets[first], self._offsets[last] - self._offsets[first]).tobytes()
+        content = self._stream.read(
+            self._offsets[first], self._offsets[last] - self._offsets[first]
+        ).tobytes()
         records, position = [], 0
         for index in range(self._starts[first], stop):
             end = position + _HEADER + struct.unpack_from("<Q", content, position)[0]
             if index >= start:
                 records.append(content[position + _HEADER : end])
-                if _checksum(records[-1]) != content[end : end + _FOOTER]:
+                if checksum(records[-1]) != content[end : end + _FOOTER]:
                     raise _bad_record(self.path, index, "fails its checksum. Copy or write the file again")
             position = end + _FOOTER
         return records
@@ -156,7 +161,9 @@ class TfRecordFile(FileSource):
         for key, found in features.items():
             values = parsed[found["name"]].numpy()
             if found["kind"] == "bytes_list":
-                values = np.stack([np.frombuffer(raw, found["dtype"]).reshape(found["shape"]) for raw in values])
+                values = np.stack(
+                    [np.frombuffer(raw, found["dtype"]).reshape(found["shape"]) for raw in values]
+                )
             rows[key] = values.astype(found["dtype"], copy=False)
         return rows
 

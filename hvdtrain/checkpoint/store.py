@@ -1,0 +1,134 @@
+"""A run's checkpoints: commit, choose and retain."""
+
+import shutil
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.checkpoint.manifest import MANIFEST, Checkpoint, DamagedError, read_manifest, write_checkpoint
+from hvdtrain.core.errors import InputError
+from hvdtrain.core.files import sync, write_text
+from hvdtrain.core.run_folder import RunFolder, checkpoint_steps
+
+
+def _draft_of(folder: Path) -> Path:
+    return folder.with_name(f".draft-{folder.name}-{uuid.uuid4().hex[:8]}")
+
+
+def _remove(folder: Path) -> None:
+    """Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name."""
+    shutil.rmtree(folder.rename(_draft_of(folder)), ignore_errors=True)
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def folder(self, step: int) -> Path:
+        return self.path / f"step-{step:08}"
+
+    def steps(self) -> list[int]:
+        return checkpoint_steps(self.path)
+
+    def newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+        """The newest good checkpoint; None only if there are none at all."""
+        faults = []
+        for step in reversed(self.steps()):
+            try:
+                checkpoint = Checkpoint.verified(self.folder(step))
+            except DamagedError as error:
+                faults.append(f"{self.folder(step)} is damaged ({error})")
+                continue
+            for fault in faults:
+                warn(f"{fault}; using step {step} instead.")
+            return checkpoint
+        if faults:
+            raise InputError(
+                "No checkpoint is usable:\n  " + "\n  ".join(faults) + "\n"
+                f"Restore one from a backup, or move {self.path} away to start again from step 0."
+            )
+        return None
+
+    def tidy(self, resumed_step: int) -> None:
+        """Clear away unfinished saves, and set aside the damaged checkpoints that a resume passed over."""
+        for draft in self.path.glob(".draft-*"):
+            shutil.rmtree(draft, ignore_errors=True)
+        for step in self.steps():
+            if step > resumed_step:
+                self.folder(step).rename(self.path / f"damaged-{step:08}-{uuid.uuid4().hex[:8]}")
+
+    def commit(self, step: int, fill: Callable[[Path], object]) -> None:
+        """A checkpoint exists once its folder has its name, and it has its name only when it is whole."""
+        draft = _draft_of(self.folder(step))
+        try:
+            draft.mkdir(parents=True)
+            fill(draft)
+            if self.folder(step).exists():
+                _remove(self.folder(step))
+            draft.rename(self.folder(step))
+            sync(self.path)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def save(self, values: list[Any], content: dict[str, Any], verify_lock: Callable[[], None]) -> None:
+        def fill(draft: Path) -> None:
+            write_checkpoint(draft, values, content)
+            verify_lock()
+
+        step = content["step"]
+        self.commit(step, fill)
+        # For tf.train.latest_checkpoint; we never read it.
+        write_text(
+            self.path / "checkpoint", f'model_checkpoint_path: "{self.folder(step).name}/ckpt-{step}"\n'
+        )
+
+    def is_permanent(self, step: int) -> bool:
+        with suppress(DamagedError):
+            return read_manifest(self.folder(step))["permanent"]
+        return True  # It may have been; that is for the user to judge.
+
+    def retain(self, keep: int, best_step: int | None) -> None:
+        for step in self.steps()[:-keep]:
+            if step != best_step and not self.is_permanent(step):
+                _remove(self.folder(step))
+
+    def copy_to(self, archive: "Store", step: int) -> None:
+        def fill(draft: Path) -> None:
+            for file in self.folder(step).iterdir():
+                sync(Path(shutil.copy(file, draft)))
+            Checkpoint.verified(draft)
+
+        if archive.folder(step).exists():
+            if read_manifest(archive.folder(step))["files"] != read_manifest(self.folder(step))["files"]:
+                raise FileExistsError(
+                    f"{archive.folder(step)} is another run's. Give each run its own archive"
+                )
+        else:
+            archive.commit(step, fill)
+
+
+def find_checkpoint(place: str | Path, which: str | int, warn: Callable[[str], None]) -> Checkpoint:
+    """A checkpoint folder itself, or a run's "last", "best" or numbered one."""
+    folder = Path(place).absolute()
+    if not (folder / MANIFEST).exists():
+        store = Store(RunFolder.existing(place).checkpoints)
+        if which in ("last", "best"):
+            if (newest := store.newest(warn)) is None:
+                raise InputError(f"{place} has no checkpoint yet.")
+            if which == "last":
+                return newest
+            if (which := newest.manifest["best_step"]) is None:
+                raise InputError(
+                    f"{place} has no best checkpoint, since nothing was validated. Use the last."
+                )
+        if not str(which).isdigit() or int(which) not in store.steps():
+            raise InputError(
+                f'{place} has no checkpoint "{which}". Choose last, best or one of {store.steps()}.'
+            )
+        folder = store.folder(int(which))
+    try:
+        return Checkpoint.verified(folder)
+    except DamagedError as error:
+        raise InputError(f"{folder} is damaged ({error}). Choose another checkpoint.") from None

@@ -1,0 +1,103 @@
+"""`hvdtrain doctor`. Each check runs in a process of its own, since a broken library may crash or hang."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+from hvdtrain.cluster.horovod import horovod_is_installed
+from hvdtrain.core.errors import EXIT_FAILED, EXIT_FINISHED
+from hvdtrain.core.launcher import child_environment, detect_launch, mpirun_command, usable_cores
+
+_SECONDS = 180
+_TENSORFLOW = """
+from hvdtrain.cluster.devices import import_tensorflow; import_tensorflow()
+import keras, tensorflow as tf
+gpus = len(tf.config.list_physical_devices("GPU"))
+print(f"{tf.__version__}, Keras {keras.__version__}, {gpus} GPUs")
+"""
+_MPI = "from hvdtrain.cluster.self_test import mpi_library; print(mpi_library())"
+_HOROVOD = """
+from hvdtrain.cluster.devices import import_tensorflow; import_tensorflow()
+from hvdtrain.cluster.horovod import describe_horovod; print(describe_horovod())
+"""
+_GET_MPI = (
+    "Debian or Ubuntu: sudo apt-get install openmpi-bin libopenmpi-dev. On a cluster, load an MPI module."
+)
+
+
+def _try(command: list[str]) -> tuple[bool, str]:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=child_environment()
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.terminate()
+            return False, f"no answer in {_SECONDS} s"
+    if process.returncode == 0:
+        return True, "".join(output.strip().splitlines()[-1:])
+    causes = (
+        re.findall(r"^(?:[\w.]+Error|error): (.*)", errors, re.MULTILINE)
+        or re.findall(r"^\w.*", errors, re.MULTILINE)[:1]
+    )
+    return False, causes[-1] if causes else f"exit status {process.returncode}"
+
+
+def _show(mark: str, name: str, text: str, remedy: str = "") -> None:
+    print(f"{mark:8}{name:18}{text}" + (f"\n{'':26}{remedy}" if remedy else ""), flush=True)
+
+
+def _check(name: str, command: list[str], remedy: str, mark: str = "FAILED") -> tuple[bool, str]:
+    works, text = _try(command)
+    _show("ok" if works else mark, name, text, "" if works else remedy)
+    return works, text
+
+
+def _check_this_job() -> int:
+    from hvdtrain.cluster.self_test import allreduce_works
+
+    launch = detect_launch()
+    for backend in ["mpi"] * (launch.launcher != "gloo") + ["horovod"] * horovod_is_installed():
+        text = allreduce_works(backend)
+        if launch.rank == 0:
+            _show("ok", f"backend {backend}", text)
+    return EXIT_FINISHED
+
+
+def doctor() -> int:
+    if detect_launch().launcher != "none":
+        return _check_this_job()
+    python = [sys.executable, "-c"]
+    _show("ok", "Python", f"{sys.version.split()[0]}, {len(usable_cores())} cores")
+    is_well, found = _check(
+        "TensorFlow", [*python, _TENSORFLOW], "Run: pip install --force-reinstall 'tensorflow==2.21.*'"
+    )
+    if found.endswith(" 0 GPUs") and shutil.which("nvidia-smi"):
+        _show(
+            "note",
+            "GPU",
+            "There is an NVIDIA driver, but TensorFlow sees no GPU.",
+            "Run: pip install 'tensorflow[and-cuda]==2.21.*'",
+        )
+    backends = []
+    if not shutil.which("mpirun"):
+        _show("absent", "MPI", "There is no mpirun, so training runs in one process only.", _GET_MPI)
+    else:
+        launcher = "".join(_try(["sh", "-c", "mpirun --version | head -n 1"])[1:])
+        _show("ok", "mpirun", f"{shutil.which('mpirun')}: {launcher}")
+        backends += ["mpi"] * _check("mpi4py loads", [*python, _MPI], _GET_MPI)[0]
+        is_well &= bool(backends)
+    if not horovod_is_installed():
+        _show("absent", "Horovod", "Not installed; mpirun works without it.", "Run: hvdtrain install-horovod")
+    elif _check("Horovod", [*python, _HOROVOD], "")[0]:
+        backends += ["horovod"] * bool(backends)
+    else:
+        is_well = False
+    for backend in backends if is_well else backends[:1]:
+        command = [*mpirun_command(2), sys.executable, "-m", "hvdtrain.cluster.self_test", backend]
+        remedy = (
+            "mpirun, mpi4py and Horovod must use one MPI. Load it, then run: hvdtrain install-horovod --force"
+        )
+        is_well &= _check(f"backend {backend}", command, remedy)[0]
+    return EXIT_FINISHED if is_well else EXIT_FAILED

@@ -1,0 +1,59 @@
+"""The entry point: run a command, and turn what goes wrong into a message and an exit status."""
+
+import os
+import sys
+import time
+import warnings
+from typing import Any
+
+from hvdtrain.core.stop_request import catch_signals, stop_reason
+
+_RANKS_MAY_LAG_SECONDS = 20
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *details: Any) -> None:
+    from hvdtrain.core.launcher import detect_launch
+
+    if detect_launch().rank == 0:
+        print(f"warning: {message}", file=sys.stderr)
+
+
+def _fail(error: BaseException) -> int:
+    from hvdtrain.cluster.failure import Failure
+    from hvdtrain.core.errors import InputError
+    from hvdtrain.core.launcher import detect_launch
+
+    launch, startup = detect_launch(), sys.modules.get("hvdtrain.cluster.startup")
+    cluster = startup and startup.current()
+    failure = Failure.of(error, launch.rank)
+    if cluster and cluster.watchdog:
+        cluster.watchdog.fail(failure)
+    if launch.rank and isinstance(error, InputError):
+        # The ranks never met. Rank 0 has the same message; leaving now would get it killed before it speaks.
+        deadline = time.monotonic() + (_RANKS_MAY_LAG_SECONDS if launch.launcher != "srun" else 2)
+        while time.monotonic() < deadline and not stop_reason():
+            time.sleep(0.1)
+        return failure.status
+    sys.stderr.write(failure.text() if launch.size > 1 or failure.trace else f"error: {failure.cause}\n")
+    return failure.status
+
+
+def main(arguments: list[str] | None = None) -> int:
+    restore_signals = catch_signals()  # First of all: until now, USR1 kills the process.
+    started = time.monotonic()
+    from hvdtrain.cli.parser import parse
+
+    warnings.showwarning = _show_warning
+    try:
+        options = parse(sys.argv[1:] if arguments is None else arguments)
+        options.started = started
+        if options.command not in ("train", "supervise"):
+            restore_signals()
+        return options.run(options)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # Such as `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 1
+    except Exception as error:
+        return _fail(error)

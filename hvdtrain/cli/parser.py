@@ -1,0 +1,140 @@
+"""The command line's grammar."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import hvdtrain
+from hvdtrain.cli import commands
+from hvdtrain.core.errors import InputError, did_you_mean
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def _at_least(lowest: int, kind: type = int) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not kind(text) >= lowest:
+            raise argparse.ArgumentTypeError(f"must be at least {lowest}")
+        return kind(text)
+
+    return number
+
+
+def _add_submit_options(submit: _Parser) -> None:
+    submit.add_argument("--time", required=True, help="the limit of each job, such as 4h or 04:00:00")
+    submit.add_argument("--nodes", type=_at_least(1), default=1)
+    submit.add_argument(
+        "--ranks-per-node", "--ntasks-per-node", type=_at_least(1), help="default: one per GPU, or 1"
+    )
+    submit.add_argument("--cpus-per-rank", "--cpus-per-task", type=_at_least(1))
+    submit.add_argument("--gpus-per-node", type=_at_least(1))
+    submit.add_argument("--mem", help="memory per node, such as 64G")
+    submit.add_argument("--partition")
+    submit.add_argument("--account")
+    submit.add_argument(
+        "--margin", help="how long before the limit to save; default 5m, at most a quarter of --time"
+    )
+    submit.add_argument("--launcher", choices=("srun", "mpirun"), default="srun")
+    submit.add_argument(
+        "--setup", action="append", default=[], metavar="LINE", help="a shell line to run first"
+    )
+    submit.add_argument(
+        "--sbatch", action="append", default=[], metavar="OPTION", help="such as --sbatch=--qos=long"
+    )
+    submit.add_argument("--dry-run", action="store_true", help="show the script instead of submitting it")
+
+
+def _commands(parser: _Parser) -> dict[str, _Parser]:
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+
+    def add(name: str, summary: str, subject: str | None = None, overrides: bool = False) -> _Parser:
+        command = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(command=name, run=getattr(commands, name.replace("-", "_")))
+        if subject:
+            command.add_argument(subject, type=Path, metavar=subject.upper())
+        if overrides:
+            command.add_argument(
+                "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as data.train=PATH"
+            )
+        if subject == "run_dir" and name not in ("status", "supervise"):
+            command.add_argument("--checkpoint", default="last", help="last (the default), best, or a step")
+        return command
+
+    train = add("train", "train or resume; the default command; without a config, the demo", overrides=True)
+    train.usage = "%(prog)s [CONFIG.yaml] [KEY=VALUE ...] [--accept-changes]"
+    train.add_argument(
+        "--accept-changes", action="store_true", help="resume although settings or data have changed"
+    )
+    check = add("check", "check a config and its data before queueing", "config", overrides=True)
+    check.add_argument("--ranks", type=_at_least(1), default=1, help="the number of ranks to plan for")
+    check.add_argument("--full", action="store_true", help="read every sample")
+    evaluate = add("evaluate", "print a checkpoint's loss and metrics", "run_dir", overrides=True)
+    predict = add("predict", "write a checkpoint's outputs, in input order", "run_dir", overrides=True)
+    for command in (evaluate, predict):
+        command.add_argument(
+            "--data", nargs="+", help="files, folders or globs; default: the run's own --split"
+        )
+        command.add_argument("--split", choices=("train", "valid", "test"))
+    predict.add_argument(
+        "-o", "--output", type=Path, help="an .h5, .npy or .csv file; default RUN_DIR/predictions.h5"
+    )
+    export = add("export", "write the model for use without hvdtrain", "run_dir")
+    export.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        help="a .keras file or a SavedModel folder; default: both, in RUN_DIR/export",
+    )
+    sample = add("sample", "generate text from a GPT run", "run_dir")
+    sample.add_argument("--prompt", default="")
+    sample.add_argument("--count", type=_at_least(1), default=1)
+    sample.add_argument("--length", type=_at_least(1), default=500, help="the most tokens to add")
+    sample.add_argument("--temperature", type=_at_least(0, float), default=1.0)
+    sample.add_argument("--top-k", type=_at_least(1))
+    sample.add_argument("--seed", type=_at_least(0), default=0)
+    add("status", "say where a run or sweep is, and when it should finish", "run_dir").add_argument(
+        "--json", action="store_true"
+    )
+    report = add("report", "write report.html for a run, several runs or a sweep")
+    report.add_argument("folders", nargs="+", type=Path, metavar="RUN_DIR")
+    report.add_argument(
+        "-o", "--output", type=Path, help="default: in the folder, or for several in the current one"
+    )
+    add("sweep", "run or resume a sweep", "config", overrides=True)
+    submit = add("submit", "send a run or a sweep to SLURM", "config", overrides=True)
+    _add_submit_options(submit)
+    supervise = add(
+        "supervise", "in a batch job: run the COMMAND after --, and requeue if the run can go on", "run_dir"
+    )
+    for command in (submit, supervise):
+        command.add_argument(
+            "--retries", type=_at_least(0), default=3, help="lost ranks in a row without a new checkpoint"
+        )
+    add("doctor", "check TensorFlow, MPI, Horovod and the devices")
+    install = add("install-horovod", "build Horovod into this environment")
+    install.add_argument("--gpu", action="store_true", help="with CUDA and NCCL")
+    install.add_argument("--force", action="store_true", help="build again, even if a build is cached")
+    install.add_argument("--source", type=Path, help="horovod-0.28.1.tar.gz, for a machine without network")
+    return dict(subparsers.choices)
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="hvdtrain", description="Data-parallel Keras training on Horovod and MPI.")
+    parser.add_argument("--version", action="version", version=f"hvdtrain {hvdtrain.__version__}")
+    known, first = _commands(parser), "".join(arguments[:1])
+    if first in ("-h", "--help", "--version"):
+        parser.parse_args(arguments)
+    if first not in known:
+        if first.replace("-", "").isalpha() and not first.startswith("-") and not Path(first).exists():
+            raise InputError(
+                f'"{first}" is no command and no file.{did_you_mean(first, known)} See `hvdtrain --help`.'
+            )
+        arguments = ["train", *arguments]
+    end = arguments.index("--") if arguments[0] == "supervise" and "--" in arguments else len(arguments)
+    return known[arguments[0]].parse_intermixed_args(
+        arguments[1:end], argparse.Namespace(rest=arguments[end + 1 :])
+    )

@@ -1,0 +1,81 @@
+"""`hvdtrain submit`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from hvdtrain.core.config import Config
+from hvdtrain.core.config_file import load_config, parse_overrides
+from hvdtrain.core.errors import EXIT_FINISHED, InputError
+from hvdtrain.core.references import split_file_reference
+from hvdtrain.core.units import counted
+from hvdtrain.core.yaml_file import read_yaml
+from hvdtrain.data.listing import list_files
+from hvdtrain.slurm import script
+from hvdtrain.sweep.sweep import Sweep
+
+
+def _resources(options: Namespace, default_ranks: int) -> script.Resources:
+    return script.Resources(
+        seconds=script.parse_time_limit(options.time),
+        nodes=options.nodes,
+        ranks_per_node=options.ranks_per_node or options.gpus_per_node or default_ranks,
+        cpus_per_rank=options.cpus_per_rank,
+        gpus_per_node=options.gpus_per_node,
+        partition=options.partition,
+        account=options.account,
+        memory=options.mem,
+        margin=options.margin and script.parse_time_limit(options.margin),
+        retries=options.retries,
+        launcher=options.launcher,
+        setup=options.setup,
+        sbatch=options.sbatch,
+    )
+
+
+def _require_runnable(configs: list[Config], ranks: int) -> None:
+    """What can be checked on a login node, without TensorFlow. `hvdtrain check` does the rest."""
+    listed = set()
+    for config in configs:
+        if ranks > config.batch_size:
+            raise InputError(
+                f"batch_size: {config.batch_size} is the global batch, too small for {ranks} ranks."
+            )
+        if (reference := split_file_reference(str(config.model))) and not reference[0].is_file():
+            raise InputError(f"model: there is no file {reference[0]}.")
+        for split in ("train", "valid", "test"):
+            if (patterns := getattr(config.data, split)) and str(patterns) not in listed:
+                list_files(patterns, f"data.{split}")
+                listed.add(str(patterns))
+
+
+def submit(options: Namespace) -> int:
+    overrides = parse_overrides(options.overrides)
+    if not options.dry_run:
+        script.require_sbatch()
+    if "base" in read_yaml(options.config):
+        sweep = Sweep.from_file(options.config, overrides)
+        resources, folder = _resources(options, sweep.config.ranks), Path(sweep.config.run_dir)
+        _require_runnable(
+            [Config.parse(trial.settings) for trial in sweep.trials()],
+            resources.nodes * resources.ranks_per_node,
+        )
+        if not (trials := sweep.trials() if options.dry_run else sweep.prepare()):
+            print(f"Every trial of {folder} has finished.")
+            return EXIT_FINISHED
+        text, what = (
+            script.array_script(resources, folder, [trial.path for trial in trials]),
+            f", an array of {counted(len(trials), 'trial')}",
+        )
+    else:
+        config, resources = load_config(options.config, overrides), _resources(options, 1)
+        _require_runnable([config], resources.nodes * resources.ranks_per_node)
+        folder = Path(config.run_dir)
+        text, what = (
+            script.run_script(resources, folder, [str(options.config.absolute()), *options.overrides]),
+            "",
+        )
+    if options.dry_run:
+        print(text, end="")
+    else:
+        print(f"Submitted job {script.submit(text, folder)}{what}. Follow it with: hvdtrain status {folder}")
+    return EXIT_FINISHED

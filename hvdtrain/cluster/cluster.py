@@ -1,0 +1,109 @@
+"""Rank, size and collectives, whatever is behind them."""
+
+import json
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hvdtrain.cluster.failure import Failure
+from hvdtrain.cluster.transport import Transport
+from hvdtrain.cluster.watchdog import Watchdog
+from hvdtrain.core.config import WatchdogConfig
+from hvdtrain.core.team import Team
+
+
+class Cluster(Team):
+    """Every rank must make the same collective calls, in the same order."""
+
+    def __init__(self, control: Transport) -> None:
+        self.control = control
+        self.backend = control  # Carries the gradients.
+        self.rank, self.size = control.rank, control.size
+        self.local_rank, self.local_size = control.local_rank, control.local_size
+        self.threads = 0
+        self.watchdog: Watchdog | None = None
+        self.hosts: list[str] = self.gather(socket.gethostname())
+
+    def tick(self) -> None:
+        if self.watchdog:
+            self.watchdog.ticks += 1
+
+    @contextmanager
+    def watched(
+        self, limits: WatchdogConfig, on_failure: Callable[[Failure], None] | None = None
+    ) -> Iterator[None]:
+        """The time limits apply only while our own work is under way."""
+        if dog := self.watchdog:
+            dog.timeout, dog.stall, dog.on_failure = limits.timeout, limits.stall, on_failure
+        try:
+            yield
+        finally:
+            if dog:
+                dog.timeout = dog.stall = None
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Marks a collective, so that the watchdog can tell who waits for whom."""
+        if self.watchdog is None:
+            yield
+            return
+        self.watchdog.waiting = True
+        try:
+            yield
+        finally:
+            self.watchdog.waiting = False
+            self.watchdog.ticks += 1
+
+    def _reduce(self, reduction: Callable[[np.ndarray], np.ndarray], values: ArrayLike) -> np.ndarray:
+        array = np.asarray(values, np.float64)
+        with self.waiting():
+            return reduction(array.ravel()).reshape(array.shape)
+
+    def sum(self, values: ArrayLike) -> np.ndarray:
+        """The element-wise sum over ranks, in float64."""
+        return self._reduce(self.control.sum, values)
+
+    def max(self, values: ArrayLike) -> np.ndarray:
+        return self._reduce(self.control.max, values)
+
+    def broadcast_array(self, values: np.ndarray) -> np.ndarray:
+        """Rank 0's array. Every rank passes one of the same shape and dtype."""
+        with self.waiting():
+            return (
+                self.control.broadcast(values.ravel().view(np.uint8)).view(values.dtype).reshape(values.shape)
+            )
+
+    def broadcast(self, value: Any) -> Any:
+        content = np.frombuffer(json.dumps(value if self.rank == 0 else None).encode(), np.uint8)
+        size = int(self.broadcast_array(np.array(len(content))))
+        return json.loads(
+            self.broadcast_array(content if self.rank == 0 else np.empty(size, np.uint8)).tobytes()
+        )
+
+    def _byte_counts(self, content: np.ndarray) -> list[int]:
+        return (
+            self.control.all_gather(np.array([len(content)]).view(np.uint8), [8] * self.size)
+            .view(np.int64)
+            .tolist()
+        )
+
+    def gather(self, value: Any) -> list[Any]:
+        content = np.frombuffer(json.dumps(value).encode() + b",", np.uint8)
+        with self.waiting():
+            return json.loads(
+                b"[" + self.control.all_gather(content, self._byte_counts(content)).tobytes()[:-1] + b"]"
+            )
+
+    def concatenate_on_chief(self, rows: np.ndarray) -> np.ndarray:
+        """All ranks' rows in rank order on rank 0, and no rows elsewhere."""
+        content = rows.ravel().view(np.uint8)
+        with self.waiting():
+            counts, nothing = self._byte_counts(content), [0] * self.size
+            joined = self.control.all_to_all(
+                content, [len(content), *nothing[1:]], nothing if self.rank else counts
+            )
+        return joined.view(rows.dtype).reshape(-1, *rows.shape[1:])

@@ -1,0 +1,80 @@
+"""Starting TensorFlow quietly, on this rank's GPU and its share of the cores."""
+
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from hvdtrain.core.errors import InputError
+from hvdtrain.core.memory import keep_freed_memory
+
+
+@contextmanager
+def quiet_stderr() -> Iterator[None]:
+    """TensorFlow's C++ side prints before any log level applies."""
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0":
+        yield
+        return
+    sys.stderr.flush()
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as sink:
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+
+
+def core_quota() -> float:
+    """The cores' worth of time that a container allows."""
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return int(quota) / int(period)
+    return float("inf")
+
+
+def import_tensorflow() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    if "keras" not in sys.modules:
+        os.environ["KERAS_BACKEND"] = "tensorflow"
+    with quiet_stderr():
+        import keras
+        import tensorflow as tf
+    if keras.backend.backend() != "tensorflow":
+        raise InputError(f"Keras is set to {keras.backend.backend()}. Start with KERAS_BACKEND=tensorflow.")
+    tf.get_logger().setLevel("ERROR")
+
+
+def start_tensorflow(threads: int, local_rank: int, local_size: int) -> int:
+    """Returns the thread count in force, which is 0 (all cores) if TensorFlow had started before."""
+    import_tensorflow()
+    keep_freed_memory()
+    import tensorflow as tf
+
+    with quiet_stderr():
+        gpus = tf.config.list_physical_devices("GPU")
+    try:
+        if gpus:
+            tf.config.set_visible_devices(gpus[local_rank % len(gpus)], "GPU")
+            tf.config.experimental.set_memory_growth(gpus[local_rank % len(gpus)], True)
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
+        # One op at a time: with several, the order of some sums depends on timing.
+        tf.config.threading.set_inter_op_parallelism_threads(1)
+    except RuntimeError:
+        remedy = "Call hvdtrain.init() first, or give Trainer a function that builds the model."
+        if len(tf.config.get_visible_devices("GPU")) > 1 and local_size > 1:
+            raise InputError(
+                f"TensorFlow has started on all GPUs, so the ranks would collide. {remedy}"
+            ) from None
+        if local_size > 1:
+            warnings.warn(
+                f"TensorFlow has started on all cores, so the ranks will compete. {remedy}", stacklevel=2
+            )
+    with quiet_stderr():
+        tf.constant(0) + 0
+    return tf.config.threading.get_intra_op_parallelism_threads()

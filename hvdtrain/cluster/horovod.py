@@ -1,0 +1,128 @@
+"""Collectives through Horovod, over MPI or Gloo."""
+
+import importlib.util
+import os
+import warnings
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+import numpy as np
+
+from hvdtrain.cluster.devices import quiet_stderr
+from hvdtrain.cluster.transport import Transport
+from hvdtrain.core.errors import InputError, one_line
+
+_REBUILD = "Rebuild it with `hvdtrain install-horovod --force`, or train without it: backend=mpi."
+
+
+def horovod_is_installed() -> bool:
+    found = importlib.util.find_spec("horovod")
+    return found is not None and found.origin is not None  # A bare folder of that name is not Horovod.
+
+
+def import_horovod() -> Any:
+    """`horovod.tensorflow`, or an error that says why it cannot be used."""
+    if not horovod_is_installed():
+        raise InputError("Horovod is not installed. Run `hvdtrain install-horovod`, or use backend=mpi.")
+    import tensorflow as tf
+
+    try:
+        with quiet_stderr(), redirect_stdout(None), warnings.catch_warnings(action="ignore"):
+            import horovod.tensorflow as hvd
+    except Exception as error:
+        if "has not been built" in str(error):
+            cause = "was installed without its TensorFlow extension"
+        elif "version" in str(error).lower() or "undefined symbol" in str(error):
+            cause = f"was built for another TensorFlow than {tf.__version__} ({one_line(error)})"
+        else:
+            cause = f"cannot be loaded ({one_line(error)})"
+        raise InputError(f"Horovod {cause}. {_REBUILD}") from None
+    return hvd
+
+
+def _tune() -> None:
+    import horovod
+
+    if getattr(horovod, "can_wake_on_enqueue", False):
+        os.environ.setdefault("HOROVOD_WAKE_ON_ENQUEUE", "1")
+        os.environ.setdefault("HOROVOD_CYCLE_TIME", "200")
+    # The watchdog reports stalls. Horovod's own check would fire on slow saves, and Gloo's on slow starts.
+    os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
+    os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(
+        max(int(os.environ.get("HOROVOD_GLOO_TIMEOUT_SECONDS", 0)), 600)
+    )
+
+
+class HorovodTransport(Transport):
+    name = "horovod"
+
+    def __init__(self, comm: Any = None) -> None:
+        import tensorflow as tf
+
+        self._tf, self._hvd = tf, import_horovod()
+        hvd = self._hvd
+        if comm is not None and not hvd.mpi_built():
+            raise InputError(f"Horovod was built without MPI. {_REBUILD}")
+        if not hvd.is_initialized():
+            _tune()
+            hvd.init(comm=comm)
+        self.rank, self.size = hvd.rank(), hvd.size()
+        self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
+        self._reducers: dict[Any, Any] = {}
+
+    def _on_host(self, operation: str, values: np.ndarray, **arguments: Any) -> np.ndarray:
+        with self._tf.device("CPU"):
+            result = getattr(self._hvd.mpi_ops, operation)(self._tf.constant(values), **arguments)
+        return np.asarray(memoryview(result[0] if isinstance(result, tuple | list) else result))
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        return self._on_host("_allreduce", values, op=self._hvd.Sum, name="sum")
+
+    def max(self, values: np.ndarray) -> np.ndarray:
+        return self._on_host("_allreduce", values, op=self._hvd.Max, name="max")
+
+    def _reduce_with_tape(self, flat: Any) -> Any:
+        # The distributed tape reduces whatever its gradient() returns. Feeding the accumulated vector in
+        # as the upstream gradient of an identity makes that one reduction per update, in one fixed order.
+        with self._tf.GradientTape() as tape:
+            tape.watch(flat)
+            same = self._tf.identity(flat)
+        tape = self._hvd.DistributedGradientTape(tape, op=self._hvd.Sum)
+        return tape.gradient(same, [flat], output_gradients=flat)[0]
+
+    def sum_gradients(self, flat: Any) -> Any:
+        key = (flat.shape[0], flat.dtype)
+        if key not in self._reducers:
+            self._reducers[key] = self._tf.function(
+                self._reduce_with_tape, autograph=False
+            ).get_concrete_function(flat)
+        return self._reducers[key]._call_flat([flat], [])
+
+    def broadcast(self, content: np.ndarray) -> np.ndarray:
+        return self._on_host("broadcast", content, root_rank=0, name="broadcast") if len(content) else content
+
+    def all_gather(self, content: np.ndarray, counts: Sequence[int]) -> np.ndarray:
+        return self._on_host("allgather", content, name="all_gather") if sum(counts) else content
+
+    def all_to_all(self, content: np.ndarray, sent: Sequence[int], received: Sequence[int]) -> np.ndarray:
+        return self._on_host("alltoall", content, splits=np.array(sent, np.int32), name="all_to_all")
+
+    def start_timeline(self, path: str) -> None:
+        self._hvd.start_timeline(path)
+
+    def stop_timeline(self) -> None:
+        self._hvd.stop_timeline()
+
+
+def describe_horovod() -> str:
+    hvd = import_horovod()
+    import horovod
+
+    built = {"MPI": hvd.mpi_built(), "Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built()}
+    speed = (
+        "" if hasattr(horovod, "can_wake_on_enqueue") else "; `hvdtrain install-horovod` builds a faster one"
+    )
+    return (
+        f"{horovod.__version__} with {', '.join(name for name, is_built in built.items() if is_built)}{speed}"
+    )

@@ -1,0 +1,102 @@
+"""Collectives through mpi4py."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hvdtrain.cluster.transport import Transport
+from hvdtrain.core.errors import InputError
+from hvdtrain.core.launcher import Launch
+from hvdtrain.core.memory import aligned_empty
+
+_MOST_BYTES = 1 << 30  # MPI counts are 32-bit.
+SRUN_REMEDY = (
+    "Start the ranks with `srun --mpi=pmix` (`srun --mpi=list` shows what there is), or with mpirun."
+)
+
+
+def _start_mpi(launch: Launch) -> Any:
+    # A waiting rank otherwise spins, and takes the core of one that computes.
+    os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+    import mpi4py
+
+    mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise InputError(
+            f"mpi4py cannot load an MPI library ({str(error).splitlines()[0]}). Install one (Debian: "
+            f"apt-get install openmpi-bin) or load its module; `hvdtrain doctor` checks the result."
+        ) from None
+    if launch.launcher == "srun" and not MPI.Is_initialized():
+        can_join = "PMIX_RANK" in os.environ or (
+            "PMI_RANK" in os.environ and MPI.get_vendor()[0] != "Open MPI"
+        )
+        if not can_join:
+            raise InputError(f"srun started {launch.size} ranks, but MPI cannot join them. {SRUN_REMEDY}")
+    if not MPI.Is_initialized():
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    return MPI
+
+
+class MpiTransport(Transport):
+    name = "mpi"
+
+    def __init__(self, launch: Launch) -> None:
+        self._mpi = _start_mpi(launch)
+        # Our own communicator, so that the user's messages cannot cross ours.
+        self.comm = self._mpi.COMM_WORLD.Dup()
+        self.rank, self.size = self.comm.rank, self.comm.size
+        self._host = self.comm.Split_type(self._mpi.COMM_TYPE_SHARED)
+        self.local_rank, self.local_size = self._host.rank, self._host.size
+        self._gradients = np.empty(0)
+
+    def ranks_per_core(self, cores: set[int]) -> np.ndarray:
+        """For each core of this host, how many ranks may run on it."""
+        own = np.zeros(self._reduce(np.array([max(cores) + 1]), self._mpi.MAX, self._host)[0], np.int64)
+        own[list(cores)] = 1
+        return self._reduce(own, self._mpi.SUM, self._host)
+
+    def _reduce(self, values: np.ndarray, operation: Any, comm: Any) -> np.ndarray:
+        result = np.empty_like(values)
+        comm.Allreduce(values, result, operation)
+        return result
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        return self._reduce(values, self._mpi.SUM, self.comm)
+
+    def max(self, values: np.ndarray) -> np.ndarray:
+        return self._reduce(values, self._mpi.MAX, self.comm)
+
+    def sum_gradients(self, flat: Any) -> Any:
+        if self.size == 1:
+            return flat
+        values = np.asarray(memoryview(flat) if "CPU" in flat.device else flat)
+        if (self._gradients.shape, self._gradients.dtype) != (values.shape, values.dtype):
+            self._gradients = aligned_empty(values.shape, values.dtype)
+        for start in range(0, len(values), _MOST_BYTES):
+            self.comm.Allreduce(
+                values[start : start + _MOST_BYTES], self._gradients[start : start + _MOST_BYTES]
+            )
+        return self._gradients
+
+    def broadcast(self, content: np.ndarray) -> np.ndarray:
+        result = np.array(content)
+        for start in range(0, len(result), _MOST_BYTES):
+            self.comm.Bcast(result[start : start + _MOST_BYTES])
+        return result
+
+    def all_gather(self, content: np.ndarray, counts: Sequence[int]) -> np.ndarray:
+        result = aligned_empty((sum(counts),), np.uint8)
+        self.comm.Allgatherv(content, (result, counts))
+        return result
+
+    def all_to_all(self, content: np.ndarray, sent: Sequence[int], received: Sequence[int]) -> np.ndarray:
+        result = aligned_empty((sum(received),), np.uint8)
+        self.comm.Alltoallv((content, sent), (result, received))
+        return result
+
+    def abort(self, status: int) -> None:
+        self.comm.Abort(status)

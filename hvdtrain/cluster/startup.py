@@ -1,0 +1,143 @@
+"""Joining the job. There is one Cluster per process, since MPI and TensorFlow start only once."""
+
+import faulthandler
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import TracebackType
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.devices import core_quota, start_tensorflow
+from hvdtrain.cluster.failure import Failure
+from hvdtrain.cluster.horovod import HorovodTransport, horovod_is_installed, import_horovod
+from hvdtrain.cluster.mpi import SRUN_REMEDY, MpiTransport
+from hvdtrain.cluster.orphans import stop_when_orphaned
+from hvdtrain.cluster.transport import Transport
+from hvdtrain.cluster.watchdog import Watchdog
+from hvdtrain.core.errors import InputError
+from hvdtrain.core.launcher import Launch, detect_launch, usable_cores
+
+START_SECONDS = 900.0
+_cluster: Cluster | None = None
+_has_tensorflow = False
+
+
+@contextmanager
+def _bounded() -> Iterator[None]:
+    """The watchdog needs a working job. Until then, a timer outside Python ends a start that hangs."""
+    faulthandler.dump_traceback_later(START_SECONDS, exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _core_share(transport: Transport, local_size: int) -> int:
+    cores = usable_cores()
+    sharing = (
+        max(transport.ranks_per_core(cores)[list(cores)])
+        if isinstance(transport, MpiTransport)
+        else local_size
+    )
+    return max(1, int(min(len(cores) / sharing, core_quota() / local_size)))
+
+
+def _open_transport(launch: Launch, threads: int | None) -> Transport:
+    if launch.launcher == "none":
+        return Transport()
+    if launch.launcher != "gloo":
+        return MpiTransport(launch)
+    # Under Gloo even the first collective is a TensorFlow op.
+    start_tensorflow(
+        threads or _core_share(Transport(), launch.local_size), launch.local_rank, launch.local_size
+    )
+    return HorovodTransport()
+
+
+def _end_job_on_uncaught_errors(cluster: Cluster) -> None:
+    def end_job(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        assert cluster.watchdog is not None
+        cluster.watchdog.fail(Failure.of(error, cluster.rank))
+
+    sys.excepthook = end_job
+
+
+def current() -> Cluster | None:
+    return _cluster
+
+
+def join(threads: int | None = None) -> Cluster:
+    """Meet the other ranks and start the watchdog. Under MPI this does not import TensorFlow."""
+    global _cluster
+    if _cluster is not None:
+        return _cluster
+    launch = detect_launch()
+    if launch.launcher == "mpirun":
+        stop_when_orphaned()
+    with _bounded():
+        transport = _open_transport(launch, threads)
+        if transport.size != launch.size:
+            remedy = (
+                SRUN_REMEDY
+                if launch.launcher == "srun"
+                else (
+                    "Use the mpirun of the MPI library that mpi4py loads (`hvdtrain doctor` shows both), "
+                    "or `horovodrun --gloo`."
+                )
+            )
+            raise InputError(
+                f"The launcher started {launch.size} ranks, but the communicator has {transport.size}, so each "
+                f"would train alone. {remedy}"
+            )
+        cluster = Cluster(transport)
+        if cluster.size > 1:
+            # Every launcher but srun ends the job when a rank exits.
+            cluster.watchdog = Watchdog(
+                cluster, cluster.hosts, transport.abort if launch.launcher == "srun" else Transport().abort
+            )
+            _end_job_on_uncaught_errors(cluster)
+            if cluster.watchdog.unwatched and cluster.rank == 0:
+                warnings.warn(
+                    f"Ranks {cluster.watchdog.unwatched[:8]} cannot reach rank 0 over TCP, so the watchdog "
+                    f"will not notice if they freeze. Is there a firewall?",
+                    stacklevel=2,
+                )
+    _cluster = cluster
+    return cluster
+
+
+def _choose_backend(cluster: Cluster, name: str | None) -> Transport:
+    control = cluster.control
+    if isinstance(control, HorovodTransport):
+        if name == "mpi":
+            raise InputError(
+                f"backend: mpi, but under `horovodrun --gloo` MPI sees 1 rank, not {cluster.size}. "
+                f"Start with `horovodrun --mpi` or mpirun, or use backend=horovod."
+            )
+        return control
+    is_launched = isinstance(control, MpiTransport)
+    if name == "horovod" or (name == "auto" and is_launched and horovod_is_installed()):
+        cluster.from_all(lambda: import_horovod().__name__)
+        return HorovodTransport(control.comm if isinstance(control, MpiTransport) else None)
+    return control
+
+
+def connect(backend: str | None = "auto", threads: int | None = None) -> Cluster:
+    """The cluster, with TensorFlow started and the gradient backend chosen, unless that is None."""
+    global _has_tensorflow
+    cluster = join(threads)
+    with _bounded():
+        if not _has_tensorflow:
+            threads = threads or _core_share(cluster.control, cluster.local_size)
+            cluster.threads = start_tensorflow(threads, cluster.local_rank, cluster.local_size)
+            _has_tensorflow = True
+        if backend not in (None, cluster.backend.name):
+            cluster.backend = _choose_backend(cluster, backend)
+    return cluster
+
+
+def idle_tasks() -> int:
+    """Tasks that SLURM gave this job and that no launcher started."""
+    return int(os.environ.get("SLURM_NTASKS", 1)) - 1 if detect_launch().launcher == "none" else 0

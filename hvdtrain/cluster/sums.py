@@ -1,0 +1,87 @@
+"""Sums over ranks in which we choose the order of the additions, or the width on the wire.
+
+Each rank adds up one slice of the vector for everyone, so it moves as many bytes as in a ring allreduce.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from hvdtrain.cluster.transport import Transport
+from hvdtrain.core.team import share
+
+
+class Subtree(NamedTuple):
+    """The sum of the `size` leaves from `first` on. The size is a power of two that divides `first`."""
+
+    first: int
+    size: int
+    total: Any
+
+
+def merge_subtrees(subtrees: Iterable[Subtree]) -> list[Subtree]:
+    """Add siblings of the one binary tree over all leaves, so that no sum depends on who computes it."""
+    stack: list[Subtree] = []
+    for tree in subtrees:
+        while stack and stack[-1].size == tree.size and stack[-1].first % (2 * tree.size) == 0:
+            left = stack.pop()
+            tree = Subtree(left.first, 2 * left.size, left.total + tree.total)
+        stack.append(tree)
+    return stack
+
+
+def cover(leaves: range) -> list[tuple[int, int]]:
+    """The (first, size) of the subtrees that `merge_subtrees` leaves of these leaves."""
+    found, first = [], leaves.start
+    while first < leaves.stop:
+        size = 1 << (leaves.stop - first).bit_length() - 1
+        found.append((first, min(size, first & -first or size)))
+        first += found[-1][1]
+    return found
+
+
+def _exchange_slices(
+    transport: Transport, vectors: list[np.ndarray], counts: list[int], like: np.ndarray
+) -> np.ndarray:
+    """This rank's slice of every rank's vectors, a row each. `counts` has each rank's number of vectors."""
+    slices = [share(len(like), transport.size, rank) for rank in range(transport.size)]
+    if len(vectors) == 1:
+        outgoing = vectors[0]
+    else:
+        outgoing = np.concatenate(
+            [like[:0], *(vector[part.start : part.stop] for part in slices for vector in vectors)]
+        )
+    own = len(slices[transport.rank])
+    sent = [len(vectors) * len(part) * like.itemsize for part in slices]
+    received = transport.all_to_all(
+        outgoing.view(np.uint8), sent, [count * own * like.itemsize for count in counts]
+    )
+    return received.view(like.dtype).reshape(sum(counts), own)
+
+
+def _join_slices(transport: Transport, own: np.ndarray, length: int) -> np.ndarray:
+    counts = [len(share(length, transport.size, rank)) * own.itemsize for rank in range(transport.size)]
+    return transport.all_gather(own.view(np.uint8), counts).view(own.dtype)
+
+
+def tree_sum(
+    transport: Transport, own: list[np.ndarray], covers: list[list[tuple[int, int]]], like: np.ndarray
+) -> np.ndarray:
+    """The sum of all leaves, from each rank's subtree totals and every rank's `cover`."""
+    rows = _exchange_slices(transport, own, [len(found) for found in covers], like)
+    places = (place for found in covers for place in found)
+    *others, last = merge_subtrees(Subtree(*place, row) for place, row in zip(places, rows, strict=True))
+    total = last.total
+    for tree in reversed(others):
+        total = tree.total + total
+    return _join_slices(transport, total, len(like))
+
+
+def bfloat16_sum(transport: Transport, values: np.ndarray) -> np.ndarray:
+    """Half the bytes on the wire. It has float32's range and adds in float32, so it rounds twice on any rank count."""
+    narrow = values.astype(ml_dtypes.bfloat16)
+    rows = _exchange_slices(transport, [narrow], [1] * transport.size, narrow)
+    own = rows.astype(np.float32).sum(axis=0).astype(ml_dtypes.bfloat16)
+    return _join_slices(transport, own, len(values)).astype(values.dtype)

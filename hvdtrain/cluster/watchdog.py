@@ -1,0 +1,236 @@
+"""Ends the job, with one message, when a rank fails, dies, freezes or is stuck.
+
+Every rank keeps a TCP line to rank 0, served by a thread of its own. That is outside MPI, so it works
+while the main thread is blocked in a collective, and it keeps beating through long compilation or saves.
+"""
+
+import atexit
+import dataclasses
+import json
+import os
+import resource
+import secrets
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import psutil
+
+from hvdtrain.cluster.failure import Failure
+from hvdtrain.core.team import Team
+from hvdtrain.core.units import format_duration
+
+_BEAT_SECONDS = 0.5
+_LAST_WORDS_SECONDS = 90.0  # For rank 0 to finish a save, write the result and send mail.
+_MOST_MESSAGE_BYTES = 1 << 20
+
+
+@dataclass
+class _Line:
+    socket: socket.socket
+    rank: int | None = None
+    unread: bytes = b""
+    heard: float = 0.0
+    ticks: int = 0
+    waiting: bool = False
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def send(self, **message: Any) -> None:
+        with self.lock, suppress(OSError):
+            self.socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self) -> list[dict[str, Any]] | None:
+        """Whole messages, or None if the line is closed or carries something else."""
+        try:
+            more = self.socket.recv(1 << 16)
+            *messages, self.unread = (self.unread + more).split(b"\n")
+            parsed = [dict(json.loads(message)) for message in messages]
+        except (OSError, ValueError, TypeError):
+            return None
+        return parsed if more and len(self.unread) < _MOST_MESSAGE_BYTES else None
+
+
+def _own_addresses() -> list[str]:
+    found = [
+        entry.address
+        for entries in psutil.net_if_addrs().values()
+        for entry in entries
+        if entry.family == socket.AF_INET
+    ]
+    return sorted(found, key=lambda address: address.startswith("127."))
+
+
+class Watchdog:
+    def __init__(self, team: Team, hosts: list[str], abort: Callable[[int], None]) -> None:
+        self.timeout: float | None = None
+        self.stall: float | None = None
+        self.on_failure: Callable[[Failure], None] | None = None
+        self.ticks = 0
+        self.waiting = False  # Whether the main thread is in a collective.
+        self._rank, self._abort = team.rank, abort
+        self._hosts = hosts
+        self._lines: dict[int, _Line] = {}
+        self._selector = selectors.DefaultSelector()
+        self._ending = threading.Lock()
+        self._died: Failure | None = None
+        self._awake = 0.0  # Seconds that this process has run; a suspended job must not time itself out.
+        self._moved = (0, 0.0)  # The ticks of all ranks, and when they last changed.
+        self._is_leaving = False
+        self.unwatched = self._connect(team)
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        atexit.register(self._leave)
+
+    def _connect(self, team: Team) -> list[int]:
+        """Returns the ranks that could not reach rank 0."""
+        invitation = None
+        if self._rank == 0:
+            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+            is_local = team.local_size == team.size
+            listener = socket.create_server(("127.0.0.1" if is_local else "", 0), backlog=max(team.size, 128))
+            addresses = ["127.0.0.1"] if is_local else _own_addresses()
+            invitation = {
+                "addresses": addresses,
+                "port": listener.getsockname()[1],
+                "token": secrets.token_hex(16),
+            }
+            admitting = threading.Thread(
+                target=self._admit, args=(listener, invitation["token"]), daemon=True
+            )
+            admitting.start()
+        invitation = team.broadcast(invitation)
+        reached = team.gather(self._rank == 0 or self._call(**invitation))
+        if self._rank == 0:
+            with suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)
+            listener.close()
+        for line in list(self._lines.values()):
+            self._selector.register(line.socket, selectors.EVENT_READ, line)
+        return [rank for rank, did in enumerate(reached) if not did]
+
+    def _admit(self, listener: socket.socket, token: str) -> None:
+        with suppress(OSError):
+            while True:
+                line = _Line(listener.accept()[0])
+                line.socket.settimeout(5)
+                hello = (line.receive() or [{}])[0]
+                if hello.get("token") == token:
+                    line.rank = hello["rank"]
+                    self._lines[hello["rank"]] = line
+                    line.send(welcome=True)
+                else:
+                    line.socket.close()
+
+    def _call(self, addresses: list[str], port: int, token: str) -> bool:
+        for address in addresses:
+            with suppress(OSError):
+                line = _Line(socket.create_connection((address, port), timeout=3), rank=0)
+                line.socket.settimeout(20)
+                line.send(token=token, rank=self._rank)
+                if line.receive() == [{"welcome": True}]:
+                    self._lines[0] = line
+                    return True
+        return False
+
+    def _watch(self) -> None:
+        last, beaten = time.monotonic(), 0.0
+        while not self._is_leaving:
+            for key, _ in self._selector.select(_BEAT_SECONDS):
+                self._listen(key.data)
+            now = time.monotonic()
+            self._awake, last = self._awake + min(now - last, 4 * _BEAT_SECONDS), now
+            if now - beaten >= _BEAT_SECONDS:
+                beaten = now
+                for line in self._lines.values():
+                    line.send(ticks=self.ticks, waiting=self.waiting)
+                self._check_silence()
+                self._check_stall()
+
+    def _listen(self, line: _Line) -> None:
+        assert line.rank is not None
+        messages = line.receive()
+        line.heard = self._awake
+        if messages is None:
+            self._selector.unregister(line.socket)
+            if self._lines.pop(line.rank, None) and not self._is_leaving:
+                cause = "died: it was killed, ran out of memory or crashed."
+                self._died = self._died or Failure(line.rank, self._hosts[line.rank], cause, "died")
+                self._end_soon(self._died)
+        for message in messages or ():
+            if "ticks" in message:
+                line.ticks, line.waiting = message["ticks"], message["waiting"]
+            elif "failure" in message:
+                self._end_soon(Failure(**message["failure"]))
+            elif "exit" in message:
+                os._exit(message["exit"])
+            elif "bye" in message:
+                self._lines.pop(line.rank, None)
+
+    def _check_silence(self) -> None:
+        for rank, line in self._lines.items():
+            if self.timeout is None:
+                line.heard = self._awake
+            elif self._awake - line.heard > self.timeout:
+                cause = (
+                    f"has been silent for {format_duration(self.timeout)}: it is frozen, or its host or network "
+                    f"is down. If it is only slow, raise watchdog.timeout."
+                )
+                self._end_soon(Failure(rank, self._hosts[rank], cause, "silent"))
+
+    def _check_stall(self) -> None:
+        ticks = self.ticks + sum(line.ticks for line in self._lines.values())
+        if ticks != self._moved[0] or self.stall is None or self._rank != 0:
+            self._moved = (ticks, self._awake)
+        elif self._awake - self._moved[1] > self.stall:
+            absent = [0] * (not self.waiting) + [
+                rank for rank, line in self._lines.items() if not line.waiting
+            ]
+            rank = min(absent, default=0)
+            doing = "the other ranks wait for it" if absent else "all ranks wait, in different collectives"
+            cause = (
+                f"is stuck: nothing has moved for {format_duration(self.stall)}, and {doing}. Look for a blocked "
+                f"read or a collective that not all ranks call; if it is only slow, raise watchdog.stall."
+            )
+            self._end_soon(Failure(rank, self._hosts[rank], cause, "stuck"))
+
+    def _end_soon(self, failure: Failure) -> None:
+        """On another thread, so that the beats go on while rank 0 says its last words."""
+        if not self._ending.locked():
+            threading.Thread(target=self._end, args=(failure,), daemon=True).start()
+
+    def fail(self, failure: Failure) -> NoReturn:
+        """End the job for a failure of this rank."""
+        if self._rank != 0 and 0 in self._lines:
+            self._lines[0].send(failure=dataclasses.asdict(failure))
+            time.sleep(_LAST_WORDS_SECONDS + 10)
+        self._end(failure)
+
+    def _end(self, failure: Failure) -> NoReturn:
+        self._ending.acquire()
+        if failure.kind == "error" and failure.trace:
+            time.sleep(0.2)  # A collective that breaks may be only the echo of a rank that died.
+            failure = self._died or failure
+        if self._rank > 1 and failure.rank == 0:
+            time.sleep(5)  # Rank 1 speaks for a lost rank 0, and the launcher then ends the others.
+        with suppress(OSError):
+            os.write(2, ("\n" * os.isatty(2) + failure.text()).encode())
+        if self.on_failure:
+            last_words = threading.Thread(target=self.on_failure, args=(failure,), daemon=True)
+            last_words.start()
+            last_words.join(_LAST_WORDS_SECONDS)
+        for line in list(self._lines.values()) if self._rank == 0 else ():
+            line.send(exit=failure.status)
+        if failure.kind == "silent":
+            self._abort(failure.status)
+        os._exit(failure.status)
+
+    def _leave(self) -> None:
+        self._is_leaving = True
+        for line in list(self._lines.values()):
+            line.send(bye=True)

@@ -1,0 +1,55 @@
+"""What the launcher says about this process, read from the environment."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+# A child process that saw these would take itself for a rank of its parent's job.
+_RANK_PREFIXES = ("OMPI_COMM_", "PMI_", "PMIX_", "HOROVOD_GLOO_RENDEZVOUS", "SLURM_STEP_NUM_TASKS")
+
+
+@dataclass(frozen=True)
+class Launch:
+    launcher: Literal["none", "mpirun", "srun", "gloo"] = "none"
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+
+def detect_launch(environment: Mapping[str, str] = os.environ) -> Launch:
+    def numbers(*names: str) -> list[int]:
+        return [
+            int(environment.get(name, default)) for name, default in zip(names, (0, 1, 0, 1), strict=False)
+        ]
+
+    parts = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+    if "HOROVOD_GLOO_RENDEZVOUS_ADDR" in environment:
+        return Launch("gloo", *numbers(*(f"HOROVOD_{part}" for part in parts)))
+    # Before SLURM's: mpirun starts its helpers with srun, whose variables then describe the helpers.
+    if "OMPI_COMM_WORLD_SIZE" in environment:
+        return Launch("mpirun", *numbers(*(f"OMPI_COMM_WORLD_{part}" for part in parts)))
+    if "MPI_LOCALRANKID" not in environment and int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        return Launch("srun", *numbers("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"))
+    if "PMI_SIZE" in environment:
+        return Launch("mpirun", *numbers("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"))
+    return Launch()
+
+
+def child_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(_RANK_PREFIXES)}
+
+
+def mpirun_command(ranks: int) -> list[str]:
+    """The start of a command that runs `ranks` processes on this host."""
+    command = ["mpirun", "-np", str(ranks)]
+    if "Open" in subprocess.run(["mpirun", "--version"], capture_output=True, text=True).stdout:
+        command += ["--oversubscribe", "--bind-to", "none"]
+        command += ["--allow-run-as-root"] * (os.geteuid() == 0)
+    return command
+
+
+def usable_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))

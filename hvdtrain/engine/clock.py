@@ -1,0 +1,24 @@
+"""Where a rank's time goes."""
+
+import time
+
+from hvdtrain.core.timing import PARTS
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.seconds = dict.fromkeys(PARTS, 0.0)
+        self._last = time.perf_counter()
+
+    def charge(self, part: str) -> None:
+        """Put the time since the last charge down to `part`."""
+        now = time.perf_counter()
+        self.seconds[part] += now - self._last
+        self._last = now
+
+    def forgive(self) -> None:
+        """Leave out the time since the last charge, as for start-up and compilation."""
+        self._last = time.perf_counter()
+
+    def since(self, earlier: dict[str, float]) -> dict[str, float]:
+        return {part: self.seconds[part] - earlier.get(part, 0) for part in PARTS}

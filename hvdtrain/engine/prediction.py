@@ -1,0 +1,60 @@
+"""The model's outputs for a whole data set, computed on all ranks and delivered to rank 0 in input order."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.data.feeds import PassFeed
+from hvdtrain.data.selection import nest
+from hvdtrain.data.source import Field, Rows, field_of
+from hvdtrain.engine.compiled import Compiled, batch_specs
+from hvdtrain.engine.task import Task
+
+
+def _named(outputs: Any) -> dict[str, tf.Tensor]:
+    if isinstance(outputs, list | tuple):
+        outputs = {f"prediction_{index}": output for index, output in enumerate(outputs)}
+    named = outputs if isinstance(outputs, Mapping) else {"prediction": outputs}
+    # No file format of ours has 16-bit brain floats.
+    return {
+        name: tf.cast(out, tf.float32) if out.dtype in (tf.bfloat16, tf.float16) else out
+        for name, out in named.items()
+    }
+
+
+class Predictor:
+    def __init__(self, task: Task, feed: PassFeed, cluster: Cluster) -> None:
+        self._feed, self._cluster, self.samples = feed, cluster, len(feed.loader.dataset)
+        self._keys = list(feed.loader.fields)
+        self._compiled = Compiled(
+            lambda *values: _named(task.predict(nest(dict(zip(self._keys, values, strict=True))))),
+            batch_specs(feed.loader.fields, None),
+        )
+        first = self._predict(feed.loader.read(np.array([0])))
+        self.fields: dict[str, Field] = {
+            name: field_of(out.shape[1:], out.dtype) for name, out in first.items()
+        }
+
+    def _predict(self, batch: Rows) -> Rows:
+        self._cluster.tick()
+        return {
+            name: output.numpy()
+            for name, output in self._compiled(*(batch[key] for key in self._keys)).items()
+        }
+
+    def __iter__(self) -> Iterator[Rows]:
+        """Consecutive pieces on rank 0. The other ranks must iterate too, and get empty ones."""
+        batches, turns = self._feed.in_turns()
+        nothing = {name: np.empty((0, *found.shape), found.dtype) for name, found in self.fields.items()}
+        try:
+            for count in turns:
+                own = [nothing, *(self._predict(next(batches)) for _ in range(count))]
+                yield {
+                    name: self._cluster.concatenate_on_chief(np.concatenate([piece[name] for piece in own]))
+                    for name in self.fields
+                }
+        finally:
+            batches.close()

@@ -1,0 +1,55 @@
+"""BatchNorm statistics over all ranks in the forward pass. Horovod's own layer does not work with Keras 3."""
+
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.cluster.cluster import Cluster
+
+
+class SyncBatchNorm:
+    """Takes over the moments of the model's own layers during a pass, so that the model stays plain Keras."""
+
+    def __init__(self, model: keras.Model, cluster: Cluster) -> None:
+        self._layers = [
+            layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.BatchNormalization)
+        ]
+        self._cluster = cluster
+        self._earlier: list[tf.Tensor] = []
+
+    def begin_pass(self, live: tf.Tensor) -> None:
+        self._earlier = []
+        for layer in self._layers:
+            vars(layer)["_moments"] = partial(self._moments, layer._reduction_axes, live)
+
+    def end_pass(self) -> None:
+        for layer in self._layers:
+            del vars(layer)["_moments"]
+
+    def _sum(self, values: tf.Tensor) -> tf.Tensor:
+        # Chained, so that all ranks reduce in one order even where the model branches.
+        with tf.control_dependencies(self._earlier):
+            total = tf.ensure_shape(tf.numpy_function(self._cluster.sum, [values], tf.float64), values.shape)
+        self._earlier = [total]
+        return total
+
+    def _moments(
+        self, axes: list[int], live: tf.Tensor, inputs: tf.Tensor, mask: Any
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        if mask is None:
+            mean, variance = tf.nn.moments(inputs, axes)
+            count = tf.fill(mean.shape, inputs.shape.num_elements() // mean.shape[0])
+        else:
+            present = tf.broadcast_to(tf.cast(mask, inputs.dtype)[..., None], inputs.shape)
+            mean, variance = tf.nn.weighted_moments(inputs, axes, present)
+            count = tf.reduce_sum(present, axes)
+        # In float64, where the mean of squares less the squared mean does not cancel.
+        mean, variance, count, live = (tf.cast(value, tf.float64) for value in (mean, variance, count, live))
+        summed = tf.custom_gradient(lambda values: (self._sum(values), self._sum))
+        count, total, squares = tf.unstack(
+            summed(live * count * tf.stack([count**0, mean, variance + mean**2]))
+        )
+        mean = total / count
+        return tf.cast(mean, inputs.dtype), tf.cast(tf.maximum(squares / count - mean**2, 0), inputs.dtype)

@@ -1,0 +1,38 @@
+"""A TensorFlow profile and a Horovod timeline for a range of steps."""
+
+from pathlib import Path
+
+import tensorflow as tf
+
+from hvdtrain.cluster.horovod import HorovodTransport
+from hvdtrain.core.config import ProfileConfig
+from hvdtrain.engine.hook import Hook
+from hvdtrain.engine.loop import Run
+
+
+class Profiling(Hook):
+    def __init__(self, steps: ProfileConfig) -> None:
+        self._steps, self._is_on = steps, False
+
+    def start(self, run: Run) -> None:
+        self.after_step(run)
+
+    def after_step(self, run: Run) -> None:
+        is_next = self._steps.first <= run.progress.step + 1 <= self._steps.last
+        self._switch(run, is_next and not (run.stopped_because or run.is_finished))
+
+    def _switch(self, run: Run, on: bool) -> None:
+        if on == self._is_on:
+            return
+        self._is_on, folder, backend = on, Path(run.config.run_dir, "profile"), run.cluster.backend
+        if run.cluster.rank == 0 and on:
+            folder.mkdir(exist_ok=True)
+            tf.profiler.experimental.start(str(folder))
+        elif run.cluster.rank == 0:
+            tf.profiler.experimental.stop()
+            run.reporter.note(f"The profile is in {folder}.")
+        if isinstance(backend, HorovodTransport) and on:
+            backend.start_timeline(str(folder / "horovod-timeline.json"))
+        elif isinstance(backend, HorovodTransport):
+            backend.stop_timeline()
+        run.step.clock.forgive()

@@ -1,0 +1,103 @@
+"""The report's pictures, as SVG images inside data URLs."""
+
+import base64
+import io
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
+
+from hvdtrain.core.timing import PARTS
+
+_PALETTE = (
+    "#2563eb",
+    "#ea580c",
+    "#059669",
+    "#9333ea",
+    "#dc2626",
+    "#0891b2",
+    "#a16207",
+    "#db2777",
+    "#475569",
+    "#65a30d",
+)
+PART_COLOURS = dict(
+    zip(PARTS, ("#ea580c", "#2563eb", "#9333ea", "#dc2626", "#059669", "#94a3b8"), strict=True)
+)
+_MOST_POINTS = 600
+
+
+def colour(index: int) -> str:
+    return _PALETTE[index % len(_PALETTE)]
+
+
+@dataclass
+class Curve:
+    points: list[tuple[int, float]]
+    colour: str
+    restarts: list[int]
+
+
+def _axes(width: float, height: float) -> Any:
+    axes = Figure(figsize=(width, height), layout="constrained").subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=9)
+    axes.grid(alpha=0.25)
+    axes.set_axisbelow(True)
+    return axes
+
+
+def _data_url(axes: Any) -> str:
+    axes.figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def curves_chart(curves: list[Curve], allow_log: bool) -> str:
+    axes = _axes(4.8, 2.8)
+    for curve in curves:
+        # Means of neighbours, so that a long run makes a small page.
+        groups = np.array_split(np.array(curve.points), min(len(curve.points), _MOST_POINTS))
+        steps, values = np.array([group.mean(axis=0) for group in groups]).T
+        axes.plot(
+            steps,
+            values,
+            color=curve.colour,
+            linewidth=1.3,
+            marker="o" if len(steps) < 30 else "",
+            markersize=3,
+        )
+        for step in curve.restarts:
+            axes.axvline(step, color=curve.colour, linestyle=":", linewidth=1.2)
+    every = [value for curve in curves for _, value in curve.points]
+    if allow_log and min(every) > 0 and max(every) > 20 * min(every):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if max(every) < 1e3 * min(every) else (1,)))
+        axes.minorticks_off()
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.6g}"))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.set_xlabel("step", fontsize=9)
+    return _data_url(axes)
+
+
+def spread_chart(groups: list[list[float]]) -> str:
+    """Each task's trials as dots, with their mean and standard deviation. Tasks go by number."""
+    axes = _axes(4.8, 0.9 + 0.35 * len(groups))
+    for index, values in enumerate(groups):
+        spread = np.std(values, ddof=1) if len(values) > 1 else math.nan
+        axes.errorbar(
+            np.mean(values) if values else math.nan,
+            index + 1,
+            xerr=spread,
+            color=colour(index),
+            marker="|",
+            markersize=14,
+            capsize=3,
+        )
+        axes.plot(values, [index + 1] * len(values), "o", color=colour(index), alpha=0.5, markersize=5)
+    axes.set_yticks(range(1, len(groups) + 1), [f"#{number}" for number in range(1, len(groups) + 1)])
+    axes.set_ylim(len(groups) + 0.6, 0.4)
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    return _data_url(axes)

@@ -1,0 +1,43 @@
+"""One reporter that passes everything on to several."""
+
+import time
+from typing import Any
+
+from hvdtrain.core.errors import one_line
+from hvdtrain.core.reporter import Reporter, RunInfo
+
+
+class FanOut(Reporter):
+    """A failing `optional` reporter is dropped with a warning, since no dashboard is worth a run."""
+
+    def __init__(self, essential: list[Reporter], optional: list[Reporter]) -> None:
+        self.essential, self.optional = essential, optional
+
+    def _tell(self, method: str, *arguments: Any) -> None:
+        for reporter in self.essential:
+            getattr(reporter, method)(*arguments)
+        for reporter in list(self.optional):
+            try:
+                getattr(reporter, method)(*arguments)
+            except Exception as error:
+                self.optional.remove(reporter)
+                self.note(
+                    f"The reporter {type(reporter).__name__} failed and is switched off: {one_line(error)}",
+                    True,
+                )
+
+    def start(self, info: RunInfo) -> None:
+        self._tell("start", info)
+
+    def row(self, row: dict[str, Any]) -> None:
+        plain = {key: value.item() if hasattr(value, "item") else value for key, value in row.items()}
+        self._tell("row", plain | {"time": round(time.time(), 3)})
+
+    def epoch(self, summary: dict[str, Any]) -> None:
+        self._tell("epoch", summary)
+
+    def note(self, text: str, warning: bool = False) -> None:
+        self._tell("note", text, warning)
+
+    def finish(self, result: dict[str, Any]) -> None:
+        self._tell("finish", result)

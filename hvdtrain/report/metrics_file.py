@@ -1,0 +1,29 @@
+"""`metrics.jsonl`."""
+
+from typing import Any
+
+from hvdtrain.core.errors import RunError
+from hvdtrain.core.files import to_json
+from hvdtrain.core.reporter import Reporter, RunInfo
+from hvdtrain.core.run_folder import RunFolder
+
+
+class MetricsFile(Reporter):
+    def start(self, info: RunInfo) -> None:
+        self._folder = RunFolder(info.run_dir)
+        self._folder.rewind_metrics(info.step)
+        self._file = self._folder.metrics_file.open("ab", buffering=0)
+
+    def row(self, row: dict[str, Any]) -> None:
+        line = (to_json(row) + "\n").encode()
+        try:
+            while line:
+                line = line[self._file.write(line) :]
+        except OSError as error:
+            raise RunError(
+                f"writing {self._folder.metrics_file} failed ({error.strerror}). Free some space, then run the "
+                f"same command to resume."
+            ) from error
+
+    def finish(self, result: dict[str, Any]) -> None:
+        self._file.close()

@@ -1,0 +1,102 @@
+"""Mail and other messages about a run, sent from a background thread."""
+
+import importlib.util
+import io
+import os
+import queue
+import threading
+import time
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from hvdtrain.core.config import NotifyConfig
+from hvdtrain.core.errors import InputError, one_line
+from hvdtrain.core.reporter import Reporter, RunInfo
+from hvdtrain.core.run_folder import RunFolder
+from hvdtrain.core.units import parse_duration
+from hvdtrain.report.console import result_text, scores_text
+from hvdtrain.report.mail import require_password, send_mail
+
+_EVENTS = {"finished": "finish", "failed": "failure", "interrupted": "stop"}
+
+
+class Notifier(Reporter):
+    def __init__(self, config: NotifyConfig, warn: Callable[[str], None]) -> None:
+        self._config, self._warn = config, warn
+        if config.mail:
+            require_password(config.mail)
+        elif not config.apprise_env:
+            raise InputError("notify: give `mail`, or `apprise_env`, the variable that holds Apprise URLs.")
+        if config.apprise_env and not importlib.util.find_spec("apprise"):
+            raise InputError("notify.apprise_env needs Apprise. Run: pip install apprise")
+        if config.apprise_env and not os.environ.get(config.apprise_env):
+            raise InputError(f"notify.apprise_env: ${config.apprise_env} is not set. Export the URLs there.")
+        self._outbox: queue.Queue[tuple[str, str] | None] = queue.Queue()
+        self._sender = threading.Thread(target=self._send_all, name="notify", daemon=True)
+        self._latest: dict[str, Any] = {}
+
+    def start(self, info: RunInfo) -> None:
+        self._info, self._sent_step, self._sent_at = info, info.step, time.monotonic()
+        self._sender.start()
+
+    def _is_due(self, step: int) -> bool:
+        every = self._config.every
+        if isinstance(every, int):
+            return step // every > self._sent_step // every
+        return every is not None and time.monotonic() - self._sent_at >= parse_duration(every)
+
+    def row(self, row: dict[str, Any]) -> None:
+        self._latest |= row
+        position = f"step {row['step']:,} of {self._info.total_steps:,}"
+        if "test_folder" in row and "test" in self._config.when:
+            self._post(f"tested at {position}", scores_text(row))
+        elif self._is_due(row["step"]):
+            self._sent_step, self._sent_at = row["step"], time.monotonic()
+            if self._outbox.qsize() < 10:  # Progress reports must not pile up behind a dead server.
+                self._post(f"at {position}", scores_text(self._latest))
+
+    def finish(self, result: dict[str, Any]) -> None:
+        if _EVENTS[result["status"]] in self._config.when:
+            lines = (result_text(result), scores_text(result["metrics"]), result.get("bottleneck"))
+            self._post(f"{result['status']} at step {result['step']:,}", "\n".join(filter(None, lines)))
+        self._outbox.put(None)
+        self._sender.join(self._config.timeout)
+        if self._sender.is_alive():
+            self._warn(f"Gave up on the last notification after {self._config.timeout:g} s (notify.timeout).")
+
+    def _post(self, what: str, details: str) -> None:
+        folder = self._info.run_dir
+        self._outbox.put((f"hvdtrain: {folder.name} {what}", f"{details}\n\nRun folder: {folder}"))
+
+    def _attachments(self, kinds: list[Any]) -> dict[str, bytes]:
+        from hvdtrain.report.page import render_report
+
+        folder, attachments = RunFolder(self._info.run_dir), {}
+        if "report" in kinds:
+            attachments["report.html"] = render_report([folder.path]).encode()
+        if "tensorboard" in kinds and folder.tensorboard.is_dir():
+            with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+                for file in folder.tensorboard.iterdir():
+                    archive.write(file, file.name)
+            attachments["tensorboard.zip"] = packed.getvalue()
+        return attachments
+
+    def _send_all(self) -> None:
+        config = self._config
+        for subject, body in iter(self._outbox.get, None):
+            if config.mail:
+                attachments = {}
+                with suppress(Exception):  # The news matters more than its attachments.
+                    attachments = self._attachments(config.mail.attach)
+                try:
+                    send_mail(config.mail, subject, body, attachments, config.timeout)
+                except Exception as error:
+                    cause = type(error).__name__ if isinstance(error, UnicodeError) else one_line(error)
+                    self._warn(f"Mail through {config.mail.host} was not sent: {cause}")
+            if config.apprise_env:
+                import apprise
+
+                if not apprise.Apprise(os.environ[config.apprise_env]).notify(title=subject, body=body):
+                    self._warn(f"Apprise could not reach every service in ${config.apprise_env}.")

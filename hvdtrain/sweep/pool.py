@@ -1,0 +1,97 @@
+"""Keeping each slot of devices busy with one trial."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from hvdtrain.core.files import write_json
+from hvdtrain.core.launcher import child_environment, mpirun_command, usable_cores
+from hvdtrain.core.stop_request import catch_signals, clear_stop, stop_reason
+from hvdtrain.sweep.plan import Trial
+from hvdtrain.sweep.summary import trial_outcome
+
+_PR_SET_PDEATHSIG = 1
+_SAVE_SECONDS = 120.0
+_prctl = getattr(ctypes.CDLL(None), "prctl", None)
+
+
+def _stop_with_parent() -> None:
+    """Even a sweep that is killed outright makes its trials save and leave."""
+    if _prctl:
+        _prctl(_PR_SET_PDEATHSIG, int(signal.SIGUSR1))
+
+
+def _start(trial: Trial, devices: list[Any], threads: int) -> subprocess.Popen[bytes]:
+    environment = child_environment()
+    if devices[0] is not None:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(str(device) for device in devices if device != "cpu")
+    command = [sys.executable, "-m", "hvdtrain", "train", str(trial.config_file)]
+    if not (trial.settings.get("threads") or trial.settings.get("exact")):
+        command.append(f"threads={threads}")
+    (trial.path / "exit.json").unlink(missing_ok=True)
+    with (trial.path / "stdout.log").open("ab") as output, (trial.path / "stderr.log").open("ab") as errors:
+        return subprocess.Popen(
+            (mpirun_command(len(devices)) if len(devices) > 1 else []) + command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=errors,
+            env=environment,
+            start_new_session=True,  # Ctrl-C then reaches the sweep alone, which stops its trials in order.
+            preexec_fn=_stop_with_parent,
+        )
+
+
+def _stop_all(processes: list[subprocess.Popen[bytes]]) -> None:
+    try:
+        for process in processes:
+            process.send_signal(signal.SIGUSR1)
+        deadline = time.monotonic() + _SAVE_SECONDS
+        while any(process.poll() is None for process in processes) and time.monotonic() < deadline:
+            time.sleep(0.1)
+    finally:
+        for process in processes:
+            if process.poll() is None:
+                with suppress(psutil.Error):
+                    for child in psutil.Process(process.pid).children(recursive=True):
+                        os.kill(child.pid, signal.SIGKILL)
+                process.kill()
+                process.wait()
+
+
+def run_pool(trials: list[Trial], slots: list[list[Any]], say: Callable[[str], None]) -> None:
+    """Returns when every trial has ended, or when a signal has stopped those under way."""
+    waiting, free = deque(trials), deque(slots)
+    running: dict[subprocess.Popen[bytes], tuple[Trial, list[Any]]] = {}
+    threads = max(1, len(usable_cores()) // sum(map(len, slots)))
+    restore_signals = catch_signals()
+    try:
+        while (waiting or running) and not stop_reason():
+            for process in [process for process in running if process.poll() is not None]:
+                trial, devices = running.pop(process)
+                free.append(devices)
+                write_json(trial.path / "exit.json", process.returncode)
+                outcome = trial_outcome(trial.path)
+                say(f"{outcome.status}: {trial}" + (f": {outcome.cause}" if outcome.cause else ""))
+            for _ in range(len(waiting)):
+                if free and trial_outcome(waiting[0].path).status == "running":
+                    waiting.rotate(-1)  # A killed sweep's trial may still be saving.
+                elif free:
+                    trial, devices = waiting.popleft(), free.popleft()
+                    running[_start(trial, devices, threads)] = (trial, devices)
+                    say(f"started: {trial}")
+            time.sleep(0.05)
+    finally:
+        try:
+            _stop_all(list(running))
+        finally:
+            restore_signals()
+            clear_stop()

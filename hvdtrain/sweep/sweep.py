@@ -1,0 +1,88 @@
+"""The sweep as users hold it."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from hvdtrain.core.lock import FolderLock
+from hvdtrain.core.yaml_file import read_yaml
+from hvdtrain.sweep.plan import SweepConfig, Trial, plan_trials, write_plan
+from hvdtrain.sweep.pool import run_pool
+from hvdtrain.sweep.summary import TaskSummary, summarise, trial_outcome, write_summary
+
+
+def _is_done(trial: Trial) -> bool:
+    outcome = trial_outcome(trial.path)
+    marks = [path for path in (outcome.folder.result_file, trial.path / "exit.json") if path.exists()]
+    return (
+        outcome.status == "finished"
+        and max(path.stat().st_mtime for path in marks) >= trial.config_file.stat().st_mtime
+    )
+
+
+class Sweep:
+    """Variations of the config file `base`, each run `repeat` times. It takes a sweep file's keys."""
+
+    def __init__(self, base: str | Path, run_dir: str | Path, **settings: Any) -> None:
+        self.config = SweepConfig.parse({"base": base, "run_dir": run_dir, **settings})
+        self._folder = Path.cwd()
+        self._common: dict[str, Any] = {}
+
+    @classmethod
+    def from_file(cls, path: str | Path, overrides: Mapping[str, Any] | None = None) -> Self:
+        """An override sets a key of the sweep if it is one, and otherwise a key of every trial."""
+        folder, overrides = Path(path).absolute().parent, overrides or {}
+        values = {"run_dir": f"runs/{Path(path).stem}"} | read_yaml(Path(path))
+        values |= {
+            key: folder / Path(values[key]).expanduser()
+            for key in ("base", "run_dir")
+            if isinstance(values.get(key), str)
+        }
+        values |= {key: value for key, value in overrides.items() if key in SweepConfig.model_fields}
+        sweep = cls(**dict(SweepConfig.parse(values, str(path))))
+        sweep._folder = folder
+        sweep._common = {
+            key: value for key, value in overrides.items() if key not in SweepConfig.model_fields
+        }
+        return sweep
+
+    @property
+    def repeat(self) -> int:
+        return self.config.repeat
+
+    @repeat.setter
+    def repeat(self, count: int) -> None:
+        self.config = SweepConfig.parse(dict(self.config) | {"repeat": count})
+
+    def add_task(self, overrides: Mapping[str, Any], name: str | None = None) -> None:
+        """Add a variation, as dotted keys and their values."""
+        self.config.tasks.append({**overrides} if name is None else {"name": name, **overrides})
+
+    def trials(self) -> list[Trial]:
+        return plan_trials(self.config, self._folder, self._common)
+
+    def prepare(self) -> list[Trial]:
+        """Write the plan, and return the trials that are still to do."""
+        trials = self.trials()
+        write_plan(self.config, trials)
+        return [trial for trial in trials if not _is_done(trial)]
+
+    def run(self, say: Callable[[str], None] = print) -> list[TaskSummary]:
+        """Run or resume the trials that are not finished, and return the summary."""
+        total, root = len(self.trials()), Path(self.config.run_dir)
+        root.mkdir(parents=True, exist_ok=True)
+        lock = FolderLock(root)
+        lock.acquire()
+        try:
+            to_do = self.prepare()
+            say(f"{len(to_do)} of {total} trials to run, {len(self.config.slots)} at a time, in {root}")
+            run_pool(to_do, self.config.slots, say)
+        finally:
+            lock.release()
+        return self.summary()
+
+    def summary(self) -> list[TaskSummary]:
+        """A row per task, also written to `summary.csv`."""
+        tasks = summarise(Path(self.config.run_dir))
+        write_summary(tasks, Path(self.config.run_dir, "summary.csv"))
+        return tasks
