@@ -93,12 +93,16 @@ class Attempt:
                     parts.state, self._writer, lambda run: parts.describe(run) | {"seconds": self._seconds()}
                 )
             )
-            facts = {"step": run.progress.step, "total_steps": run.total_steps, "world_size": cluster.size}
+            facts: dict[str, Any] = {
+                "step": run.progress.step,
+                "total_steps": run.total_steps,
+                "world_size": cluster.size,
+            }
             facts |= {
                 "backend": self._backend(),
                 "hosts": sorted(set(cluster.hosts)),
                 "threads": cluster.threads,
-            }  # type: ignore[dict-item]
+            }
             self._claim.record_attempt(self._config.plain(), facts | {"xla": run.step.gradients.xla})
             self._reporter.essential.insert(0, MetricsFile())
             epochs = run.progress.epoch + -(
@@ -161,7 +165,8 @@ class Attempt:
             with suppress(OSError):
                 write_json(self._folder.result_file, result | {"rank": failure.rank, "host": failure.host})
             with suppress(RunError):
-                self._writer and self._writer.wait()  # type: ignore[func-returns-value]
+                if self._writer:
+                    self._writer.wait()
             self._reporter.finish(result)
         self._claim.release()
 

@@ -70,7 +70,7 @@ def _survey(split: str, loader: Loader, full: bool, say: Callable[[str], None]) 
     if not full:
         starts = np.random.default_rng(0).permutation(starts)[: max(2, _SAMPLED_BYTES // (per_read * size))]
     found, seen, seconds = {key: _Values() for key in dataset.fields}, 0, 0.0
-    for start in starts:
+    for start in starts.tolist():
         began, samples = time.perf_counter(), np.arange(start, min(start + per_read, len(dataset)))
         rows = loader.read_stored(samples)
         seconds, seen = seconds + time.perf_counter() - began, seen + len(samples)

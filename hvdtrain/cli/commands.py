@@ -24,7 +24,7 @@ def _overrides(arguments: list[str]) -> dict[str, Any]:
 
 def _say_once(text: str) -> None:
     if detect_launch().rank == 0:
-        print(text, flush=True)
+        print(text + "\n", end="", flush=True)
 
 
 def _training_config(options: Namespace) -> tuple["Config", bool]:

@@ -11,11 +11,11 @@ from hvdtrain.core.stop_request import catch_signals, stop_reason
 _RANKS_MAY_LAG_SECONDS = 20
 
 
-def _show_warning(message: Warning | str, category: type[Warning], *details: Any) -> None:
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
     from hvdtrain.core.launcher import detect_launch
 
     if detect_launch().rank == 0:
-        print(f"warning: {message}", file=sys.stderr)
+        sys.stderr.write(f"warning: {message}\n")
 
 
 def _fail(error: BaseException) -> int:

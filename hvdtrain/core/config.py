@@ -149,7 +149,7 @@ class MailConfig(Section):
     user: str | None = None
     password_env: str = "HVDTRAIN_MAIL_PASSWORD"
     ca_file: Location | None = None
-    attach: Annotated[list[Literal["report", "tensorboard"]], AsList] = ["report"]
+    attach: Annotated[list[Literal["report", "tensorboard"]], AsList] = Field(default=["report"])
 
     @model_validator(mode="before")
     @classmethod
@@ -270,7 +270,7 @@ def _plain(value: Any) -> Any:
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under their dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

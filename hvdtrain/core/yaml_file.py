@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import yaml
 
@@ -17,7 +17,7 @@ _FLOAT_PATTERN = re.compile(r"([-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+]?\.inf|
 class _Loader(yaml.SafeLoader):
     """2e-3 is a number, 010 is ten, 1:30:00 and dates are text, and a key may appear only once."""
 
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {
+    yaml_implicit_resolvers = {  # noqa: RUF012
         first: [(tag, pattern) for tag, pattern in resolvers if tag not in _MISREAD]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }

@@ -25,7 +25,7 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def unnest(nested: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for role, value in nested.items():
         if role in ("x", "y") and isinstance(value, Mapping):
             flat |= {f"{role}.{name}": item for name, item in value.items()}
@@ -57,7 +57,7 @@ class Selection:
 
     def arrays(self, x: str = "x", y: str = "y") -> dict[str, str]:
         """Key -> name in the file, for formats of arrays. A list of names is several inputs."""
-        keys = {}
+        keys: dict[str, Any] = {}
         for role, names in self._roles(x, y).items():
             if isinstance(names, list):
                 several = {f"{role}#{index}": name for index, name in enumerate(names)}

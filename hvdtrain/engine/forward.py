@@ -59,7 +59,7 @@ def forward(
     model, dtype = task.model, wide_dtype(task.model)
     # A generator counts its draws in the second number, so leave each room for a million.
     mapping = [
-        (state, tf.cast(seed + [0, index << 20], state.dtype))
+        (state, tf.cast(tf.add(seed, [0, index << 20]), state.dtype))
         for index, state in enumerate(seed_states(task))
     ]
     mapping += [(variable, tf.zeros(variable.shape, variable.dtype)) for variable in zeroed]

@@ -98,11 +98,12 @@ class SteadyState(Hook):
 
     def start(self, run: Run) -> None:
         self._first_step = run.progress.step + 1
-        self._mark = self._first = ({}, run.progress.samples)
+        self._mark: tuple[dict[str, float], int] = ({}, run.progress.samples)
+        self._first = self._mark
 
     def after_step(self, run: Run) -> None:
         if run.progress.step == self._first_step:
-            self._first = (dict(run.step.clock.seconds), run.progress.samples)  # type: ignore[assignment]
+            self._first = (dict(run.step.clock.seconds), run.progress.samples)
         else:
             self._mark = self._first
 

@@ -66,7 +66,7 @@ class Console(Reporter):
         # Neither a closed terminal nor a full disk should end the run here.
         with suppress(OSError):
             if shown and self._verbosity != "quiet":
-                tqdm.write(text, file=sys.stdout)
+                tqdm.write(text + "\n", sys.stdout, end="")  # One write, or a launcher may tag each half.
                 sys.stdout.flush()
         self._log(text)
 
@@ -82,7 +82,7 @@ class Console(Reporter):
         if not warning:
             return self._say(text)
         with suppress(OSError):
-            tqdm.write(f"warning: {text}", file=sys.stderr)
+            tqdm.write(f"warning: {text}\n", sys.stderr, end="")
         self._log(f"warning: {text}")
 
     def start(self, info: RunInfo) -> None:
@@ -107,7 +107,7 @@ class Console(Reporter):
             )
 
     def row(self, row: dict[str, Any]) -> None:
-        line = f"step {row['step']:,}/{self._info.total_steps:,}  {scores_text(row)}"
+        line = f"step {row['step']:,}/{self._info.total_steps:,}  {scores_text(row)}".rstrip()
         if "lr" not in row:
             # Otherwise the epoch's line shows it.
             if "test_folder" in row or self._info.config["validation"]["every"]:

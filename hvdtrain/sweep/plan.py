@@ -41,7 +41,7 @@ class SweepConfig(Section):
     @property
     def slots(self) -> list[list[Any]]:
         """The devices of each trial that runs at one time. None stands for whatever the machine has."""
-        devices = self.devices or [None] * self.ranks
+        devices: list[Any] = [*self.devices] or [None] * self.ranks
         return [list(devices[start : start + self.ranks]) for start in range(0, len(devices), self.ranks)]
 
 

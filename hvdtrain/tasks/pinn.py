@@ -91,10 +91,10 @@ class Burgers(Task):
             return Arrays({"x": points, "y": values})
         points = np.stack(np.meshgrid(np.linspace(-1, 1, 256), np.linspace(0, 1, 21)), axis=-1).reshape(-1, 2)
         return (
-            Arrays({"x": points, "y": exact_solution(*points.T, self._viscosity)})
+            Arrays({"x": points, "y": exact_solution(points[:, 0], points[:, 1], self._viscosity)})
             if split == "valid"
             else None
-        )  # type: ignore[call-arg]
+        )
 
     def build(self, fields: Mapping[str, Field]) -> None:
         if self.model.compute_dtype not in ("float32", "float64"):

@@ -36,8 +36,8 @@ def raw_layout(
 class RawArray:
     def __init__(self, path: str, layout: Mapping[str, Any], chunk: int = 1) -> None:
         self._length, *self._shape = layout["shape"]
-        descr = layout["dtype"]
-        self._dtype = np.lib.format.descr_to_dtype(descr if isinstance(descr, str) else [*map(tuple, descr)])
+        descr: Any = layout["dtype"] if isinstance(layout["dtype"], str) else [*map(tuple, layout["dtype"])]
+        self._dtype = np.lib.format.descr_to_dtype(descr)
         self._offset, self._fortran, self._member = layout["offset"], layout["fortran"], layout["member"]
         self._row_bytes = math.prod(self._shape) * self._dtype.itemsize
         marks = range(chunk, self._length, chunk) if layout["compression"] else ()

@@ -1,0 +1,19 @@
+#!/bin/bash
+# CPU nodes, ranks started by srun. With hvdtrain's environment active:
+#   sbatch launch/slurm_cpu.sbatch RUN_DIR CONFIG.yaml [key=value ...]
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --cpus-per-task=4
+#SBATCH --time=04:00:00
+# Five minutes before the limit, tell this script to have the ranks save.
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -eu
+run_dir=$1
+shift
+
+# The supervisor passes on the signal, and requeues the job if the run can go on.
+exec python -m hvdtrain supervise "$run_dir" -- \
+  srun --mpi=pmix --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+  python -m hvdtrain train "$@" "run_dir=$run_dir"

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Sets everything up, then runs the linters and the tests.
+# Arguments go to pytest: `launch/test.sh -m 'not slow'` is the fast tier.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+launch/setup.sh
+export PATH="$PWD/.venv/bin:$PATH"
+ruff check .
+ruff format --check .
+mypy
+lint-imports --no-cache
+exec pytest "$@"

@@ -1,0 +1,34 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.jobs import Job
+from tests.toy import write_project
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["HVDTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tensorflow():
+    import hvdtrain
+
+    hvdtrain.init(threads=1)
+
+
+@pytest.fixture(autouse=True)
+def _no_job_outlives_its_test():
+    yield
+    Job.kill_all()
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A config, with its model and uneven HDF5 files."""
+    return write_project(tmp_path)

@@ -1,0 +1,22 @@
+"""Reading files through the data layer, without TensorFlow."""
+
+import numpy as np
+
+from hvdtrain.core.data_config import DataConfig
+from hvdtrain.core.team import Team
+from hvdtrain.data.from_files import open_files
+from hvdtrain.data.selection import Selection
+
+
+def open_data(files, **config):
+    return open_files(DataConfig(train=files).train, "data.train", Selection(DataConfig(**config)), Team())
+
+
+def read_all(files, **config):
+    """Every sample, read both in order and in scattered pieces."""
+    dataset = open_data(files, **config)
+    whole = dataset.gather(np.arange(len(dataset)))
+    for piece in np.array_split(np.random.default_rng(0).permutation(len(dataset)), min(3, len(dataset))):
+        for key, values in dataset.gather(piece[:200]).items():
+            np.testing.assert_array_equal(values, whole[key][piece[:200]])
+    return whole
