@@ -1,5 +1,7 @@
 """A small project for jobs to train."""
 
+import json
+
 import h5py
 import numpy as np
 
@@ -31,6 +33,19 @@ class Drift(hvdtrain.Hook):
     def after_step(self, run):
         if run.cluster.rank == 1 and run.progress.step == 3:
             run.model.weights[0].assign(run.model.weights[0] + 1e-6)
+
+
+class DieWhileSaving(hvdtrain.Hook):
+    def start(self, run):
+        from hvdtrain.checkpoint import manifest
+
+        digest = manifest._file_digest
+        manifest._file_digest = lambda path: os.kill(os.getpid(), 9) if "ckpt-18" in path.name else digest(path)
+
+
+def slow_storage(sample, rng, training):
+    time.sleep(0.01)
+    return sample
 
 
 reads = 0
@@ -90,3 +105,12 @@ def train(config, **overrides):
 
     overrides = {"verbosity": "quiet", **{key.replace("__", "."): value for key, value in overrides.items()}}
     return hvdtrain.Trainer.from_config(config, overrides).train()
+
+
+def hook(config, name, **arguments):
+    """An override that adds one of the model file's hooks."""
+    return "hooks=" + json.dumps([{"name": f"{config.parent}/model.py:{name}", **arguments}])
+
+
+def slowly(config, seconds, **where):
+    return hook(config, "Slow", seconds=seconds, **where)

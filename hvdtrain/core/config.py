@@ -170,11 +170,9 @@ class MailConfig(Section):
 class NotifyConfig(Section):
     mail: MailConfig | None = None
     apprise_env: str | None = None
-    when: Annotated[list[Literal["finish", "failure", "stop", "test"]], AsList] = [
-        "finish",
-        "failure",
-        "stop",
-    ]
+    when: Annotated[list[Literal["finish", "failure", "stop", "test"]], AsList] = Field(
+        default=["finish", "failure", "stop"]
+    )
     every: Interval | None = None
     timeout: Seconds = 20.0
 

@@ -8,6 +8,10 @@ import tensorflow as tf
 from hvdtrain.data.source import Field
 
 
+def as_tensor(value: Any) -> tf.Tensor:
+    return value if isinstance(value, tf.Tensor) else tf.constant(value)
+
+
 class Compiled:
     """A function of tensors, traced once. It skips tf.function's argument matching, which costs as much
     as a small model's whole step."""
@@ -19,8 +23,7 @@ class Compiled:
         self._captured = self.concrete.captured_inputs
 
     def __call__(self, *arguments: Any) -> Any:
-        tensors = [value if isinstance(value, tf.Tensor) else tf.constant(value) for value in arguments]
-        return self.concrete._call_flat(tensors, self._captured)
+        return self.concrete._call_flat([*map(as_tensor, arguments)], self._captured)
 
     def op_types(self) -> set[str]:
         """The kinds of op in the graph and in the functions that it calls."""

@@ -91,10 +91,10 @@ def _header(rows: list[tuple[int, list[str]]], path: str, selection: Selection) 
     if config.csv.header_line:
         candidates = [found for found in rows if found[0] == config.csv.header_line]
     else:
-        named = {*leaves(config.x), *(leaves(config.y) if selection.targets else ())}
+        named = {*leaves(config.x), *(leaves(config.y) if selection.targets else ())} or {"y"}
         filled = Counter(sum(map(bool, row)) for _, row in reversed(rows)).most_common(1)[0][0]
         wide = [found for found in rows if sum(map(bool, found[1])) >= max(filled - 1, min(filled, 2))]
-        candidates = [found for found in wide if named and named <= set(found[1])]
+        candidates = [found for found in wide if named <= set(found[1])]
         candidates = candidates or [
             found for found in wide[:1] if not all(map(is_number, filter(None, found[1])))
         ]

@@ -84,9 +84,11 @@ def _parse_quickly(text: str, dialect: Dialect) -> dict[str, Any] | None:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(content := text.encode()),
             pyarrow.csv.ReadOptions(
-                False, len(content) + 1, column_names=[*map(str, range(len(dialect.names)))]
+                use_threads=False,
+                block_size=len(content) + 1,
+                column_names=[*map(str, range(len(dialect.names)))],
             ),
-            pyarrow.csv.ParseOptions(dialect.delimiter, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True),
             pyarrow.csv.ConvertOptions(
                 column_types=kinds, include_columns=list(kinds), null_values=[], decimal_point=dialect.decimal
             ),

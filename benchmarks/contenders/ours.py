@@ -1,0 +1,54 @@
+"""hvdtrain's Trainer, reading HDF5 files, with default logging. $BENCHMARK_SETTINGS has settings as JSON."""
+
+import json
+import os
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import h5py
+
+import hvdtrain
+from benchmarks.workloads import WARM_UP_STEPS, WORKLOADS, compete, samples
+
+SETTINGS = json.loads(os.environ["BENCHMARK_SETTINGS"])
+cluster = hvdtrain.init(SETTINGS["backend"], threads=1 if SETTINGS.get("exact") else None)
+
+from benchmarks.contenders import keras_models  # noqa: E402  (after init, which configures TensorFlow)
+
+
+class Stopwatch(hvdtrain.Hook):
+    def after_step(self, run: hvdtrain.Run) -> None:
+        self.end = time.perf_counter()
+        if run.progress.step == WARM_UP_STEPS:
+            self.start = self.end
+
+
+def write_files(folder: Path, name: str, count: int) -> None:
+    folder.mkdir()
+    for shard in range(4):
+        with h5py.File(folder / f"{shard}.h5", "w") as file:
+            file["x"], file["y"] = samples(name, count // 4 + 1, shard)
+
+
+def measure(name: str) -> float:
+    workload, folder, stopwatch = WORKLOADS[name], Path(sys.argv[1]).parent, Stopwatch()
+    steps, batch_size = WARM_UP_STEPS + workload.steps, workload.batch_per_rank * cluster.size
+    cluster.from_chief(lambda: write_files(folder / name, name, steps * batch_size))
+    hvdtrain.Trainer(
+        partial(keras_models.build, name),
+        folder / name,
+        run_dir=folder / f"run-{name}",
+        loss=keras_models.loss(name),
+        batch_size=batch_size,
+        micro_batch_size=workload.batch_per_rank,
+        steps=steps,
+        hooks=[stopwatch],
+        **SETTINGS,
+    ).train()
+    return (stopwatch.end - stopwatch.start) * 1000 / workload.steps
+
+
+if __name__ == "__main__":
+    compete(measure, cluster.rank)

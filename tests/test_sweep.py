@@ -1,0 +1,76 @@
+"""Sweeps."""
+
+import csv
+import signal
+import statistics
+
+import pytest
+
+import hvdtrain
+from hvdtrain.core.run_folder import RunFolder
+from tests.jobs import result, rows, run, start, wait_until
+
+FAILING = """
+
+class FailsOnce(Slow):
+    def start(self, run):
+        if (run.config.seed, run.config.model_args["width"]) == (1, 4):
+            raise ArithmeticError("<b>seed 1</b> is unlucky")
+"""
+SWEEP = """
+base: config.yaml
+run_dir: study
+tasks:
+  - {name: "=1+1", model_args.width: 4, hooks: [{name: model.py:FailsOnce, seconds: 0.1}]}
+  - {name: <script>alert(1)</script>, model_args.width: 8, hooks: [{name: model.py:Slow, seconds: 0.1}]}
+repeat: 3
+devices: [cpu, cpu]
+"""
+
+
+@pytest.mark.slow
+def test_a_sweep_with_a_failing_trial_that_is_killed_and_interrupted_sums_up_right(project, tmp_path):
+    sweep, study = tmp_path / "sweep.yaml", tmp_path / "study"
+    sweep.write_text(SWEEP)
+    with project.with_name("model.py").open("a") as model:
+        model.write(FAILING)
+    trials = [trial.path for trial in hvdtrain.Sweep.from_file(sweep).trials()]
+    for trial, sent, status in ((trials[3], signal.SIGKILL, -9), (trials[4], signal.SIGINT, 1)):
+        job = start("sweep", sweep)
+        job.wait_for_step(trial, 2)
+        job.process.send_signal(sent)
+        job.wait(status)
+        wait_until(lambda job=job: not job.family(), 60 if sent == signal.SIGKILL else 0)
+        assert result(trial)["status"] == "interrupted"
+    output = run("sweep", sweep, status=1)
+    assert "failed: =1+1 (repeat 1): " in output and "is unlucky" in output
+    assert [len(RunFolder(trial).attempts()) for trial in trials[:2]] == [1, 1]
+    assert [RunFolder(trial).config()["seed"] for trial in trials] == [0, 0, 1, 1, 2, 2]
+    assert [row["step"] for row in rows(trials[3], "lr")] == list(range(1, 21))
+    assert "FailsOnce" in next(study.glob("source/**/model.py")).read_text()
+    with (study / "summary.csv").open() as file:
+        first, second = csv.DictReader(file)
+    assert first["task"] == "'=1+1" and "unlucky" in first["errors"]
+    for row, finished in ((first, trials[::4]), (second, trials[1::2])):
+        losses = [result(trial)["metrics"]["valid_loss"] for trial in finished]
+        assert [
+            float(row[key]) for key in ("success_rate", "valid_loss_mean", "valid_loss_std")
+        ] == pytest.approx([len(finished) / 3, statistics.mean(losses), statistics.stdev(losses)])
+    run("report", study)
+    page = (study / "report.html").read_text()
+    assert "&lt;script&gt;alert(1)" in page and "<script" not in page and "<b>" not in page
+
+
+@pytest.mark.slow
+def test_a_sweep_from_python_whose_trials_take_two_ranks(project, tmp_path):
+    sweep = hvdtrain.Sweep(project, tmp_path / "study", devices=["cpu", "cpu"], ranks=2)
+    sweep.add_task({"steps": 3}, name="short")
+    (task,) = sweep.run()
+    assert (task.name, task.success_rate, task.trials[0].folder.result()["world_size"]) == ("short", 1, 2)
+
+
+def test_every_task_is_checked_before_any_runs(project, tmp_path):
+    sweep = hvdtrain.Sweep(project, tmp_path / "study", grid={"batch_size": [4, 0], "seed": [0, 10]})
+    with pytest.raises(hvdtrain.InputError, match='Task "batch_size=0 seed=0": batch_size'):
+        sweep.run()
+    assert not (tmp_path / "study").exists()
