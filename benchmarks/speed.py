@@ -1,6 +1,7 @@
 """Milliseconds per step of hvdtrain, its peers and the limit, on four models."""
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -59,6 +60,8 @@ def main() -> None:
     if "ddp" in options.only and subprocess.run(has_torch, capture_output=True).returncode:
         print("Leaving out PyTorch DDP: pip install torch, or give --torch-python.", file=sys.stderr)
         options.only.remove("ddp")
+    # hvdtrain switches oneDNN on. TensorFlow does so itself only on some processors, so help its peers too.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     programs = {
         name: partial(
             run_program,

@@ -161,7 +161,7 @@ def test_npz_is_neither_reloaded_nor_held_whole(tmp_path, monkeypatch, save):
     assert dataset.fields["x"].shape == (500,) and sum(taken) <= 3 << 20
     taken.clear()
     tracemalloc.start()
-    for batch in one_epoch(dataset, 200, window="4MB"):
+    for batch in one_epoch(dataset, 200, window="4MB", memory="16MB"):
         np.testing.assert_array_equal(batch["x"], x[batch["y"]])
     assert tracemalloc.get_traced_memory()[1] < x.nbytes / 2
     tracemalloc.stop()

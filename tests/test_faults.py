@@ -93,7 +93,8 @@ def test_usr1_to_one_rank_at_any_time_saves_and_exits_75(project, folder, unbrok
         time.sleep(rng.random() * (0, 3, 0.1, 0.1)[attempt])
         rank.send_signal(signal.SIGUSR1)
         assert "by SIGUSR1" in job.wait(75).output
-        assert step < (step := result(folder)["step"]) == RunFolder(folder).checkpoint_steps()[-1]
+        assert step < result(folder)["step"] == RunFolder(folder).checkpoint_steps()[-1]
+        step = result(folder)["step"]
     run(*settings, ranks=3)
     assert result(folder)["weights_sha256"] == result(unbroken)["weights_sha256"]
 

@@ -107,7 +107,7 @@ def test_the_order_is_the_same_on_any_ranks_and_resumes_anywhere(layout, data):
 
 def test_the_order_of_released_runs_never_changes():
     steps = joined(steps_of(numbered([9, 14], chunk=4), 6, 1, 3, 2, window=100, seed=7))
-    assert steps == "PINNED"
+    assert steps == [[2, 9, 12, 14, 15], [12, 6, 7, 2, 8, 13]]
 
 
 def test_files_sorted_by_class_are_mixed_anew_each_epoch():

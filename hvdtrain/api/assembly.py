@@ -31,7 +31,7 @@ from hvdtrain.engine.loop import Run
 from hvdtrain.engine.prediction import Predictor
 from hvdtrain.engine.state import TrainState
 from hvdtrain.engine.step import Step
-from hvdtrain.engine.xla import xla_wins
+from hvdtrain.engine.xla import xla_wins, xla_works
 from hvdtrain.hooks.drift import DriftCheck
 from hvdtrain.hooks.history import EpochSummary, SteadyState, TrainingRows
 from hvdtrain.hooks.profiling import Profiling
@@ -126,7 +126,7 @@ class Assembly:
         if self.saved:
             return self.saved["run"]["xla"]
         if choice == "auto":
-            return False
+            return step.gradients.xla and xla_works(step, self.feed.share.largest_piece, self._cluster)
         wins = xla_wins(step, self.feed.share.largest_piece, self._cluster)
         self._reporter.note(f"XLA {'won' if wins else 'did not win'} its trial; this run keeps that choice.")
         return wins

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from hvdtrain.data.source import Field
 
 
 def as_tensor(value: Any) -> tf.Tensor:
-    return value if isinstance(value, tf.Tensor) else tf.constant(value)
+    """Unlike tf.constant, it shares an aligned array's memory instead of copying it."""
+    return tf.__internal__.EagerTensor(value, "") if isinstance(value, np.ndarray) else value
 
 
 class Compiled:

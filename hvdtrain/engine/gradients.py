@@ -1,6 +1,7 @@
 """A micro-batch's contribution to an update, as one flat vector that can simply be added up."""
 
 import math
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from hvdtrain.data.selection import nest
 from hvdtrain.data.source import Field
 from hvdtrain.engine.compiled import Compiled, batch_specs
 from hvdtrain.engine.forward import forward, wide_dtype
+from hvdtrain.engine.fused_batchnorm import fused_batchnorm
 from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
 from hvdtrain.engine.task import Task
 
@@ -24,6 +26,13 @@ _STATEFUL_RANDOM = {
     "RandomShuffle",
     "Multinomial",
 }
+
+
+def suits_xla(op_types: set[str]) -> bool:
+    """On CPUs XLA wins with attention, and loses with convolutions. A rule, unlike a trial, repeats."""
+    has_attention = "Softmax" in op_types and bool(op_types & {"Einsum", "BatchMatMulV2"})
+    is_unsuited = any(re.search("Conv|PyFunc|While|Assert|Print", op) for op in op_types)
+    return has_attention and not is_unsuited and not tf.config.get_visible_devices("GPU")
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,7 @@ class Gradients:
         self.xla = False
         usual = self.for_size(size)
         self.op_types = usual.op_types()
+        self.xla = suits_xla(self.op_types)
         self._require_known_state(usual)
 
     def _require_known_state(self, compiled: Compiled) -> None:
@@ -89,16 +99,13 @@ class Gradients:
     def _flat(self, seed: tf.Tensor, controls: tf.Tensor, *values: tf.Tensor) -> tf.Tensor:
         """`controls` holds the loss scale, 0 for a stand-in batch or else 1, and the vote to stop."""
         scale, live, weights = controls[0], controls[1], self._task.model.trainable_weights
-        if self._sync:
-            self._sync.begin_pass(live)
-        with tf.GradientTape() as tape:
+        norms = self._sync.during_pass(live) if self._sync else fused_batchnorm(self._task.model)
+        with norms, tf.GradientTape() as tape:
             done = forward(
                 self._task, nest(dict(zip(self._fields, values, strict=True))), seed, training=True
             )
             scaled = done.pairs["loss"][0] * (scale * live)
         found = tape.gradient(scaled, [weight.value for weight in weights])
-        if self._sync:
-            self._sync.end_pass()
         trained = [weight for weight, gradient in zip(weights, found, strict=True) if gradient is not None]
         if not trained:
             raise InputError("model: no trainable weight affects the loss. Is every layer frozen?")

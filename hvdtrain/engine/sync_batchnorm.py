@@ -1,5 +1,7 @@
 """BatchNorm statistics over all ranks in the forward pass. Horovod's own layer does not work with Keras 3."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,14 +21,16 @@ class SyncBatchNorm:
         self._cluster = cluster
         self._earlier: list[tf.Tensor] = []
 
-    def begin_pass(self, live: tf.Tensor) -> None:
+    @contextmanager
+    def during_pass(self, live: tf.Tensor) -> Iterator[None]:
         self._earlier = []
         for layer in self._layers:
             vars(layer)["_moments"] = partial(self._moments, layer._reduction_axes, live)
-
-    def end_pass(self) -> None:
-        for layer in self._layers:
-            del vars(layer)["_moments"]
+        try:
+            yield
+        finally:
+            for layer in self._layers:
+                del vars(layer)["_moments"]
 
     def _sum(self, values: tf.Tensor) -> tf.Tensor:
         # Chained, so that all ranks reduce in one order even where the model branches.

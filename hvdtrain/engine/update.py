@@ -62,7 +62,9 @@ def compile_update(
     def update(flat: tf.Tensor, controls: tf.Tensor) -> tf.Tensor:
         tail = flat[-layout.tail_size :]
         total, weight, samples = tail[0], tail[1], tail[2 * len(layout.names)]
-        gradient = flat[: layout.gradient_size] * tf.math.divide_no_nan(1 / controls[1], weight)
+        gradient = tf.slice(flat, [0], [layout.gradient_size]) * tf.math.divide_no_nan(
+            1 / controls[1], weight
+        )
         changes = flat[layout.gradient_size : -layout.tail_size] / samples
         for edit in edits:
             edited = edit(_unflatten(gradient, layout.trained), layout.trained)

@@ -12,6 +12,14 @@ from hvdtrain.engine.step import Step, model_seed
 _WORTHWHILE = 0.95
 
 
+def xla_works(step: Step, size: int, cluster: Cluster) -> bool:
+    try:
+        step.vector(step.stand_in(size), model_seed(0, 0, 0), stop=False)
+    except tf.errors.OpError:  # XLA lacks an op.
+        return not cluster.sum(1)
+    return not cluster.sum(0)
+
+
 def xla_wins(step: Step, size: int, cluster: Cluster) -> bool:
     """Time both ways in turns, on all ranks. The passes are pure, so this changes nothing."""
     batch = step.stand_in(size)

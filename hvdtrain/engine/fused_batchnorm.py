@@ -1,0 +1,47 @@
+"""BatchNorm's training pass as one kernel. Keras spells it out in a dozen passes over the activations."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+def _call(layer: Any, inputs: tf.Tensor, training: bool | None = None, mask: Any = None) -> tf.Tensor:
+    channels, values = inputs.shape[-1], inputs.shape.num_elements()
+    is_usual = training and layer.trainable and mask is None and inputs.dtype == tf.float32
+    if not (is_usual and values and values > channels and layer.axis in (-1, inputs.shape.rank - 1)):
+        return type(layer).call(layer, inputs, training, mask)
+    outputs, mean, unbiased, *_ = tf.raw_ops.FusedBatchNormV3(
+        x=tf.reshape(inputs, [1, -1, 1, channels]),
+        scale=tf.convert_to_tensor(layer.gamma) if layer.scale else tf.ones(channels),
+        offset=tf.convert_to_tensor(layer.beta) if layer.center else tf.zeros(channels),
+        mean=[],
+        variance=[],
+        epsilon=layer.epsilon,
+    )
+    variance = unbiased * (1 - channels / values)  # Keras keeps the biased one.
+    for moving, found in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
+        moving.assign(moving * layer.momentum + found * (1 - layer.momentum))
+    return tf.reshape(outputs, inputs.shape)
+
+
+@contextmanager
+def fused_batchnorm(model: keras.Model) -> Iterator[None]:
+    """Only while a pass is traced, so that the model stays plain Keras. Only on CPUs, where it was measured."""
+    layers = [
+        layer
+        for layer in model._flatten_layers()
+        if type(layer) is keras.layers.BatchNormalization
+        and layer.dtype_policy.name == "float32"
+        and not (layer.renorm or tf.config.get_visible_devices("GPU"))
+    ]
+    for layer in layers:
+        vars(layer)["call"] = partial(_call, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["call"]
