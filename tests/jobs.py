@@ -28,7 +28,9 @@ def launcher(ranks, kind="mpirun"):
 
 def environment(**extra):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    return {**os.environ, "PYTHONPATH": str(ROOT), "PATH": path, **extra}
+    # Without what hvdtrain has set in this process, a job starts as from a user's shell.
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("TF_", "HOROVOD_"))}
+    return {**inherited, "PYTHONPATH": str(ROOT), "PATH": path, **extra}
 
 
 def wait_until(condition, seconds=120, what=""):

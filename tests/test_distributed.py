@@ -56,9 +56,9 @@ def jobs(folder):
             output,
             backend.replace("gloo", "horovod"),
         ]
-        Job([*launcher(ranks, "gloo" if backend == "gloo" else "mpirun"), *command, *names.split()]).wait(
-            0, 300
-        )
+        ranks_of = launcher(ranks, "gloo" if backend == "gloo" else "mpirun")
+        timeline = {"HOROVOD_TIMELINE": "DYNAMIC"} if "straggler" in names else {}
+        Job([*ranks_of, *command, *names.split()], **timeline).wait(0, 300)
         found[ranks, backend] = json.loads((output / "findings.json").read_text())
     return found
 

@@ -37,14 +37,16 @@ def test_the_report_of_a_live_run_needs_no_network_and_keeps_names_as_text(proje
 
 
 def test_a_users_reporter_gets_every_row_and_cannot_fail_the_run(project, tmp_path, capsys):
-    class Keeping(hvdtrain.Reporter, list):
-        row = list.append
+    kept = []
+
+    class Keeping(hvdtrain.Reporter):
+        row = kept.append
 
     class Broken(hvdtrain.Reporter):
         def row(self, row):
             raise ConnectionError("no route")
 
-    assert train(project, reporters=[kept := Keeping(), Broken])["status"] == "finished"
+    assert train(project, reporters=[Keeping(), Broken])["status"] == "finished"
     assert kept == rows(tmp_path / "run")
     printed = capsys.readouterr()
     assert not printed.out and printed.err.count("Broken failed") == 1

@@ -24,7 +24,7 @@ VARIANTS = {
     "quoted commas": b'"a","b","y"\n"1.5","-2","10"\n"1,234.25","1E-03","20"\n"3","4","30"\n',
     "decimal commas": b"a;b;y\n1,5;-2;10\n1.234,25;0,001;20\n3;4;30\n",
     "sep line": b"sep=;\n" + CLEAN.replace(",", ";").encode(),
-    "title and empty rows": "Messung für Mai,,\n,,\na,b,y\n1.5,-2,10\n\n,,\n1234.25,0.001,20\n3,4,30\n\n".encode(
+    "title and empty rows": "Maß,,\n,,\na,b,y\n1.5,-2,10\n\n,,\n1234.25,0.001,20\n3,4,30\n\n".encode(
         "cp1252"
     ),
     "spaces and trailing commas": b"a , b , y,\n 1.5 , -2 , 10,\n1234.25, 0.1%, 20,\n3, 4, 30,\n",

@@ -25,11 +25,13 @@ def fit_gpt(folder, content, steps=120, start=None, **model_args):
 
 
 def test_a_gpt_learns_running_text_and_samples_from_its_run_folder_alone(tmp_path):
-    assert fit_gpt(tmp_path / "a", "the quick brown fox. " * 1000, holdout=0.1)["metrics"]["valid_loss"] < 0.3
+    assert (
+        fit_gpt(tmp_path / "a", "the quick brown foxes. " * 1000, holdout=0.1)["metrics"]["valid_loss"] < 0.3
+    )
     (tmp_path / "a/text.txt").unlink()
     assert (
         run("sample", tmp_path / "a/run", "--prompt", "the q", "--length=15", "--top-k=1")
-        == "the quick brown fox.\n"
+        == "the quick brown foxe\n"
     )
 
 

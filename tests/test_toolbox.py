@@ -20,7 +20,8 @@ sys.modules["hvdtrain"] = None
 import keras, numpy as np, tensorflow as tf
 x, expected = np.load("x.npy"), np.load("predicted.npy")
 np.testing.assert_allclose(keras.saving.load_model("run/export/model.keras")(x), expected, atol=1e-6)
-np.testing.assert_allclose(tf.saved_model.load("run/export/saved_model").serve(x), expected, atol=1e-6)
+saved = tf.saved_model.load("run/export/saved_model")
+np.testing.assert_allclose(saved.serve(x), expected, atol=1e-6)
 """
 
 
@@ -50,9 +51,10 @@ def test_each_precision_computes_in_its_dtype_and_follows_float32(project, tmp_p
 
 def test_float64_keeps_its_digits(tmp_path):
     x, y = (values.astype(np.float64) / 3 for values in arrays(6))
-    model = lambda: keras.Sequential(
-        [keras.Input((5,)), keras.layers.Dense(2, use_bias=False, kernel_initializer="zeros")]
-    )  # noqa: E731
+
+    def model():
+        return keras.Sequential([keras.Input((5,)), keras.layers.Dense(2, None, False, "zeros")])
+
     settings = {
         "loss": "mse",
         "batch_size": 6,
@@ -71,6 +73,24 @@ def test_float16_lowers_its_loss_scale_until_gradients_fit(tmp_path):
     assert 0 < found["skipped"] < 12 and rows(tmp_path, "lr")[-1]["loss_scale"] == 2.0 ** (
         11 - found["skipped"]
     )
+
+
+def test_the_fused_batchnorm_trains_as_keras_own(tmp_path):
+    def build():
+        norms = [keras.layers.BatchNormalization(momentum=0.5, scale=scale) for scale in (True, False)]
+        return keras.Sequential(
+            [keras.Input((3, 5)), norms[0], keras.layers.Dense(4, "tanh"), norms[1], keras.layers.Dense(2)]
+        )
+
+    (x, y), ours, theirs = (values.reshape(8, 3, -1) + 5 for values in arrays(24)), build(), build()
+    theirs.set_weights(ours.get_weights())
+    theirs.compile("sgd", "mse")
+    theirs.fit(x, y, batch_size=3, shuffle=False, verbose=0)
+    data = {"train": (x, y), "shuffle": False}
+    hvdtrain.Trainer(
+        ours, data, run_dir=tmp_path, loss="mse", optimizer="sgd", batch_size=3, epochs=1
+    ).train()
+    assert flat_weights(ours) == pytest.approx(flat_weights(theirs), abs=1e-5)
 
 
 def test_a_hook_edits_gradients_before_clipping(tmp_path):
@@ -110,7 +130,7 @@ def test_optimizers_update_as_in_keras(tmp_path, optimizer):
 
 def test_several_inputs_and_outputs_with_sample_weights(tmp_path):
     def build():
-        inputs = {"left": keras.Input((5,)), "right": keras.Input((2,))}
+        inputs = {"left": keras.Input((5,), name="left"), "right": keras.Input((2,), name="right")}
         joined = keras.layers.Concatenate()(list(inputs.values()))
         return keras.Model(
             inputs, {"size": keras.layers.Dense(1)(joined), "pair": keras.layers.Dense(2)(joined)}

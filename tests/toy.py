@@ -7,6 +7,7 @@ import numpy as np
 
 MODEL = """
 import os
+import threading
 import time
 
 import keras
@@ -40,7 +41,7 @@ class DieWhileSaving(hvdtrain.Hook):
         from hvdtrain.checkpoint import manifest
 
         digest = manifest._file_digest
-        manifest._file_digest = lambda path: os.kill(os.getpid(), 9) if "ckpt-18" in path.name else digest(path)
+        manifest._file_digest = lambda path: os.kill(os.getpid(), 9) if "-18" in path.name else digest(path)
 
 
 def slow_storage(sample, rng, training):
@@ -53,7 +54,7 @@ reads = 0
 
 def break_rank_one(sample, rng, training):
     global reads
-    reads += 1
+    reads += threading.current_thread().name == "prefetch" and training
     if os.environ.get("OMPI_COMM_WORLD_RANK") == "1" and reads > 200:
         raise ValueError("the disk caught fire")
     return sample

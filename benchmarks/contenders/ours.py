@@ -13,16 +13,25 @@ import hvdtrain
 from benchmarks.workloads import WARM_UP_STEPS, WORKLOADS, compete, samples
 
 SETTINGS = json.loads(os.environ["BENCHMARK_SETTINGS"])
+COUNTS_CALLS = SETTINGS.pop("count_calls", False)
 cluster = hvdtrain.init(SETTINGS["backend"], threads=1 if SETTINGS.get("exact") else None)
 
 from benchmarks.contenders import keras_models  # noqa: E402  (after init, which configures TensorFlow)
 
 
 class Stopwatch(hvdtrain.Hook):
+    """Milliseconds after the warm-up or, if asked, Python and C function calls."""
+
+    calls = 0
+
+    def _count(self, frame: object, event: str, argument: object) -> None:
+        self.calls += event.endswith("call")
+
     def after_step(self, run: hvdtrain.Run) -> None:
-        self.end = time.perf_counter()
+        self.last = self.calls if COUNTS_CALLS else time.perf_counter() * 1000
         if run.progress.step == WARM_UP_STEPS:
-            self.start = self.end
+            self.first = self.last
+            sys.setprofile(self._count if COUNTS_CALLS else None)
 
 
 def write_files(folder: Path, name: str, count: int) -> None:
@@ -47,7 +56,7 @@ def measure(name: str) -> float:
         hooks=[stopwatch],
         **SETTINGS,
     ).train()
-    return (stopwatch.end - stopwatch.start) * 1000 / workload.steps
+    return (stopwatch.last - stopwatch.first) / workload.steps
 
 
 if __name__ == "__main__":

@@ -165,7 +165,8 @@ class Assembly:
         dataset = feed.loader.dataset
         if classes := self.splits.settled.get("classes"):
             self._reporter.note(
-                f"{len(classes):,} classes, numbered from 0: {', '.join(classes[:12])}{', ...' * (len(classes) > 12)}"
+                f"{len(classes):,} classes, numbered from 0: "
+                f"{', '.join(classes[:12])}{', ...' * (len(classes) > 12)}"
             )
         if feed.read_factor > _NOTABLE_READ_FACTOR and len(dataset) * dataset.sample_bytes > _NOTABLE_BYTES:
             self._warn(
@@ -174,7 +175,8 @@ class Assembly:
             )
         if self._config.exact and self._cluster.threads != self._config.thread_count:
             self._warn(
-                "exact: TensorFlow had started with another thread count, which changes the bits. Call hvdtrain.init(threads=1) first."
+                "exact: TensorFlow had started with another thread count, which changes the bits. Call "
+                "hvdtrain.init(threads=1) first."
             )
 
     def describe(self, run: Run) -> dict[str, Any]:

@@ -66,7 +66,8 @@ class Attempt:
             self._warn(f"{self._folder.path} has no checkpoint, so the run starts again from step 0.")
         if idle_tasks():
             self._warn(
-                f"This job has {idle_tasks() + 1} tasks, but only one trains. Start with srun --mpi=pmix or mpirun."
+                f"This job has {idle_tasks() + 1} tasks, but only one trains. Start with srun --mpi=pmix or "
+                "mpirun."
             )
 
     def _seconds(self) -> float:
@@ -159,7 +160,7 @@ class Attempt:
     def record_failure(self, failure: Failure) -> None:
         """May run on the watchdog's thread, and on rank 1 if rank 0 is lost."""
         run, self._run = self._run, None
-        is_deputy = self._cluster.rank == 1 and failure.rank == 0
+        is_deputy = self._cluster.rank == 1 and failure.rank == 0 and not self._folder.result()
         if run is not None and (is_deputy or self._claim.lock.is_held()):
             result = self._result(run, "failed") | {"error": str(failure), "failure": failure.kind}
             with suppress(OSError):

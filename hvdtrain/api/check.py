@@ -14,7 +14,7 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.core.config import Config
 from hvdtrain.core.errors import InputError
 from hvdtrain.core.reporter import Reporter
-from hvdtrain.core.units import counted, format_duration, format_size
+from hvdtrain.core.units import counted, format_size
 from hvdtrain.data.feeds import TrainFeed
 from hvdtrain.data.loader import Loader
 from hvdtrain.data.shares import BatchShare
@@ -63,7 +63,8 @@ def _survey(split: str, loader: Loader, full: bool, say: Callable[[str], None]) 
     size, about = max(dataset.sample_bytes, 1), dataset.about
     files = f" in {counted(about['files'], 'file')}" if "files" in about else ""
     say(
-        f"{split}: {counted(len(dataset), 'sample')}{files} ({', '.join(about['formats'])}), {format_size(len(dataset) * size)}"
+        f"{split}: {counted(len(dataset), 'sample')}{files} ({', '.join(about['formats'])}), "
+        f"{format_size(len(dataset) * size)}"
     )
     per_read = min(max(1, _READ_BYTES // size), 100_000)
     starts = np.arange(0, len(dataset), per_read)
@@ -81,12 +82,14 @@ def _survey(split: str, loader: Loader, full: bool, say: Callable[[str], None]) 
     for key, stats in found.items():
         mean = stats.total / stats.count if stats.count else math.nan
         say(
-            f"  {key}: {dataset.fields[key]}, from {stats.low:.7g} to {stats.high:.7g}, mean {mean:.7g}, {stats.not_finite:,} not finite"
+            f"  {key}: {dataset.fields[key]}, from {stats.low:.7g} to {stats.high:.7g}, mean {mean:.7g}, "
+            f"{stats.not_finite:,} not finite"
         )
     extent = "all samples" if seen == len(dataset) else f"{counted(seen, 'sample')} (--full reads all)"
     say(f"  read {extent} at {format_size(seen * size / seconds)}/s, {seen / seconds:,.0f} samples/s")
     return [
-        f'data.{split}: "{key}" has {counted(stats.not_finite, "value")} that {"is" if stats.not_finite == 1 else "are"} not finite, one in {dataset.locate(stats.first_bad)}.'
+        f'data.{split}: "{key}" has {counted(stats.not_finite, "non-finite value")}, as in '
+        f"{dataset.locate(stats.first_bad)}."
         for key, stats in found.items()
         if stats.first_bad is not None
     ]
@@ -133,17 +136,20 @@ def check(config: Config, cluster: Cluster, ranks: int, full: bool, say: Callabl
         feed.require_room()
         say(
             f"{counted(feed.order.steps_per_epoch, 'step')} per epoch, {parts.run.total_steps:,} in all; on "
-            f"{counted(ranks, 'rank')}, {counted(len(share.slots), 'sample')} per rank in passes of {share.largest_piece}"
+            f"{counted(ranks, 'rank')}, {counted(len(share.slots), 'sample')} per rank in passes of "
+            f"{share.largest_piece}"
         )
         loss, seconds = _try_batch(parts, share)
         say(
-            f"one batch passes through the model and loss: loss {loss:.5g}, {format_duration(seconds) if seconds > 1 else f'{seconds * 1000:.1f} ms'} per pass here"
+            f"one batch passes through the model and loss: loss {loss:.5g}, {seconds * 1000:,.1f} ms per "
+            "pass here"
         )
         dataset = feed.loader.dataset
         buffers = min(config.data.memory, 64 * feed.read_together * dataset.sample_bytes) + config.data.cache
         say(
-            f"memory per rank: about {format_size(peak_memory())} for TensorFlow, the model and a pass, plus up to "
-            f"{format_size(buffers)} of data; each byte is read about {feed.read_factor:.2f} times per epoch"
+            f"memory per rank: about {format_size(peak_memory())} for TensorFlow, the model and a pass, plus "
+            f"up to {format_size(buffers)} of data; each byte is read about {feed.read_factor:.2f} times per "
+            "epoch"
         )
     if faults or not math.isfinite(loss):
         raise InputError(

@@ -34,7 +34,8 @@ class Claim:
         ours = (folder.config_file, folder.metrics_file, folder.result_file)
         if not folder.is_run() and (foreign := [path.name for path in ours if path.exists()]):
             raise InputError(
-                f"run_dir: {folder.path} holds a {foreign[0]} that a run would overwrite. Choose a new folder."
+                f"run_dir: {folder.path} holds a {foreign[0]} that a run would overwrite. Choose a new "
+                "folder."
             )
         try:
             self._made_folder = not folder.path.exists()

@@ -20,7 +20,7 @@ def _is_python_object(value: Any) -> bool:
 
 
 def _from_keras_config(manifest: dict[str, Any], custom_objects: Mapping[str, Any] | None) -> keras.Model:
-    lead = "The model was passed from Python and cannot be rebuilt; pass it as model=, or its classes as custom_objects="
+    lead = "A model from Python cannot be rebuilt; pass it as model=, or its classes as custom_objects="
     if manifest["keras_model"] is None:
         raise InputError(f"{lead}.")
     with blamed_on(lead):
@@ -47,7 +47,8 @@ def restore_task(
     saved = list(manifest["identity"]["weights"].values())
     if [f"{tuple(weight.shape)} {weight.dtype}" for weight in state.variables] != saved:
         raise InputError(
-            f"The model's weights are not those of step {manifest['step']}. Has its code or model_args changed?"
+            f"The model's weights are not those of step {manifest['step']}. Has its code or model_args "
+            "changed?"
         )
     if checkpoint:
         state.assign(checkpoint.weights().values())

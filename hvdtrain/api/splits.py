@@ -90,7 +90,8 @@ class Splits:
         config, ranks = self._config, self._team.size
         if ranks > config.batch_size:
             raise InputError(
-                f"batch_size: {config.batch_size} is the global batch, too small for {ranks} ranks. Raise it, or use fewer."
+                f"batch_size: {config.batch_size} is the global batch, too small for {ranks} ranks. Raise "
+                "it, or use fewer."
             )
         if config.sync_batchnorm and self.share.largest_piece * ranks < config.batch_size:
             raise InputError(
@@ -112,6 +113,7 @@ class Splits:
                 key in theirs and theirs[key].shape != found.shape for key, found in dataset.fields.items()
             ):
                 raise InputError(
-                    f"data.{split} has samples of {describe(dataset.fields)}, but data.train has {describe(theirs)}."
+                    f"data.{split} has samples of {describe(dataset.fields)}, but data.train has "
+                    f"{describe(theirs)}."
                 )
         return PassFeed(loader, self.share.largest_piece, self._team.size, self._team.rank)

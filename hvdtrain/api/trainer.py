@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.horovod import allow_timeline
 from hvdtrain.cluster.startup import connect
 from hvdtrain.core.config import Config
 from hvdtrain.core.config_file import load_config
@@ -20,6 +21,8 @@ def init(backend: str = "auto", threads: int | None = None) -> Cluster:
 def train(config: Config, started: float) -> tuple[dict[str, Any], Any]:
     """The result and the model. `started` is the time.monotonic() from which `stop.after` counts."""
     restore_signals = catch_signals(config.stop.signals)
+    if config.profile:
+        allow_timeline()
     try:
         cluster = connect(config.backend, config.thread_count)
         from hvdtrain.api.attempt import Attempt  # TensorFlow must be configured before it is imported.

@@ -1,8 +1,11 @@
 """One checkpoint on disk: a folder with TensorFlow's files and a manifest that vouches for them."""
 
+import glob
 import hashlib
 import json
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +29,17 @@ def _file_digest(path: Path) -> str:
 
 def _digest(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+@contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """TensorFlow takes a checkpoint's path for a glob, so reach an awkward one through a link."""
+    if not glob.has_magic(str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (link := Path(scratch, "checkpoint")).symlink_to(folder.absolute())
+        yield link
 
 
 def write_checkpoint(folder: Path, values: list[Any], content: dict[str, Any]) -> None:
@@ -85,14 +99,11 @@ class Checkpoint:
         """The model's weights, then the optimizer's variables."""
         import tensorflow as tf
 
-        # Not tf.train.load_checkpoint, which takes brackets in the path for a glob.
-        prefix = str(self.folder / f"ckpt-{self.step}")
-        for index, dtype in enumerate(self.manifest["dtypes"]):
-            key = f"variables/{index}/.ATTRIBUTES/VARIABLE_VALUE"
-            with tf.device("CPU"):
-                yield tf.raw_ops.RestoreV2(
-                    prefix=prefix, tensor_names=[key], shape_and_slices=[""], dtypes=[dtype]
-                )[0].numpy()
+        with _plainly_named(self.folder) as folder:
+            reader = tf.train.load_checkpoint(str(folder / f"ckpt-{self.step}"))
+            for index, dtype in enumerate(self.manifest["dtypes"]):
+                value = reader.get_tensor(f"variables/{index}/.ATTRIBUTES/VARIABLE_VALUE")
+                yield np.asarray(value, tf.as_dtype(dtype).as_numpy_dtype)
 
     def weights(self) -> dict[str, np.ndarray]:
         return dict(zip(self.manifest["identity"]["weights"], self.values(), strict=False))

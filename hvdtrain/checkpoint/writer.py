@@ -47,8 +47,8 @@ class Writer:
         except (OSError, tf.errors.OpError) as error:
             cause = error.message.split("}} ")[-1] if isinstance(error, tf.errors.OpError) else error
             raise RunError(
-                f"saving step {content['step']} in {self._store.path} failed ({cause}). Earlier checkpoints are "
-                f"whole. Free some space or mend the storage, then run the same command to resume."
+                f"saving step {content['step']} in {self._store.path} failed ({cause}). Earlier checkpoints "
+                "are whole. Free some space or mend the storage, then run the same command to resume."
             ) from error
         self.longest_save = max(self.longest_save, time.monotonic() - start)
         self._archive_later(content["step"])

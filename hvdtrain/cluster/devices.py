@@ -42,7 +42,7 @@ def core_quota() -> float:
 def import_tensorflow() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     if platform.machine() == "x86_64":
-        # TensorFlow leaves oneDNN off without AVX-512, where it still makes convolutions up to 3 times faster.
+        # TensorFlow leaves oneDNN off without AVX-512, yet there too it makes convolutions far faster.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"

@@ -41,6 +41,11 @@ def import_horovod() -> Any:
     return hvd
 
 
+def allow_timeline() -> None:
+    """Before Horovod starts, and only on demand, since it adds a message to each of Horovod's cycles."""
+    os.environ.setdefault("HOROVOD_TIMELINE", "DYNAMIC")
+
+
 def _tune() -> None:
     import horovod
 
@@ -108,11 +113,13 @@ class HorovodTransport(Transport):
     def all_to_all(self, content: np.ndarray, sent: Sequence[int], received: Sequence[int]) -> np.ndarray:
         return self._on_host("alltoall", content, splits=np.array(sent, np.int32), name="all_to_all")
 
-    def start_timeline(self, path: str) -> None:
-        self._hvd.start_timeline(path)
-
-    def stop_timeline(self) -> None:
-        self._hvd.stop_timeline()
+    def switch_timeline(self, path: str | None) -> bool:
+        """Record to `path`, or stop. Returns False if Horovod was started without `allow_timeline`."""
+        try:
+            self._hvd.start_timeline(path) if path else self._hvd.stop_timeline()
+        except ValueError:
+            return False
+        return True
 
 
 def describe_horovod() -> str:

@@ -88,8 +88,8 @@ def join(threads: int | None = None) -> Cluster:
                 )
             )
             raise InputError(
-                f"The launcher started {launch.size} ranks, but the communicator has {transport.size}, so each "
-                f"would train alone. {remedy}"
+                f"The launcher started {launch.size} ranks, but the communicator has {transport.size}, so "
+                f"each would train alone. {remedy}"
             )
         cluster = Cluster(transport)
         if cluster.size > 1:

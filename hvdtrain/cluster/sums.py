@@ -80,7 +80,7 @@ def tree_sum(
 
 
 def bfloat16_sum(transport: Transport, values: np.ndarray) -> np.ndarray:
-    """Half the bytes on the wire. It has float32's range and adds in float32, so it rounds twice on any rank count."""
+    """Half the bytes, with float32's range. It adds in float32, so it rounds twice on any rank count."""
     narrow = values.astype(ml_dtypes.bfloat16)
     rows = _exchange_slices(transport, [narrow], [1] * transport.size, narrow)
     own = rows.astype(np.float32).sum(axis=0).astype(ml_dtypes.bfloat16)

@@ -178,8 +178,8 @@ class Watchdog:
                 line.heard = self._awake
             elif self._awake - line.heard > self.timeout:
                 cause = (
-                    f"has been silent for {format_duration(self.timeout)}: it is frozen, or its host or network "
-                    f"is down. If it is only slow, raise watchdog.timeout."
+                    f"has been silent for {format_duration(self.timeout)}: it is frozen, or its host or "
+                    "network is down. If it is only slow, raise watchdog.timeout."
                 )
                 self._end_soon(Failure(rank, self._hosts[rank], cause, "silent"))
 
@@ -194,8 +194,9 @@ class Watchdog:
             rank = min(absent, default=0)
             doing = "the other ranks wait for it" if absent else "all ranks wait, in different collectives"
             cause = (
-                f"is stuck: nothing has moved for {format_duration(self.stall)}, and {doing}. Look for a blocked "
-                f"read or a collective that not all ranks call; if it is only slow, raise watchdog.stall."
+                f"is stuck: nothing has moved for {format_duration(self.stall)}, and {doing}. Look for a "
+                "blocked read or a collective that not all ranks call; if it is only slow, raise "
+                "watchdog.stall."
             )
             self._end_soon(Failure(rank, self._hosts[rank], cause, "stuck"))
 
@@ -224,7 +225,8 @@ class Watchdog:
             last_words = threading.Thread(target=self.on_failure, args=(failure,), daemon=True)
             last_words.start()
             last_words.join(_LAST_WORDS_SECONDS)
-        for line in list(self._lines.values()) if self._rank == 0 else ():
+        # A frozen rank 0 is told too, or it would wake and blame the ranks that have left.
+        for line in list(self._lines.values()):
             line.send(exit=failure.status)
         if failure.kind == "silent":
             self._abort(failure.status)

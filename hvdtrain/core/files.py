@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves either the old content or the new."""
 
+import errno
 import json
 import math
 import os
@@ -22,8 +23,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # Some network file systems cannot sync a folder.
+    except OSError as error:
+        # Some network file systems cannot sync a folder.
+        if not path.is_dir() or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
             raise
     finally:
         os.close(descriptor)

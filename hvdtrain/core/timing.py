@@ -39,8 +39,8 @@ def bottleneck(ranks: list[dict[str, float]], hosts: list[str]) -> str:
             "check its storage, or try data.stage" if is_reading else "check that host's load and its hooks"
         )
         return (
-            f"Bottleneck: rank {slowest} on {hosts[slowest]}, for which the others wait {lead:.0%} of the time; "
-            f"{advice}."
+            f"Bottleneck: rank {slowest} on {hosts[slowest]}, for which the others wait {lead:.0%} of the "
+            f"time; {advice}."
         )
     part = max(_LIMITS, key=lambda part: mean[part] / _LIMITS[part])
     part = part if mean[part] / total > _LIMITS[part] else "compute"

@@ -119,7 +119,7 @@ class PassFeed:
         return self.loader.stream(requests, self._budget), len(own)
 
     def in_turns(self) -> tuple[Batches, list[int]]:
-        """One pass, dealt out in turns, and this rank's batches in each. Turns in rank order keep the order."""
+        """One pass, dealt out to the ranks in turn to keep its order, and this rank's batches per turn."""
         everything = range(self.total_batches)
         per_turn = min(self.batches_per_read, 16, -(-self.total_batches // self.ranks))
         own = [

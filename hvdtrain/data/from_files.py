@@ -39,7 +39,7 @@ class _SideBySide(Source):
 
 
 def _pair_up(index: dict[str, FileInfo], key: str, selection: Selection) -> list[_Group]:
-    """A .npy or IDX file holds one array, so a sample's arrays lie in files whose names differ in one word."""
+    """A .npy or IDX file holds one array, so a sample lies in files whose names differ in one word."""
     groups: dict[str, _Group] = {}
     wanted: dict[str, dict[str, str]] = {}
     for path, info in index.items():
@@ -109,7 +109,8 @@ def _classes(index: dict[str, FileInfo], selection: Selection, key: str) -> list
     for path, info in index.items():
         if unknown := set(info.labels) - known:
             raise InputError(
-                f'{key}: {path} has the class "{min(unknown)}", which is not among {", ".join(classes[:20])}. '
+                f'{key}: {path} has the class "{min(unknown)}", which is not among '
+                f"{', '.join(classes[:20])}. "
                 f"Mend it, or list all classes in data.classes."
             )
     return classes

@@ -57,7 +57,8 @@ def _as_sources(given: Any, key: str) -> list[Source]:
         given = {"x": given}
     if not isinstance(given, Mapping):
         raise InputError(
-            f"{key}: expected files, a hvdtrain.Source, (x, y) or a dict of arrays, not {type(given).__name__}."
+            f"{key}: expected files, a hvdtrain.Source, (x, y) or a dict of arrays, not "
+            f"{type(given).__name__}."
         )
     if any(isinstance(value, str) for value in given.values()):
         raise InputError(

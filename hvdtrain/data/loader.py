@@ -59,8 +59,8 @@ class Loader:
                 found = field_of(result[key].shape, result[key].dtype) if key in result else None
                 if found != self.fields[key]:
                     raise InputError(
-                        f'data.transform gave "{key}" as {found} for sample {sample}, and as {self.fields[key]} '
-                        f"for the first. Give every sample the same shape and dtype."
+                        f'data.transform gave "{key}" as {found} for sample {sample}, and as '
+                        f"{self.fields[key]} for the first. Give every sample the same shape and dtype."
                     )
                 target[place] = result[key]
         return out

@@ -26,8 +26,8 @@ def stage(paths: list[str], folder: str, team: Team) -> dict[str, str]:
                         shutil.copy2(path, draft)
             except OSError as error:
                 raise InputError(
-                    f"data.stage: copying {path} to {root} failed: {error.strerror}. Every host needs room for "
-                    f"all the data; choose another folder, or remove data.stage."
+                    f"data.stage: copying {path} to {root} failed: {error.strerror}. Every host needs room "
+                    "for all the data; choose another folder, or remove data.stage."
                 ) from None
             team.tick()
 

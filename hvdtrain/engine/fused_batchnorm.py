@@ -30,7 +30,7 @@ def _call(layer: Any, inputs: tf.Tensor, training: bool | None = None, mask: Any
 
 @contextmanager
 def fused_batchnorm(model: keras.Model) -> Iterator[None]:
-    """Only while a pass is traced, so that the model stays plain Keras. Only on CPUs, where it was measured."""
+    """Only while a pass is traced, so that the model stays plain Keras, and only on CPUs."""
     layers = [
         layer
         for layer in model._flatten_layers()

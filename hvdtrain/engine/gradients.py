@@ -86,13 +86,14 @@ class Gradients:
         for variable in compiled.concrete.trainable_variables:
             if id(variable) not in known:
                 raise InputError(
-                    f'model: the loss uses the variable "{variable.name}", which is not part of the model, so it '
-                    f"would be neither trained nor saved. Create it with add_weight on the model or a layer."
+                    f'model: the loss uses the variable "{variable.name}", which is not part of the model, '
+                    "so it would be neither trained nor saved. Create it with add_weight on the model or a "
+                    "layer."
                 )
         if self.op_types & _STATEFUL_RANDOM:
             warnings.warn(
-                "The model draws from tf.random, whose state cannot be restored, so a resumed run will differ. "
-                "Draw from keras.random with a keras.random.SeedGenerator.",
+                "The model draws from tf.random, whose state cannot be restored, so a resumed run will "
+                "differ. Draw from keras.random with a keras.random.SeedGenerator.",
                 stacklevel=2,
             )
 

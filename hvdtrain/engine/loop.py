@@ -92,9 +92,9 @@ class Run:
         )
         if progress.skipped_in_a_row >= min(self.config.max_skipped, self.total_steps):
             raise RunError(
-                f"the loss or gradient was not finite for {progress.skipped_in_a_row} steps in a row, up to step "
-                f"{progress.step}. The last good checkpoint is kept. Lower the rate, set clip_norm, or look for "
-                f"bad values with `hvdtrain check`."
+                f"the loss or gradient was not finite for {progress.skipped_in_a_row} steps in a row, up to "
+                f"step {progress.step}. The last good checkpoint is kept. Lower the rate, set clip_norm, or "
+                "look for bad values with `hvdtrain check`."
             )
         if self.outcome.stop:
             self.stopped_because = next(filter(None, self.cluster.gather(stop_reason())))

@@ -40,7 +40,7 @@ class TrainState:
             self.assign(cluster.broadcast_array(np.asarray(variable.value)) for variable in self.variables)
 
     def snapshot(self) -> list[tf.Tensor]:
-        """The values now. On a CPU nothing is copied: TensorFlow copies a variable when it is next written."""
+        """The values now. On a CPU nothing is copied: TensorFlow copies a variable on its next write."""
         with tf.device("CPU"):
             return [tf.identity(variable.value) for variable in self.variables]
 

@@ -23,7 +23,7 @@ def _unflatten(flat: tf.Tensor, weights: list[Any]) -> list[tf.Tensor]:
 
 
 def _fuse_adam(optimizer: keras.Optimizer) -> bool:
-    """Use TensorFlow's one-kernel Adam: Keras's formula, faster than through XLA and with nothing to compile."""
+    """Use TensorFlow's one-kernel Adam: Keras's formula, faster than XLA's and with nothing to compile."""
     if type(optimizer) not in (keras.optimizers.Adam, keras.optimizers.AdamW) or optimizer.amsgrad:
         return False
 
@@ -49,7 +49,7 @@ def _fuse_adam(optimizer: keras.Optimizer) -> bool:
 def compile_update(
     layout: Layout, optimizer: keras.Optimizer, clip_norm: float | None, edits: Sequence[GradientEdit]
 ) -> Compiled:
-    """A function of (summed vector, [rate, loss scale]) that returns the tail, the norm and whether it applied."""
+    """From (summed vector, [rate, loss scale]) to the tail, the norm and whether the update applied."""
 
     def apply(gradient: tf.Tensor, rate: tf.Tensor) -> None:
         optimizer.learning_rate.assign(tf.cast(rate, optimizer.learning_rate.dtype))

@@ -26,7 +26,7 @@ class DriftCheck(Hook):
                 f"rank {rank} on {cluster.hosts[rank]}" for rank, own in enumerate(checksums) if own != usual
             ]
             raise RunError(
-                f"at step {run.progress.step} the weights of {', '.join(odd[:5])} have drifted from the others'. "
-                f"Look for a hook that changes weights on some ranks only, unlike processors or faulty memory. "
-                f"Running again resumes from rank 0's last checkpoint."
+                f"at step {run.progress.step} the weights of {', '.join(odd[:5])} have drifted from the "
+                "others'. Look for a hook that changes weights on some ranks only, unlike processors or "
+                "faulty memory. Running again resumes from rank 0's last checkpoint."
             )

@@ -31,8 +31,9 @@ class Profiling(Hook):
         elif run.cluster.rank == 0:
             tf.profiler.experimental.stop()
             run.reporter.note(f"The profile is in {folder}.")
-        if isinstance(backend, HorovodTransport) and on:
-            backend.start_timeline(str(folder / "horovod-timeline.json"))
-        elif isinstance(backend, HorovodTransport):
-            backend.stop_timeline()
+        timeline = str(folder / "horovod-timeline.json") if on else None
+        if isinstance(backend, HorovodTransport) and not backend.switch_timeline(timeline) and on:
+            run.reporter.note(
+                "After hvdtrain.init(), a timeline needs HOROVOD_TIMELINE=DYNAMIC.", warning=True
+            )
         run.step.clock.forgive()

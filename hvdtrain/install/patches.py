@@ -71,6 +71,11 @@ EDITS = (
     Edit(
         "horovod/runner/mpi_run.py", "elif 'MPICH' in output:", "elif 'MPICH' in output or 'HYDRA' in output:"
     ),
+    # horovodrun imports TensorFlow, slowly and noisily, only to learn that we built these two.
+    *(
+        Edit("horovod/common/util.py", line, line + "    return True\n")
+        for line in ("def mpi_built(verbose=False):\n", "def gloo_built(verbose=False):\n")
+    ),
     # TensorFlow moved the stream header, and no longer exports AsGpuStreamValue.
     Edit(_OPS, "tensorflow/compiler/xla/stream_executor/stream.h", "xla/stream_executor/stream.h"),
     Edit(_OPS, "GpuStreamHandle AsGpuStreamValue(Stream* stream);\n", ""),

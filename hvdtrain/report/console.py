@@ -93,7 +93,8 @@ class Console(Reporter):
         self._say(
             f"{f'Resuming from step {info.step:,} of' if info.step else 'Training for'} "
             f"{counted(info.total_steps, 'step')} ({counted(info.total_epochs, 'epoch')}) on "
-            f"{counted(info.world_size, 'rank')}, backend {info.backend}, global batch {info.config['batch_size']}"
+            f"{counted(info.world_size, 'rank')}, backend {info.backend}, global batch "
+            f"{info.config['batch_size']}"
         )
         if self._verbosity != "quiet" and (width := _terminal_width()):
             # Narrower than the terminal by the tag that horovodrun puts before each write.
@@ -125,9 +126,9 @@ class Console(Reporter):
         seconds = sum(summary[f"{part}_seconds"] for part in PARTS)
         speed = summary["samples_per_second"]
         self._say(
-            f"epoch {summary['epoch']}/{self._info.total_epochs}  {scores_text(summary)}  lr {summary['lr']:.3g}  "
-            f"{format_duration(seconds)}  {speed:,.{0 if speed > 20 else 2}f} samples/s  "
-            f"data wait {format_duration(summary['data_seconds'])}"
+            f"epoch {summary['epoch']}/{self._info.total_epochs}  {scores_text(summary)}  lr "
+            f"{summary['lr']:.3g}  {format_duration(seconds)}  {speed:,.{0 if speed > 20 else 2}f} samples/s "
+            f" data wait {format_duration(summary['data_seconds'])}"
         )
 
     def finish(self, result: dict[str, Any]) -> None:

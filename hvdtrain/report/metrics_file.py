@@ -21,8 +21,8 @@ class MetricsFile(Reporter):
                 line = line[self._file.write(line) :]
         except OSError as error:
             raise RunError(
-                f"writing {self._folder.metrics_file} failed ({error.strerror}). Free some space, then run the "
-                f"same command to resume."
+                f"writing {self._folder.metrics_file} failed ({error.strerror}). Free some space, then run "
+                "the same command to resume."
             ) from error
 
     def finish(self, result: dict[str, Any]) -> None:

@@ -45,12 +45,14 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
 def status_text(status: dict[str, Any]) -> str:
     state, owner, left = status["status"], status["owner"], status["seconds_left"]
     lines = [
-        f"{state} at step {status['step']:,} of {status['total_steps']:,} ({status['step'] / status['total_steps']:.0%})"
+        f"{state} at step {status['step']:,} of {status['total_steps']:,} "
+        f"({status['step'] / status['total_steps']:.0%})"
     ]
     if state == "running":
         job = f", SLURM job {owner['job']}" if owner.get("job") else ""
         lines.append(
-            f"alive: process {owner.get('pid')} on {owner.get('host')}{job}, {counted(status['world_size'], 'rank')}"
+            f"alive: process {owner.get('pid')} on {owner.get('host')}{job}, "
+            f"{counted(status['world_size'], 'rank')}"
         )
         if status["seconds_since_last_row"] is not None:
             lines.append(f"last logged {format_duration(status['seconds_since_last_row'])} ago")
@@ -64,6 +66,7 @@ def status_text(status: dict[str, Any]) -> str:
         )
     saved = status["checkpoint_step"]
     lines.append(
-        f"last checkpoint: {'none' if saved is None else f'step {saved:,}'}; started {counted(status['attempts'], 'time')}"
+        f"last checkpoint: {'none' if saved is None else f'step {saved:,}'}; started "
+        f"{counted(status['attempts'], 'time')}"
     )
     return "\n  ".join(filter(None, [*lines, scores_text(status["metrics"])]))

@@ -126,6 +126,7 @@ def summary_text(tasks: list[TaskSummary]) -> str:
         for repeat, trial in enumerate(task.trials):
             if trial.status == "failed":
                 lines.append(
-                    f"failed: {task.name} (repeat {repeat}): {trial.cause}\n  see {trial.folder.path}/stderr.log"
+                    f"failed: {task.name} (repeat {repeat}): {trial.cause}\n  see "
+                    f"{trial.folder.path}/stderr.log"
                 )
     return "\n".join(lines)

@@ -29,8 +29,8 @@ class CosmoFlow(Supervised):
         shape = fields["x"].shape
         if len(shape) != 4 or min(shape[:3]) < 2**halvings:
             raise InputError(
-                f"model: this CosmoFlow needs samples of (depth, height, width, channels) with sides of at least "
-                f"{2**halvings}, but they are {shape}. For smaller fields, lower model_args.pooled."
+                "model: this CosmoFlow needs samples of (depth, height, width, channels) with sides of at "
+                f"least {2**halvings}, but they are {shape}. For smaller fields, lower model_args.pooled."
             )
         inputs = keras.Input(shape, name="density")
         x = layers.BatchNormalization(momentum=self.momentum, name="input_norm")(inputs)

@@ -14,8 +14,8 @@ SHARDS = {"train": (500, 400, 600, 300, 450, 310), "valid": (300, 212)}  # Uneve
 
 
 def density_fields(parameters: np.ndarray, rng: np.random.Generator, side: int = SIDE) -> np.ndarray:
-    """Particle counts of log-normal fields. The parameters, each in [-1, 1], set the amplitude, the spectrum's
-    slope, and how much it is stretched along the first and the second axis."""
+    """Particle counts of log-normal fields. The parameters, each in [-1, 1], set the amplitude, the
+    spectrum's slope, and how much it is stretched along the first and the second axis."""
     amplitude, slope, first, second = parameters.T[:, :, None, None, None]
     k0, k1, k2 = np.meshgrid(np.fft.fftfreq(side), np.fft.fftfreq(side), np.fft.rfftfreq(side), indexing="ij")
     k_squared = (k0 * 1.8**first) ** 2 + (k1 * 1.8**second) ** 2 + k2**2
@@ -75,6 +75,6 @@ def _parameters(folder: Path) -> np.ndarray:
 def comparison(folder: Path, metrics: Mapping[str, float]) -> str:
     misses = _parameters(folder / "valid") - _parameters(folder / "train").mean(axis=0)
     return (
-        f"Validation error (MSE): {metrics['valid_loss']:.4f}, against {np.mean(misses**2):.4f} for always predicting "
-        f"the mean ({metrics['valid_loss'] / np.mean(misses**2):.0%} of it)."
+        f"Validation error (MSE): {metrics['valid_loss']:.4f}, against {np.mean(misses**2):.4f} for always "
+        f"predicting the mean ({metrics['valid_loss'] / np.mean(misses**2):.0%} of it)."
     )

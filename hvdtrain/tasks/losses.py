@@ -72,8 +72,8 @@ class SummedLoss:
                 else ""
             )
             raise InputError(
-                f"loss: {self._name} compares like with like, but a target is {target.shape[1:]} and an output is "
-                f"{output.shape[1:]}. Check data.y and the model's last layer.{hint}"
+                f"loss: {self._name} compares like with like, but a target is {target.shape[1:]} and an "
+                f"output is {output.shape[1:]}. Check data.y and the model's last layer.{hint}"
             )
         values = self._per_sample(target, output)
         if isinstance(values, tuple):
@@ -82,7 +82,8 @@ class SummedLoss:
         if values.shape.rank == 0:
             if weight is not None:
                 raise InputError(
-                    f"loss: {self._name} returns one number, so data.weight cannot apply. Return one per sample."
+                    f"loss: {self._name} returns one number, so data.weight cannot apply. Return one per "
+                    "sample."
                 )
             values, masks = tf.fill(tf.shape(output)[:1], values), []
         weights = tf.ones_like(values)

@@ -27,8 +27,8 @@ def _paired(outputs: Any, targets: Any, names: Sequence[str]) -> dict[str, tuple
         targets = dict(zip(outputs, listed, strict=True)) if len(listed) == len(outputs) else {"y": targets}
     if not targets.keys() <= outputs.keys():
         raise InputError(
-            f"data.y: the targets do not match the model's {len(outputs)} outputs ({', '.join(outputs) or 'unnamed'}). "
-            f"Give one for each, as a list or as {{OUTPUT: NAME}}."
+            f"data.y: the targets do not match the model's {len(outputs)} outputs "
+            f"({', '.join(outputs) or 'unnamed'}). Give one for each, as a list or as {{OUTPUT: NAME}}."
         )
     return {name: (targets[name], outputs[name]) for name in outputs if name in targets}
 
@@ -45,7 +45,8 @@ class Supervised(Task):
     def build(self, fields: Mapping[str, Field]) -> None:
         if not any(key[0] == "x" for key in fields):
             raise InputError(
-                f'data: a Keras model needs "x" and "y", but samples hold {", ".join(fields)}. Set data.x and data.y.'
+                f'data: a Keras model needs "x" and "y", but samples hold {", ".join(fields)}. Set data.x '
+                "and data.y."
             )
         one = nest({key: tf.TensorSpec((1, *found.shape), found.dtype) for key, found in fields.items()})
         if not self.model.built:
@@ -78,8 +79,8 @@ class Supervised(Task):
             )
             if not name and is_linear and self._losses[name].needs_probabilities:
                 warnings.warn(
-                    f"The loss expects probabilities, but the last layer has no activation. If it gives logits, use "
-                    f"loss: {{name: {name_of(named)}, from_logits: true}}.",
+                    "The loss expects probabilities, but the last layer has no activation. If it gives "
+                    f"logits, use loss: {{name: {name_of(named)}, from_logits: true}}.",
                     stacklevel=2,
                 )
         return self._losses[name]

@@ -100,8 +100,8 @@ def _header(rows: list[tuple[int, list[str]]], path: str, selection: Selection) 
         ]
     if not candidates:
         raise InputError(
-            f"{path}: found no line of column names. Give its number as data.csv.header_line, or, if there is "
-            f"none, the names as data.csv.columns."
+            f"{path}: found no line of column names. Give its number as data.csv.header_line, or, if there "
+            "is none, the names as data.csv.columns."
         )
     return candidates[0]
 

@@ -109,7 +109,9 @@ def _cell_fault(cell: str, dialect: Dialect) -> str:
     if not cell:
         return "is empty. Fill it in or delete the row"
     if is_number(cell):
-        return f'holds "{cell}", but the file\'s decimal mark is "{dialect.decimal}". Mend it, or set data.csv.decimal'
+        return (
+            f'holds "{cell}", but the decimal mark is "{dialect.decimal}". Mend it, or set data.csv.decimal'
+        )
     return (
         f'holds "{cell[:60]}", which is not a number. Mend it, or list the input columns in data.x without it'
     )

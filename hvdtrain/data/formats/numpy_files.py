@@ -46,8 +46,8 @@ def _describe(path: str, layouts: dict[str, dict[str, Any]], fields: dict[str, F
             info.chunks = max(length, 1)
             if size > _MOST_COMPRESSED_FORTRAN_BYTES:
                 raise InputError(
-                    f"{path}: a compressed array in Fortran order can only be read whole, and this one is over "
-                    f"256 MB. Save it with np.savez, or pass it through np.ascontiguousarray first."
+                    f"{path}: a compressed array in Fortran order can only be read whole, and this one is "
+                    "over 256 MB. Save it with np.savez, or pass it through np.ascontiguousarray first."
                 )
     return info
 

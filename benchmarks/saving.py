@@ -1,0 +1,56 @@
+"""The training time that one checkpoint costs, for 100 MB of weights and their Adam state."""
+
+import json
+import statistics
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import hvdtrain
+from benchmarks.harness import in_turns, print_table, run_program, with_spread
+from hvdtrain.core.launcher import mpirun_command
+
+EVERY, SAVES = 20, 3
+
+
+def measure(output: Path, background: bool) -> None:
+    cluster, times, blocked = hvdtrain.init(threads=1), [], []
+    import keras
+
+    class Stopwatch(hvdtrain.Hook):
+        def after_step(self, run: hvdtrain.Run) -> None:
+            times.append(time.perf_counter())
+            blocked.append(run.step.clock.seconds["checkpoint"])
+
+    model = keras.Sequential([keras.Input((5120,)), keras.layers.Dense(5120)])
+    x, steps = np.ones((cluster.size * 200, 5120), np.float32), EVERY * (SAVES + 1)
+    settings = {"loss": "mse", "batch_size": cluster.size, "steps": steps, "hooks": [Stopwatch()]}
+    checkpoint = {"every": EVERY, "background": background}
+    hvdtrain.Trainer(model, (x, x), run_dir=output.parent / "run", checkpoint=checkpoint, **settings).train()
+    durations = np.diff(times)
+    # Everything beyond the steps' usual time counts: waiting, copying on write, and sharing the cores.
+    lost = durations[EVERY - 1 :].sum() - EVERY * SAVES * durations[4 : EVERY - 1].mean()
+    if cluster.rank == 0:
+        output.write_text(json.dumps([blocked[-1] * 1000 / SAVES, lost * 1000 / SAVES]))
+
+
+def main() -> None:
+    rows = []
+    for ranks in (1, 2):
+        kinds = {
+            kind: partial(run_program, mpirun_command(ranks), "benchmarks.saving", [kind])
+            for kind in ("synchronous", "background")
+        }
+        found = in_turns(kinds, 3)
+        for index, name in enumerate(("blocked", "lost in all")):
+            slow, fast = ([pair[index] for pair in found[kind]] for kind in kinds)
+            ratio = statistics.median(fast) / statistics.median(slow)
+            rows.append([f"{name}, on {ranks}", with_spread(slow), with_spread(fast), f"{ratio:.2f}"])
+    print_table(["ms per save", "synchronous", "background", "ratio"], rows)
+
+
+if __name__ == "__main__":
+    measure(Path(sys.argv[1]), sys.argv[2] == "background") if sys.argv[1:] else main()
