@@ -3,6 +3,7 @@
 Names load on first use, so that importing this package does not import TensorFlow.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
     from hvdtrain.engine.task import Task
     from hvdtrain.sweep.sweep import Sweep
     from hvdtrain.tasks.supervised import Supervised
+
+if os.uname().machine == "x86_64":
+    # TensorFlow leaves oneDNN off without AVX-512, yet there too it makes convolutions far faster.
+    # Set here, since TensorFlow reads it once, when the user's script imports it.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 __version__ = "0.1.0"
 __all__ = [

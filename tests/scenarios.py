@@ -165,7 +165,7 @@ class Scenarios:
         x[np.arange(24) % 12 >= 6] += 10
         data = {"train": (x, y), "valid": (x, y), "shuffle": False}
         settings = {"loss": "mse", "batch_size": 12, "optimizer": "sgd"}
-        result, _ = self.fit("batchnorm", normalised, data, epochs=2, **settings)
+        result, _ = self.fit("batchnorm", normalised, data, epochs=1, schedule={"value": 0}, **settings)
         # 26 samples: the last batch has two, so some ranks have none.
         _, model = self.fit(
             "synced",

@@ -141,5 +141,5 @@ def test_the_reference_names_every_key():
     own = [kind for kind in sections(Section) if "sweep" not in kind.__module__]
     assert Config in own
     assert [
-        key for kind in own for key in kind.model_fields if not re.search(rf"[`.]{key}`", reference)
+        key for kind in own for key in kind.model_fields if not re.search(rf"[`.]{key}[`.]", reference)
     ] == []

@@ -135,7 +135,8 @@ def test_a_checkpoint_with_batchnorm_gives_the_logged_validation_loss(jobs, fold
         assert np.mean((model(np.array(found["x"])) - np.array(found["y"])) ** 2) == pytest.approx(
             found["logged"], rel=1e-5
         )
-        assert np.abs(model.layers[1].moving_mean).max() > 1
+        first, second = np.reshape(found["x"], (2, 12, 5)).mean(axis=1) @ model.get_weights()[0]
+        np.testing.assert_allclose(model.layers[1].moving_mean, first / 4 + second / 2, rtol=1e-4)
 
 
 def test_synchronised_batchnorm_equals_one_big_batch(jobs):

@@ -28,6 +28,7 @@ VARIANTS = {
         "cp1252"
     ),
     "spaces and trailing commas": b"a , b , y,\n 1.5 , -2 , 10,\n1234.25, 0.1%, 20,\n3, 4, 30,\n",
+    "capitals": CLEAN.upper().encode(),
     "pandas index": b",a,b,y\n0,1.5,-2,10\n1,1234.25,0.001,20\n2,3,4,30\n",
     "savetxt": b"# made today\n# a b y\n1.5  -2 10\n1.23425D+03 0.001 20\n3 4 30\n",
     "concatenated": b"a,b,y\n1.5,-2,10\na,b,y\n1234.25,0.001,20\n3,4,30\n",
@@ -58,7 +59,7 @@ def test_a_saved_table_gives_the_values_of_the_clean_one(tmp_path, name):
         ("a;b;y\n1,5;2,5;3\n1.5;2;3\n", 'line 3: column "a" holds "1.5", but'),
         ("1,2,3\n4,5,6\n", "no line of column names"),
         ("a,a,y\n1,2,3\n", 'two columns named "a"'),
-        ("a,b,Y\n1,2,3\n", 'Did you mean "Y"'),
+        ("a,b,yy\n1,2,3\n", 'no column "y"'),
         ("a,b,y\n", "no samples"),
     ],
 )

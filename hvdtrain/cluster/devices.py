@@ -1,7 +1,6 @@
 """Starting TensorFlow quietly, on this rank's GPU and its share of the cores."""
 
 import os
-import platform
 import sys
 import tempfile
 import warnings
@@ -41,9 +40,6 @@ def core_quota() -> float:
 
 def import_tensorflow() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    if platform.machine() == "x86_64":
-        # TensorFlow leaves oneDNN off without AVX-512, yet there too it makes convolutions far faster.
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"
     with quiet_stderr():

@@ -13,7 +13,7 @@ from hvdtrain.cluster.devices import core_quota, start_tensorflow
 from hvdtrain.cluster.failure import Failure
 from hvdtrain.cluster.horovod import HorovodTransport, horovod_is_installed, import_horovod
 from hvdtrain.cluster.mpi import SRUN_REMEDY, MpiTransport
-from hvdtrain.cluster.orphans import stop_when_orphaned
+from hvdtrain.cluster.orphans import end_mpirun_if_it_lingers, stop_when_orphaned
 from hvdtrain.cluster.transport import Transport
 from hvdtrain.cluster.watchdog import Watchdog
 from hvdtrain.core.errors import InputError
@@ -93,10 +93,9 @@ def join(threads: int | None = None) -> Cluster:
             )
         cluster = Cluster(transport)
         if cluster.size > 1:
-            # Every launcher but srun ends the job when a rank exits.
-            cluster.watchdog = Watchdog(
-                cluster, cluster.hosts, transport.abort if launch.launcher == "srun" else Transport().abort
-            )
+            # Every launcher but srun starts to end the job when a rank exits.
+            abort = transport.abort if launch.launcher == "srun" else end_mpirun_if_it_lingers
+            cluster.watchdog = Watchdog(cluster, cluster.hosts, abort)
             _end_job_on_uncaught_errors(cluster)
             if cluster.watchdog.unwatched and cluster.rank == 0:
                 warnings.warn(

@@ -36,4 +36,4 @@ class Transport:
         return content
 
     def abort(self, status: int) -> None:
-        """Have the launcher end every rank, if it would not when this one exits."""
+        """Have the launcher end every rank, which srun would not when this one exits."""

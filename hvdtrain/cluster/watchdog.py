@@ -219,6 +219,8 @@ class Watchdog:
             failure = self._died or failure
         if self._rank > 1 and failure.rank == 0:
             time.sleep(5)  # Rank 1 speaks for a lost rank 0, and the launcher then ends the others.
+        elif failure.rank == 0 and failure.kind == "silent":
+            time.sleep(2)  # If only the link is down, rank 0 is about to write the result itself.
         with suppress(OSError):
             os.write(2, ("\n" * os.isatty(2) + failure.text()).encode())
         if self.on_failure:

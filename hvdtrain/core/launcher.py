@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+MPIRUN_NAMES = ("mpirun", "orterun", "prterun", "mpiexec")
 # A child process that saw these would take itself for a rank of its parent's job.
 _RANK_PREFIXES = ("OMPI_COMM_", "PMI_", "PMIX_", "HOROVOD_GLOO_RENDEZVOUS", "SLURM_STEP_NUM_TASKS")
 

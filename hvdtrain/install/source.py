@@ -3,6 +3,7 @@
 import hashlib
 import html
 import re
+import ssl
 import subprocess
 import sys
 import urllib.parse
@@ -17,24 +18,28 @@ ARCHIVE = f"horovod-{VERSION}.tar.gz"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 
 
-def _index_url() -> str:
+def _pip_setting(name: str) -> str | None:
     listing = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True)
     for scope in (":env:", "install", "global"):
-        if found := re.search(rf"^{scope}\.index-url='(.*)'$", listing.stdout, re.MULTILINE):
+        if found := re.search(rf"^{scope}\.{name}='(.*)'$", listing.stdout, re.MULTILINE):
             return found[1]
-    return "https://pypi.org/simple"
+    return None
 
 
 def _download(target: Path) -> None:
     # `pip download` would run the unpatched setup.py, which is what fails.
-    page_url = _index_url().rstrip("/") + "/horovod/"
-    with urllib.request.urlopen(page_url, timeout=60) as page:
+    page_url = (_pip_setting("index-url") or "https://pypi.org/simple").rstrip("/") + "/horovod/"
+    context = ssl.create_default_context(cafile=_pip_setting("cert"))
+    with urllib.request.urlopen(page_url, timeout=60, context=context) as page:
         link = re.search(rf'href="([^"]*{re.escape(ARCHIVE)}[^"]*)"', page.read().decode())
     if link is None:
         raise OSError(f"the index does not list {ARCHIVE}")
     archive_url = urllib.parse.urljoin(page_url, html.unescape(link[1]))
     target.parent.mkdir(parents=True, exist_ok=True)
-    with urllib.request.urlopen(archive_url, timeout=180) as archive, replacing(target) as draft:
+    with (
+        urllib.request.urlopen(archive_url, timeout=180, context=context) as archive,
+        replacing(target) as draft,
+    ):
         draft.write_bytes(archive.read())
 
 

@@ -11,13 +11,13 @@ from typing import Any
 import psutil
 from tqdm import tqdm
 
-from hvdtrain.core.launcher import detect_launch
+from hvdtrain.core.launcher import MPIRUN_NAMES, detect_launch
 from hvdtrain.core.reporter import Reporter, RunInfo
 from hvdtrain.core.timing import PARTS
 from hvdtrain.core.units import counted, format_duration
 
 _PLAIN_PROGRESS_SECONDS = 30.0
-_LAUNCHERS = ("mpirun", "orterun", "prterun", "mpiexec", "horovodrun")
+_LAUNCHERS = (*MPIRUN_NAMES, "horovodrun")
 
 
 def _terminal_width() -> int | None:

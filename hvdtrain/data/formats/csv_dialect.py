@@ -82,6 +82,12 @@ def _fit(text: str, delimiter: str) -> float:
     )
 
 
+def _respelled(names: list[str], wanted: set[str]) -> list[str]:
+    """A header in other capitals than the config's still means those columns."""
+    absent = {name.casefold(): name for name in wanted - set(names)}
+    return [name if name in wanted else absent.get(name.casefold(), name) for name in names]
+
+
 def _header(rows: list[tuple[int, list[str]]], path: str, selection: Selection) -> tuple[int, list[str]]:
     config = selection.config
     if config.csv.columns:
@@ -94,7 +100,7 @@ def _header(rows: list[tuple[int, list[str]]], path: str, selection: Selection) 
         named = {*leaves(config.x), *(leaves(config.y) if selection.targets else ())} or {"y"}
         filled = Counter(sum(map(bool, row)) for _, row in reversed(rows)).most_common(1)[0][0]
         wide = [found for found in rows if sum(map(bool, found[1])) >= max(filled - 1, min(filled, 2))]
-        candidates = [found for found in wide if named <= set(found[1])]
+        candidates = [found for found in wide if named <= set(_respelled(found[1], named))]
         candidates = candidates or [
             found for found in wide[:1] if not all(map(is_number, filter(None, found[1])))
         ]
@@ -129,6 +135,7 @@ def sniff(text: str, encoding: str, path: str, selection: Selection) -> Dialect:
     header_lines, names = _header(rows, path, selection)
     # A first column without a name is the row index that pandas and R write.
     names = ["" if name == "Unnamed: 0" else name for name in names]
+    names = _respelled(names, {*leaves(config.x), *leaves(config.y or "y"), *leaves(config.weight)})
     columns = choose_columns([name for name in names if name], path, selection)
     body = [row for line, row in rows if line > header_lines and row != names]
     body = body[: max(_SAMPLE_CELLS // len(names), 20)]
