@@ -54,9 +54,10 @@ reads = 0
 
 def break_rank_one(sample, rng, training):
     global reads
-    reads += threading.current_thread().name == "prefetch" and training
-    if os.environ.get("OMPI_COMM_WORLD_RANK") == "1" and reads > 200:
-        raise ValueError("the disk caught fire")
+    if training and threading.current_thread().name == "prefetch":
+        reads += 1
+        if os.environ.get("OMPI_COMM_WORLD_RANK") == "1" and reads > 200:
+            raise ValueError("the disk caught fire")
     return sample
 """
 
