@@ -1,7 +1,7 @@
 """Keeping ranks and their launcher from outliving each other.
 
-Over MPI, `horovodrun` turns into a shell whose child is mpirun. Killing that shell reaches no rank. Only that shell
-is watched: the one that started it may leave, as it does under nohup.
+Over MPI, `horovodrun` turns into a shell whose child is mpirun. Killing that shell reaches no rank.
+Only that shell is watched: the one that started it may leave, as it does under nohup.
 """
 
 import os
