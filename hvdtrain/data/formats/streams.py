@@ -12,6 +12,7 @@ from hvdtrain.data.formats.handles import cut_short, read_at, read_exactly_into
 _WINDOW_BITS = {"gzip": 31, "zlib": 15, "deflate": -15}
 _PIECE = 1 << 20
 _COMPRESSED_PIECE = 1 << 16
+_FED_PIECE = 1 << 13  # A kept inflater also holds what it had not used of its last input.
 
 
 def compression_of(head: bytes) -> str | None:
@@ -61,25 +62,25 @@ class Deflated(Stored):
 
     def pieces(self, offset: int = 0, stop: int | None = None) -> Iterator[bytes]:
         position, consumed, inflater = self._resume(offset)
-        pending = b""
+        pending = memoryview(b"")
         while stop is None or position < stop:
-            pending = pending or read_at(self.path, consumed, _COMPRESSED_PIECE)
+            pending = pending or memoryview(read_at(self.path, consumed, _COMPRESSED_PIECE))
             if inflater.eof:
-                if self._bits != _WINDOW_BITS["gzip"] or not pending.startswith(b"\x1f"):
+                if self._bits != _WINDOW_BITS["gzip"] or pending[:1] != b"\x1f":
                     return
                 inflater = zlib.decompressobj(self._bits)  # Gzip files may be concatenated.
             ahead = self._marks[np.searchsorted(self._marks, position, side="right") :]
             limit = min(_PIECE, int(ahead[0]) - position) if len(ahead) else _PIECE
             try:
-                piece = inflater.decompress(pending, limit)
+                piece = inflater.decompress(fed := pending[:_FED_PIECE], limit)
             except zlib.error as error:
                 raise InputError(
                     f"{self.path} is damaged near byte {consumed:,} ({error}). Copy it again."
                 ) from None
             if not (piece or pending or inflater.eof):
                 raise cut_short(self.path, consumed)
-            rest = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
-            consumed, pending = consumed + len(pending) - len(rest), rest
+            used = len(fed) - len(inflater.unused_data if inflater.eof else inflater.unconsumed_tail)
+            consumed, pending = consumed + used, pending[used:]
             start, position = position, position + len(piece)
             if len(ahead) and position == ahead[0] and position not in self._points and not inflater.eof:
                 self._points[position] = (consumed, inflater.copy())
