@@ -1,7 +1,5 @@
 """hvdtrain's Trainer, reading HDF5 files, with default logging. $BENCHMARK_SETTINGS has settings as JSON."""
 
-import json
-import os
 import sys
 import time
 from functools import partial
@@ -10,9 +8,8 @@ from pathlib import Path
 import h5py
 
 import hvdtrain
-from benchmarks.workloads import WARM_UP_STEPS, WORKLOADS, compete, samples
+from benchmarks.workloads import FIRST_STEP_ONLY, SETTINGS, WARM_UP_STEPS, WORKLOADS, compete, samples
 
-SETTINGS = json.loads(os.environ["BENCHMARK_SETTINGS"])
 COUNTS_CALLS = SETTINGS.pop("count_calls", False)
 cluster = hvdtrain.init(SETTINGS["backend"], threads=1 if SETTINGS.get("exact") else None)
 
@@ -29,6 +26,8 @@ class Stopwatch(hvdtrain.Hook):
 
     def after_step(self, run: hvdtrain.Run) -> None:
         self.last = self.calls if COUNTS_CALLS else time.perf_counter() * 1000
+        if run.progress.step == 1:
+            self.first_step_ended = time.time()
         if run.progress.step == WARM_UP_STEPS:
             self.first = self.last
             sys.setprofile(self._count if COUNTS_CALLS else None)
@@ -43,7 +42,8 @@ def write_files(folder: Path, name: str, count: int) -> None:
 
 def measure(name: str) -> float:
     workload, folder, stopwatch = WORKLOADS[name], Path(sys.argv[1]).parent, Stopwatch()
-    steps, batch_size = WARM_UP_STEPS + workload.steps, workload.batch_per_rank * cluster.size
+    steps = 1 if FIRST_STEP_ONLY else WARM_UP_STEPS + workload.steps
+    batch_size = workload.batch_per_rank * cluster.size
     cluster.from_chief(lambda: write_files(folder / name, name, steps * batch_size))
     hvdtrain.Trainer(
         partial(keras_models.build, name),
@@ -56,6 +56,8 @@ def measure(name: str) -> float:
         hooks=[stopwatch],
         **SETTINGS,
     ).train()
+    if FIRST_STEP_ONLY:
+        return stopwatch.first_step_ended
     return (stopwatch.last - stopwatch.first) / workload.steps
 
 

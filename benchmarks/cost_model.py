@@ -1,0 +1,50 @@
+"""A step's time on many ranks, projected from two hosts. As a program: the time of a tiny reduction."""
+
+import json
+import math
+import statistics
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import hvdtrain
+
+GRADIENT_MEGABITS = 818_241 * 32 / 1e6  # The transformer's.
+
+
+class CostModel(NamedTuple):
+    """In milliseconds."""
+
+    own: float  # A rank's work, which no link speeds up.
+    latency: float  # For each doubling of the ranks.
+    wire: float  # The time on the link, over that of the gradients' bare bits.
+
+    @classmethod
+    def fitted(cls, step_by_megabits: Mapping[int, float], latency: float) -> Self:
+        bare = [1000 * GRADIENT_MEGABITS / megabits for megabits in step_by_megabits]
+        wire, rest = statistics.linear_regression(bare, list(step_by_megabits.values()))
+        return cls(rest - latency, latency, wire)
+
+    def step(self, ranks: int, megabits: int) -> float:
+        bare = 2 * (ranks - 1) / ranks * 1000 * GRADIENT_MEGABITS / megabits
+        return self.own + self.latency * math.log2(ranks) + self.wire * bare
+
+
+def tiny_reduction_milliseconds(backend: str) -> float:
+    cluster = hvdtrain.init(backend)
+    import tensorflow as tf
+
+    vector, taken = tf.ones(4), []
+    for _ in range(1000):
+        start = time.perf_counter()
+        cluster.backend.sum_gradients(vector)
+        taken.append(time.perf_counter() - start)
+    return float(cluster.max(1000 * statistics.median(taken)))
+
+
+if __name__ == "__main__":
+    milliseconds = tiny_reduction_milliseconds(sys.argv[2])
+    if hvdtrain.init(sys.argv[2]).rank == 0:
+        Path(sys.argv[1]).write_text(json.dumps(milliseconds))
