@@ -28,4 +28,6 @@ def mpi_library() -> str:
 
 
 if __name__ == "__main__":
-    print(allreduce_works(sys.argv[1]))
+    outcome = allreduce_works(sys.argv[1])
+    if connect(None).rank == 0:
+        print(outcome)

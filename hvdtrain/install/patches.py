@@ -71,6 +71,8 @@ EDITS = (
     Edit(
         "horovod/runner/mpi_run.py", "elif 'MPICH' in output:", "elif 'MPICH' in output or 'HYDRA' in output:"
     ),
+    # Open MPI 5 misreads these options with one dash.
+    Edit("horovod/runner/mpi_run.py", "'-bind-to none', '-map-by slot'", "'--bind-to none', '--map-by slot'"),
     # horovodrun imports TensorFlow, slowly and noisily, only to learn that we built these two.
     *(
         Edit("horovod/common/util.py", line, line + "    return True\n")
