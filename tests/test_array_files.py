@@ -7,6 +7,7 @@ import shutil
 import struct
 import tracemalloc
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import hdf5plugin
@@ -194,6 +195,17 @@ def test_npy_files_pair_up_by_name_or_folder_or_hold_records(tmp_path):
     (tmp_path / "b/y_train.npy").unlink()
     with pytest.raises(InputError, match=r'no "y" file to go with'):
         open_data(tmp_path)
+
+
+def test_threads_may_read_chunks_while_others_read_through_the_library(tmp_path):
+    x = np.random.default_rng(0).random((2000, 500))
+    write_hdf5(tmp_path / "a.h5", x, chunks=(1, 500), compression="gzip")
+    write_hdf5(tmp_path / "b.h5", x, chunks=(1, 500), compression="lzf")
+    dataset = open_data(tmp_path)
+    with ThreadPoolExecutor(8) as readers:
+        for seed in range(3):
+            samples = np.random.default_rng(seed).permutation(4000)[:2000]
+            np.testing.assert_array_equal(dataset.gather(samples, readers)["x"], x[samples % 2000])
 
 
 def test_idx_plain_and_gzipped(tmp_path):

@@ -110,7 +110,8 @@ class _Chunks(_ThroughLibrary):
     """Asks h5py only for the stored bytes of a chunk, so that threads inflate side by side."""
 
     def _decode(self, dataset: h5py.Dataset, corner: tuple[int, ...]) -> np.ndarray:
-        skipped, content = dataset.id.read_direct_chunk(corner)
+        with h5py._objects.phil:  # h5py omits its lock here, and HDF5 crashes when two threads are in it.
+            skipped, content = dataset.id.read_direct_chunk(corner)
         dtype, shape = np.dtype(self._layout["dtype"]), self._layout["chunks"]
         for index, code in reversed(list(enumerate(self._layout["filters"]))):
             if skipped >> index & 1:
