@@ -14,6 +14,7 @@ import psutil
 
 from benchmarks import readers
 from benchmarks.harness import in_turns, print_table, with_spread
+from hvdtrain.core.memory import keep_freed_memory
 from hvdtrain.data.shares import BatchShare
 
 
@@ -57,6 +58,7 @@ def main() -> None:
     parser.add_argument("--folder", help="on the storage to measure; needs 5 GB")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    keep_freed_memory()  # As in training. The peers share this process, and so the gain.
     ways = {
         "raw": raw_epoch,
         "hvdtrain": readers.hvdtrain_epoch,

@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -23,18 +24,27 @@ FILES, SAMPLES_PER_FILE = 4, 320
 
 
 class SlowStorage:
-    """One device at a fixed rate: reads queue up, however many threads ask."""
+    """One device: reads queue up, however many threads ask. Its rate follows the latest steps, since the
+    machine's speed drifts."""
 
-    def __init__(self, bytes_per_second: float) -> None:
-        self._rate, self._lock, self._free_at = bytes_per_second, threading.Lock(), 0.0
+    def __init__(self, batch_bytes: int, step_seconds: Iterable[float]) -> None:
+        self._batch_bytes, self._lock, self._free_at = batch_bytes, threading.Lock(), 0.0
+        self._steps = deque(step_seconds, maxlen=20)
+        self._seconds_per_byte = 0.0
+        self.follow(self._steps.pop())
+
+    def follow(self, step_seconds: float) -> float:
+        """Returns the seconds that reading a batch takes from now on."""
+        self._steps.append(step_seconds)
+        self._seconds_per_byte = 0.8 * statistics.mean(self._steps) / self._batch_bytes
+        return self._seconds_per_byte * self._batch_bytes
 
     def slowed(self, read: Callable[..., Any]) -> Callable[..., Any]:
         def slow_read(*arguments: Any) -> Any:
             found = read(*arguments)
             with self._lock:
-                self._free_at = done = (
-                    max(self._free_at, time.perf_counter()) + getattr(found, "nbytes", found) / self._rate
-                )
+                seconds = getattr(found, "nbytes", found) * self._seconds_per_byte
+                self._free_at = done = max(self._free_at, time.perf_counter()) + seconds
             time.sleep(max(0, done - time.perf_counter()))
             return found
 
@@ -74,16 +84,17 @@ def main() -> None:
         os.environ["HVDTRAIN_CACHE"] = scratch
         folder = readers.write_files(Path(scratch, "data"), FILES, SAMPLES_PER_FILE, SHAPE, "float32")
         batch = next(readers.h5py_epoch(folder, BATCH))
-        seconds = statistics.median(busy for _, busy in durations([batch] * 40, model.train_on_batch))
-        storage, rows = SlowStorage(batch[0].nbytes / (0.8 * seconds)), []
+        warm_up = (busy for _, busy in durations([batch] * 40, model.train_on_batch))
+        storage, rows = SlowStorage(batch[0].nbytes, warm_up), []
         ways = {"hvdtrain": readers.hvdtrain_epoch, "h5py loop": readers.h5py_epoch, "tf.data": tf_data_epoch}
         with (
             mock.patch("os.preadv", storage.slowed(os.preadv)),
             mock.patch("h5py.Dataset.__getitem__", storage.slowed(h5py.Dataset.__getitem__)),
         ):
             for name, epoch in reversed(ways.items()):
-                waits, work = np.array(list(durations(epoch(folder, BATCH), model.train_on_batch))).T
-                shares = (0.8 * seconds / work.mean(), waits[1:].sum() / (waits[1:].sum() + work.sum()))
+                steps = durations(epoch(folder, BATCH), model.train_on_batch)
+                waits, work, reading = np.array([(*step, storage.follow(step[1])) for step in steps]).T
+                shares = (reading.sum() / work.sum(), waits[1:].sum() / (waits[1:].sum() + work.sum()))
                 rows.append([name, *(f"{share:.1%}" for share in shares), f"{waits[0]:.2f}"])
     print_table(["reader", "reading / compute", "time waiting", "seconds to the first batch"], rows)
 
