@@ -30,11 +30,12 @@ def measure(output: Path, background: bool) -> None:
     settings = {"loss": "mse", "batch_size": cluster.size, "steps": steps, "hooks": [Stopwatch()]}
     checkpoint = {"every": EVERY, "background": background}
     hvdtrain.Trainer(model, (x, x), run_dir=output.parent / "run", checkpoint=checkpoint, **settings).train()
-    durations = np.diff(times)
-    # Everything beyond the steps' usual time counts: waiting, copying on write, and sharing the cores.
-    lost = durations[EVERY - 1 :].sum() - EVERY * SAVES * durations[4 : EVERY - 1].mean()
+    durations = np.diff(times, prepend=np.nan)[EVERY - 1 : -1].reshape(SAVES, EVERY)  # A row for each save.
+    excess = durations - np.median(durations[:, EVERY // 2 :])
+    # The step after a save copies what it writes to. Later ones share the cores with the writer.
+    seconds = (blocked[-1], excess[:, :2].sum(), excess[:, : EVERY // 2].sum())
     if cluster.rank == 0:
-        output.write_text(json.dumps([blocked[-1] * 1000 / SAVES, lost * 1000 / SAVES]))
+        output.write_text(json.dumps([total * 1000 / SAVES for total in seconds]))
 
 
 def main() -> None:
@@ -45,11 +46,11 @@ def main() -> None:
             for kind in ("synchronous", "background")
         }
         found = in_turns(kinds, 3)
-        for index, name in enumerate(("blocked", "lost in all")):
+        for index, name in enumerate(("blocked", "with the next step's delay", "with all delays")):
             slow, fast = ([pair[index] for pair in found[kind]] for kind in kinds)
             ratio = statistics.median(fast) / statistics.median(slow)
-            rows.append([f"{name}, on {ranks}", with_spread(slow), with_spread(fast), f"{ratio:.2f}"])
-    print_table(["ms per save", "synchronous", "background", "ratio"], rows)
+            rows.append([str(ranks), name, with_spread(slow), with_spread(fast), f"{ratio:.2f}"])
+    print_table(["ranks", "ms per save", "synchronous", "background", "ratio"], rows)
 
 
 if __name__ == "__main__":
