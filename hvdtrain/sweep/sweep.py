@@ -1,5 +1,6 @@
 """The sweep as users hold it."""
 
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -34,7 +35,7 @@ class Sweep:
         folder, overrides = Path(path).absolute().parent, overrides or {}
         values = {"run_dir": f"runs/{Path(path).stem}"} | read_yaml(Path(path))
         values |= {
-            key: folder / Path(values[key]).expanduser()
+            key: os.path.normpath(folder / Path(values[key]).expanduser())
             for key in ("base", "run_dir")
             if isinstance(values.get(key), str)
         }
