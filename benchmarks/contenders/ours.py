@@ -40,9 +40,8 @@ def write_files(folder: Path, name: str, count: int) -> None:
             file["x"], file["y"] = samples(name, count // 4 + 1, shard)
 
 
-def measure(name: str) -> float:
-    workload, folder, stopwatch = WORKLOADS[name], Path(sys.argv[1]).parent, Stopwatch()
-    steps = 1 if FIRST_STEP_ONLY else WARM_UP_STEPS + workload.steps
+def train(name: str, steps: int, hook: hvdtrain.Hook) -> None:
+    workload, folder = WORKLOADS[name], Path(sys.argv[1]).parent
     batch_size = workload.batch_per_rank * cluster.size
     cluster.from_chief(lambda: write_files(folder / name, name, steps * batch_size))
     hvdtrain.Trainer(
@@ -53,12 +52,17 @@ def measure(name: str) -> float:
         batch_size=batch_size,
         micro_batch_size=workload.batch_per_rank,
         steps=steps,
-        hooks=[stopwatch],
+        hooks=[hook],
         **SETTINGS,
     ).train()
+
+
+def measure(name: str) -> float:
+    steps, stopwatch = WORKLOADS[name].steps, Stopwatch()
+    train(name, 1 if FIRST_STEP_ONLY else WARM_UP_STEPS + steps, stopwatch)
     if FIRST_STEP_ONLY:
         return stopwatch.first_step_ended
-    return (stopwatch.last - stopwatch.first) / workload.steps
+    return (stopwatch.last - stopwatch.first) / steps
 
 
 if __name__ == "__main__":
