@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import hvdtrain
+from hvdtrain.cluster.cluster import Cluster
 
 GRADIENT_MEGABITS = 818_241 * 32 / 1e6  # The transformer's.
 
@@ -32,8 +33,7 @@ class CostModel(NamedTuple):
         return self.own + self.latency * math.log2(ranks) + self.wire * bare
 
 
-def tiny_reduction_milliseconds(backend: str) -> float:
-    cluster = hvdtrain.init(backend)
+def tiny_reduction_milliseconds(cluster: Cluster) -> float:
     import tensorflow as tf
 
     vector, taken = tf.ones(4), []
@@ -45,6 +45,7 @@ def tiny_reduction_milliseconds(backend: str) -> float:
 
 
 if __name__ == "__main__":
-    milliseconds = tiny_reduction_milliseconds(sys.argv[2])
-    if hvdtrain.init(sys.argv[2]).rank == 0:
+    cluster = hvdtrain.init(sys.argv[2])
+    milliseconds = tiny_reduction_milliseconds(cluster)
+    if cluster.rank == 0:
         Path(sys.argv[1]).write_text(json.dumps(milliseconds))

@@ -46,7 +46,7 @@ def main() -> None:
             for kind in ("synchronous", "background")
         }
         found = in_turns(kinds, 3)
-        for index, name in enumerate(("blocked", "with the next step's delay", "with all delays")):
+        for index, name in enumerate(("blocked", "with the next step's delay", "with the next nine's")):
             slow, fast = ([pair[index] for pair in found[kind]] for kind in kinds)
             ratio = statistics.median(fast) / statistics.median(slow)
             rows.append([str(ranks), name, with_spread(slow), with_spread(fast), f"{ratio:.2f}"])

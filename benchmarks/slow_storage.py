@@ -21,6 +21,7 @@ from benchmarks.workloads import WORKLOADS
 
 SHAPE, BATCH = WORKLOADS["cnn3d"][:2]
 FILES, SAMPLES_PER_FILE = 4, 320
+READING_SHARE = 0.8
 
 
 class SlowStorage:
@@ -30,20 +31,19 @@ class SlowStorage:
     def __init__(self, batch_bytes: int, step_seconds: Iterable[float]) -> None:
         self._batch_bytes, self._lock, self._free_at = batch_bytes, threading.Lock(), 0.0
         self._steps = deque(step_seconds, maxlen=20)
-        self._seconds_per_byte = 0.0
-        self.follow(self._steps.pop())
+        self._batch_seconds = READING_SHARE * statistics.mean(self._steps)
 
     def follow(self, step_seconds: float) -> float:
         """Returns the seconds that reading a batch takes from now on."""
         self._steps.append(step_seconds)
-        self._seconds_per_byte = 0.8 * statistics.mean(self._steps) / self._batch_bytes
-        return self._seconds_per_byte * self._batch_bytes
+        self._batch_seconds = READING_SHARE * statistics.mean(self._steps)
+        return self._batch_seconds
 
     def slowed(self, read: Callable[..., Any]) -> Callable[..., Any]:
         def slow_read(*arguments: Any) -> Any:
             found = read(*arguments)
             with self._lock:
-                seconds = getattr(found, "nbytes", found) * self._seconds_per_byte
+                seconds = getattr(found, "nbytes", found) / self._batch_bytes * self._batch_seconds
                 self._free_at = done = max(self._free_at, time.perf_counter()) + seconds
             time.sleep(max(0, done - time.perf_counter()))
             return found
