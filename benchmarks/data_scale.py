@@ -15,12 +15,12 @@ import psutil
 
 from benchmarks import readers
 from benchmarks.harness import print_table
-from hvdtrain.core.memory import keep_freed_memory
-from hvdtrain.core.records import frame
 from hvdtrain.data.dataset import Dataset, Part
+from hvdtrain.data.formats.record_framing import frame
 from hvdtrain.data.order import Order, block_samples, round_samples
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.data.source import Arrays, Field
+from hvdtrain.system.memory import keep_freed_memory
 
 
 def peak_megabytes(folder: Path, batch_size: int) -> float:

@@ -15,8 +15,8 @@ import psutil
 from benchmarks import readers
 from hvdtrain.checkpoint.manifest import Checkpoint
 from hvdtrain.checkpoint.store import Store
-from hvdtrain.core.launcher import mpirun_command
-from hvdtrain.core.run_folder import RunFolder
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.system.launcher import mpirun_command
 
 CONFIG = """
 model: cosmoflow

@@ -10,13 +10,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from hvdtrain.core.data_config import DataConfig
-from hvdtrain.core.team import Team
+from hvdtrain.config.data import DataConfig
 from hvdtrain.data.feeds import TrainFeed
 from hvdtrain.data.from_files import open_files
 from hvdtrain.data.loader import Loader
 from hvdtrain.data.selection import Selection
 from hvdtrain.data.shares import BatchShare
+from hvdtrain.system.ranks import Ranks
 
 COSMOFLOW_SHAPE = (128, 128, 128, 12)
 
@@ -45,12 +45,12 @@ def drop_from_page_cache(folder: Path) -> None:
 
 def open_feed(folder: Path, share: BatchShare, **settings: Any) -> TrainFeed:
     config = DataConfig(**settings)
-    dataset = open_files(str(folder), "data.train", Selection(config), Team())
+    dataset = open_files(str(folder), "data.train", Selection(config), Ranks())
     return TrainFeed(Loader(dataset, config, seed=0, training=True), share)
 
 
 def epoch_of(feed: TrainFeed) -> Iterator[Any]:
-    with closing(feed.start(0, 0)) as batches:
+    with closing(feed.batches(0, 0)) as batches:
         for step in range(feed.order.steps_per_epoch):
             for _ in feed.share.pieces(feed.order.batch_length(step)):
                 yield tuple(next(batches).values())

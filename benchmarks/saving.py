@@ -11,7 +11,7 @@ import numpy as np
 
 import hvdtrain
 from benchmarks.harness import in_turns, print_table, run_program, with_spread
-from hvdtrain.core.launcher import mpirun_command
+from hvdtrain.system.launcher import mpirun_command
 
 EVERY, SAVES = 20, 3
 

@@ -8,7 +8,7 @@ from functools import partial
 from benchmarks.cost_model import CostModel
 from benchmarks.harness import in_turns, print_table, run_program, with_spread
 from benchmarks.two_hosts import two_hosts
-from hvdtrain.core.launcher import mpirun_command
+from hvdtrain.system.launcher import mpirun_command
 
 OURS = "benchmarks.contenders.ours"
 

@@ -8,16 +8,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hvdtrain.api.trained import evaluate, export, load_model, predict, sample
-    from hvdtrain.api.trainer import Trainer, init
-    from hvdtrain.core.errors import InputError, RunError
-    from hvdtrain.core.reporter import Reporter, RunInfo
     from hvdtrain.data.source import Arrays, Field, Source
     from hvdtrain.engine.hook import Hook
     from hvdtrain.engine.loop import Run
     from hvdtrain.engine.task import Task
+    from hvdtrain.errors import InputError, RunError
+    from hvdtrain.inference import evaluate, export, load_model, predict, sample
+    from hvdtrain.runs.reporter import Reporter, RunInfo
     from hvdtrain.sweep.sweep import Sweep
     from hvdtrain.tasks.supervised import Supervised
+    from hvdtrain.trainer import Trainer, init
 
 if os.uname().machine == "x86_64":
     # TensorFlow leaves oneDNN off without AVX-512, yet there too it makes convolutions far faster.
@@ -47,10 +47,10 @@ __all__ = [
     "sample",
 ]
 _HOMES = {
-    "api.trained": ("evaluate", "export", "load_model", "predict", "sample"),
-    "api.trainer": ("Trainer", "init"),
-    "core.errors": ("InputError", "RunError"),
-    "core.reporter": ("Reporter", "RunInfo"),
+    "inference": ("evaluate", "export", "load_model", "predict", "sample"),
+    "trainer": ("Trainer", "init"),
+    "errors": ("InputError", "RunError"),
+    "runs.reporter": ("Reporter", "RunInfo"),
     "data.source": ("Arrays", "Field", "Source"),
     "engine.hook": ("Hook",),
     "engine.loop": ("Run",),

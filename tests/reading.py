@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from hvdtrain.core.data_config import DataConfig
-from hvdtrain.core.team import Team
+from hvdtrain.config.data import DataConfig
 from hvdtrain.data.from_files import open_files
 from hvdtrain.data.selection import Selection
+from hvdtrain.system.ranks import Ranks
 
 
 def open_data(files, **config):
-    return open_files(DataConfig(train=files).train, "data.train", Selection(DataConfig(**config)), Team())
+    return open_files(DataConfig(train=files).train, "data.train", Selection(DataConfig(**config)), Ranks())
 
 
 def read_all(files, **config):

@@ -17,13 +17,13 @@ import psutil
 import pytest
 from PIL import Image
 
-from hvdtrain.core.errors import InputError, RunError
-from hvdtrain.core.records import frame
 from hvdtrain.data import dataset as dataset_module
 from hvdtrain.data import index
 from hvdtrain.data.dataset import Cache
 from hvdtrain.data.formats import handles, hdf5, streams
+from hvdtrain.data.formats.record_framing import frame
 from hvdtrain.data.shares import BatchShare
+from hvdtrain.errors import InputError, RunError
 from tests.reading import open_data, read_all
 from tests.test_order import feed_of
 from tests.toy import write_shards
@@ -41,7 +41,7 @@ def write_hdf5(path, x=X, **options):
 
 def one_epoch(dataset, batch=32, **config):
     feed = feed_of(dataset, BatchShare(batch), **config)
-    batches = feed.start(0, 0)
+    batches = feed.batches(0, 0)
     return (next(batches) for _ in range(feed.order.steps_per_epoch))
 
 

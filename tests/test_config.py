@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvdtrain.core.config import Config
-from hvdtrain.core.config_file import load_config, parse_overrides
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.schedule import Schedule, ScheduleConfig
-from hvdtrain.core.section import Section
-from hvdtrain.core.units import parse_duration, parse_size
-from hvdtrain.core.yaml_file import parse_yaml, to_yaml
+from hvdtrain.config.loading import load_config, parse_overrides
+from hvdtrain.config.schedule import Schedule, ScheduleConfig
+from hvdtrain.config.section import Section
+from hvdtrain.config.settings import Config
+from hvdtrain.config.units import parse_duration, parse_size
+from hvdtrain.config.yaml_file import parse_yaml, to_yaml
+from hvdtrain.errors import InputError
 from tests.jobs import ROOT
 
 

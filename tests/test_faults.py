@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from hvdtrain.core.run_folder import RunFolder
+from hvdtrain.runs.folder import RunFolder
 from tests.jobs import HVDTRAIN, Job, history, launcher, result, rows, run, start, wait_until
 from tests.toy import hook, slowly, write_project
 

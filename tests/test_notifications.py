@@ -14,7 +14,7 @@ import trustme
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
-from hvdtrain.core.config import MailConfig
+from hvdtrain.config.settings import MailConfig
 from hvdtrain.report.mail import send_mail
 from tests.scenarios import EachStep
 from tests.toy import train

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdtrain.cluster.sums import Subtree, cover, merge_subtrees
-from hvdtrain.core.data_config import DataConfig
-from hvdtrain.core.team import share
+from hvdtrain.config.data import DataConfig
 from hvdtrain.data.dataset import Dataset, Part
 from hvdtrain.data.feeds import PassFeed, TrainFeed
 from hvdtrain.data.loader import Loader
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.data.source import Field, Source
+from hvdtrain.system.ranks import even_part
 
 
 class Numbers(Source):
@@ -53,7 +53,7 @@ def steps_of(dataset, batch, ranks, first, count, micro=None, exact=False, **con
         feed_of(dataset, BatchShare(batch, micro, exact, ranks, rank), **config) for rank in range(ranks)
     ]
     order = feeds[0].order
-    streams = [feed.start(*divmod(first, order.steps_per_epoch)) for feed in feeds]
+    streams = [feed.batches(*divmod(first, order.steps_per_epoch)) for feed in feeds]
     lengths = (order.batch_length(step % order.steps_per_epoch) for step in range(first, first + count))
     return [
         [
@@ -126,7 +126,7 @@ def test_a_resume_reads_nothing_of_earlier_steps():
     dataset = numbered([100, 140], chunk=1, reads=reads)
     expected = joined(steps_of(dataset, 12, 1, 0, 20))
     reads.clear()
-    batches = feed_of(dataset, BatchShare(12), prefetch=True).start(0, 7)
+    batches = feed_of(dataset, BatchShare(12), prefetch=True).batches(0, 7)
     assert next(batches)["x"].tolist() == expected[7]
     batches.close()
     first_epoch = [sample for start, stop in reads for sample in range(start, stop)][: 13 * 12]
@@ -146,7 +146,7 @@ def test_ranks_together_read_each_sample_about_once_and_in_large_pieces():
 def test_planning_a_billion_samples_for_1024_ranks_needs_no_array_of_that_length():
     tracemalloc.start()
     feed = feed_of(numbered([100_000] * 10_000), BatchShare(65536, ranks=1024, rank=1000))
-    batch = next(feed.start(3, 12_345))
+    batch = next(feed.batches(3, 12_345))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(set(batch["x"])) == 64 and peak < 100 << 20
@@ -154,7 +154,7 @@ def test_planning_a_billion_samples_for_1024_ranks_needs_no_array_of_that_length
 
 def test_prefetching_runs_ahead_across_epochs_within_its_budget():
     reads = []
-    batches = feed_of(numbered([30], reads=reads), BatchShare(10), prefetch=True, memory=600).start(0, 0)
+    batches = feed_of(numbered([30], reads=reads), BatchShare(10), prefetch=True, memory=600).batches(0, 0)
     next(batches)
     deadline = time.monotonic() + 10
     while sum(stop - start for start, stop in reads) < 50 and time.monotonic() < deadline:
@@ -203,7 +203,7 @@ class Bracketed(str):
 @given(st.integers(1, 70), st.integers(1, 20))
 def test_the_summation_tree_does_not_depend_on_who_holds_the_leaves(count, ranks):
     leaves = [Subtree(index, 1, Bracketed(index)) for index in range(count)]
-    owned = [share(count, ranks, rank) for rank in range(ranks)]
+    owned = [even_part(count, ranks, rank) for rank in range(ranks)]
     partial = [merge_subtrees(leaves[own.start : own.stop]) for own in owned]
     assert [[tree[:2] for tree in trees] for trees in partial] == [cover(own) for own in owned]
     assert merge_subtrees(itertools.chain(*partial)) == merge_subtrees(leaves)

@@ -16,7 +16,7 @@ import tensorflow as tf
 import hvdtrain
 from hvdtrain import InputError, RunError
 from hvdtrain.checkpoint import store
-from hvdtrain.core.run_folder import RunFolder
+from hvdtrain.runs.folder import RunFolder
 from tests.jobs import history, result, rows, wait_until
 from tests.scenarios import EachStep, arrays, flat_weights
 from tests.toy import train, write_project, write_shards

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from hvdtrain.core.run_folder import RunFolder
+from hvdtrain.runs.folder import RunFolder
 from hvdtrain.slurm.script import parse_time_limit
 from hvdtrain.slurm.supervisor import verdict
 from tests.jobs import HVDTRAIN, ROOT, history, result, rows, run, wait_until

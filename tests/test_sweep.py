@@ -7,7 +7,7 @@ import statistics
 import pytest
 
 import hvdtrain
-from hvdtrain.core.run_folder import RunFolder
+from hvdtrain.runs.folder import RunFolder
 from tests.jobs import result, rows, run, start, wait_until
 
 FAILING = """

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvdtrain.core.errors import InputError
 from hvdtrain.data.formats.csv_numbers import parse_number
+from hvdtrain.errors import InputError
 from tests.reading import open_data, read_all
 
 CLEAN = "a,b,y\n1.5,-2,10\n1234.25,0.001,20\n3,4,30\n"

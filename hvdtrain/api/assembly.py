@@ -6,8 +6,14 @@ from typing import Any
 import tensorflow as tf
 
 from hvdtrain.api.resume import model_json, restore_steering, steering
-from hvdtrain.api.splits import Splits
-from hvdtrain.api.wiring import blamed_on, build_task, make_optimizer, make_plugins, make_task
+from hvdtrain.build import (
+    build_task,
+    make_optimizer,
+    make_plugins,
+    make_task,
+    open_splits,
+    require_batch_fits,
+)
 from hvdtrain.checkpoint.fine_tuning import freeze, is_keras_file, load_initial_weights
 from hvdtrain.checkpoint.identity import (
     changes_order,
@@ -19,10 +25,8 @@ from hvdtrain.checkpoint.identity import (
 from hvdtrain.checkpoint.manifest import Checkpoint
 from hvdtrain.checkpoint.store import find_checkpoint
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.core.config import Config
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.progress import Progress
-from hvdtrain.core.reporter import Reporter
+from hvdtrain.config.references import blamed_on
+from hvdtrain.config.settings import Config
 from hvdtrain.data.feeds import TrainFeed
 from hvdtrain.data.from_files import describe
 from hvdtrain.engine.evaluation import Evaluator
@@ -32,11 +36,14 @@ from hvdtrain.engine.prediction import Predictor
 from hvdtrain.engine.state import TrainState
 from hvdtrain.engine.step import Step
 from hvdtrain.engine.xla import xla_wins, xla_works
+from hvdtrain.errors import InputError
 from hvdtrain.hooks.drift import DriftCheck
 from hvdtrain.hooks.history import EpochSummary, SteadyState, TrainingRows
 from hvdtrain.hooks.profiling import Profiling
 from hvdtrain.hooks.tester import Tester
 from hvdtrain.hooks.validation import Validation
+from hvdtrain.runs.progress import Progress
+from hvdtrain.runs.reporter import Reporter
 
 _NOTABLE_READ_FACTOR, _NOTABLE_BYTES = 2.0, 256 << 20
 
@@ -58,7 +65,8 @@ class Assembly:
             tf.config.experimental.enable_op_determinism()
         self.task = task = make_task(config)
         task.assets.update(saved["assets"] if saved else cluster.from_chief(self._inherited_assets))
-        self.splits = Splits(config, task, cluster)
+        require_batch_fits(config, cluster.size)
+        self.splits = open_splits(config, task, cluster)
         self.feed = self.splits.train_feed()
         build_task(task, self.feed.loader.fields)
         if config.init_from:
@@ -73,7 +81,7 @@ class Assembly:
         changed = cluster.from_chief(lambda: self._load(checkpoint))
         progress = Progress(**saved["run"]["progress"]) if saved else Progress()
         # Reading starts now, so that it overlaps the tracing.
-        self.batches = self.feed.start(progress.epoch, 0 if changes_order(changed) else progress.epoch_step)
+        self.batches = self.feed.batches(progress.epoch, 0 if changes_order(changed) else progress.epoch_step)
         cleanup.callback(self.batches.close)
         self.state.broadcast(cluster)
         own_hooks = make_plugins(config.hooks, Hook, "hooks")
@@ -163,7 +171,7 @@ class Assembly:
 
     def _remark_on(self, feed: TrainFeed) -> None:
         dataset = feed.loader.dataset
-        if classes := self.splits.settled.get("classes"):
+        if classes := self.splits.schema.get("classes"):
             self._reporter.note(
                 f"{len(classes):,} classes, numbered from 0: "
                 f"{', '.join(classes[:12])}{', ...' * (len(classes) > 12)}"
@@ -187,7 +195,7 @@ class Assembly:
             "config": self._config.plain(),
             "identity": self._identity,
             "fields": self.feed.loader.fields,
-            "data": self.splits.settled,
+            "data": self.splits.schema,
             "run": steering(run),
             **self._fixed,
         }

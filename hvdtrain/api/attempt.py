@@ -9,23 +9,18 @@ from typing import Any
 import keras
 
 from hvdtrain.api.assembly import Assembly
-from hvdtrain.api.claim import Claim
-from hvdtrain.api.wiring import make_plugins, precision
+from hvdtrain.build import make_plugins, precision
 from hvdtrain.checkpoint.manifest import Checkpoint
 from hvdtrain.checkpoint.store import Store
 from hvdtrain.checkpoint.writer import Writer
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.failure import Failure
 from hvdtrain.cluster.startup import idle_tasks
-from hvdtrain.core.config import Config
-from hvdtrain.core.errors import RunError
-from hvdtrain.core.files import write_json
-from hvdtrain.core.reporter import Reporter, RunInfo
-from hvdtrain.core.run_folder import RunFolder
-from hvdtrain.core.timing import bottleneck, mean_split
+from hvdtrain.config.settings import Config
 from hvdtrain.engine.loop import Run
 from hvdtrain.engine.naming import model_summary
 from hvdtrain.engine.state import weights_sha256
+from hvdtrain.errors import RunError
 from hvdtrain.hooks.saving import Saving
 from hvdtrain.hooks.stopping import StopConditions
 from hvdtrain.report.console import Console
@@ -33,6 +28,11 @@ from hvdtrain.report.fan_out import FanOut
 from hvdtrain.report.metrics_file import MetricsFile
 from hvdtrain.report.notifier import Notifier
 from hvdtrain.report.tensorboard import TensorBoard
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.ownership import FolderOwner
+from hvdtrain.runs.reporter import Reporter, RunInfo
+from hvdtrain.runs.timing import bottleneck, mean_split
+from hvdtrain.system.files import write_json
 
 
 class Attempt:
@@ -41,7 +41,7 @@ class Attempt:
     def __init__(self, config: Config, cluster: Cluster, started: float) -> None:
         self._config, self._cluster, self._started = config, cluster, started
         self._folder = RunFolder(Path(config.run_dir))
-        self._claim, self._store = Claim(self._folder), Store(self._folder.checkpoints)
+        self._claim, self._store = FolderOwner(self._folder), Store(self._folder.checkpoints)
         self._is_chief = cluster.rank == 0
         self._reporter = FanOut(
             [Console(self._folder.path / "train.log", config.verbosity)] * self._is_chief, []

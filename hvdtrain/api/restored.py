@@ -5,14 +5,15 @@ from typing import Any
 
 import keras
 
-from hvdtrain.api.wiring import blamed_on, build_task, make_task, precision
+from hvdtrain.build import build_task, make_task, precision
 from hvdtrain.checkpoint.manifest import Checkpoint
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.core.config import PYTHON_OBJECT, Config
-from hvdtrain.core.errors import InputError
+from hvdtrain.config.references import blamed_on
+from hvdtrain.config.settings import PYTHON_OBJECT, Config
 from hvdtrain.data.source import Field
 from hvdtrain.engine.state import TrainState
 from hvdtrain.engine.task import Task
+from hvdtrain.errors import InputError
 
 
 def _is_python_object(value: Any) -> bool:

@@ -8,10 +8,10 @@ from typing import Any
 
 import keras
 
-from hvdtrain.core.progress import Progress
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.loop import Run
 from hvdtrain.engine.loss_scale import LossScale
+from hvdtrain.runs.progress import Progress
 
 
 def _by_name(hooks: list[Hook]) -> dict[str, Hook]:

@@ -8,10 +8,10 @@ import keras
 import numpy as np
 
 from hvdtrain.checkpoint.store import find_checkpoint
-from hvdtrain.core.config import InitFromConfig
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.references import user_fault
+from hvdtrain.config.references import user_fault
+from hvdtrain.config.settings import InitFromConfig
 from hvdtrain.engine.naming import named_layers, named_weights
+from hvdtrain.errors import InputError
 
 
 def is_keras_file(path: str) -> bool:

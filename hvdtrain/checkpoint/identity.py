@@ -5,12 +5,12 @@ from typing import Any
 
 import keras
 
-from hvdtrain.core.config import Config, flatten
-from hvdtrain.core.config_file import CODE_KEYS
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.references import split_file_reference
+from hvdtrain.config.loading import CODE_KEYS
+from hvdtrain.config.references import split_file_reference
+from hvdtrain.config.settings import Config, flatten
 from hvdtrain.data.from_files import describe
 from hvdtrain.engine.naming import describe_layers, named_weights
+from hvdtrain.errors import InputError
 
 _DEFINING = (
     "seed",

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.core.files import sync
-from hvdtrain.core.run_folder import FORMAT, require_known_format
+from hvdtrain.runs.folder import FORMAT, require_known_format
+from hvdtrain.system.files import sync
 
 MANIFEST = "checkpoint.json"
 

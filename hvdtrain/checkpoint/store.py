@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.checkpoint.manifest import MANIFEST, Checkpoint, DamagedError, read_manifest, write_checkpoint
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.files import sync, write_text
-from hvdtrain.core.run_folder import RunFolder, checkpoint_steps
+from hvdtrain.errors import InputError
+from hvdtrain.runs.folder import RunFolder, checkpoint_steps
+from hvdtrain.system.files import sync, write_text
 
 
 def _draft_of(folder: Path) -> Path:

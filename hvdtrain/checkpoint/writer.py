@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from hvdtrain.checkpoint.manifest import DamagedError
 from hvdtrain.checkpoint.store import Store
-from hvdtrain.core.config import CheckpointConfig
-from hvdtrain.core.errors import RunError
+from hvdtrain.config.settings import CheckpointConfig
+from hvdtrain.errors import RunError
 
 
 class Writer:

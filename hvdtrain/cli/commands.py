@@ -4,20 +4,20 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hvdtrain.core.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError
-from hvdtrain.core.files import to_json, write_text
-from hvdtrain.core.launcher import detect_launch
-from hvdtrain.core.run_folder import RunFolder
-from hvdtrain.core.units import counted
+from hvdtrain.config.units import counted
+from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.system.files import to_json, write_text
+from hvdtrain.system.launcher import detect_launch
 
 if TYPE_CHECKING:
-    from hvdtrain.core.config import Config
+    from hvdtrain.config.settings import Config
 
 _DEMO_DATA = Path("runs/demo-data")
 
 
 def _overrides(arguments: list[str]) -> dict[str, Any]:
-    from hvdtrain.core.config_file import parse_overrides
+    from hvdtrain.config.loading import parse_overrides
 
     return parse_overrides(arguments)
 
@@ -29,8 +29,8 @@ def _say_once(text: str) -> None:
 
 def _training_config(options: Namespace) -> tuple["Config", bool]:
     """The config, and whether it is the demo's."""
-    from hvdtrain.core.config import Config
-    from hvdtrain.core.config_file import apply_overrides, load_config
+    from hvdtrain.config.loading import apply_overrides, load_config
+    from hvdtrain.config.settings import Config
 
     words = options.overrides + ["accept_changes=true"] * options.accept_changes
     if words and ("=" not in words[0] or Path(words[0]).is_file()):
@@ -41,9 +41,9 @@ def _training_config(options: Namespace) -> tuple["Config", bool]:
 
 
 def train(options: Namespace) -> int:
-    from hvdtrain.api import trainer
+    from hvdtrain import trainer
     from hvdtrain.cluster.startup import join
-    from hvdtrain.core.stop_request import catch_signals
+    from hvdtrain.system.stop_request import catch_signals
 
     try:
         config, is_demo = _training_config(options)
@@ -64,11 +64,11 @@ def train(options: Namespace) -> int:
 
 def check(options: Namespace) -> int:
     from hvdtrain.cluster.startup import connect
-    from hvdtrain.core.config_file import load_config
+    from hvdtrain.config.loading import load_config
 
     config = load_config(options.config, _overrides(options.overrides))
     cluster = connect(None, config.thread_count)
-    from hvdtrain.api.check import check
+    from hvdtrain.check import check
 
     check(config, cluster, max(options.ranks, cluster.size), options.full, _say_once)
     _say_once("Ready to train.")
@@ -83,37 +83,37 @@ def _data_choice(options: Namespace) -> dict[str, Any]:
 
 
 def evaluate(options: Namespace) -> int:
-    from hvdtrain.api import trained
+    from hvdtrain import inference
 
-    _say_once(to_json(trained.evaluate(options.run_dir, **_data_choice(options))))
+    _say_once(to_json(inference.evaluate(options.run_dir, **_data_choice(options))))
     return EXIT_FINISHED
 
 
 def predict(options: Namespace) -> int:
-    from hvdtrain.api import trained
+    from hvdtrain import inference
 
     output = options.output or options.run_dir / "predictions.h5"
-    count = trained.predict(options.run_dir, output, **_data_choice(options))
+    count = inference.predict(options.run_dir, output, **_data_choice(options))
     _say_once(f"Wrote {counted(count, 'prediction')} to {output}")
     return EXIT_FINISHED
 
 
 def export(options: Namespace) -> int:
-    from hvdtrain.api import trained
+    from hvdtrain import inference
 
-    for path in trained.export(options.run_dir, options.output, checkpoint=options.checkpoint):
+    for path in inference.export(options.run_dir, options.output, checkpoint=options.checkpoint):
         print(f"Wrote {path}")
     return EXIT_FINISHED
 
 
 def sample(options: Namespace) -> int:
-    from hvdtrain.api import trained
+    from hvdtrain import inference
 
     settings = {
         name: getattr(options, name)
         for name in ("checkpoint", "count", "length", "temperature", "top_k", "seed")
     }
-    texts = trained.sample(options.run_dir, options.prompt, **settings)
+    texts = inference.sample(options.run_dir, options.prompt, **settings)
     print(("\n---\n" if any("\n" in text for text in texts) else "\n").join(texts))
     return EXIT_FINISHED
 

@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 from hvdtrain.cluster.horovod import horovod_is_installed
-from hvdtrain.core.errors import EXIT_FAILED, EXIT_FINISHED
-from hvdtrain.core.launcher import child_environment, detect_launch, mpirun_command, usable_cores
+from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED
+from hvdtrain.system.launcher import child_environment, detect_launch, mpirun_command, usable_cores
 
 _SECONDS = 180
 _TENSORFLOW = """

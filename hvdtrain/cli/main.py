@@ -6,13 +6,13 @@ import time
 import warnings
 from typing import Any
 
-from hvdtrain.core.stop_request import catch_signals, stop_reason
+from hvdtrain.system.stop_request import catch_signals, stop_reason
 
 _RANKS_MAY_LAG_SECONDS = 20
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-    from hvdtrain.core.launcher import detect_launch
+    from hvdtrain.system.launcher import detect_launch
 
     if detect_launch().rank == 0:
         sys.stderr.write(f"warning: {message}\n")
@@ -20,8 +20,8 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 
 def _fail(error: BaseException) -> int:
     from hvdtrain.cluster.failure import Failure
-    from hvdtrain.core.errors import InputError
-    from hvdtrain.core.launcher import detect_launch
+    from hvdtrain.errors import InputError
+    from hvdtrain.system.launcher import detect_launch
 
     launch, startup = detect_launch(), sys.modules.get("hvdtrain.cluster.startup")
     cluster = startup and startup.current()

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import hvdtrain
 from hvdtrain.cli import commands
-from hvdtrain.core.errors import InputError, did_you_mean
+from hvdtrain.errors import InputError, did_you_mean
 
 
 class _Parser(argparse.ArgumentParser):

@@ -3,13 +3,13 @@
 from argparse import Namespace
 from pathlib import Path
 
-from hvdtrain.core.config import Config
-from hvdtrain.core.config_file import load_config, parse_overrides
-from hvdtrain.core.errors import EXIT_FINISHED, InputError
-from hvdtrain.core.references import split_file_reference
-from hvdtrain.core.units import counted
-from hvdtrain.core.yaml_file import read_yaml
+from hvdtrain.config.loading import load_config, parse_overrides
+from hvdtrain.config.references import split_file_reference
+from hvdtrain.config.settings import Config
+from hvdtrain.config.units import counted
+from hvdtrain.config.yaml_file import read_yaml
 from hvdtrain.data.listing import list_files
+from hvdtrain.errors import EXIT_FINISHED, InputError
 from hvdtrain.slurm import script
 from hvdtrain.sweep.sweep import Sweep
 

@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike
 from hvdtrain.cluster.failure import Failure
 from hvdtrain.cluster.transport import Transport
 from hvdtrain.cluster.watchdog import Watchdog
-from hvdtrain.core.config import WatchdogConfig
-from hvdtrain.core.team import Team
+from hvdtrain.config.settings import WatchdogConfig
+from hvdtrain.system.ranks import Ranks
 
 
-class Cluster(Team):
+class Cluster(Ranks):
     """Every rank must make the same collective calls, in the same order."""
 
     def __init__(self, control: Transport) -> None:

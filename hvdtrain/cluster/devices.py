@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.memory import keep_freed_memory
+from hvdtrain.errors import InputError
+from hvdtrain.system.memory import keep_freed_memory
 
 
 @contextmanager

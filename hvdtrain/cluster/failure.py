@@ -5,7 +5,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from hvdtrain.core.errors import EXIT_BAD_INPUT, EXIT_FAILED, RunError, one_line
+from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, RunError, one_line
 
 
 @dataclass(frozen=True)

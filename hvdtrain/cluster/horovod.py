@@ -11,7 +11,7 @@ import numpy as np
 
 from hvdtrain.cluster.devices import quiet_stderr
 from hvdtrain.cluster.transport import Transport
-from hvdtrain.core.errors import InputError, one_line
+from hvdtrain.errors import InputError, one_line
 
 _REBUILD = "Rebuild it with `hvdtrain install-horovod --force`, or train without it: backend=mpi."
 

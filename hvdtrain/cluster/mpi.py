@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.cluster.transport import Transport
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.launcher import Launch
-from hvdtrain.core.memory import aligned_empty
+from hvdtrain.errors import InputError
+from hvdtrain.system.launcher import Launch
+from hvdtrain.system.memory import aligned_empty
 
 _MOST_BYTES = 1 << 30  # MPI counts are 32-bit.
 SRUN_REMEDY = (

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from hvdtrain.cluster.startup import connect
-from hvdtrain.core.errors import RunError
+from hvdtrain.errors import RunError
 
 
 def allreduce_works(backend: str) -> str:

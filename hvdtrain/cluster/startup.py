@@ -16,8 +16,8 @@ from hvdtrain.cluster.mpi import SRUN_REMEDY, MpiTransport
 from hvdtrain.cluster.orphans import end_mpirun_if_it_lingers, stop_when_orphaned
 from hvdtrain.cluster.transport import Transport
 from hvdtrain.cluster.watchdog import Watchdog
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.launcher import Launch, detect_launch, usable_cores
+from hvdtrain.errors import InputError
+from hvdtrain.system.launcher import Launch, detect_launch, usable_cores
 
 START_SECONDS = 900.0
 _cluster: Cluster | None = None

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from hvdtrain.cluster.transport import Transport
-from hvdtrain.core.team import share
+from hvdtrain.system.ranks import even_part
 
 
 class Subtree(NamedTuple):
@@ -46,7 +46,7 @@ def _exchange_slices(
     transport: Transport, vectors: list[np.ndarray], counts: list[int], like: np.ndarray
 ) -> np.ndarray:
     """This rank's slice of every rank's vectors, a row each. `counts` has each rank's number of vectors."""
-    slices = [share(len(like), transport.size, rank) for rank in range(transport.size)]
+    slices = [even_part(len(like), transport.size, rank) for rank in range(transport.size)]
     if len(vectors) == 1:
         outgoing = vectors[0]
     else:
@@ -62,7 +62,7 @@ def _exchange_slices(
 
 
 def _join_slices(transport: Transport, own: np.ndarray, length: int) -> np.ndarray:
-    counts = [len(share(length, transport.size, rank)) * own.itemsize for rank in range(transport.size)]
+    counts = [len(even_part(length, transport.size, rank)) * own.itemsize for rank in range(transport.size)]
     return transport.all_gather(own.view(np.uint8), counts).view(own.dtype)
 
 

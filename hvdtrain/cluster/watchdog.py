@@ -22,8 +22,8 @@ from typing import Any, NoReturn
 import psutil
 
 from hvdtrain.cluster.failure import Failure
-from hvdtrain.core.team import Team
-from hvdtrain.core.units import format_duration
+from hvdtrain.config.units import format_duration
+from hvdtrain.system.ranks import Ranks
 
 _BEAT_SECONDS = 0.5
 _LAST_WORDS_SECONDS = 90.0  # For rank 0 to finish a save, write the result and send mail.
@@ -66,13 +66,13 @@ def _own_addresses() -> list[str]:
 
 
 class Watchdog:
-    def __init__(self, team: Team, hosts: list[str], abort: Callable[[int], None]) -> None:
+    def __init__(self, ranks: Ranks, hosts: list[str], abort: Callable[[int], None]) -> None:
         self.timeout: float | None = None
         self.stall: float | None = None
         self.on_failure: Callable[[Failure], None] | None = None
         self.ticks = 0
         self.waiting = False  # Whether the main thread is in a collective.
-        self._rank, self._abort = team.rank, abort
+        self._rank, self._abort = ranks.rank, abort
         self._hosts = hosts
         self._lines: dict[int, _Line] = {}
         self._selector = selectors.DefaultSelector()
@@ -81,19 +81,21 @@ class Watchdog:
         self._awake = 0.0  # Seconds that this process has run; a suspended job must not time itself out.
         self._moved = (0, 0.0)  # The ticks of all ranks, and when they last changed.
         self._is_leaving = False
-        self.unwatched = self._connect(team)
+        self.unwatched = self._connect(ranks)
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
         atexit.register(self._leave)
 
-    def _connect(self, team: Team) -> list[int]:
+    def _connect(self, ranks: Ranks) -> list[int]:
         """Returns the ranks that could not reach rank 0."""
         invitation = None
         if self._rank == 0:
             _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
             with suppress(ValueError, OSError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-            is_local = team.local_size == team.size
-            listener = socket.create_server(("127.0.0.1" if is_local else "", 0), backlog=max(team.size, 128))
+            is_local = ranks.local_size == ranks.size
+            listener = socket.create_server(
+                ("127.0.0.1" if is_local else "", 0), backlog=max(ranks.size, 128)
+            )
             addresses = ["127.0.0.1"] if is_local else _own_addresses()
             invitation = {
                 "addresses": addresses,
@@ -104,8 +106,8 @@ class Watchdog:
                 target=self._admit, args=(listener, invitation["token"]), daemon=True
             )
             admitting.start()
-        invitation = team.broadcast(invitation)
-        reached = team.gather(self._rank == 0 or self._call(**invitation))
+        invitation = ranks.broadcast(invitation)
+        reached = ranks.gather(self._rank == 0 or self._call(**invitation))
         if self._rank == 0:
             with suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)

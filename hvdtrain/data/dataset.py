@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.core.errors import InputError, RunError
-from hvdtrain.core.memory import aligned_empty
-from hvdtrain.core.seeds import Purpose, derive, scramble
 from hvdtrain.data.formats.handles import forget_handles
+from hvdtrain.data.seeds import Purpose, derive, scramble
 from hvdtrain.data.source import Field, Rows, Source
+from hvdtrain.errors import InputError, RunError
+from hvdtrain.system.memory import aligned_empty
 
 RETRY_PAUSES = (0.1, 1.0, 5.0, 20.0)
 _LASTING_ERRORS = (errno.ENOENT, errno.EACCES, errno.EISDIR)

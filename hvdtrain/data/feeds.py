@@ -5,12 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.team import share
-from hvdtrain.core.units import format_size
+from hvdtrain.config.units import format_size
+from hvdtrain.data.feed import Feed, MicroBatch, StepData
 from hvdtrain.data.loader import Batches, Loader
 from hvdtrain.data.order import ABSENT, Order, block_samples, round_samples
 from hvdtrain.data.shares import BatchShare
+from hvdtrain.data.source import Field, Rows
+from hvdtrain.errors import InputError
+from hvdtrain.system.ranks import even_part
 
 _Request = tuple[int, np.ndarray, list[int]]
 # Shares of data.memory. What is left is for the reads under way.
@@ -18,7 +20,9 @@ _TRAIN_SHARE, _PASS_SHARE = 0.75, 0.08
 _PASS_READ_BYTES = 16 << 20
 
 
-class TrainFeed:
+class TrainFeed(Feed):
+    """A data set in the order of `data/order.py`."""
+
     def __init__(self, loader: Loader, batch_share: BatchShare) -> None:
         self.loader, self.share = loader, batch_share
         dataset, config = loader.dataset, loader.config
@@ -81,9 +85,33 @@ class TrainFeed:
                 return  # The data is so small that this rank never has a sample.
             epoch, epoch_step = (epoch + 1, 0) if steps.stop == order.steps_per_epoch else (epoch, steps.stop)
 
-    def start(self, epoch: int, epoch_step: int) -> Batches:
+    def batches(self, epoch: int, epoch_step: int) -> Batches:
         """This rank's micro-batches from that step on, across epoch ends."""
         return self.loader.stream(self._requests(epoch, epoch_step), self.budget)
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return self.loader.fields
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.order.steps_per_epoch
+
+    def example(self, size: int) -> Rows:
+        return self.loader.read(np.arange(size) % len(self.loader.dataset))
+
+    def start(self, epoch: int, epoch_step: int) -> None:
+        self._batches = self.batches(epoch, epoch_step)
+        self._epoch_step = epoch_step
+
+    def next_step(self) -> StepData:
+        samples = self.order.batch_length(self._epoch_step)
+        self._epoch_step = (self._epoch_step + 1) % self.steps_per_epoch
+        pieces = self.share.pieces(samples)
+        return StepData(samples, (MicroBatch(next(self._batches), piece.start) for piece in pieces))
+
+    def close(self) -> None:
+        self._batches.close()
 
 
 class PassFeed:
@@ -114,7 +142,7 @@ class PassFeed:
 
     def repeat_share(self) -> tuple[Batches, int]:
         """This rank's contiguous share, pass after pass, and the number of batches in a pass."""
-        own = share(self.total_batches, self.ranks, self.rank)
+        own = even_part(self.total_batches, self.ranks, self.rank)
         requests = map(self._request, itertools.cycle(self._reads(own)))
         return self.loader.stream(requests, self._budget), len(own)
 

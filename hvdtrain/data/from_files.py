@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.team import Team
 from hvdtrain.data.dataset import Dataset, Part
 from hvdtrain.data.formats.detect import reader_of
 from hvdtrain.data.formats.info import FileInfo
@@ -17,6 +15,8 @@ from hvdtrain.data.index import build_index
 from hvdtrain.data.selection import Selection, config_key
 from hvdtrain.data.source import Field, Rows, Source
 from hvdtrain.data.staging import stage
+from hvdtrain.errors import InputError
+from hvdtrain.system.ranks import Ranks
 
 _Group = dict[str, FileInfo]  # The files that hold the same samples.
 _MOST_MARKS = 2048  # Entry points into compressed streams, at 40 KB each.
@@ -156,8 +156,8 @@ def _thinned(starts: list[int], gap: int) -> list[int]:
     return kept
 
 
-def open_files(patterns: str | list[str], key: str, selection: Selection, team: Team) -> Dataset:
-    index = build_index(patterns, key, selection, team)
+def open_files(patterns: str | list[str], key: str, selection: Selection, ranks: Ranks) -> Dataset:
+    index = build_index(patterns, key, selection, ranks)
     if not (groups := _pair_up(index, key, selection)):
         raise InputError(f"{key}: the files hold no samples.")
     columns = _align_columns(index, selection.columns_in_order, key)
@@ -168,7 +168,7 @@ def open_files(patterns: str | list[str], key: str, selection: Selection, team: 
     places: dict[str, str] = {}
     if selection.config.stage:
         movable = [path for path, info in index.items() if not info.linked]
-        places = stage(movable, selection.config.stage, team)
+        places = stage(movable, selection.config.stage, ranks)
     numbers = {label: number for number, label in enumerate(classes)}
     parts = [_part(group, mark_samples, places, numbers) for group in groups]
     formats = sorted({info.format for info in index.values()})

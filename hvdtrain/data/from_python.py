@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.core.errors import InputError
 from hvdtrain.data.dataset import Dataset, Part
 from hvdtrain.data.formats.info import missing
 from hvdtrain.data.selection import Selection, unnest
 from hvdtrain.data.source import Arrays, Field, Rows, Source, field_of, require_numbers
+from hvdtrain.errors import InputError
 
 
 class _Selected(Source):

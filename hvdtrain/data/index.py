@@ -6,14 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.files import cache_folder, read_json, write_text
-from hvdtrain.core.team import Team, share
 from hvdtrain.data.formats.detect import probe
 from hvdtrain.data.formats.handles import forget_handles
 from hvdtrain.data.formats.info import FileInfo
 from hvdtrain.data.listing import list_files
 from hvdtrain.data.selection import Selection
+from hvdtrain.errors import InputError
+from hvdtrain.system.files import cache_folder, read_json, write_text
+from hvdtrain.system.ranks import Ranks, even_part
 
 _VERSION = 1  # Raise it when a probe's result changes.
 MOST_FILES = 20_000_000
@@ -30,15 +30,17 @@ def _stamp(path: str) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def _probe_all(paths: list[str], selection: Selection, team: Team) -> list[dict[str, Any]]:
+def _probe_all(paths: list[str], selection: Selection, ranks: Ranks) -> list[dict[str, Any]]:
     infos: list[FileInfo] = []
     for path in paths:
         infos.append(probe(path, selection, infos[-1] if infos else None))
-        team.tick()
+        ranks.tick()
     return [vars(info) for info in infos]
 
 
-def build_index(patterns: str | list[str], key: str, selection: Selection, team: Team) -> dict[str, FileInfo]:
+def build_index(
+    patterns: str | list[str], key: str, selection: Selection, ranks: Ranks
+) -> dict[str, FileInfo]:
     forget_handles()
     reading = selection.config.model_dump(include=_READING_KEYS)
     name = hashlib.sha256(json.dumps([_VERSION, patterns, reading, selection.targets]).encode()).hexdigest()[
@@ -58,13 +60,13 @@ def build_index(patterns: str | list[str], key: str, selection: Selection, team:
             for path, stamp in stamps.items()
         }
 
-    entries = team.from_chief(survey)  # Path -> [stamp, info], without the info where it is not known yet.
+    entries = ranks.from_chief(survey)  # Path -> [stamp, info], without the info where it is not known yet.
     if unknown := [path for path, entry in entries.items() if len(entry) == 1]:
-        own = [unknown[index] for index in share(len(unknown), team.size, team.rank)]
-        probed = team.from_all(lambda: _probe_all(own, selection, team))
+        own = [unknown[index] for index in even_part(len(unknown), ranks.size, ranks.rank)]
+        probed = ranks.from_all(lambda: _probe_all(own, selection, ranks))
         for path, info in zip(unknown, (info for infos in probed for info in infos), strict=True):
             entries[path].append(info)
-        if team.rank == 0:
+        if ranks.rank == 0:
             with suppress(OSError):  # A read-only home costs time, nothing more.
                 cache.parent.mkdir(parents=True, exist_ok=True)
                 write_text(cache, json.dumps(entries))

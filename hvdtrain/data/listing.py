@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from hvdtrain.core.errors import InputError, did_you_mean
+from hvdtrain.errors import InputError, did_you_mean
 
 _LITTER = (
     "thumbs.db",

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.core.data_config import DataConfig
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.references import resolve, user_fault
-from hvdtrain.core.seeds import Purpose, derive
+from hvdtrain.config.data import DataConfig
+from hvdtrain.config.references import resolve, user_fault
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.prefetch import Load, Prefetcher
+from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.data.selection import nest, unnest
 from hvdtrain.data.source import Field, Rows, field_of, require_numbers
+from hvdtrain.errors import InputError
 
 
 class Loader:

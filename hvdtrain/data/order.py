@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hvdtrain.core.seeds import Purpose, derive, scramble
+from hvdtrain.data.seeds import Purpose, derive, scramble
 
 ABSENT = -1  # A slot of an epoch's last batch that has no sample.
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.files import inert_cell, replacing
 from hvdtrain.data.source import Field, Rows
+from hvdtrain.errors import InputError
+from hvdtrain.system.files import inert_cell, replacing
 
 
 def _to_hdf5(path: Path, pieces: Iterable[Rows], fields: Mapping[str, Field], count: int) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hvdtrain.core.data_config import DataConfig
-from hvdtrain.core.errors import InputError
+from hvdtrain.config.data import DataConfig
+from hvdtrain.errors import InputError
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:

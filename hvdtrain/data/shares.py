@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hvdtrain.core.team import share
+from hvdtrain.system.ranks import even_part
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class BatchShare:
     def slots(self) -> range:
         """This rank's slots of the global batch. In exact mode ranks share whole micro-batches."""
         unit = self.micro_batch_size if self.exact and self.micro_batch_size else 1
-        units = share(-(-self.batch_size // unit), self.ranks, self.rank)
+        units = even_part(-(-self.batch_size // unit), self.ranks, self.rank)
         return range(min(units.start * unit, self.batch_size), min(units.stop * unit, self.batch_size))
 
     @property

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hvdtrain.core.errors import InputError
+from hvdtrain.errors import InputError
 
 Rows = dict[str, np.ndarray]
 

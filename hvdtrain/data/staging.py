@@ -5,18 +5,18 @@ import os
 import shutil
 from pathlib import Path
 
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.files import replacing
-from hvdtrain.core.team import Team
+from hvdtrain.errors import InputError
+from hvdtrain.system.files import replacing
+from hvdtrain.system.ranks import Ranks
 
 
-def stage(paths: list[str], folder: str, team: Team) -> dict[str, str]:
+def stage(paths: list[str], folder: str, ranks: Ranks) -> dict[str, str]:
     """Each file's local copy. The ranks of a host share the copying, and reuse copies that are current."""
     root = Path(os.path.expandvars(folder)).expanduser() / "hvdtrain-stage"
     copies = {path: root / hashlib.sha256(path.encode()).hexdigest()[:24] for path in paths}
 
     def copy_share() -> None:
-        for path in paths[team.local_rank :: team.local_size]:
+        for path in paths[ranks.local_rank :: ranks.local_size]:
             try:
                 original, copy = Path(path).stat(), copies[path]
                 kept = copy.stat() if copy.exists() else None
@@ -29,7 +29,7 @@ def stage(paths: list[str], folder: str, team: Team) -> dict[str, str]:
                     f"data.stage: copying {path} to {root} failed: {error.strerror}. Every host needs room "
                     "for all the data; choose another folder, or remove data.stage."
                 ) from None
-            team.tick()
+            ranks.tick()
 
-    team.from_all(copy_share)
+    ranks.from_all(copy_share)
     return {path: str(copy) for path, copy in copies.items()}

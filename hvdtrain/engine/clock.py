@@ -2,7 +2,7 @@
 
 import time
 
-from hvdtrain.core.timing import PARTS
+from hvdtrain.runs.timing import PARTS
 
 
 class Clock:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from hvdtrain.core.errors import InputError
 from hvdtrain.engine.task import Task
+from hvdtrain.errors import InputError
 
 
 class Pass(NamedTuple):

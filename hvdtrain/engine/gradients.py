@@ -9,7 +9,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdtrain.core.errors import InputError
 from hvdtrain.data.selection import nest
 from hvdtrain.data.source import Field
 from hvdtrain.engine.compiled import Compiled, batch_specs
@@ -17,6 +16,7 @@ from hvdtrain.engine.forward import forward, wide_dtype
 from hvdtrain.engine.fused_batchnorm import fused_batchnorm
 from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
 from hvdtrain.engine.task import Task
+from hvdtrain.errors import InputError
 
 _STATEFUL_RANDOM = {
     "RandomUniform",

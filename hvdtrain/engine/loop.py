@@ -7,17 +7,17 @@ from typing import Any
 import keras
 
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.core.config import Config
-from hvdtrain.core.errors import RunError
-from hvdtrain.core.progress import Progress
-from hvdtrain.core.reporter import Reporter
-from hvdtrain.core.schedule import Schedule
-from hvdtrain.core.stop_request import stop_reason
+from hvdtrain.config.schedule import Schedule
+from hvdtrain.config.settings import Config
 from hvdtrain.data.loader import Batches
 from hvdtrain.data.order import Order
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.step import Outcome, Step
 from hvdtrain.engine.task import Task
+from hvdtrain.errors import RunError
+from hvdtrain.runs.progress import Progress
+from hvdtrain.runs.reporter import Reporter
+from hvdtrain.system.stop_request import stop_reason
 
 
 @dataclass

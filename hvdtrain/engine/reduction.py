@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.sums import Subtree, bfloat16_sum, cover, merge_subtrees, tree_sum
-from hvdtrain.core.team import share
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.engine.gradients import Layout
+from hvdtrain.system.ranks import even_part
 
 
 def _on_host(vector: tf.Tensor) -> np.ndarray:
@@ -48,7 +48,7 @@ class ExactReduction(Reduction):
 
     def _covers_of(self, batch_length: int) -> list[list[tuple[int, int]]]:
         size, ranks = self.share.largest_piece, self.cluster.size
-        owned = (share(-(-self.share.batch_size // size), ranks, rank) for rank in range(ranks))
+        owned = (even_part(-(-self.share.batch_size // size), ranks, rank) for rank in range(ranks))
         return [cover(range(leaves.start, min(leaves.stop, -(-batch_length // size)))) for leaves in owned]
 
     @cached_property

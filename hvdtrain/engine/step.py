@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.core.config import Config
-from hvdtrain.core.seeds import Purpose, derive
+from hvdtrain.config.settings import Config
 from hvdtrain.data.feeds import TrainFeed
 from hvdtrain.data.loader import Batches
+from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.data.source import Rows
 from hvdtrain.engine.clock import Clock
 from hvdtrain.engine.gradients import Gradients

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from hvdtrain.core.errors import RunError
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.loop import Run
 from hvdtrain.engine.state import TrainState
+from hvdtrain.errors import RunError
 
 
 class DriftCheck(Hook):

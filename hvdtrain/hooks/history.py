@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.core.progress import Tally
-from hvdtrain.core.timing import PARTS, busy_seconds
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.loop import Run
+from hvdtrain.runs.progress import Tally
+from hvdtrain.runs.timing import PARTS, busy_seconds
 
 
 def peak_memory() -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from hvdtrain.cluster.horovod import HorovodTransport
-from hvdtrain.core.config import ProfileConfig
+from hvdtrain.config.settings import ProfileConfig
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.loop import Run
 

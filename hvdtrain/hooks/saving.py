@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from hvdtrain.checkpoint.writer import Writer
-from hvdtrain.core.config import PermanentConfig
-from hvdtrain.core.progress import Progress
-from hvdtrain.core.units import parse_duration
+from hvdtrain.config.settings import PermanentConfig
+from hvdtrain.config.units import parse_duration
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.loop import Run
 from hvdtrain.engine.state import TrainState
+from hvdtrain.runs.progress import Progress
 
 
 def is_permanent(config: PermanentConfig | None, progress: Progress) -> bool:

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from hvdtrain.core.stop_request import STOP_FILE_REASON, request_stop
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.loop import Run
+from hvdtrain.system.stop_request import STOP_FILE_REASON, request_stop
 
 _POLL_SECONDS = 0.5
 

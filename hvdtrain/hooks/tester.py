@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from hvdtrain.core.files import write_json
 from hvdtrain.data.outputs import write_outputs
 from hvdtrain.engine.evaluation import Evaluator
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.loop import Run
 from hvdtrain.engine.prediction import Predictor
+from hvdtrain.system.files import write_json
 
 
 class Tester(Hook):

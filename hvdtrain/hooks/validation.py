@@ -3,11 +3,11 @@
 import math
 import re
 
-from hvdtrain.core.config import Config
-from hvdtrain.core.errors import InputError, did_you_mean
+from hvdtrain.config.settings import Config
 from hvdtrain.engine.evaluation import Evaluator
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.loop import Run
+from hvdtrain.errors import InputError, did_you_mean
 
 _HIGHER_IS_BETTER = re.compile(r"acc|auc|precision|recall|f1|f_?beta|iou|r2|correlation|similarity|true_")
 

@@ -13,10 +13,10 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from hvdtrain.core.errors import InputError, RunError
-from hvdtrain.core.files import cache_folder, replacing
+from hvdtrain.errors import InputError, RunError
 from hvdtrain.install.patches import EDITS, apply_patches
 from hvdtrain.install.source import VERSION, source_archive
+from hvdtrain.system.files import cache_folder, replacing
 
 _PIP = [sys.executable, "-m", "pip"]
 _BUILD_TOOLS = ["setuptools", "wheel", "packaging", "cloudpickle", "psutil", "pyyaml", "cffi"]

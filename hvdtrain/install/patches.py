@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from hvdtrain.core.errors import RunError
+from hvdtrain.errors import RunError
 
 
 class Edit(NamedTuple):

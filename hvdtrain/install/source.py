@@ -10,8 +10,8 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
-from hvdtrain.core.errors import InputError, RunError
-from hvdtrain.core.files import cache_folder, replacing
+from hvdtrain.errors import InputError, RunError
+from hvdtrain.system.files import cache_folder, replacing
 
 VERSION = "0.28.1"
 ARCHIVE = f"horovod-{VERSION}.tar.gz"

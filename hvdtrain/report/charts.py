@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
-from hvdtrain.core.timing import PARTS
+from hvdtrain.runs.timing import PARTS
 
 _PALETTE = (
     "#2563eb",

@@ -11,10 +11,10 @@ from typing import Any
 import psutil
 from tqdm import tqdm
 
-from hvdtrain.core.launcher import MPIRUN_NAMES, detect_launch
-from hvdtrain.core.reporter import Reporter, RunInfo
-from hvdtrain.core.timing import PARTS
-from hvdtrain.core.units import counted, format_duration
+from hvdtrain.config.units import counted, format_duration
+from hvdtrain.runs.reporter import Reporter, RunInfo
+from hvdtrain.runs.timing import PARTS
+from hvdtrain.system.launcher import MPIRUN_NAMES, detect_launch
 
 _PLAIN_PROGRESS_SECONDS = 30.0
 _LAUNCHERS = (*MPIRUN_NAMES, "horovodrun")

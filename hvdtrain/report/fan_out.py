@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from hvdtrain.core.errors import one_line
-from hvdtrain.core.reporter import Reporter, RunInfo
+from hvdtrain.errors import one_line
+from hvdtrain.runs.reporter import Reporter, RunInfo
 
 
 class FanOut(Reporter):

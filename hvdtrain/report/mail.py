@@ -9,8 +9,8 @@ import ssl
 from email.message import EmailMessage
 from email.utils import formatdate, make_msgid
 
-from hvdtrain.core.config import MailConfig
-from hvdtrain.core.errors import InputError
+from hvdtrain.config.settings import MailConfig
+from hvdtrain.errors import InputError
 
 _PORTS = {"starttls": 587, "tls": 465, "none": 25}
 

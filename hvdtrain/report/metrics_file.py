@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from hvdtrain.core.errors import RunError
-from hvdtrain.core.files import to_json
-from hvdtrain.core.reporter import Reporter, RunInfo
-from hvdtrain.core.run_folder import RunFolder
+from hvdtrain.errors import RunError
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.reporter import Reporter, RunInfo
+from hvdtrain.system.files import to_json
 
 
 class MetricsFile(Reporter):

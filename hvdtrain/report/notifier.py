@@ -11,13 +11,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from hvdtrain.core.config import NotifyConfig
-from hvdtrain.core.errors import InputError, one_line
-from hvdtrain.core.reporter import Reporter, RunInfo
-from hvdtrain.core.run_folder import RunFolder
-from hvdtrain.core.units import parse_duration
+from hvdtrain.config.settings import NotifyConfig
+from hvdtrain.config.units import parse_duration
+from hvdtrain.errors import InputError, one_line
 from hvdtrain.report.console import result_text, scores_text
 from hvdtrain.report.mail import require_password, send_mail
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.reporter import Reporter, RunInfo
 
 _EVENTS = {"finished": "finish", "failed": "failure", "interrupted": "stop"}
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import jinja2
 
-from hvdtrain.core.run_folder import RunFolder
-from hvdtrain.core.timing import PARTS
-from hvdtrain.core.units import format_duration, format_size
-from hvdtrain.core.yaml_file import to_yaml
+from hvdtrain.config.units import format_duration, format_size
+from hvdtrain.config.yaml_file import to_yaml
 from hvdtrain.report.charts import PART_COLOURS, Curve, colour, curves_chart, spread_chart
 from hvdtrain.report.status import run_status
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.timing import PARTS
 from hvdtrain.sweep.summary import TaskSummary, is_score, is_sweep, summarise
 
 _EXTRA_CURVES = {

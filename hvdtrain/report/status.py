@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
-from hvdtrain.core.lock import FolderLock
-from hvdtrain.core.run_folder import RunFolder
-from hvdtrain.core.units import counted, format_duration
+from hvdtrain.config.units import counted, format_duration
 from hvdtrain.report.console import scores_text
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.lock import FolderLock
 
 _RECENT_ROWS = 200
 

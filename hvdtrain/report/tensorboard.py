@@ -9,11 +9,11 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-from hvdtrain.core.config import flatten
-from hvdtrain.core.files import replacing
-from hvdtrain.core.records import frame
-from hvdtrain.core.reporter import Reporter, RunInfo
-from hvdtrain.core.run_folder import RunFolder
+from hvdtrain.config.settings import flatten
+from hvdtrain.data.formats.record_framing import frame
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.reporter import Reporter, RunInfo
+from hvdtrain.system.files import replacing
 
 _SECTIONS = (
     "seed",

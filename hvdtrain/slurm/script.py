@@ -9,9 +9,9 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.files import write_text
-from hvdtrain.core.units import parse_duration
+from hvdtrain.config.units import parse_duration
+from hvdtrain.errors import InputError
+from hvdtrain.system.files import write_text
 
 
 def parse_time_limit(text: str) -> int:

@@ -7,10 +7,10 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from hvdtrain.core.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError
-from hvdtrain.core.files import read_json, write_json
-from hvdtrain.core.run_folder import RunFolder
-from hvdtrain.core.stop_request import STOP_FILE_REASON, stop_reason
+from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.system.files import read_json, write_json
+from hvdtrain.system.stop_request import STOP_FILE_REASON, stop_reason
 
 
 def _job_name() -> str | None:

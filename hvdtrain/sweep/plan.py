@@ -11,14 +11,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from hvdtrain.core.config import Config, Location
-from hvdtrain.core.config_file import apply_overrides, read_settings
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.files import write_json, write_text
-from hvdtrain.core.run_folder import FORMAT
-from hvdtrain.core.section import AsList, Count, Section
-from hvdtrain.core.sources import keep_sources
-from hvdtrain.core.yaml_file import to_yaml
+from hvdtrain.config.loading import apply_overrides, read_settings
+from hvdtrain.config.section import AsList, Count, Section
+from hvdtrain.config.settings import Config, Location
+from hvdtrain.config.yaml_file import to_yaml
+from hvdtrain.errors import InputError
+from hvdtrain.runs.folder import FORMAT
+from hvdtrain.runs.sources import keep_sources
+from hvdtrain.system.files import write_json, write_text
 
 Device = int | Literal["cpu"]
 

@@ -13,11 +13,11 @@ from typing import Any
 
 import psutil
 
-from hvdtrain.core.files import write_json
-from hvdtrain.core.launcher import child_environment, mpirun_command, usable_cores
-from hvdtrain.core.stop_request import catch_signals, clear_stop, stop_reason
 from hvdtrain.sweep.plan import Trial
 from hvdtrain.sweep.summary import trial_outcome
+from hvdtrain.system.files import write_json
+from hvdtrain.system.launcher import child_environment, mpirun_command, usable_cores
+from hvdtrain.system.stop_request import catch_signals, clear_stop, stop_reason
 
 _PR_SET_PDEATHSIG = 1
 _SAVE_SECONDS = 120.0

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.core.errors import EXIT_FINISHED, EXIT_RESUMABLE, InputError
-from hvdtrain.core.files import inert_cell, read_json, replacing
-from hvdtrain.core.lock import FolderLock
-from hvdtrain.core.run_folder import RunFolder, require_known_format
+from hvdtrain.errors import EXIT_FINISHED, EXIT_RESUMABLE, InputError
+from hvdtrain.runs.folder import RunFolder, require_known_format
+from hvdtrain.runs.lock import FolderLock
+from hvdtrain.system.files import inert_cell, read_json, replacing
 
 
 def is_sweep(path: Path) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from hvdtrain.core.lock import FolderLock
-from hvdtrain.core.yaml_file import read_yaml
+from hvdtrain.config.yaml_file import read_yaml
+from hvdtrain.runs.lock import FolderLock
 from hvdtrain.sweep.plan import SweepConfig, Trial, plan_trials, write_plan
 from hvdtrain.sweep.pool import run_pool
 from hvdtrain.sweep.summary import TaskSummary, summarise, trial_outcome, write_summary

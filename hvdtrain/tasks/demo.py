@@ -7,7 +7,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from hvdtrain.core.files import replacing
+from hvdtrain.system.files import replacing
 
 SIDE = 16
 SHARDS = {"train": (500, 400, 600, 300, 450, 310), "valid": (300, 212)}  # Uneven, as real files are.

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.core.config import Named
-from hvdtrain.core.errors import InputError, did_you_mean
-from hvdtrain.core.references import construct, is_reference, resolve
+from hvdtrain.config.references import construct, is_reference, resolve
+from hvdtrain.config.settings import Named
+from hvdtrain.errors import InputError, did_you_mean
 
 
 def _look_up(module: Any, named: Named, key: str) -> Any:

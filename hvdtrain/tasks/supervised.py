@@ -7,11 +7,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.core.config import Named
-from hvdtrain.core.errors import InputError
+from hvdtrain.config.settings import Named
 from hvdtrain.data.selection import nest
 from hvdtrain.data.source import Field
 from hvdtrain.engine.task import Task
+from hvdtrain.errors import InputError
 from hvdtrain.tasks.losses import SummedLoss, align, make_metric, name_of
 
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from hvdtrain.core.errors import InputError
 from hvdtrain.data.formats.csv_numbers import decimal_evidence, is_number
 from hvdtrain.data.formats.tables import Columns, choose_columns, names_in
 from hvdtrain.data.selection import Selection, leaves
+from hvdtrain.errors import InputError
 
 _DELIMITERS = ",;\t| "
 _SAMPLE_ROWS = 200

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from hvdtrain.core.errors import InputError
 from hvdtrain.data.formats.csv_dialect import Dialect, decode, encoding_of, rows_of, sniff
 from hvdtrain.data.formats.csv_numbers import is_number, parse_number
 from hvdtrain.data.formats.info import FileInfo, FileSource
@@ -20,6 +19,7 @@ from hvdtrain.data.formats.streams import Cursor, Stored, open_stream
 from hvdtrain.data.formats.tables import assemble, class_numbers, names_in, require_few_classes
 from hvdtrain.data.selection import Selection
 from hvdtrain.data.source import Rows, field_of
+from hvdtrain.errors import InputError
 
 _CHUNK_BYTES = 256 << 10
 MOST_ROW_BYTES = 64 << 20

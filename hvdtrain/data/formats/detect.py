@@ -7,13 +7,13 @@ import struct
 import zipfile
 from typing import Any
 
-from hvdtrain.core.errors import InputError
 from hvdtrain.data.formats.csv_dialect import encoding_of
 from hvdtrain.data.formats.handles import read_at
 from hvdtrain.data.formats.info import FileInfo
 from hvdtrain.data.formats.streams import compression_of, open_stream
 from hvdtrain.data.formats.tfrecord import TfRecordFile, is_record_header
 from hvdtrain.data.selection import Selection
+from hvdtrain.errors import InputError
 
 # Imported on demand: h5py, Arrow and Pillow each take a while to load.
 _READERS = {

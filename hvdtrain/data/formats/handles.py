@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.core.errors import InputError
+from hvdtrain.errors import InputError
 
 MOST_OPEN_FILES = 64
 

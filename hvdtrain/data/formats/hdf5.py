@@ -10,12 +10,12 @@ from typing import Any
 import h5py
 import numpy as np
 
-from hvdtrain.core.errors import InputError
 from hvdtrain.data.formats.handles import hdf5_dataset, open_hdf5
 from hvdtrain.data.formats.info import FileInfo, common_length, missing
 from hvdtrain.data.formats.raw import ArrayFile, RawArray, raw_layout
 from hvdtrain.data.selection import Selection
 from hvdtrain.data.source import field_of, require_numbers
+from hvdtrain.errors import InputError
 
 _SHUFFLE, _DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 _PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value")

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from hvdtrain.core.errors import InputError
 from hvdtrain.data.formats.info import FileInfo, FileSource
 from hvdtrain.data.selection import Selection
 from hvdtrain.data.source import Field, Rows
+from hvdtrain.errors import InputError
 
 _DEEP_MODES = {"I;16": "uint16", "I;16B": "uint16", "I;16L": "uint16", "I": "int32", "F": "float32"}
 _GRAY_MODES = ("1", "L", "LA")

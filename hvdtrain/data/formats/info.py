@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hvdtrain.core.errors import InputError, did_you_mean
 from hvdtrain.data.selection import config_key
 from hvdtrain.data.source import Field, Source
+from hvdtrain.errors import InputError, did_you_mean
 
 
 @dataclass

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.core.errors import InputError
 from hvdtrain.data.formats.handles import cut_short, read_at
 from hvdtrain.data.formats.info import FileInfo, common_length, missing
 from hvdtrain.data.formats.raw import ArrayFile, raw_layout
 from hvdtrain.data.formats.streams import Cursor, open_stream
 from hvdtrain.data.selection import Selection
 from hvdtrain.data.source import Field, field_of, require_numbers
+from hvdtrain.errors import InputError
 
 IDX_DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _MOST_COMPRESSED_FORTRAN_BYTES = 256 << 20

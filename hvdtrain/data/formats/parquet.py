@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from hvdtrain.core.errors import InputError
 from hvdtrain.data.formats.info import FileInfo, FileSource
 from hvdtrain.data.formats.tables import (
     assemble,
@@ -20,6 +19,7 @@ from hvdtrain.data.formats.tables import (
 )
 from hvdtrain.data.selection import Selection
 from hvdtrain.data.source import Rows, field_of
+from hvdtrain.errors import InputError
 
 _BATCH_BYTES = 8 << 20
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.core.errors import InputError
 from hvdtrain.data.formats.handles import cut_short, read_at, read_exactly_into
+from hvdtrain.errors import InputError
 
 _WINDOW_BITS = {"gzip": 31, "zlib": 15, "deflate": -15}
 _PIECE = 1 << 20

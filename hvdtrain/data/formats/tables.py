@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from hvdtrain.core.errors import InputError
 from hvdtrain.data.formats.info import missing
 from hvdtrain.data.selection import Selection
 from hvdtrain.data.source import Rows
+from hvdtrain.errors import InputError
 
 MOST_CLASSES = 100_000
 Columns = dict[str, str | list[str]]

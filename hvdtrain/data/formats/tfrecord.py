@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.records import checksum
 from hvdtrain.data.formats.handles import read_at
 from hvdtrain.data.formats.info import FileInfo, FileSource, missing
+from hvdtrain.data.formats.record_framing import checksum
 from hvdtrain.data.formats.streams import Cursor, open_stream
 from hvdtrain.data.selection import Selection
 from hvdtrain.data.source import Rows, field_of
+from hvdtrain.errors import InputError
 
 _HEADER, _FOOTER = 12, 4
 _CHUNK_BYTES = 128 << 10

@@ -8,12 +8,12 @@ from importlib import metadata
 from typing import Any
 
 import hvdtrain
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.files import write_text
-from hvdtrain.core.lock import FolderLock
-from hvdtrain.core.run_folder import RunFolder
-from hvdtrain.core.sources import keep_sources
-from hvdtrain.core.yaml_file import to_yaml
+from hvdtrain.errors import InputError
+from hvdtrain.system.files import write_text
+from hvdtrain.runs.lock import FolderLock
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.sources import keep_sources
+from hvdtrain.config.yaml_file import to_yaml
 
 
 def versions() -> dict[str, str]:
@@ -24,7 +24,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-class Claim:
+class FolderOwner:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.lock = folder, FolderLock(folder.path)
         self._made_folder = False

@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from hvdtrain.core.section import Amount, Count, Section
+from hvdtrain.config.section import Amount, Count, Section
 
 
 class ScheduleConfig(Section):

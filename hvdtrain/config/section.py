@@ -7,8 +7,8 @@ from typing import Annotated, Any, Self
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from hvdtrain.core.errors import InputError, did_you_mean
-from hvdtrain.core.units import parse_duration, parse_size
+from hvdtrain.config.units import parse_duration, parse_size
+from hvdtrain.errors import InputError, did_you_mean
 
 
 def _not_boolean(value: Any) -> Any:

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from hvdtrain.core.data_config import DataConfig
-from hvdtrain.core.schedule import ScheduleConfig
-from hvdtrain.core.section import Amount, AsList, Count, Seconds, Section
-from hvdtrain.core.units import parse_duration
+from hvdtrain.config.data import DataConfig
+from hvdtrain.config.schedule import ScheduleConfig
+from hvdtrain.config.section import Amount, AsList, Count, Seconds, Section
+from hvdtrain.config.units import parse_duration
 
 
 def _steps_or_duration(value: Any) -> int | str:

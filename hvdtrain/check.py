@@ -9,17 +9,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from hvdtrain.api.assembly import Assembly
-from hvdtrain.api.wiring import blamed_on, make_plugins, precision
+from hvdtrain.build import make_plugins, precision
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.core.config import Config
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.reporter import Reporter
-from hvdtrain.core.units import counted, format_size
+from hvdtrain.config.references import blamed_on
+from hvdtrain.config.settings import Config
+from hvdtrain.config.units import counted, format_size
 from hvdtrain.data.feeds import TrainFeed
 from hvdtrain.data.loader import Loader
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.engine.step import model_seed
+from hvdtrain.errors import InputError
 from hvdtrain.hooks.history import peak_memory
+from hvdtrain.runs.reporter import Reporter
 
 _SAMPLED_BYTES, _READ_BYTES, _SAMPLING_SECONDS = 512 << 20, 16 << 20, 10
 

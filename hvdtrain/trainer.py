@@ -8,9 +8,9 @@ from typing import Any, Self
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.horovod import allow_timeline
 from hvdtrain.cluster.startup import connect
-from hvdtrain.core.config import Config
-from hvdtrain.core.config_file import load_config
-from hvdtrain.core.stop_request import catch_signals, clear_stop
+from hvdtrain.config.loading import load_config
+from hvdtrain.config.settings import Config
+from hvdtrain.system.stop_request import catch_signals, clear_stop
 
 
 def init(backend: str = "auto", threads: int | None = None) -> Cluster:

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from hvdtrain.core.errors import InputError
+from hvdtrain.errors import InputError
 
 _INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 _MISREAD = (_INT, _FLOAT, "tag:yaml.org,2002:timestamp", "tag:yaml.org,2002:value")

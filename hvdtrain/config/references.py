@@ -5,12 +5,13 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hvdtrain.core.errors import InputError, RunError, did_you_mean, one_line
+from hvdtrain.errors import InputError, RunError, did_you_mean, one_line
 
 
 def split_file_reference(reference: str) -> tuple[Path, str] | None:
@@ -53,6 +54,15 @@ def _place(error: BaseException) -> str:
 def user_fault(lead: str, error: Exception) -> RunError:
     """An exception from users' code during set-up, as one message that names their line."""
     return error if isinstance(error, RunError) else InputError(f"{lead}: {one_line(error)}{_place(error)}")
+
+
+@contextmanager
+def blamed_on(lead: str) -> Iterator[None]:
+    """For users' code that runs during set-up."""
+    try:
+        yield
+    except Exception as error:
+        raise user_fault(lead, error) from error
 
 
 def resolve(reference: Any, key: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from hvdtrain.core.section import Bytes, Count, Section
+from hvdtrain.config.section import Bytes, Count, Section
 
 
 class CsvConfig(Section):

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.core.config_file import CODE_KEYS
-from hvdtrain.core.files import replacing
-from hvdtrain.core.references import split_file_reference
+from hvdtrain.config.loading import CODE_KEYS
+from hvdtrain.system.files import replacing
+from hvdtrain.config.references import split_file_reference
 
 
 def _map_files(value: Any, change: Callable[[Path], Path], key: str = "") -> Any:

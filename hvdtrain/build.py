@@ -6,12 +6,15 @@ from typing import Any, TypeVar
 
 import keras
 
-from hvdtrain.core.config import Config, Named
-from hvdtrain.core.errors import InputError, did_you_mean
-from hvdtrain.core.references import construct, is_reference, resolve, user_fault
+from hvdtrain.config.references import blamed_on, construct, is_reference, resolve
+from hvdtrain.config.settings import Config, Named
+from hvdtrain.data.shares import BatchShare
 from hvdtrain.data.source import Field
+from hvdtrain.data.splits import Splits
 from hvdtrain.engine.naming import named_weights
 from hvdtrain.engine.task import Task
+from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.system.ranks import Ranks
 from hvdtrain.tasks.supervised import Supervised
 
 T = TypeVar("T")
@@ -32,15 +35,6 @@ def precision(name: str) -> Iterator[None]:
     finally:
         keras.config.set_floatx(floatx)
         keras.config.set_dtype_policy(policy)
-
-
-@contextmanager
-def blamed_on(lead: str) -> Iterator[None]:
-    """For users' code that runs during set-up."""
-    try:
-        yield
-    except Exception as error:
-        raise user_fault(lead, error) from error
 
 
 def _apply_precision(model: keras.Model, name: str) -> None:
@@ -89,6 +83,27 @@ def build_task(task: Task, fields: Mapping[str, Field]) -> None:
         raise InputError(
             f"model: {type(task).__name__} has no model with weights. Set self.model in __init__ or build, "
             f"and give it a keras.Input or call it once."
+        )
+
+
+def open_splits(
+    config: Config, task: Task, ranks: Ranks, schema: dict[str, Any] | None = None, targets: bool = True
+) -> Splits:
+    share = BatchShare(config.batch_size, config.micro_batch_size, config.exact, ranks.size, ranks.rank)
+    own_reader = task.open if type(task).open is not Task.open else None
+    return Splits(config.data, config.seed, share, ranks, own_reader, schema, targets)
+
+
+def require_batch_fits(config: Config, ranks: int) -> None:
+    if ranks > config.batch_size:
+        raise InputError(
+            f"batch_size: {config.batch_size} is the global batch, too small for {ranks} ranks. Raise "
+            "it, or use fewer."
+        )
+    most_per_pass = config.micro_batch_size or config.batch_size
+    if config.sync_batchnorm and most_per_pass * ranks < config.batch_size:
+        raise InputError(
+            "sync_batchnorm needs the whole batch in one pass. Add ranks, or raise micro_batch_size."
         )
 
 

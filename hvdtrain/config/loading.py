@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.core.config import PYTHON_OBJECT, Config
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.references import split_file_reference
-from hvdtrain.core.yaml_file import parse_yaml, read_yaml
+from hvdtrain.config.references import split_file_reference
+from hvdtrain.config.settings import PYTHON_OBJECT, Config
+from hvdtrain.config.yaml_file import parse_yaml, read_yaml
+from hvdtrain.errors import InputError
 
 _PATTERN_KEYS = ("data.train", "data.valid", "data.test")
 _PATH_KEYS = ("run_dir", "init_from", "init_from.path", "checkpoint.permanent.archive", "notify.mail.ca_file")

@@ -11,13 +11,13 @@ from hvdtrain.checkpoint.store import find_checkpoint
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.devices import import_tensorflow, quiet_stderr
 from hvdtrain.cluster.startup import connect
-from hvdtrain.core.config import PYTHON_OBJECT, Config
-from hvdtrain.core.config_file import apply_overrides
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.files import replacing
-from hvdtrain.core.sources import use_kept_sources
+from hvdtrain.config.loading import apply_overrides
+from hvdtrain.config.settings import PYTHON_OBJECT, Config
 from hvdtrain.data.feeds import PassFeed
 from hvdtrain.data.outputs import require_writable, write_outputs
+from hvdtrain.errors import InputError
+from hvdtrain.runs.sources import use_kept_sources
+from hvdtrain.system.files import replacing
 
 if TYPE_CHECKING:
     import keras
@@ -86,8 +86,7 @@ def _pass_over(
     """The task, the feed, the cluster and the checkpoint's step."""
     cluster, found = connect(None), []
     from hvdtrain.api.restored import restore_task
-    from hvdtrain.api.splits import Splits
-    from hvdtrain.api.wiring import precision
+    from hvdtrain.build import open_splits, precision
 
     def find() -> list[Any]:
         found.append(find_checkpoint(run_dir, checkpoint, warnings.warn))
@@ -101,7 +100,7 @@ def _pass_over(
     _require_own_code(config, targets)
     with cluster.watched(config.watchdog), precision(config.precision):
         task = restore_task(config, manifest, found[0] if found else None, cluster)
-        if (feed := Splits(config, task, cluster, manifest["data"], targets).pass_feed(split)) is None:
+        if (feed := open_splits(config, task, cluster, manifest["data"], targets).pass_feed(split)) is None:
             raise InputError(
                 f"The run has no data.{split}. Give the data with --data, or choose another --split."
             )
@@ -118,7 +117,7 @@ def evaluate(
 ) -> dict[str, float]:
     """The loss and metrics on `data`, or on the run's own `split`, under keys such as `valid_loss`."""
     with _pass_over(run_dir, checkpoint, data, split, overrides, targets=True) as (task, feed, cluster, step):
-        from hvdtrain.api.wiring import blamed_on
+        from hvdtrain.config.references import blamed_on
         from hvdtrain.engine.evaluation import Evaluator
 
         with blamed_on("The data does not pass through the model and loss"):
@@ -138,7 +137,7 @@ def predict(
 ) -> int:
     """Write the model's outputs, in input order, to an HDF5, .npy or CSV file. Returns their number."""
     with _pass_over(run_dir, checkpoint, data, split, overrides, targets=False) as (task, feed, cluster, _):
-        from hvdtrain.api.wiring import blamed_on
+        from hvdtrain.config.references import blamed_on
         from hvdtrain.engine.prediction import Predictor
 
         with blamed_on("The data does not pass through the model"):
@@ -155,7 +154,7 @@ def predict(
 def export(run_dir: Place, output: Place | None = None, *, checkpoint: str | int = "last") -> list[Path]:
     """Write a `.keras` file, or for any other name a SavedModel; by default both, into the run's `export`."""
     model = load_model(run_dir, checkpoint)
-    from hvdtrain.api.wiring import blamed_on
+    from hvdtrain.config.references import blamed_on
 
     targets = (
         [Path(output)]

@@ -1,14 +1,14 @@
-"""What code below the cluster layer may know of ranks. This base class is a team of one."""
+"""What code below the cluster layer may know of ranks. This base class serves a lone process."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from hvdtrain.core.errors import InputError
+from hvdtrain.errors import InputError
 
 T = TypeVar("T")
 
 
-class Team:
+class Ranks:
     rank = 0
     size = 1
     local_rank = 0
@@ -47,7 +47,7 @@ def _value(outcome: dict[str, Any]) -> Any:
     return outcome["value"]
 
 
-def share(count: int, parts: int, index: int) -> range:
+def even_part(count: int, parts: int, index: int) -> range:
     """Part `index` of `count` things cut into contiguous parts that differ by at most one."""
     each, extra = divmod(count, parts)
     start = index * each + min(index, extra)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from hvdtrain.core.errors import InputError
-from hvdtrain.core.files import read_json, read_json_lines, to_json, write_json, write_text
-from hvdtrain.core.yaml_file import read_yaml
+from hvdtrain.errors import InputError
+from hvdtrain.system.files import read_json, read_json_lines, to_json, write_json, write_text
+from hvdtrain.config.yaml_file import read_yaml
 
 FORMAT = 1
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import psutil
 
-from hvdtrain.core.errors import InputError, RunError
-from hvdtrain.core.files import read_json
+from hvdtrain.errors import InputError, RunError
+from hvdtrain.system.files import read_json
 
 TOUCH_SECONDS = 3.0
 SILENCE_SECONDS = 30.0

@@ -1,1 +1,0 @@
-"""Config, progress, schedules and the run folder. No TensorFlow."""

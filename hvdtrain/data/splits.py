@@ -1,0 +1,115 @@
+"""Opening the training, validation and test data."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from hvdtrain.config.data import DataConfig
+from hvdtrain.config.references import blamed_on
+from hvdtrain.config.settings import PYTHON_OBJECT
+from hvdtrain.data.dataset import Cache, Dataset
+from hvdtrain.data.feeds import PassFeed, TrainFeed
+from hvdtrain.data.from_files import describe, open_files
+from hvdtrain.data.from_python import open_objects
+from hvdtrain.data.listing import list_files
+from hvdtrain.data.loader import Loader
+from hvdtrain.data.selection import Selection
+from hvdtrain.data.shares import BatchShare
+from hvdtrain.data.source import Source
+from hvdtrain.errors import InputError
+from hvdtrain.system.ranks import Ranks
+
+OwnReader = Callable[[str, list[str]], Source | None]  # A task's `open`.
+
+
+def _is_files(given: Any) -> bool:
+    if isinstance(given, list):
+        return all(isinstance(item, str) for item in given)
+    return isinstance(given, str)
+
+
+class Splits:
+    """`schema` holds what the training data decided and other data must follow: classes and columns.
+
+    It is JSON, and is saved with each checkpoint. Pass it in where the training data is not opened.
+    """
+
+    def __init__(
+        self,
+        config: DataConfig,
+        seed: int,
+        share: BatchShare,
+        ranks: Ranks,
+        own_reader: OwnReader | None = None,
+        schema: dict[str, Any] | None = None,
+        targets: bool = True,
+    ) -> None:
+        self._config, self._seed, self._share, self._ranks = config, seed, share, ranks
+        self._own_reader, self._targets = own_reader, targets
+        self.schema = dict(schema or {})
+        self._cache = Cache(config.cache) if config.cache else None
+
+    def _open(self, split: str) -> Dataset | None:
+        key = f"data.{split}"
+        given = getattr(self._config, split)
+        if isinstance(given, str) and PYTHON_OBJECT in given:
+            raise InputError(
+                f"{key} was passed from Python, so the run folder does not hold it. Give the data again."
+            )
+        if self._own_reader and (given is None or _is_files(given)):
+            files = self._ranks.from_chief(lambda: [] if given is None else list_files(given, key))
+            with blamed_on(f"{key}: the task failed to open it"):
+                own = self._own_reader(split, files)
+            given = given if own is None else own
+        if given is None:
+            return None
+        classes = self._config.classes or self.schema.get("classes", [])
+        selection = Selection(self._config, self._targets, classes, self.schema.get("columns", {}))
+        if _is_files(given):
+            dataset = open_files(given, key, selection, self._ranks)
+        else:
+            with blamed_on(f"{key}: reading the first sample failed"):
+                dataset = open_objects(given, key, selection)
+        dataset.cache = self._cache
+        if split == "train":
+            self.schema = {
+                name: dataset.about[name] for name in ("classes", "columns") if name in dataset.about
+            }
+        return dataset
+
+    @cached_property
+    def _train_and_held_out(self) -> tuple[Dataset, Dataset | None]:
+        if (train := self._open("train")) is None:
+            raise InputError(
+                "data.train: this key is required. Give a glob, a folder, a file or a list of them."
+            )
+        fraction = self._config.valid_fraction
+        return train.split(fraction, self._seed) if fraction else (train, None)
+
+    def dataset(self, split: str) -> Dataset | None:
+        if split == "train":
+            return self._train_and_held_out[0]
+        if split == "valid" and self._config.valid is None and self._config.train is not None:
+            return self._train_and_held_out[1] or self._open(split)
+        return self._open(split)
+
+    def train_feed(self) -> TrainFeed:
+        loader = Loader(self._train_and_held_out[0], self._config, self._seed, training=True)
+        feed = TrainFeed(loader, self._share)
+        feed.require_room()
+        return feed
+
+    def pass_feed(self, split: str, like: TrainFeed | None = None) -> PassFeed | None:
+        if (dataset := self.dataset(split)) is None:
+            return None
+        loader = Loader(dataset, self._config, self._seed, training=False)
+        if like and self._own_reader is None:
+            theirs = like.loader.dataset.fields
+            if any(
+                key in theirs and theirs[key].shape != found.shape for key, found in dataset.fields.items()
+            ):
+                raise InputError(
+                    f"data.{split} has samples of {describe(dataset.fields)}, but data.train has "
+                    f"{describe(theirs)}."
+                )
+        return PassFeed(loader, self._share.largest_piece, self._ranks.size, self._ranks.rank)
