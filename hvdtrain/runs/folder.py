@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from hvdtrain.errors import InputError
-from hvdtrain.system.files import read_json, read_json_lines, to_json, write_json, write_text
 from hvdtrain.config.yaml_file import read_yaml
+from hvdtrain.errors import InputError
+from hvdtrain.runs.result import Result
+from hvdtrain.system.files import read_json, read_json_lines, to_json, write_json, write_text
 
 FORMAT = 1
 
@@ -76,6 +77,19 @@ class RunFolder:
 
     def rows(self) -> list[dict[str, Any]]:
         return read_json_lines(self.metrics_file)
+
+    def has_rows(self) -> bool:
+        return self.metrics_file.is_file() and self.metrics_file.stat().st_size > 0
+
+    def last_result(self) -> Result | None:
+        """How the last attempt ended; None while one runs, or if it was killed."""
+        values = self.result()
+        if isinstance(values, dict) and "status" in values and "step" in values:
+            return Result.from_json(values)
+        return None
+
+    def write_result(self, result: Result) -> None:
+        write_json(self.result_file, result.to_json())
 
     def attempts(self) -> list[dict[str, Any]]:
         """One entry for each time that training started or resumed."""

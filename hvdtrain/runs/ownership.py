@@ -8,12 +8,12 @@ from importlib import metadata
 from typing import Any
 
 import hvdtrain
-from hvdtrain.errors import InputError
-from hvdtrain.system.files import write_text
-from hvdtrain.runs.lock import FolderLock
-from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.sources import keep_sources
 from hvdtrain.config.yaml_file import to_yaml
+from hvdtrain.errors import InputError
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.lock import FolderLock
+from hvdtrain.runs.sources import keep_sources
+from hvdtrain.system.files import write_text
 
 
 def versions() -> dict[str, str]:

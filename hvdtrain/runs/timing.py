@@ -2,12 +2,21 @@
 
 import statistics
 
+Seconds = dict[str, float]  # One rank's time in each of the parts.
+
 PARTS = ("data", "compute", "communication", "checkpoint", "evaluation", "other")
-_LIMITS = {"data": 0.1, "checkpoint": 0.1, "communication": 0.25, "evaluation": 0.3, "other": 0.25}
-_STRAGGLING = 0.2
+_TOLERATED_SHARES = {"data": 0.1, "checkpoint": 0.1, "communication": 0.25, "evaluation": 0.3, "other": 0.25}
+_TOLERATED_LAG = 0.2
 _ADVICE = {
-    "data": "waiting for data; try more data.readers, data.stage or data.cache",
+    "storage": "waiting for data; try more data.readers, data.stage or data.cache",
+    "data": (
+        "waiting for samples to be read and pass through data.transform; make the transform faster or add "
+        "ranks, or if it is cheap, try data.stage or data.cache"
+    ),
     "checkpoint": "waiting for checkpoints; try a larger checkpoint.every",
+    "short epochs": (
+        "waiting for checkpoints, one at each epoch's end; try longer epochs, or a run_dir on faster storage"
+    ),
     "communication": "in communication; try a larger batch_size or, between hosts, compression: bfloat16",
     "evaluation": "in validation and tests; try a larger validation.every",
     "other": "in hooks and logging; try a larger log_every",
@@ -15,34 +24,54 @@ _ADVICE = {
 }
 
 
-def busy_seconds(seconds: dict[str, float]) -> float:
+def busy_seconds(seconds: Seconds) -> float:
     """The time in which a rank holds the others up, rather than waits for them."""
     return seconds["data"] + seconds["compute"] + seconds["other"]
 
 
-def mean_split(ranks: list[dict[str, float]]) -> dict[str, float]:
+def mean_split(ranks: list[Seconds]) -> Seconds:
     return {part: statistics.fmean(seconds[part] for seconds in ranks) for part in PARTS}
 
 
-def bottleneck(ranks: list[dict[str, float]], hosts: list[str]) -> str:
-    """One sentence on what limits the run, and the setting to try."""
+def _slow_rank(ranks: list[Seconds], hosts: list[str], total: float, has_transform: bool) -> str | None:
+    """The sentence on a rank that keeps the others waiting, if there is one."""
+    if len(ranks) == 1:
+        return None
+    busy = [busy_seconds(seconds) for seconds in ranks]
+    slowest = busy.index(max(busy))
+    others = busy[:slowest] + busy[slowest + 1 :]
+    lag = (busy[slowest] - statistics.median(others)) / total
+    if lag <= _TOLERATED_LAG:
+        return None
+    if ranks[slowest]["data"] / total <= lag / 2:
+        advice = "check that host's load and its hooks"
+    elif has_transform:
+        advice = "check that host's load, which slows data.transform, and its storage"
+    else:
+        advice = "check its storage, or try data.stage"
+    return (
+        f"Bottleneck: rank {slowest} on {hosts[slowest]}, for which the others wait {lag:.0%} of the "
+        f"time; {advice}."
+    )
+
+
+def bottleneck(
+    ranks: list[Seconds], hosts: list[str], *, has_transform: bool = False, saves_at_epoch_ends: bool = False
+) -> str:
+    """One sentence on what limits the run, and the setting to try.
+
+    `saves_at_epoch_ends` says that most saves came from epochs' ends, which checkpoint.every does not govern.
+    """
     mean = mean_split(ranks)
     total = sum(mean.values()) or 1
-    slowest = max(range(len(ranks)), key=lambda rank: busy_seconds(ranks[rank]))
-    others = ranks[:slowest] + ranks[slowest + 1 :]
-    lead = (
-        (busy_seconds(ranks[slowest]) - statistics.median(map(busy_seconds, others))) / total if others else 0
-    )
-    if lead > _STRAGGLING:
-        is_reading = ranks[slowest]["data"] / total > lead / 2
-        advice = (
-            "check its storage, or try data.stage" if is_reading else "check that host's load and its hooks"
-        )
-        return (
-            f"Bottleneck: rank {slowest} on {hosts[slowest]}, for which the others wait {lead:.0%} of the "
-            f"time; {advice}."
-        )
-    part = max(_LIMITS, key=lambda part: mean[part] / _LIMITS[part])
-    part = part if mean[part] / total > _LIMITS[part] else "compute"
-    name = "storage" if part == "data" else part
-    return f"Bottleneck: {name}, with {mean[part] / total:.0%} of the time spent {_ADVICE[part]}."
+    if sentence := _slow_rank(ranks, hosts, total, has_transform):
+        return sentence
+    part = max(_TOLERATED_SHARES, key=lambda part: mean[part] / _TOLERATED_SHARES[part])
+    if mean[part] / total <= _TOLERATED_SHARES[part]:
+        part = "compute"
+    cause = part
+    if part == "data" and not has_transform:
+        cause = "storage"
+    if part == "checkpoint" and saves_at_epoch_ends:
+        cause = "short epochs"
+    return f"Bottleneck: {cause}, with {mean[part] / total:.0%} of the time spent {_ADVICE[cause]}."
