@@ -48,6 +48,7 @@ class DataConfig(Section):
     x: Any = None
     y: Any = None
     weight: str | None = None
+    weighted_metrics: bool = True  # Whether `weight` applies to the metrics as well as to the loss.
     classes: list[str] | None = None
     transform: Any = None
     shuffle: bool = True

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from hvdtrain.config.units import counted
 from hvdtrain.data.formats.handles import forget_handles
 from hvdtrain.data.seeds import Purpose, derive, scramble
 from hvdtrain.data.source import Field, Rows, Source
@@ -91,6 +92,17 @@ class Dataset:
 
     def __len__(self) -> int:
         return int(self._run_edges[-1])
+
+    @property
+    def files(self) -> list[str]:
+        """Every path that is read."""
+        return self.about.get("paths", [])
+
+    @property
+    def summary(self) -> str:
+        """Such as "103 samples in 5 files (HDF5)"."""
+        files = f" in {counted(self.about['files'], 'file')}" if "files" in self.about else ""
+        return f"{counted(len(self), 'sample')}{files} ({', '.join(self.about['formats'])})"
 
     def split(self, fraction: float, seed: int) -> tuple["Dataset", "Dataset"]:
         """The rest, and a held-out share taken in short runs spread evenly over all the files."""

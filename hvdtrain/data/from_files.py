@@ -173,5 +173,13 @@ def open_files(patterns: str | list[str], key: str, selection: Selection, ranks:
     parts = [_part(group, mark_samples, places, numbers) for group in groups]
     formats = sorted({info.format for info in index.values()})
     return Dataset(
-        parts, fields, {"classes": classes, "columns": columns, "formats": formats, "files": len(index)}
+        parts,
+        fields,
+        {
+            "classes": classes,
+            "columns": columns,
+            "formats": formats,
+            "files": len(index),
+            "paths": list(index),
+        },
     )
