@@ -1,6 +1,6 @@
 """Records what a release writes and offers. Run it once for each released format, on that release's code:
 
-    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/released/freeze.py tests/released/format_N
+PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/released/freeze.py tests/released/format_N
 """
 
 import hashlib
@@ -16,7 +16,7 @@ import surface
 
 import hvdtrain
 
-MODEL = '''import keras
+MODEL = """import keras
 
 import hvdtrain
 
@@ -30,7 +30,7 @@ class Counting(hvdtrain.Hook):
     def after_step(self, run):
         self.state["steps"] = self.state.get("steps", 0) + 1
         run.log({"counted": self.state["steps"]})
-'''
+"""
 FILES = {
     "model.py": MODEL,
     "text.txt": "the quick brown fox jumps over the lazy dog. " * 40,
@@ -109,7 +109,9 @@ def measure(project):
 def anonymous(text, project):
     for own, general in ((project, "/project"), (sys.executable, "python"), (Path(__file__).parent, ".")):
         text = text.replace(str(own), general)
-    return text.replace(f'"{socket.gethostname()}"', '"node"').replace(f" on {socket.gethostname()}", " on node")
+    return text.replace(f'"{socket.gethostname()}"', '"node"').replace(
+        f" on {socket.gethostname()}", " on node"
+    )
 
 
 def remove_traces_of_the_machine(folder, project):

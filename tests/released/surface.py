@@ -22,8 +22,10 @@ def members(kind):
     if dataclasses.is_dataclass(kind):
         names |= {field.name for field in dataclasses.fields(kind)}
     found = {name: getattr(kind, name, None) for name in sorted(names) if not name.startswith("_")}
-    return {name: _parameters(value) if inspect.isroutine(value) and callable(value) else None
-            for name, value in found.items()}
+    return {
+        name: _parameters(value) if inspect.isroutine(value) and callable(value) else None
+        for name, value in found.items()
+    }
 
 
 def python_api():
