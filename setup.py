@@ -31,9 +31,11 @@ setup(
         "tensorboard>=2.21,<3",
         "matplotlib>=3.10,<4",
         "jinja2>=3.1,<4",
+        "wheel>=0.45,<1",
     ],
     extras_require={
         "gpu": ["tensorflow[and-cuda]>=2.21,<2.22"],
+        "keras2": ["tf_keras>=2.21,<2.22"],
         "notify": ["apprise>=2,<3"],
         "test": [
             "aiosmtpd>=1.4,<2",
@@ -45,6 +47,7 @@ setup(
             "pytest>=9,<10",
             "pytest-timeout>=2.4,<3",
             "ruff>=0.17,<0.18",
+            "tf_keras>=2.21,<2.22",
             "trustme>=1.2,<2",
             "types-psutil",
             "types-PyYAML",
