@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import readers
-from hvdtrain.checkpoint.manifest import Checkpoint
+from hvdtrain.checkpoint.files import Checkpoint
 from hvdtrain.checkpoint.store import Store
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.system.launcher import mpirun_command

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hvdtrain.data.source import Arrays, Field, Source
     from hvdtrain.engine.hook import Hook
-    from hvdtrain.engine.loop import Run
+    from hvdtrain.engine.run import Run
     from hvdtrain.engine.task import Task
     from hvdtrain.errors import InputError, RunError
     from hvdtrain.inference import evaluate, export, load_model, predict, sample
@@ -53,7 +53,7 @@ _HOMES = {
     "runs.reporter": ("Reporter", "RunInfo"),
     "data.source": ("Arrays", "Field", "Source"),
     "engine.hook": ("Hook",),
-    "engine.loop": ("Run",),
+    "engine.run": ("Run",),
     "engine.task": ("Task",),
     "sweep.sweep": ("Sweep",),
     "tasks.supervised": ("Supervised",),

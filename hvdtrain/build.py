@@ -1,92 +1,78 @@
-"""From config keys to objects: the task, the optimizer, and users' hooks and reporters."""
+"""The wiring: small functions, each from its part of the config to one object.
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+The whole config comes no further than this. Nothing here writes to the run folder.
+"""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import keras
+import tensorflow as tf
 
-from hvdtrain.config.references import blamed_on, construct, is_reference, resolve
+from hvdtrain.checkpoint.fine_tuning import freeze, load_initial_weights
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.config.references import blamed_on, construct, resolve
 from hvdtrain.config.settings import Config, Named
+from hvdtrain.data.feeds import TrainFeed
+from hvdtrain.data.from_files import describe
 from hvdtrain.data.shares import BatchShare
-from hvdtrain.data.source import Field
 from hvdtrain.data.splits import Splits
-from hvdtrain.engine.naming import named_weights
+from hvdtrain.engine.evaluation import Evaluator
+from hvdtrain.engine.hook import Hook
+from hvdtrain.engine.learning_rate import LearningRate
+from hvdtrain.engine.loss_scale import LossScale
+from hvdtrain.engine.optimizers import make_optimizer
+from hvdtrain.engine.prediction import Predictor
+from hvdtrain.engine.run import Run
+from hvdtrain.engine.state import RunState
+from hvdtrain.engine.step import Step
+from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
 from hvdtrain.engine.task import Task
-from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.engine.updaters.plain import UpdateSettings
+from hvdtrain.engine.variables import MAIN_OPTIMIZER, Variables
+from hvdtrain.engine.xla import suits_xla, xla_wins_trial
+from hvdtrain.errors import InputError
+from hvdtrain.hooks.drift import DriftCheck
+from hvdtrain.hooks.history import EpochSummary, TrainingRows
+from hvdtrain.hooks.profiling import Profiling
+from hvdtrain.hooks.tester import Tester
+from hvdtrain.hooks.validation import Validation
+from hvdtrain.internals.keras_internals import all_layers
+from hvdtrain.runs.reporter import Reporter
 from hvdtrain.system.ranks import Ranks
-from hvdtrain.tasks.supervised import Supervised
+from hvdtrain.tasks.choice import build_model, make_task, set_loss_and_metrics
 
 T = TypeVar("T")
-BUILT_IN = {
-    "cosmoflow": "hvdtrain.tasks.cosmoflow:CosmoFlow",
-    "gpt": "hvdtrain.tasks.gpt:GPT",
-    "pinn": "hvdtrain.tasks.pinn:Burgers",
-}
+
+_NOTABLE_READ_FACTOR = 2.0
+_NOTABLE_BYTES = 256 << 20
+_MOST_CLASSES_SHOWN = 12
 
 
-@contextmanager
-def precision(name: str) -> Iterator[None]:
-    policy, floatx = keras.config.dtype_policy(), keras.config.floatx()
-    keras.config.set_floatx("float64" if name == "float64" else "float32")
-    keras.config.set_dtype_policy(name)
-    try:
-        yield
-    finally:
-        keras.config.set_floatx(floatx)
-        keras.config.set_dtype_policy(policy)
+@dataclass(frozen=True)
+class Parts:
+    """What is trained, and on what."""
+
+    task: Task
+    splits: Splits
+    feed: TrainFeed
+    optimizer: keras.Optimizer
+    default_rate: float  # The optimizer's own, before a checkpoint or a step changes it.
+    variables: Variables
 
 
-def _apply_precision(model: keras.Model, name: str) -> None:
-    """To a model that was built before we could set the policy."""
-    if name == "float64" and any(weight.dtype == "float32" for weight in model.weights):
-        raise InputError(
-            "precision: float64 needs float64 weights. Give Trainer a function that builds the model."
-        )
-    for layer in model._flatten_layers() if name.startswith("mixed") else ():
-        if layer.dtype_policy.name == "float32":
-            layer.dtype_policy = name
-
-
-def make_task(config: Config) -> Task:
+def task(config: Config, assets: Mapping[str, Any]) -> Task:
     keras.utils.set_random_seed(config.seed)
-    made = config.model
-    if isinstance(made, str) and not is_reference(made):
-        if made not in BUILT_IN:
-            hint = did_you_mean(made, BUILT_IN)
-            raise InputError(
-                f'model: "{made}" is not FILE.py:callable or a built-in ({", ".join(BUILT_IN)}).{hint}'
-            )
-        made = BUILT_IN[made]
-    made = resolve(made, "model")
-    if isinstance(made, keras.Model):
-        _apply_precision(made, config.precision)
-    elif callable(made):
-        made = construct(made, config.model_args, "model_args" if config.model_args else "model")
-    task = Supervised(made) if isinstance(made, keras.Model) else made
-    if not isinstance(task, Task):
-        raise InputError(f"model: expected a Keras model or a hvdtrain.Task, but got {type(made).__name__}.")
-    if isinstance(task, Supervised):
-        task.loss_setting, task.metric_settings = (
-            config.loss or task.loss_setting,
-            config.metrics or task.metric_settings,
-        )
-    elif config.loss or config.metrics:
-        raise InputError(f"loss, metrics: the task {type(task).__name__} brings its own. Remove these keys.")
-    return task
+    made = make_task(config.model, config.model_args, config.precision)
+    set_loss_and_metrics(made, config.loss, config.metrics)
+    made.assets.update(assets)
+    return made
 
 
-def build_task(task: Task, fields: Mapping[str, Field]) -> None:
-    with blamed_on("model: building it for the data failed"):
-        task.build(fields)
-    if not isinstance(getattr(task, "model", None), keras.Model) or not task.model.weights:
-        raise InputError(
-            f"model: {type(task).__name__} has no model with weights. Set self.model in __init__ or build, "
-            f"and give it a keras.Input or call it once."
-        )
-
-
-def open_splits(
+def splits(
     config: Config, task: Task, ranks: Ranks, schema: dict[str, Any] | None = None, targets: bool = True
 ) -> Splits:
     share = BatchShare(config.batch_size, config.micro_batch_size, config.exact, ranks.size, ranks.rank)
@@ -107,68 +93,147 @@ def require_batch_fits(config: Config, ranks: int) -> None:
         )
 
 
-def _optimizer_class(name: str) -> Any:
-    known = {found.lower(): kind for found, kind in vars(keras.optimizers).items() if isinstance(kind, type)}
-    if name.lower() not in known:
-        raise InputError(f'optimizer: Keras has no "{name}".{did_you_mean(name, known)}')
-    return known[name.lower()]
-
-
-def make_optimizer(config: Config, model: keras.Model) -> keras.Optimizer:
-    named, arguments = config.optimizer, config.optimizer.arguments
-    decays_all = arguments.pop("decay_all", False)
-    if (betas := arguments.pop("betas", None)) is not None:
-        if not isinstance(betas, list | tuple) or len(betas) != 2:
-            raise InputError(
-                f"optimizer.betas: expected two numbers, such as [0.9, 0.99], but got {betas!r}."
-            )
-        arguments |= {"beta_1": betas[0], "beta_2": betas[1]}
-    if "lr" in arguments:
-        raise InputError("optimizer.lr: unknown key. Use optimizer.learning_rate, or schedule.value.")
-    if isinstance(arguments.get("learning_rate"), int):
-        arguments["learning_rate"] = float(arguments["learning_rate"])
-    is_name = isinstance(named.name, str) and not is_reference(named.name)
-    made = _optimizer_class(named.name) if is_name else resolve(named.name, "optimizer")
-    if isinstance(made, keras.Optimizer):
-        optimizer = type(made).from_config(made.get_config())  # Its state must come from the run alone.
-        vars(optimizer).update(
-            {key: value for key, value in vars(made).items() if key.startswith("_exclude_from")}
+def parts(
+    config: Config, cluster: Cluster, reporter: Reporter, assets: Mapping[str, Any], is_new_run: bool
+) -> Parts:
+    """The variables have their first values on rank 0 alone, until they are broadcast."""
+    require_batch_fits(config, cluster.size)
+    if config.deterministic and tf.config.get_visible_devices("GPU"):
+        tf.config.experimental.enable_op_determinism()
+    own_task = task(config, assets)
+    own_splits = splits(config, own_task, cluster)
+    feed = own_splits.train_feed()
+    build_model(own_task, feed.fields)
+    model = own_task.model
+    if init_from := config.init_from:
+        freeze(model, init_from.freeze)
+        if is_new_run:
+            cluster.from_chief(lambda: load_initial_weights(init_from, model, reporter))
+    optimizer = make_optimizer(config.optimizer, model)
+    default_rate = float(str(optimizer.learning_rate.numpy()))  # 0.001, and not its float32 neighbour.
+    variables = Variables(model, {MAIN_OPTIMIZER: optimizer})
+    _remark_on_data(feed, own_splits.schema.get("classes", []), reporter)
+    if config.exact and cluster.threads != config.thread_count:
+        reporter.note(
+            "exact: TensorFlow had started with another thread count, which changes the bits. Call "
+            "hvdtrain.init(threads=1) first.",
+            warning=True,
         )
-    else:
-        optimizer = construct(made, arguments, "optimizer")
-    if not isinstance(optimizer, keras.Optimizer) or isinstance(
-        optimizer, keras.optimizers.LossScaleOptimizer
-    ):
-        raise InputError(
-            "optimizer: expected a plain Keras optimizer. For loss scaling set precision: mixed_float16."
-        )
-    if optimizer.gradient_accumulation_steps:
-        raise InputError(
-            "optimizer.gradient_accumulation_steps: use micro_batch_size, which keeps schedules right."
-        )
-    if not isinstance(optimizer._learning_rate, keras.Variable):
-        raise InputError("optimizer: give the learning rate's course as `schedule`, not as a Keras schedule.")
-    if not model.trainable_weights:
-        raise InputError("model: it has no trainable weights. Is every layer frozen?")
-    if not decays_all and not hasattr(optimizer, "_exclude_from_weight_decay"):
-        # Attention's biases have two axes.
-        spared = [
-            weight for weight in named_weights(model).values() if weight.ndim < 2 or weight.name == "bias"
-        ]
-        optimizer.exclude_from_weight_decay(var_list=spared)
-    optimizer.build(model.trainable_weights)
-    return optimizer
+    return Parts(own_task, own_splits, feed, optimizer, default_rate, variables)
 
 
-def make_plugins(entries: list[Named], kind: type[T], key: str) -> list[T]:
-    plugins: list[Any] = []
+def _remark_on_data(feed: TrainFeed, classes: list[str], reporter: Reporter) -> None:
+    if classes:
+        shown = classes if len(classes) <= _MOST_CLASSES_SHOWN else [*classes[:_MOST_CLASSES_SHOWN], "..."]
+        reporter.note(f"{len(classes):,} classes, numbered from 0: {', '.join(shown)}")
+    dataset = feed.loader.dataset
+    if feed.read_factor > _NOTABLE_READ_FACTOR and len(dataset) * dataset.sample_bytes > _NOTABLE_BYTES:
+        reporter.note(
+            f"The files' chunks are large for a rank's share of data.window, so each is read about "
+            f"{feed.read_factor:.0f} times per epoch. Raise data.window, or set data.cache.",
+            warning=True,
+        )
+
+
+def plugins(entries: list[Named], kind: type[T], key: str) -> list[T]:
+    """Users' hooks or reporters."""
+    made = []
     for entry in entries:
-        found = resolve(entry.name, key)
-        plugins.append(
-            found
-            if isinstance(found, kind) or not callable(found)
-            else construct(found, entry.arguments, key)
-        )
-        if not isinstance(plugins[-1], kind):
+        plugin = resolve(entry.name, key)
+        if callable(plugin) and not isinstance(plugin, kind):
+            plugin = construct(plugin, entry.arguments, key)
+        if not isinstance(plugin, kind):
             raise InputError(f"{key}: {entry.name} should be a hvdtrain.{kind.__name__}, or return one.")
-    return plugins
+        made.append(plugin)
+    return made
+
+
+def _blamed_on_model(parts: Parts) -> Any:
+    return blamed_on(f"A batch of {describe(parts.feed.fields)} does not pass through the model and loss")
+
+
+def _sync_batchnorm(wanted: bool, model: keras.Model, cluster: Cluster) -> SyncBatchNorm | None:
+    layers = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.BatchNormalization)]
+    return SyncBatchNorm(layers, cluster) if wanted and layers and cluster.size > 1 else None
+
+
+def _uses_xla(
+    setting: str | bool, earlier: bool | None, step: Step, cluster: Cluster, reporter: Reporter
+) -> bool:
+    if isinstance(setting, bool):
+        return setting
+    if earlier is not None:
+        return earlier
+    if setting == "auto":
+        return suits_xla(step, cluster)
+    wins = xla_wins_trial(step, cluster)
+    reporter.note(f"XLA {'won' if wins else 'did not win'} its trial; this run keeps that choice.")
+    return wins
+
+
+def run(
+    config: Config, parts: Parts, state: RunState, own_hooks: list[Hook], cluster: Cluster, reporter: Reporter
+) -> Run:
+    """Traces the step, so the variables should have their values."""
+    edits = [hook.gradients for hook in own_hooks if type(hook).gradients is not Hook.gradients]
+    settings = UpdateSettings(config.clip_norm, edits, config.exact, config.compression)
+    sync = _sync_batchnorm(config.sync_batchnorm, parts.task.model, cluster)
+    with _blamed_on_model(parts):
+        step = Step(parts.task, parts.optimizer, parts.feed, cluster, settings, config.seed, sync)
+    step.xla = state.xla = _uses_xla(config.xla, state.xla, step, cluster, reporter)
+    loss_scale = LossScale.for_run(config.precision, config.batch_size)
+    if state.loss_scale and state.loss_scale.is_dynamic and loss_scale.is_dynamic:
+        loss_scale = state.loss_scale
+    step.loss_scale = state.loss_scale = loss_scale
+    return Run(config, parts.task, parts.optimizer, cluster, step, reporter, state)
+
+
+def learning_rate(config: Config, parts: Parts, run: Run) -> LearningRate:
+    steps_per_epoch = parts.feed.steps_per_epoch
+    return LearningRate(
+        config.schedule, parts.default_rate, config.batch_size, steps_per_epoch, run.total_steps
+    )
+
+
+def _evaluator(split: str, parts: Parts, cluster: Cluster, cleanup: ExitStack) -> Evaluator | None:
+    feed = parts.splits.pass_feed(split, like=parts.feed)
+    if feed is None:
+        return None
+    with _blamed_on_model(parts):
+        return cleanup.enter_context(closing(Evaluator(parts.task, feed, cluster)))
+
+
+def _validation(config: Config, evaluator: Evaluator | None) -> Validation | None:
+    if evaluator:
+        return Validation(evaluator, config.validation.every, config.best, config.early_stopping)
+    if config.early_stopping or config.validation.every:
+        raise InputError("early_stopping and validation.every need data.valid or data.valid_fraction.")
+    return None
+
+
+def _tester(config: Config, parts: Parts, evaluator: Evaluator | None, cluster: Cluster) -> Tester | None:
+    if not (evaluator or config.tester):
+        return None
+    predictor = None
+    if evaluator and config.tester and config.tester.predictions:
+        with _blamed_on_model(parts):
+            predictor = Predictor(parts.task, evaluator.feed, cluster)
+    every = config.tester.every if config.tester else None
+    return Tester(evaluator, predictor, every, Path(config.run_dir))
+
+
+def hooks(
+    config: Config, parts: Parts, own_hooks: list[Hook], cluster: Cluster, cleanup: ExitStack
+) -> list[Hook]:
+    """What runs after each step, in this order, before the run decides whether to stop and to save."""
+    drift_every = config.watchdog.drift_every
+    chosen = [
+        TrainingRows(config.log_every),
+        _validation(config, _evaluator("valid", parts, cluster, cleanup)),
+        EpochSummary(),
+        _tester(config, parts, _evaluator("test", parts, cluster, cleanup), cluster),
+        *own_hooks,
+        DriftCheck(parts.variables, drift_every) if drift_every and cluster.size > 1 else None,
+        Profiling(config.profile, Path(config.run_dir, "profile")) if config.profile else None,
+    ]
+    return [hook for hook in chosen if hook is not None]

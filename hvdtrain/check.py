@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hvdtrain.api.assembly import Assembly
-from hvdtrain.build import make_plugins, precision
+from hvdtrain import build
+from hvdtrain.checkpoint import resume
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.references import blamed_on
 from hvdtrain.config.settings import Config
@@ -17,7 +17,11 @@ from hvdtrain.config.units import counted, format_size
 from hvdtrain.data.feeds import TrainFeed
 from hvdtrain.data.loader import Loader
 from hvdtrain.data.shares import BatchShare
-from hvdtrain.engine.step import model_seed
+from hvdtrain.engine.gradients import Controls
+from hvdtrain.engine.hook import Hook
+from hvdtrain.engine.precision import precision
+from hvdtrain.engine.state import RunState
+from hvdtrain.engine.step import Step, model_seed
 from hvdtrain.errors import InputError
 from hvdtrain.hooks.history import peak_memory
 from hvdtrain.runs.reporter import Reporter
@@ -61,12 +65,8 @@ class _Notes(Reporter):
 def _survey(split: str, loader: Loader, full: bool, say: Callable[[str], None]) -> list[str]:
     """Describe a data set from reads spread over it. Returns its faults."""
     dataset = loader.dataset
-    size, about = max(dataset.sample_bytes, 1), dataset.about
-    files = f" in {counted(about['files'], 'file')}" if "files" in about else ""
-    say(
-        f"{split}: {counted(len(dataset), 'sample')}{files} ({', '.join(about['formats'])}), "
-        f"{format_size(len(dataset) * size)}"
-    )
+    size = max(dataset.sample_bytes, 1)
+    say(f"{split}: {dataset.summary}, {format_size(len(dataset) * size)}")
     per_read = min(max(1, _READ_BYTES // size), 100_000)
     starts = np.arange(0, len(dataset), per_read)
     if not full:
@@ -96,19 +96,16 @@ def _survey(split: str, loader: Loader, full: bool, say: Callable[[str], None]) 
     ]
 
 
-def _try_batch(parts: Assembly, share: BatchShare) -> tuple[float, float]:
+def _try_batch(step: Step) -> tuple[float, float]:
     """The loss of a micro-batch, and the seconds that it takes."""
-    batch, step = (
-        parts.feed.loader.read(np.arange(min(share.largest_piece, len(parts.feed.loader.dataset)))),
-        parts.run.step,
-    )
+    rows = step.feed.example(step.feed.share.largest_piece)
+    layout = step.updater.layout
     with blamed_on("One batch does not pass through the model and loss"):
         for _ in range(2):
             began = time.perf_counter()
-            tail = step.vector(batch, model_seed(0, 0, 0), stop=False)[
-                -step.gradients.layout.tail_size :
-            ].numpy()
-    return float(tail[0] / tail[1]) if tail[1] else 0.0, time.perf_counter() - began
+            vector = step.one_pass(rows, model_seed(0, 0, 0), Controls())
+            total, weight = layout.read_totals(layout.sections(vector).totals.numpy()).pairs["loss"]
+    return float(total / weight) if weight else 0.0, time.perf_counter() - began
 
 
 def check(config: Config, cluster: Cluster, ranks: int, full: bool, say: Callable[[str], None]) -> None:
@@ -126,8 +123,13 @@ def check(config: Config, cluster: Cluster, ranks: int, full: bool, say: Callabl
         "xla": config.xla is True,
     }
     with ExitStack() as cleanup, precision(config.precision):
-        parts = Assembly(config.model_copy(update=alone), cluster, _Notes(say), None, cleanup)
-        make_plugins(config.reporters, Reporter, "reporters")
+        own, notes = config.model_copy(update=alone), _Notes(say)
+        parts = build.parts(own, cluster, notes, resume.assets(None, own.init_from, cluster), is_new_run=True)
+        parts.variables.broadcast(cluster)
+        own_hooks = build.plugins(own.hooks, Hook, "hooks")
+        run = build.run(own, parts, RunState(), own_hooks, cluster, notes)
+        build.hooks(own, parts, own_hooks, cluster, cleanup)
+        build.plugins(config.reporters, Reporter, "reporters")
         faults = _survey("train", parts.feed.loader, full, say)
         for split in ("valid", "test"):
             faults += (
@@ -136,11 +138,11 @@ def check(config: Config, cluster: Cluster, ranks: int, full: bool, say: Callabl
         feed = TrainFeed(Loader(parts.feed.loader.dataset, config.data, config.seed, training=True), share)
         feed.require_room()
         say(
-            f"{counted(feed.order.steps_per_epoch, 'step')} per epoch, {parts.run.total_steps:,} in all; on "
+            f"{counted(feed.order.steps_per_epoch, 'step')} per epoch, {run.total_steps:,} in all; on "
             f"{counted(ranks, 'rank')}, {counted(len(share.slots), 'sample')} per rank in passes of "
             f"{share.largest_piece}"
         )
-        loss, seconds = _try_batch(parts, share)
+        loss, seconds = _try_batch(run.step)
         say(
             f"one batch passes through the model and loss: loss {loss:.5g}, {seconds * 1000:,.1f} ms per "
             "pass here"

@@ -6,8 +6,6 @@ from contextlib import closing, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hvdtrain.checkpoint.manifest import Checkpoint
-from hvdtrain.checkpoint.store import find_checkpoint
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.devices import import_tensorflow, quiet_stderr
 from hvdtrain.cluster.startup import connect
@@ -22,33 +20,37 @@ from hvdtrain.system.files import replacing
 if TYPE_CHECKING:
     import keras
 
+    from hvdtrain.checkpoint.files import Checkpoint
+    from hvdtrain.checkpoint.manifest import Manifest
     from hvdtrain.engine.task import Task
 
 Place = str | Path  # A run folder, or one checkpoint's folder.
 
 
-def _config_of(manifest: dict[str, Any], source: str, overrides: Mapping[str, Any]) -> Config:
-    settings = use_kept_sources(manifest["config"], Path(source))
+def _config_of(manifest: "Manifest", source: str, overrides: Mapping[str, Any]) -> Config:
+    settings = use_kept_sources(manifest.definition.config, Path(source))
     return Config.parse(apply_overrides(settings, overrides, Path.cwd()))
 
 
-def _kept_source(checkpoint: Checkpoint) -> str:
+def _kept_source(checkpoint: "Checkpoint") -> str:
     return str(checkpoint.folder.parents[1] / "source")
 
 
 def _task_of(
     run_dir: Place, checkpoint: str | int, model: Any = None, custom_objects: Mapping[str, Any] | None = None
 ) -> "Task":
-    found = find_checkpoint(run_dir, checkpoint, warnings.warn)
     import_tensorflow()
-    from hvdtrain.api.restored import restore_task
+    from hvdtrain.checkpoint.resume import Saved
+    from hvdtrain.checkpoint.store import find_checkpoint
+    from hvdtrain.restored import restore_task
 
+    found = find_checkpoint(run_dir, checkpoint, warnings.warn)
     config = _config_of(found.manifest, _kept_source(found), {} if model is None else {"model": model})
     with quiet_stderr():
         import tensorflow as tf
 
         tf.config.list_logical_devices()
-    return restore_task(config, found.manifest, found, None, custom_objects)
+    return restore_task(config, Saved(found.manifest, found), None, custom_objects)
 
 
 def load_model(
@@ -85,26 +87,35 @@ def _pass_over(
 ) -> Iterator[tuple["Task", PassFeed, Cluster, int]]:
     """The task, the feed, the cluster and the checkpoint's step."""
     cluster, found = connect(None), []
-    from hvdtrain.api.restored import restore_task
-    from hvdtrain.build import open_splits, precision
+    from hvdtrain import build
+    from hvdtrain.checkpoint.manifest import Manifest
+    from hvdtrain.checkpoint.resume import Saved
+    from hvdtrain.checkpoint.store import find_checkpoint
+    from hvdtrain.engine.precision import precision
+    from hvdtrain.restored import restore_task
 
     def find() -> list[Any]:
         found.append(find_checkpoint(run_dir, checkpoint, warnings.warn))
-        return [found[0].manifest, _kept_source(found[0])]
+        return [found[0].manifest.model_dump(), _kept_source(found[0])]
 
-    manifest, source = cluster.from_chief(find)
+    content, source = cluster.from_chief(find)
+    manifest = Manifest.model_validate(content)
     overrides = {"data.stage": None, **(overrides or {}), **({} if data is None else {f"data.{split}": data})}
     if f"data.{split}" in overrides:
         overrides = {"data.valid_fraction": None} | overrides
     config = _config_of(manifest, source, overrides)
     _require_own_code(config, targets)
     with cluster.watched(config.watchdog), precision(config.precision):
-        task = restore_task(config, manifest, found[0] if found else None, cluster)
-        if (feed := open_splits(config, task, cluster, manifest["data"], targets).pass_feed(split)) is None:
+        task = restore_task(config, Saved(manifest, found[0] if found else None), cluster)
+        if (
+            feed := build.splits(config, task, cluster, manifest.definition.data_schema, targets).pass_feed(
+                split
+            )
+        ) is None:
             raise InputError(
                 f"The run has no data.{split}. Give the data with --data, or choose another --split."
             )
-        yield task, feed, cluster, manifest["step"]
+        yield task, feed, cluster, manifest.step
 
 
 def evaluate(

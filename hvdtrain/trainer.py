@@ -1,7 +1,8 @@
-"""The trainer as users hold it."""
+"""A run from top to bottom: build, resume, loop, finish."""
 
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,23 +19,6 @@ def init(backend: str = "auto", threads: int | None = None) -> Cluster:
     return connect(backend, threads)
 
 
-def train(config: Config, started: float) -> tuple[dict[str, Any], Any]:
-    """The result and the model. `started` is the time.monotonic() from which `stop.after` counts."""
-    restore_signals = catch_signals(config.stop.signals)
-    if config.profile:
-        allow_timeline()
-    try:
-        cluster = connect(config.backend, config.thread_count)
-        from hvdtrain.api.attempt import Attempt  # TensorFlow must be configured before it is imported.
-
-        attempt = Attempt(config, cluster, started)
-        with cluster.watched(config.watchdog, attempt.record_failure):
-            return attempt.train(), attempt.model
-    finally:
-        restore_signals()
-        clear_stop()
-
-
 class Trainer:
     """Trains `model`: a Keras model, a Task, or a function that returns either.
 
@@ -46,15 +30,70 @@ class Trainer:
         self._config = Config.parse(
             {"model": model, "data": data if is_section else {"train": data}, **settings}
         )
+        self._started: float | None = None
         self.model: Any = None  # The trained Keras model, once `train` has returned.
 
     @classmethod
     def from_config(cls, path: str | Path, overrides: Mapping[str, Any] | None = None) -> Self:
         """From a YAML file, with overrides under dotted keys."""
-        config = load_config(path, overrides)
-        return cls(**dict(config) | {"data": dict(config.data)})
+        return cls.of(load_config(path, overrides))
+
+    @classmethod
+    def of(cls, config: Config, started: float | None = None) -> Self:
+        """For the command line. `started` is the time.monotonic() from which `stop.after` counts."""
+        trainer = cls(**dict(config) | {"data": dict(config.data)})
+        trainer._started = started
+        return trainer
 
     def train(self) -> dict[str, Any]:
         """Train or resume, until the run finishes or is stopped. Returns the content of `result.json`."""
-        result, self.model = train(self._config, time.monotonic())
-        return result
+        config = self._config
+        started = self._started or time.monotonic()
+        with ExitStack() as cleanup:
+            cleanup.callback(clear_stop)
+            cleanup.callback(catch_signals(config.stop.signals))
+            if config.profile:
+                allow_timeline()
+            cluster = connect(config.backend, config.thread_count)
+            return self._train_on(cluster, started, cleanup)
+
+    def _train_on(self, cluster: Cluster, started: float, cleanup: ExitStack) -> dict[str, Any]:
+        # These import TensorFlow, which `connect` had to set up first.
+        from hvdtrain import build
+        from hvdtrain.attempt import Attempt
+        from hvdtrain.checkpoint import resume
+        from hvdtrain.engine.hook import Hook
+        from hvdtrain.engine.loop import train_until_end
+        from hvdtrain.engine.precision import precision
+
+        config = self._config
+        attempt = Attempt(config, cluster, started)
+        with cluster.watched(config.watchdog, attempt.record_failure), precision(config.precision), attempt:
+            # Build. Only rank 0 opens the run folder; the others learn what they need from it.
+            saved = attempt.open_folder()
+            assets = resume.assets(saved, config.init_from, cluster)
+            parts = build.parts(config, cluster, attempt.reporter, assets, is_new_run=saved is None)
+            self.model = parts.task.model
+
+            # Resume, if there is a checkpoint.
+            definition = resume.definition_of(
+                config, parts.task, parts.optimizer, parts.splits, parts.feed, cluster
+            )
+            state = resume.restore(saved, definition, parts.variables, config, cluster, attempt.reporter)
+            parts.feed.start(state.progress.epoch, state.progress.epoch_step)  # Reads while we trace.
+            cleanup.callback(parts.feed.close)
+            parts.variables.broadcast(cluster)
+            own_hooks = build.plugins(config.hooks, Hook, "hooks")
+            run = build.run(config, parts, state, own_hooks, cluster, attempt.reporter)
+            hooks = build.hooks(config, parts, own_hooks, cluster, cleanup)
+            resume.restore_hooks(saved, hooks)
+            if earlier_result := attempt.result_if_already_finished(run):
+                return earlier_result
+
+            # Loop.
+            attempt.begin(run)
+            hooks += attempt.closing_hooks(parts.variables, definition, hooks, cleanup)
+            train_until_end(run, hooks, build.learning_rate(config, parts, run), config.max_skipped)
+
+            # Finish.
+            return attempt.finish(run)

@@ -16,7 +16,7 @@ import tensorflow as tf
 import hvdtrain
 from hvdtrain import InputError, RunError
 from hvdtrain.checkpoint import store
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.folder import FORMAT, RunFolder
 from tests.jobs import history, result, rows, wait_until
 from tests.scenarios import EachStep, arrays, flat_weights
 from tests.toy import train, write_project, write_shards
@@ -177,9 +177,9 @@ def test_a_full_disk_at_each_write_of_a_save_loses_nothing(project, run, unbroke
 def test_a_slow_save_holds_its_own_step_while_the_older_checkpoint_stays(project, run, monkeypatch):
     may_write, write, during = threading.Event(), store.write_checkpoint, []
 
-    def held_up(folder, values, content):
-        assert content["step"] != 4 or may_write.wait(60)
-        write(folder, values, content)
+    def held_up(folder, values, manifest):
+        assert manifest.step != 4 or may_write.wait(60)
+        write(folder, values, manifest)
 
     def look(now):
         if now.progress.step == 5:
@@ -338,6 +338,6 @@ def test_a_newer_format_and_a_foreign_folder_are_refused(project, run):
     with pytest.raises(InputError, match=r"holds a config.yaml"):
         train(project, run_dir=str(project.parent))
     train(project, stop__step=1)
-    (run / "run.json").write_text(json.dumps({"format": 2}))
+    (run / "run.json").write_text(json.dumps({"format": FORMAT + 1}))
     with pytest.raises(InputError, match="Upgrade hvdtrain"):
         train(project)

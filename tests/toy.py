@@ -38,10 +38,10 @@ class Drift(hvdtrain.Hook):
 
 class DieWhileSaving(hvdtrain.Hook):
     def start(self, run):
-        from hvdtrain.checkpoint import manifest
+        from hvdtrain.checkpoint import files
 
-        digest = manifest._file_digest
-        manifest._file_digest = lambda path: os.kill(os.getpid(), 9) if "-18" in path.name else digest(path)
+        digest = files._file_digest
+        files._file_digest = lambda path: os.kill(os.getpid(), 9) if "-18" in path.name else digest(path)
 
 
 def slow_storage(sample, rng, training):

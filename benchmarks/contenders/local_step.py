@@ -3,28 +3,35 @@
 from collections.abc import Callable
 
 import keras
-import numpy as np
 
 import hvdtrain
 from benchmarks.contenders import keras_models
 from benchmarks.workloads import WORKLOADS, samples
-from hvdtrain.data.source import field_of
-from hvdtrain.engine.compiled import as_tensor
-from hvdtrain.engine.gradients import Gradients
-from hvdtrain.engine.update import compile_update
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.transport import Transport
+from hvdtrain.config.data import DataConfig
+from hvdtrain.data.shares import BatchShare
+from hvdtrain.data.splits import Splits
+from hvdtrain.engine.gradients import Controls
+from hvdtrain.engine.step import Step, model_seed
+from hvdtrain.engine.updaters.plain import UpdateSettings
+from hvdtrain.engine.xla import suits_xla
 
 
 def local_step(name: str, rank: int) -> Callable[[], object]:
     size = WORKLOADS[name].batch_per_rank
-    batch = dict(zip("xy", samples(name, size, rank), strict=True))
-    fields = {key: field_of(values.shape[1:], values.dtype) for key, values in batch.items()}
+    alone = Cluster(Transport())
+    feed = Splits(DataConfig(train=samples(name, size, rank)), 0, BatchShare(size), alone).train_feed()
     task = hvdtrain.Supervised(keras_models.build(name), keras_models.loss(name))
-    task.build(fields)
+    task.build(feed.fields)
     optimizer = keras.optimizers.Adam()
     optimizer.build(task.model.trainable_weights)
-    gradients = Gradients(task, fields, size)
-    vector, update = gradients.for_size(size), compile_update(gradients.layout, optimizer, None, [])
-    given = [*map(as_tensor, (np.zeros(2, np.int64), np.array([1, 1, 0], np.float32), *batch.values()))]
-    controls = as_tensor(np.array([1e-3, 1], np.float32))
-    update(vector(*given), controls)
-    return lambda: update(vector(*given), controls)
+    step = Step(task, optimizer, feed, alone, UpdateSettings())
+    step.xla = suits_xla(step, alone)
+    rows, seed = feed.example(size), model_seed(0, 0, 0)
+
+    def take_step() -> object:
+        return step.updater.apply(step.one_pass(rows, seed, Controls()), 1e-3, 1)
+
+    take_step()
+    return take_step

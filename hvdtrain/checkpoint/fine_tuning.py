@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -12,10 +14,18 @@ from hvdtrain.config.references import user_fault
 from hvdtrain.config.settings import InitFromConfig
 from hvdtrain.engine.naming import named_layers, named_weights
 from hvdtrain.errors import InputError
+from hvdtrain.internals.keras_internals import all_layers
+from hvdtrain.runs.reporter import Reporter
 
 
 def is_keras_file(path: str) -> bool:
     return path.endswith((".keras", ".h5"))
+
+
+def inherited_assets(config: InitFromConfig) -> dict[str, Any]:
+    if is_keras_file(config.path):
+        return {}
+    return find_checkpoint(config.path, config.checkpoint, lambda text: None).manifest.definition.assets
 
 
 def _matches(name: str, patterns: list[str]) -> bool:
@@ -47,7 +57,7 @@ def _stored_weights(
         raise InputError(f"init_from: there is no file {config.path}.")
     try:
         if not config.path.endswith(".weights.h5"):
-            known = {type(layer).__name__: type(layer) for layer in model._flatten_layers()}
+            known = {type(layer).__name__: type(layer) for layer in all_layers(model)}
             own = {name: kind for name, kind in known.items() if not kind.__module__.startswith("keras")}
             donor = keras.saving.load_model(config.path, custom_objects=own, compile=False)
             return {name: weight.numpy() for name, weight in named_weights(donor).items()}
@@ -66,10 +76,12 @@ def _stored_weights(
         raise user_fault(f"init_from: Keras cannot load {config.path}", error) from error
 
 
-def load_initial_weights(config: InitFromConfig, model: keras.Model, warn: Callable[[str], None]) -> str:
-    """Load each weight whose name and shape fit. Returns a report of what was not loaded."""
+def load_initial_weights(config: InitFromConfig, model: keras.Model, reporter: Reporter) -> None:
+    """Load each weight whose name and shape fit, and report what was not loaded."""
     _require_matches(config.skip, model, "skip")
-    stored, weights, left = _stored_weights(config, model, warn), named_weights(model), {}
+    stored = _stored_weights(config, model, partial(reporter.note, warning=True))
+    weights = named_weights(model)
+    left = {}
     for name, weight in weights.items():
         if _matches(name, config.skip):
             left[name] = "skipped"
@@ -86,4 +98,5 @@ def load_initial_weights(config: InitFromConfig, model: keras.Model, warn: Calla
         )
     lines = [f"Loaded {len(weights) - len(left)} of {len(weights)} weights from {config.path}."]
     lines += [f"  not loaded: {name} ({why})" for name, why in left.items()]
-    return "\n".join(lines + [f"  not used: {name}" for name in stored if name not in weights])
+    lines += [f"  not used: {name}" for name in stored if name not in weights]
+    reporter.note("\n".join(lines))

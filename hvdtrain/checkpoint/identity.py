@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from hvdtrain.checkpoint.manifest import Identity
 from hvdtrain.config.loading import CODE_KEYS
 from hvdtrain.config.references import split_file_reference
 from hvdtrain.config.settings import Config, flatten
@@ -28,6 +29,7 @@ _DEFINING = (
 _DEFINING_DATA = ("shuffle", "window", "transform")
 _CHANGES_ORDER = ("seed", "batch_size", "data.shuffle", "data.window", "data.train")
 _NEVER_ACCEPTED = ("weights.", "optimizer_state")
+_MOST_SHOWN = 12
 
 
 def _wherever(key: str, value: Any) -> Any:
@@ -38,35 +40,33 @@ def _wherever(key: str, value: Any) -> Any:
 
 def identity_of(
     config: Config, model: keras.Model, optimizer: keras.Optimizer, data: dict[str, Any]
-) -> dict[str, Any]:
+) -> Identity:
     plain = config.plain()
     settings = {key: plain[key] for key in _DEFINING} | {
         "data": {key: plain["data"][key] for key in _DEFINING_DATA}
     }
     if config.exact:
         settings |= {"micro_batch_size": config.micro_batch_size, "threads": config.thread_count}
-    return {
-        "settings": {key: _wherever(key, value) for key, value in flatten(settings).items()},
-        "data": data,
-        "layers": describe_layers(model),
-        "weights": {
+    return Identity(
+        settings={key: _wherever(key, value) for key, value in flatten(settings).items()},
+        data=data,
+        layers=describe_layers(model),
+        weights={
             name: f"{tuple(weight.shape)} {weight.dtype}" for name, weight in named_weights(model).items()
         },
-        "optimizer_state": f"{type(optimizer).__name__} with {len(optimizer.variables)} variables",
-    }
+        optimizer_state=f"{type(optimizer).__name__} with {len(optimizer.variables)} variables",
+    )
 
 
 def describe_data(dataset: Any) -> str:
     return f"{len(dataset):,} samples of {describe(dataset.fields)}, fingerprint {dataset.fingerprint()}"
 
 
-def _flat(identity: dict[str, Any]) -> dict[str, Any]:
-    return identity["settings"] | flatten(
-        {key: value for key, value in identity.items() if key != "settings"}
-    )
+def _flat(identity: Identity) -> dict[str, Any]:
+    return identity.settings | flatten(identity.model_dump(exclude={"settings"}))
 
 
-def differences(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+def differences(saved: Identity, now: Identity) -> dict[str, str]:
     before, after = _flat(saved), _flat(now)
     keys = [key for key in before | after if before.get(key) != after.get(key)]
     return {key: f"{key}: {before.get(key, 'none')} -> {after.get(key, 'none')}" for key in keys}
@@ -79,7 +79,9 @@ def changes_order(changed: dict[str, str]) -> bool:
 def require_acceptable(changed: dict[str, str], accept: bool, run_dir: str) -> None:
     cannot_fit = any(key.startswith(_NEVER_ACCEPTED) for key in changed)
     if cannot_fit or (changed and not accept):
-        lines = [*list(changed.values())[:12], *[f"and {len(changed) - 12} more"] * (len(changed) > 12)]
+        lines = list(changed.values())[:_MOST_SHOWN]
+        if len(changed) > _MOST_SHOWN:
+            lines.append(f"and {len(changed) - _MOST_SHOWN} more")
         remedy = (
             "The saved state does not fit. Use a new run_dir, with init_from to keep the weights that do."
             if cannot_fit

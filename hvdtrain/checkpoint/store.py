@@ -2,12 +2,13 @@
 
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.checkpoint.manifest import MANIFEST, Checkpoint, DamagedError, read_manifest, write_checkpoint
+from hvdtrain.checkpoint.files import MANIFEST, Checkpoint, DamagedError, read_manifest, write_checkpoint
+from hvdtrain.checkpoint.manifest import Manifest
 from hvdtrain.errors import InputError
 from hvdtrain.runs.folder import RunFolder, checkpoint_steps
 from hvdtrain.system.files import sync, write_text
@@ -72,12 +73,12 @@ class Store:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def save(self, values: list[Any], content: dict[str, Any], verify_lock: Callable[[], None]) -> None:
+    def save(self, values: Mapping[str, Any], manifest: Manifest, verify_lock: Callable[[], None]) -> None:
         def fill(draft: Path) -> None:
-            write_checkpoint(draft, values, content)
+            write_checkpoint(draft, values, manifest)
             verify_lock()
 
-        step = content["step"]
+        step = manifest.step
         self.commit(step, fill)
         # For tf.train.latest_checkpoint; we never read it.
         write_text(
@@ -86,7 +87,7 @@ class Store:
 
     def is_permanent(self, step: int) -> bool:
         with suppress(DamagedError):
-            return read_manifest(self.folder(step))["permanent"]
+            return read_manifest(self.folder(step)).permanent
         return True  # It may have been; that is for the user to judge.
 
     def retain(self, keep: int, best_step: int | None) -> None:
@@ -101,7 +102,7 @@ class Store:
             Checkpoint.verified(draft)
 
         if archive.folder(step).exists():
-            if read_manifest(archive.folder(step))["files"] != read_manifest(self.folder(step))["files"]:
+            if read_manifest(archive.folder(step)).files != read_manifest(self.folder(step)).files:
                 raise FileExistsError(
                     f"{archive.folder(step)} is another run's. Give each run its own archive"
                 )
@@ -119,7 +120,7 @@ def find_checkpoint(place: str | Path, which: str | int, warn: Callable[[str], N
                 raise InputError(f"{place} has no checkpoint yet.")
             if which == "last":
                 return newest
-            if (which := newest.manifest["best_step"]) is None:
+            if (which := newest.manifest.best_step) is None:
                 raise InputError(
                     f"{place} has no best checkpoint, since nothing was validated. Use the last."
                 )

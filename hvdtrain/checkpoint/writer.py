@@ -1,14 +1,14 @@
 """Saving on a background thread, one checkpoint at a time."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
-from hvdtrain.checkpoint.manifest import DamagedError
+from hvdtrain.checkpoint.files import DamagedError
+from hvdtrain.checkpoint.manifest import Manifest
 from hvdtrain.checkpoint.store import Store
 from hvdtrain.config.settings import CheckpointConfig
 from hvdtrain.errors import RunError
@@ -22,11 +22,18 @@ class Writer:
         verify_lock: Callable[[], None],
         warn: Callable[[str], None],
     ) -> None:
-        self._store, self._config, self._verify_lock, self._warn = store, config, verify_lock, warn
-        self._saver, self._archiver = ThreadPoolExecutor(1, "checkpoint"), ThreadPoolExecutor(1, "archive")
+        self._store = store
+        self._config = config
+        self._verify_lock = verify_lock
+        self._warn = warn
+        self._saver = ThreadPoolExecutor(1, "checkpoint")
+        self._archiver = ThreadPoolExecutor(1, "archive")
         self._saving: Future[None] | None = None
         self.longest_save = 0.0
-        for step in store.steps():  # An earlier attempt may have been cut off while copying.
+
+    def archive_earlier(self) -> None:
+        """An earlier attempt may have been cut off while copying."""
+        for step in self._store.steps():
             self._archive_later(step)
 
     def _archive_later(self, step: int) -> None:
@@ -39,23 +46,23 @@ class Writer:
         except (OSError, DamagedError) as error:
             self._warn(f"Step {step} was not copied to {archive.path} ({error}). It stays in the run folder.")
 
-    def _save(self, values: list[tf.Tensor], content: dict[str, Any]) -> None:
+    def _save(self, values: Mapping[str, tf.Tensor], manifest: Manifest) -> None:
         start = time.monotonic()
         try:
-            self._store.save(values, content, self._verify_lock)
-            self._store.retain(self._config.keep, content["best_step"])
+            self._store.save(values, manifest, self._verify_lock)
+            self._store.retain(self._config.keep, manifest.best_step)
         except (OSError, tf.errors.OpError) as error:
             cause = error.message.split("}} ")[-1] if isinstance(error, tf.errors.OpError) else error
             raise RunError(
-                f"saving step {content['step']} in {self._store.path} failed ({cause}). Earlier checkpoints "
+                f"saving step {manifest.step} in {self._store.path} failed ({cause}). Earlier checkpoints "
                 "are whole. Free some space or mend the storage, then run the same command to resume."
             ) from error
         self.longest_save = max(self.longest_save, time.monotonic() - start)
-        self._archive_later(content["step"])
+        self._archive_later(manifest.step)
 
-    def save(self, values: list[tf.Tensor], content: dict[str, Any]) -> None:
+    def save(self, values: Mapping[str, tf.Tensor], manifest: Manifest) -> None:
         self.wait()
-        self._saving = self._saver.submit(self._save, values, content)
+        self._saving = self._saver.submit(self._save, values, manifest)
         if not self._config.background:
             self.wait()
 

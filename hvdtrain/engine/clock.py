@@ -16,7 +16,7 @@ class Clock:
         self.seconds[part] += now - self._last
         self._last = now
 
-    def forgive(self) -> None:
+    def skip(self) -> None:
         """Leave out the time since the last charge, as for start-up and compilation."""
         self._last = time.perf_counter()
 

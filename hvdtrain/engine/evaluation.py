@@ -2,81 +2,105 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.feeds import PassFeed
-from hvdtrain.data.selection import nest
-from hvdtrain.engine.compiled import Compiled, batch_specs
-from hvdtrain.engine.forward import forward
+from hvdtrain.engine.batches import BatchSignature
+from hvdtrain.engine.forward import Pair, forward
 from hvdtrain.engine.task import Task
+from hvdtrain.internals.tensorflow_internals import Compiled
+
+
+class _Sums(NamedTuple):
+    """Everything that adds up over batches and ranks."""
+
+    samples: Any
+    pairs: dict[str, Pair]
+    metric_states: dict[str, list[Any]]  # Of the metrics that the loss updates.
 
 
 def _scalars(name: str, result: Any) -> Iterator[tuple[str, float]]:
+    """A metric's result may be a dict or an array."""
     if isinstance(result, dict):
         for key, value in result.items():
             yield from _scalars(f"{name}_{key}", value)
-    elif (values := np.ravel(result)).size == 1:
+        return
+    values = np.ravel(result)
+    if values.size == 1:
         yield name, float(values[0])
     else:
-        yield from ((f"{name}_{index}", float(value)) for index, value in enumerate(values))
+        for index, value in enumerate(values):
+            yield f"{name}_{index}", float(value)
 
 
 class Evaluator:
     def __init__(self, task: Task, feed: PassFeed, cluster: Cluster) -> None:
-        self._task, self._cluster, self._fields = task, cluster, feed.loader.fields
-        self.feed, self.samples = feed, len(feed.loader.dataset)
+        self.feed = feed
+        self._task = task
+        self._cluster = cluster
+        self._signature = signature = BatchSignature(feed.loader.fields)
         self._batches, self._batches_per_pass = feed.repeat_share()
+        specs = signature.specs(None)
         # Metrics may make their variables on the first update, which must not be a stateless one.
-        Compiled(lambda *values: task.loss(self._nested(values), False)[0], batch_specs(self._fields, None))
-        self._variables = [variable for metric in task.metrics.values() for variable in metric.variables]
-        self._sums = Compiled(self._batch_sums, batch_specs(self._fields, None))
+        Compiled(lambda *values: task.loss(signature.as_batch(values), False)[0], specs)
+        traced = Compiled(self._batch_sums, specs).concrete
+        self._structure: _Sums = traced.structured_outputs
+        self._flat_sums = Compiled(lambda *values: _flatten(traced(*values)), specs)
+        (self._size,) = self._flat_sums.concrete.output_shapes
 
-    def _nested(self, values: tuple[tf.Tensor, ...]) -> dict[str, Any]:
-        return nest(dict(zip(self._fields, values, strict=True)))
-
-    def _batch_sums(self, *values: tf.Tensor) -> tf.Tensor:
+    def _batch_sums(self, *values: tf.Tensor) -> _Sums:
+        metrics = self._task.metrics
+        variables = [variable for metric in metrics.values() for variable in metric.variables]
         seed = tf.constant([self.feed.loader.seed >> 2, 0], tf.int64)
-        done = forward(self._task, self._nested(values), seed, training=False, zeroed=self._variables)
-        self._names = list(done.pairs)
-        assigned = {id(variable) for variable in done.assigned}
-        self._updated = [
-            name
-            for name, metric in self._task.metrics.items()
-            if any(id(variable) in assigned for variable in metric.variables)
-        ]
-        pieces = [tf.shape(values[0])[0], *(part for pair in done.pairs.values() for part in pair)]
-        pieces += [done.scope.get_current_value(variable) for variable in self._variables]
-        return tf.concat([tf.reshape(tf.cast(piece, tf.float64), [-1]) for piece in pieces], axis=0)
+        result = forward(self._task, self._signature.as_batch(values), seed, training=False, zeroed=variables)
+        states = {}
+        for name, metric in metrics.items():
+            if any(id(variable) in result.assigned for variable in metric.variables):
+                states[name] = [
+                    tf.ensure_shape(
+                        result.assigned.get(id(variable), tf.zeros(variable.shape)), variable.shape
+                    )
+                    for variable in metric.variables
+                ]
+        return _Sums(tf.shape(values[0])[0], result.pairs, states)
 
-    def _scores(self, sums: np.ndarray) -> dict[str, float]:
-        sizes = [1, 2 * len(self._names), *(math.prod(variable.shape) for variable in self._variables)]
-        _, pairs, *states = np.split(sums, np.cumsum(sizes)[:-1])
-        scores = {
-            name: float(total / weight) if weight else math.nan
-            for name, (total, weight) in zip(self._names, pairs.reshape(-1, 2), strict=True)
-        }
-        for variable, state in zip(self._variables, states, strict=True):
-            variable.assign(state.reshape(variable.shape).astype(variable.dtype))
-        for name in self._updated:
-            scores.update(_scalars(name, self._task.metrics[name].result()))
+    def _scores(self, sums: _Sums) -> dict[str, float]:
+        scores = {}
+        for name, (total, weight) in sums.pairs.items():
+            scores[name] = float(total / weight) if weight else math.nan
+        for name, state in sums.metric_states.items():
+            metric = self._task.metrics[name]
+            for variable, value in zip(metric.variables, state, strict=True):
+                variable.assign(value.astype(variable.dtype))
+            scores.update(_scalars(name, metric.result()))
         return scores
 
     def score_names(self) -> list[str]:
-        return list(self._scores(np.ones(self._sums.concrete.output_shapes[0])))
+        return list(self._scores(_unflatten(np.ones(self._size), self._structure)))
 
     def __call__(self) -> dict[str, float]:
         """The loss, its named terms, the metrics, and the number of samples that were seen."""
-        sums = np.zeros(self._sums.concrete.output_shapes[0])
+        own = np.zeros(self._size)
         for _ in range(self._batches_per_pass):
-            batch = next(self._batches)
-            sums += self._sums(*(batch[key] for key in self._fields)).numpy()
+            own += self._flat_sums(*self._signature.as_arguments(next(self._batches))).numpy()
             self._cluster.tick()
-        sums = self._cluster.sum(sums)
-        return self._scores(sums) | {"samples": int(sums[0])}
+        sums = _unflatten(self._cluster.sum(own), self._structure)
+        return self._scores(sums) | {"samples": int(sums.samples)}
 
     def close(self) -> None:
         self._batches.close()
+
+
+def _flatten(sums: _Sums) -> tf.Tensor:
+    return tf.concat([tf.reshape(tf.cast(leaf, tf.float64), [-1]) for leaf in tf.nest.flatten(sums)], axis=0)
+
+
+def _unflatten(flat: np.ndarray, structure: _Sums) -> _Sums:
+    shapes = [tuple(leaf.shape or ()) for leaf in tf.nest.flatten(structure)]
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    leaves = [piece.reshape(shape) for piece, shape in zip(np.split(flat, ends[:-1]), shapes, strict=True)]
+    return tf.nest.pack_sequence_as(structure, leaves)

@@ -1,16 +1,18 @@
 """BatchNorm's training pass as one kernel. Keras spells it out in a dozen passes over the activations."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from hvdtrain.internals.keras_internals import all_layers, calls_replaced
+
 
 def _call(layer: Any, inputs: tf.Tensor, training: bool | None = None, mask: Any = None) -> tf.Tensor:
-    channels, values = inputs.shape[-1], inputs.shape.num_elements()
+    channels = inputs.shape[-1]
+    values = inputs.shape.num_elements()
     is_usual = training and layer.trainable and mask is None and inputs.dtype == tf.float32
     if not (is_usual and values and values > channels and layer.axis in (-1, inputs.shape.rank - 1)):
         return type(layer).call(layer, inputs, training, mask)
@@ -28,20 +30,13 @@ def _call(layer: Any, inputs: tf.Tensor, training: bool | None = None, mask: Any
     return tf.reshape(outputs, inputs.shape)
 
 
-@contextmanager
-def fused_batchnorm(model: keras.Model) -> Iterator[None]:
+def fused_batchnorm(model: keras.Model) -> AbstractContextManager[None]:
     """Only while a pass is traced, so that the model stays plain Keras, and only on CPUs."""
     layers = [
         layer
-        for layer in model._flatten_layers()
+        for layer in all_layers(model)
         if type(layer) is keras.layers.BatchNormalization
         and layer.dtype_policy.name == "float32"
         and not (layer.renorm or tf.config.get_visible_devices("GPU"))
     ]
-    for layer in layers:
-        vars(layer)["call"] = partial(_call, layer)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["call"]
+    return calls_replaced({layer: partial(_call, layer) for layer in layers})

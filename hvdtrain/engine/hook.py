@@ -1,10 +1,9 @@
 """Code that runs on every rank between steps."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from hvdtrain.engine.loop import Run
+from hvdtrain.engine.run import Run
 
 
 class Hook:
@@ -15,15 +14,15 @@ class Hook:
         """JSON values that are saved with each checkpoint, from rank 0, and restored before `start`."""
         return {}
 
-    def start(self, run: "Run") -> None:
+    def start(self, run: Run) -> None:
         """Before the first step of each attempt."""
 
     def gradients(self, gradients: list[Any], weights: list[Any]) -> list[Any]:
         """Change the global mean gradients before clipping. It is traced once, into the update."""
         return gradients
 
-    def after_step(self, run: "Run") -> None:
+    def after_step(self, run: Run) -> None:
         """After each step, and after the validation that was due at it."""
 
-    def at_end(self, run: "Run") -> None:
+    def at_end(self, run: Run) -> None:
         """After the last step of a run that finishes, as opposed to one that stops to be resumed."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 _GROWTH_STEPS = 2000
+_HIGHEST = 2.0**24
 
 
 @dataclass
@@ -19,7 +20,12 @@ class LossScale:
         return cls(2.0 ** (15 - batch_size.bit_length()), is_dynamic=True)
 
     def observe(self, was_finite: bool) -> None:
-        if self.is_dynamic:
-            self.good_steps = self.good_steps + 1 if was_finite else 0
-            if not was_finite or self.good_steps % _GROWTH_STEPS == 0:
-                self.value = min(self.value * (2 if was_finite else 0.5), 2.0**24)
+        if not self.is_dynamic:
+            return
+        if not was_finite:
+            self.good_steps = 0
+            self.value /= 2
+            return
+        self.good_steps += 1
+        if self.good_steps % _GROWTH_STEPS == 0:
+            self.value = min(2 * self.value, _HIGHEST)

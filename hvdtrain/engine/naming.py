@@ -3,7 +3,6 @@
 Keras numbers unnamed layers per process, so `dense_7` depends on what was built before.
 """
 
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from typing import Any
 
 import keras
 
-_MOST_SUMMARY_ROWS = 24
+from hvdtrain.internals.keras_internals import child_layers, own_weights
 
 
 def _is_automatic(layer: keras.Layer) -> bool:
@@ -26,11 +25,10 @@ def _numbered(stem: str, seen: Counter[str]) -> str:
 def named_layers(parent: keras.Layer, prefix: str = "") -> Iterator[tuple[str, keras.Layer]]:
     """Every layer inside `parent`, under a path such as `block_0/dense_1`."""
     seen: Counter[str] = Counter()
-    for layer in parent._flatten_layers(include_self=False, recursive=False):
+    for layer in child_layers(parent):
         if not isinstance(layer, keras.layers.InputLayer):
-            name = prefix + _numbered(
-                re.sub(r"_\d+$", "", layer.name) if _is_automatic(layer) else layer.name, seen
-            )
+            stem = re.sub(r"_\d+$", "", layer.name) if _is_automatic(layer) else layer.name
+            name = prefix + _numbered(stem, seen)
             yield name, layer
             yield from named_layers(layer, f"{name}/")
 
@@ -40,7 +38,7 @@ def named_weights(model: keras.Model) -> dict[str, Any]:
     found: dict[int, tuple[str, Any]] = {}
     seen: Counter[str] = Counter()
     for path, layer in (("", model), *named_layers(model)):
-        for weight in (*layer._trainable_variables, *layer._non_trainable_variables):
+        for weight in own_weights(layer):
             if id(weight) not in found:
                 stem = re.sub(r"^variable_\d+$", "variable", weight.name)
                 found[id(weight)] = (_numbered(f"{path}/{stem}".lstrip("/"), seen), weight)
@@ -67,33 +65,3 @@ def describe_layers(model: keras.Model) -> dict[str, Any]:
 
 def _leaves(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def model_summary(model: keras.Model) -> str:
-    """The layers that have weights. Keras's own table is long, and wraps under a launcher's tags."""
-
-    def count(weights: list[Any]) -> str:
-        return f"{sum(math.prod(weight.shape) for weight in weights):,}"
-
-    rows = []
-    for name, layer in named_layers(model):
-        if "/" not in name and layer.weights:
-            outputs = [tensor for node in layer._inbound_nodes[:1] for tensor in node.output_tensors]
-            rows.append(
-                (
-                    name,
-                    type(layer).__name__,
-                    " ".join(str(tensor.shape[1:]) for tensor in outputs),
-                    count(layer.weights),
-                )
-            )
-    if len(rows) > _MOST_SUMMARY_ROWS:
-        rows[_MOST_SUMMARY_ROWS - 4 : -3] = [("...", "", "", "")]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  " + "  ".join([*map(str.ljust, row[:3], widths), row[3].rjust(widths[3])]) for row in rows]
-    return "\n".join(
-        [
-            f"Model {model.name}: {count(model.weights)} weights, {count(model.trainable_weights)} trainable",
-            *lines,
-        ]
-    )

@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.feeds import PassFeed
-from hvdtrain.data.selection import nest
 from hvdtrain.data.source import Field, Rows, field_of
-from hvdtrain.engine.compiled import Compiled, batch_specs
+from hvdtrain.engine.batches import BatchSignature
 from hvdtrain.engine.task import Task
+from hvdtrain.internals.tensorflow_internals import Compiled
 
 
 def _named(outputs: Any) -> dict[str, tf.Tensor]:
@@ -27,11 +27,12 @@ def _named(outputs: Any) -> dict[str, tf.Tensor]:
 
 class Predictor:
     def __init__(self, task: Task, feed: PassFeed, cluster: Cluster) -> None:
-        self._feed, self._cluster, self.samples = feed, cluster, len(feed.loader.dataset)
-        self._keys = list(feed.loader.fields)
+        self.feed = feed
+        self.samples = len(feed.loader.dataset)
+        self._cluster = cluster
+        self._signature = signature = BatchSignature(feed.loader.fields)
         self._compiled = Compiled(
-            lambda *values: _named(task.predict(nest(dict(zip(self._keys, values, strict=True))))),
-            batch_specs(feed.loader.fields, None),
+            lambda *values: _named(task.predict(signature.as_batch(values))), signature.specs(None)
         )
         first = self._predict(feed.loader.read(np.array([0])))
         self.fields: dict[str, Field] = {
@@ -40,14 +41,12 @@ class Predictor:
 
     def _predict(self, batch: Rows) -> Rows:
         self._cluster.tick()
-        return {
-            name: output.numpy()
-            for name, output in self._compiled(*(batch[key] for key in self._keys)).items()
-        }
+        outputs = self._compiled(*self._signature.as_arguments(batch))
+        return {name: output.numpy() for name, output in outputs.items()}
 
     def __iter__(self) -> Iterator[Rows]:
         """Consecutive pieces on rank 0. The other ranks must iterate too, and get empty ones."""
-        batches, turns = self._feed.in_turns()
+        batches, turns = self.feed.in_turns()
         nothing = {name: np.empty((0, *found.shape), found.dtype) for name, found in self.fields.items()}
         try:
             for count in turns:

@@ -1,25 +1,24 @@
-"""One update: the one path for every backend, precision and degree of accumulation."""
+"""One update: the one path for every feed, backend, precision and degree of accumulation."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.config.settings import Config
-from hvdtrain.data.feeds import TrainFeed
-from hvdtrain.data.loader import Batches
+from hvdtrain.data.feed import Feed, StepData
 from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.data.source import Rows
+from hvdtrain.engine.batches import BatchSignature
 from hvdtrain.engine.clock import Clock
-from hvdtrain.engine.gradients import Gradients
+from hvdtrain.engine.gradients import Controls, Gradients, require_known_state
 from hvdtrain.engine.loss_scale import LossScale
-from hvdtrain.engine.reduction import CompressedReduction, ExactReduction, Reduction
 from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
 from hvdtrain.engine.task import Task
-from hvdtrain.engine.update import GradientEdit, compile_update
+from hvdtrain.engine.updaters.choice import choose_updater
+from hvdtrain.engine.updaters.plain import UpdateSettings
+from hvdtrain.internals.tensorflow_internals import Compiled
 
 
 class Outcome(NamedTuple):
@@ -33,8 +32,9 @@ class Outcome(NamedTuple):
 
 
 def model_seed(seed: int, step: int, slot: int) -> np.ndarray:
+    """Two numbers of 30 bits, for the micro-batch that starts at this slot of the global batch."""
     key = derive(seed, Purpose.MODEL, step, slot)
-    return np.array([key >> 34, key & (1 << 30) - 1], np.int64)
+    return np.array([key >> 34, key % 2**30], np.int64)
 
 
 class Step:
@@ -42,55 +42,65 @@ class Step:
         self,
         task: Task,
         optimizer: keras.Optimizer,
-        feed: TrainFeed,
+        feed: Feed,
         cluster: Cluster,
-        config: Config,
-        edits: Sequence[GradientEdit],
+        settings: UpdateSettings,
+        seed: int = 0,
+        sync: SyncBatchNorm | None = None,
     ) -> None:
-        self.clock, self.loss_scale = Clock(), LossScale.for_run(config.precision, config.batch_size)
-        self._feed, self._cluster, self._seed = feed, cluster, config.seed
-        self._sync = (
-            SyncBatchNorm(task.model, cluster) if config.sync_batchnorm and cluster.size > 1 else None
-        )
-        self.gradients = Gradients(task, feed.loader.fields, feed.share.largest_piece, self._sync)
-        layout = self.gradients.layout
-        self._update = compile_update(layout, optimizer, config.clip_norm, edits)
-        is_compressed = config.compression and cluster.size > 1
-        reduction = ExactReduction if config.exact else CompressedReduction if is_compressed else Reduction
-        self._reduction = reduction(cluster, layout, feed.share)
-        self._dtype = layout.dtype.as_numpy_dtype
+        self.clock = Clock()
+        self.loss_scale = LossScale()
+        self.xla = False
+        self.feed = feed
+        self._cluster = cluster
+        self._seed = seed
+        self._sync = sync
+        self._packed_passes: dict[tuple[int, bool], Compiled] = {}
 
-    def stand_in(self, size: int) -> Rows:
-        """A real sample, repeated."""
-        return {
-            key: values.repeat(size, axis=0) for key, values in self._feed.loader.read(np.array([0])).items()
-        }
+        self.gradients = Gradients(task, BatchSignature(feed.fields), sync)
+        usual_pass = self.gradients.traced(feed.share.largest_piece)
+        self.op_types = usual_pass.op_types()
+        require_known_state(task, usual_pass, self.op_types)
+        example = usual_pass.concrete.structured_outputs
+        kind = choose_updater(settings, cluster.size)
+        self.updater = kind(example, task.model, optimizer, settings, cluster, feed.share)
 
-    def vector(self, batch: Rows, seed: np.ndarray, stop: bool, live: bool = True) -> tf.Tensor:
-        values = [batch[key] for key in self._feed.loader.fields]
-        controls = np.array([self.loss_scale.value, live, stop], self._dtype)
-        return self.gradients.for_size(len(values[0]))(seed, controls, *values)
-
-    def _vectors(self, batches: Batches, step: int, batch_length: int, stop: bool) -> Iterator[tf.Tensor]:
-        pieces = self._feed.share.pieces(batch_length)
-        for piece in pieces:
-            self.clock.charge("compute")
-            batch = next(batches)
-            self.clock.charge("data")
-            self._cluster.tick()
-            yield self.vector(batch, model_seed(self._seed, step, piece.start), stop)
-        if self._sync and not pieces:  # The others wait for this rank inside their forward pass.
-            yield self.vector(self.stand_in(1), model_seed(self._seed, step, 0), stop, live=False)
-
-    def __call__(self, batches: Batches, step: int, batch_length: int, rate: float, stop: bool) -> Outcome:
-        own = self._reduction.locally(self._vectors(batches, step, batch_length, stop), stop)
+    def __call__(self, number: int, data: StepData, rate: float, stop: bool) -> Outcome:
+        own = self.updater.add_own(self._passes(number, data, stop), stop)
         self.clock.charge("compute")
         with self._cluster.waiting():
-            summed = self._reduction.globally(own, stop, batch_length)
+            summed = self.updater.add_ranks(own, stop, data.samples)
         self.clock.charge("communication")
-        result = self._update(summed, np.array([rate, self.loss_scale.value], self._dtype))
-        *sums, _, stop_votes, norm, applied = result.numpy().tolist()
-        self.loss_scale.observe(bool(applied))
+        update = self.updater.apply(summed, rate, self.loss_scale.value)
+        self.loss_scale.observe(update.applied)
         self.clock.charge("compute")
-        pairs = dict(zip(self.gradients.layout.names, zip(sums[::2], sums[1::2], strict=True), strict=True))
-        return Outcome(pairs, rate, norm, bool(applied), stop_votes > 0)
+        totals = update.totals
+        return Outcome(totals.pairs, rate, update.gradient_norm, update.applied, totals.stop_votes > 0)
+
+    def _passes(self, number: int, data: StepData, stop: bool) -> Iterator[Any]:
+        controls = Controls(loss_scale=self.loss_scale.value, stop=stop)
+        has_samples = False
+        self.clock.charge("compute")
+        for rows, first_slot in data.micro_batches:
+            self.clock.charge("data")
+            self._cluster.tick()
+            has_samples = True
+            yield self.one_pass(rows, model_seed(self._seed, number, first_slot), controls)
+            self.clock.charge("compute")
+        if self._sync and not has_samples:  # The others wait for this rank inside their forward pass.
+            seed = model_seed(self._seed, number, 0)
+            yield self.one_pass(self.feed.example(1), seed, controls._replace(live=0))
+
+    def one_pass(self, rows: Rows, seed: np.ndarray, controls: Controls) -> Any:
+        """A micro-batch's contribution, packed by the updater. It changes nothing."""
+        arguments = self.gradients.signature.as_arguments(rows)
+        control_vector = np.array(controls, self.gradients.dtype.as_numpy_dtype)
+        return self._packed_pass(len(arguments[0]))(seed, control_vector, *arguments)
+
+    def _packed_pass(self, size: int) -> Compiled:
+        if (size, self.xla) not in self._packed_passes:
+            traced = self.gradients.traced(size).concrete
+            self._packed_passes[size, self.xla] = Compiled(
+                lambda *arguments: self.updater.pack(traced(*arguments)), self.gradients.specs(size), self.xla
+            )
+        return self._packed_passes[size, self.xla]

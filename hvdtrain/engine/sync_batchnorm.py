@@ -1,7 +1,6 @@
-"""BatchNorm statistics over all ranks in the forward pass. Horovod's own layer does not work with Keras 3."""
+"""BatchNorm statistics over all ranks in the forward pass."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -9,28 +8,23 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.internals.keras_internals import batchnorm_axes, moments_replaced
 
 
 class SyncBatchNorm:
     """Takes over the moments of the model's own layers during a pass, so that the model stays plain Keras."""
 
-    def __init__(self, model: keras.Model, cluster: Cluster) -> None:
-        self._layers = [
-            layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.BatchNormalization)
-        ]
+    def __init__(self, layers: list[keras.layers.BatchNormalization], cluster: Cluster) -> None:
+        self.layers = layers
         self._cluster = cluster
         self._earlier: list[tf.Tensor] = []
 
-    @contextmanager
-    def during_pass(self, live: tf.Tensor) -> Iterator[None]:
+    def during_pass(self, live: tf.Tensor) -> AbstractContextManager[None]:
+        """`live` is 0 on a rank that has no samples and only takes part in the sums, and else 1."""
         self._earlier = []
-        for layer in self._layers:
-            vars(layer)["_moments"] = partial(self._moments, layer._reduction_axes, live)
-        try:
-            yield
-        finally:
-            for layer in self._layers:
-                del vars(layer)["_moments"]
+        return moments_replaced(
+            {layer: partial(self._moments, batchnorm_axes(layer), live) for layer in self.layers}
+        )
 
     def _sum(self, values: tf.Tensor) -> tf.Tensor:
         # Chained, so that all ranks reduce in one order even where the model branches.
@@ -52,8 +46,7 @@ class SyncBatchNorm:
         # In float64, where the mean of squares less the squared mean does not cancel.
         mean, variance, count, live = (tf.cast(value, tf.float64) for value in (mean, variance, count, live))
         summed = tf.custom_gradient(lambda values: (self._sum(values), self._sum))
-        count, total, squares = tf.unstack(
-            summed(live * count * tf.stack([count**0, mean, variance + mean**2]))
-        )
+        own_sums = live * count * tf.stack([tf.ones_like(mean), mean, variance + mean**2])
+        count, total, squares = tf.unstack(summed(own_sums))
         mean = total / count
         return tf.cast(mean, inputs.dtype), tf.cast(tf.maximum(squares / count - mean**2, 0), inputs.dtype)

@@ -1,38 +1,55 @@
-"""Whether to compile the forward and backward pass with XLA."""
+"""Whether to compile the forward and backward pass with XLA. Passes are pure, so trying changes nothing."""
 
+import math
+import re
 import statistics
 import time
 
-import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.data.source import Rows
+from hvdtrain.engine.gradients import Controls
 from hvdtrain.engine.step import Step, model_seed
 
 _WORTHWHILE = 0.95
+_TRIAL_TURNS = 6
 
 
-def xla_works(step: Step, size: int, cluster: Cluster) -> bool:
+def _seconds_of_a_pass(step: Step, rows: Rows, xla: bool) -> float:
+    step.xla = xla
+    start = time.perf_counter()
+    step.one_pass(rows, model_seed(0, 0, 0), Controls())
+    tf.test.experimental.sync_devices()
+    return time.perf_counter() - start
+
+
+def suits_xla(step: Step, cluster: Cluster) -> bool:
+    """On CPUs XLA wins with attention, and loses with convolutions. A rule, unlike a trial, repeats."""
+    has_attention = "Softmax" in step.op_types and bool(step.op_types & {"Einsum", "BatchMatMulV2"})
+    is_unsuited = any(re.search("Conv|PyFunc|While|Assert|Print", op) for op in step.op_types)
+    if not has_attention or is_unsuited or tf.config.get_visible_devices("GPU"):
+        return False
     try:
-        step.vector(step.stand_in(size), model_seed(0, 0, 0), stop=False)
+        _seconds_of_a_pass(step, step.feed.example(step.feed.share.largest_piece), xla=True)
+        failures = 0
     except tf.errors.OpError:  # XLA lacks an op.
-        return not cluster.sum(1)
-    return not cluster.sum(0)
+        failures = 1
+    return not cluster.sum(failures)
 
 
-def xla_wins(step: Step, size: int, cluster: Cluster) -> bool:
-    """Time both ways in turns, on all ranks. The passes are pure, so this changes nothing."""
-    batch = step.stand_in(size)
-    seconds: dict[bool, list[float]] = {False: [], True: []}
+def xla_wins_trial(step: Step, cluster: Cluster) -> bool:
+    """Time both ways in turns, on all ranks."""
+    rows = step.feed.example(step.feed.share.largest_piece)
+    plain, compiled = [], []
     try:
-        for _ in range(6):
-            for step.gradients.xla in (False, True):
-                start = time.perf_counter()
-                step.vector(batch, model_seed(0, 0, 0), stop=False)[-1].numpy()
-                seconds[step.gradients.xla].append(time.perf_counter() - start)
-                cluster.tick()
-        medians = [statistics.median(taken[1:]) for taken in seconds.values()]
+        for _ in range(_TRIAL_TURNS):
+            plain.append(_seconds_of_a_pass(step, rows, xla=False))
+            compiled.append(_seconds_of_a_pass(step, rows, xla=True))
+            cluster.tick()
+        # The first turn compiles.
+        medians = [statistics.median(plain[1:]), statistics.median(compiled[1:])]
     except tf.errors.OpError:  # XLA lacks an op.
-        medians = [1, np.inf]
-    plain, compiled = cluster.sum(medians)
-    return bool(compiled < _WORTHWHILE * plain)
+        medians = [1, math.inf]
+    all_plain, all_compiled = cluster.sum(medians)
+    return bool(all_compiled < _WORTHWHILE * all_plain)

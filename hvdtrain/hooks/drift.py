@@ -3,21 +3,23 @@
 from collections import Counter
 
 from hvdtrain.engine.hook import Hook
-from hvdtrain.engine.loop import Run
-from hvdtrain.engine.state import TrainState
+from hvdtrain.engine.run import Run
+from hvdtrain.engine.variables import Variables
 from hvdtrain.errors import RunError
 
 
 class DriftCheck(Hook):
-    def __init__(self, state: TrainState, every: int) -> None:
-        self._train_state, self._every = state, every
+    def __init__(self, variables: Variables, every: int) -> None:
+        self._variables = variables
+        self._every = every
 
     def after_step(self, run: Run) -> None:
         if run.progress.step % self._every == 0 or run.stopped_because:
             self.at_end(run)
 
     def at_end(self, run: Run) -> None:
-        checksum, cluster = self._train_state.checksum(), run.cluster
+        cluster = run.cluster
+        checksum = self._variables.checksum()
         highest, lowest = cluster.max([checksum, -checksum])
         if highest != -lowest:
             checksums = cluster.gather(checksum)

@@ -7,12 +7,14 @@ import tensorflow as tf
 from hvdtrain.cluster.horovod import HorovodTransport
 from hvdtrain.config.settings import ProfileConfig
 from hvdtrain.engine.hook import Hook
-from hvdtrain.engine.loop import Run
+from hvdtrain.engine.run import Run
 
 
 class Profiling(Hook):
-    def __init__(self, steps: ProfileConfig) -> None:
-        self._steps, self._is_on = steps, False
+    def __init__(self, steps: ProfileConfig, folder: Path) -> None:
+        self._steps = steps
+        self._folder = folder
+        self._is_on = False
 
     def start(self, run: Run) -> None:
         self.after_step(run)
@@ -24,7 +26,8 @@ class Profiling(Hook):
     def _switch(self, run: Run, on: bool) -> None:
         if on == self._is_on:
             return
-        self._is_on, folder, backend = on, Path(run.config.run_dir, "profile"), run.cluster.backend
+        self._is_on = on
+        folder, backend = self._folder, run.cluster.backend
         if run.cluster.rank == 0 and on:
             folder.mkdir(exist_ok=True)
             tf.profiler.experimental.start(str(folder))
@@ -36,4 +39,4 @@ class Profiling(Hook):
             run.reporter.note(
                 "After hvdtrain.init(), a timeline needs HOROVOD_TIMELINE=DYNAMIC.", warning=True
             )
-        run.step.clock.forgive()
+        run.step.clock.skip()

@@ -2,14 +2,12 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 from hvdtrain.checkpoint.writer import Writer
-from hvdtrain.config.settings import PermanentConfig
+from hvdtrain.config.settings import CheckpointConfig, PermanentConfig
 from hvdtrain.config.units import parse_duration
 from hvdtrain.engine.hook import Hook
-from hvdtrain.engine.loop import Run
-from hvdtrain.engine.state import TrainState
+from hvdtrain.engine.run import Run
 from hvdtrain.runs.progress import Progress
 
 
@@ -25,32 +23,36 @@ def is_permanent(config: PermanentConfig | None, progress: Progress) -> bool:
 
 
 class Saving(Hook):
-    """The last hook, so that a checkpoint holds all that the others did at its step. Rank 0 alone writes."""
+    """The last hook, so that a checkpoint holds all that the others did at its step. Rank 0 alone has it."""
 
-    def __init__(self, state: TrainState, writer: Writer, describe: Callable[[Run], dict[str, Any]]) -> None:
-        self._train_state, self._writer, self._describe = state, writer, describe
+    def __init__(self, config: CheckpointConfig, writer: Writer, save: Callable[[Run, bool], None]) -> None:
+        self._config = config
+        self._writer = writer
+        self._start_save = save  # Of the run, and whether the checkpoint is permanent.
+        self._every_seconds = parse_duration(config.every) if isinstance(config.every, str) else None
 
     def start(self, run: Run) -> None:
-        self._saved_at, self._saved_step = time.monotonic(), run.progress.step
-        every = run.config.checkpoint.every
-        self._every_steps = every if isinstance(every, int) else None
-        self._every_seconds = parse_duration(every) if isinstance(every, str) else None
+        self._saved_at = time.monotonic()
+        self._saved_step = run.progress.step
+
+    def _interval_has_passed(self, progress: Progress) -> bool:
+        if self._every_seconds:
+            return time.monotonic() - self._saved_at >= self._every_seconds
+        return isinstance(self._config.every, int) and progress.step % self._config.every == 0
+
+    def _is_due(self, run: Run) -> bool:
+        progress = run.progress
+        is_best = run.best is not None and run.best["step"] == progress.step
+        if is_best or run.stopped_because or is_permanent(self._config.permanent, progress):
+            return True
+        # Saves made while updates are being skipped could push out the last checkpoint that trains.
+        if not run.outcome.applied:
+            return False
+        return run.must_save or progress.epoch_ended or self._interval_has_passed(progress)
 
     def after_step(self, run: Run) -> None:
         self._writer.raise_failure()
-        progress = run.progress
-        if self._every_seconds and time.monotonic() - self._saved_at >= self._every_seconds:
-            run.must_save = True
-        is_due = (
-            run.must_save
-            or progress.epoch_ended
-            or (self._every_steps and progress.step % self._every_steps == 0)
-        )
-        # Saves made while updates are being skipped could push out the last checkpoint that trains.
-        is_due = (is_due and run.outcome.applied) or is_permanent(run.config.checkpoint.permanent, progress)
-        if not run.is_finished and (
-            is_due or run.stopped_because or (run.best or {}).get("step") == progress.step
-        ):
+        if not run.is_finished and self._is_due(run):
             self._save(run)
 
     def at_end(self, run: Run) -> None:
@@ -60,7 +62,8 @@ class Saving(Hook):
     def _save(self, run: Run) -> None:
         run.step.clock.charge("other")
         self._writer.wait()
-        permanent = is_permanent(run.config.checkpoint.permanent, run.progress)
-        self._writer.save(self._train_state.snapshot(), self._describe(run) | {"permanent": permanent})
-        self._saved_at, self._saved_step, run.must_save = time.monotonic(), run.progress.step, False
+        self._start_save(run, is_permanent(self._config.permanent, run.progress))
+        self._saved_at = time.monotonic()
+        self._saved_step = run.progress.step
+        run.must_save = False
         run.step.clock.charge("checkpoint")

@@ -5,18 +5,22 @@ from pathlib import Path
 from hvdtrain.data.outputs import write_outputs
 from hvdtrain.engine.evaluation import Evaluator
 from hvdtrain.engine.hook import Hook
-from hvdtrain.engine.loop import Run
 from hvdtrain.engine.prediction import Predictor
+from hvdtrain.engine.run import Run
 from hvdtrain.system.files import write_json
 
 
 class Tester(Hook):
-    def __init__(self, evaluator: Evaluator | None, predictor: Predictor | None) -> None:
-        self._evaluator, self._predictor = evaluator, predictor
+    def __init__(
+        self, evaluator: Evaluator | None, predictor: Predictor | None, every: int | None, run_dir: Path
+    ) -> None:
+        self._evaluator = evaluator
+        self._predictor = predictor
+        self._every = every
+        self._run_dir = run_dir
 
     def after_step(self, run: Run) -> None:
-        every = run.config.tester and run.config.tester.every
-        if every and run.progress.step % every == 0:
+        if self._every and run.progress.step % self._every == 0:
             self._test(run)
 
     def at_end(self, run: Run) -> None:
@@ -25,25 +29,22 @@ class Tester(Hook):
 
     def _test(self, run: Run) -> None:
         run.step.clock.charge("other")
-        folder = Path(run.config.run_dir, "tests", f"step-{run.progress.step:08}")
-        is_chief = run.cluster.rank == 0
-        if is_chief:
+        name = f"tests/step-{run.progress.step:08}"
+        folder = self._run_dir / name
+        writes = run.cluster.rank == 0
+        if writes:
             folder.mkdir(parents=True, exist_ok=True)
         scores = self._evaluator() if self._evaluator else {}
         if predictor := self._predictor:
-            write_outputs(
-                folder / "predictions.h5" if is_chief else None,
-                predictor,
-                predictor.fields,
-                predictor.samples,
-            )
-        emitted = (
-            {name: float(value) for name, value in (run.task.emit(folder) or {}).items()} if is_chief else {}
-        )
-        scores = run.cluster.broadcast({f"test_{name}": value for name, value in (scores | emitted).items()})
-        if is_chief:
+            path = folder / "predictions.h5" if writes else None
+            write_outputs(path, predictor, predictor.fields, predictor.samples)
+        if writes:
+            emitted = run.task.emit(folder) or {}
+            scores |= {key: float(value) for key, value in emitted.items()}
+        scores = run.cluster.broadcast({f"test_{key}": value for key, value in scores.items()})
+        if writes:
             write_json(folder / "scores.json", {"step": run.progress.step, **scores})
         self.state["step"] = run.progress.step
         run.metrics |= scores
-        run.log(scores | {"test_folder": str(folder.relative_to(run.config.run_dir))})
+        run.log(scores | {"test_folder": name})
         run.step.clock.charge("evaluation")

@@ -3,25 +3,29 @@
 import math
 import re
 
-from hvdtrain.config.settings import Config
+from hvdtrain.config.settings import BestConfig, EarlyStoppingConfig
 from hvdtrain.engine.evaluation import Evaluator
 from hvdtrain.engine.hook import Hook
-from hvdtrain.engine.loop import Run
+from hvdtrain.engine.run import Run
 from hvdtrain.errors import InputError, did_you_mean
 
 _HIGHER_IS_BETTER = re.compile(r"acc|auc|precision|recall|f1|f_?beta|iou|r2|correlation|similarity|true_")
 
 
 class Validation(Hook):
-    def __init__(self, evaluator: Evaluator, config: Config) -> None:
+    def __init__(
+        self, evaluator: Evaluator, every: int | None, best: BestConfig, stopping: EarlyStoppingConfig | None
+    ) -> None:
         self._evaluator = evaluator
-        self._metric = "valid_" + config.best.metric.removeprefix("valid_")
+        self._every = every
+        self._stopping = stopping
+        self._metric = "valid_" + best.metric.removeprefix("valid_")
         known = [f"valid_{name}" for name in evaluator.score_names()]
         if self._metric not in known:
             hint = did_you_mean(self._metric, known) or f" There are: {', '.join(known)}."
-            raise InputError(f'best.metric: nothing is called "{config.best.metric}".{hint}')
-        is_max = config.best.mode == "max" or (
-            config.best.mode == "auto" and _HIGHER_IS_BETTER.search(self._metric.lower())
+            raise InputError(f'best.metric: nothing is called "{best.metric}".{hint}')
+        is_max = best.mode == "max" or (
+            best.mode == "auto" and _HIGHER_IS_BETTER.search(self._metric.lower())
         )
         self._sign = -1 if is_max else 1
 
@@ -31,8 +35,8 @@ class Validation(Hook):
             run.best = None
 
     def after_step(self, run: Run) -> None:
-        every = run.config.validation.every
-        if run.is_finished or (run.progress.step % every == 0 if every else run.progress.epoch_ended):
+        is_due = run.progress.step % self._every == 0 if self._every else run.progress.epoch_ended
+        if is_due or run.is_finished:
             self._validate(run)
 
     def at_end(self, run: Run) -> None:
@@ -50,7 +54,8 @@ class Validation(Hook):
         self._judge(run, scores[self._metric])
 
     def _judge(self, run: Run, value: float) -> None:
-        score, state, stopping = self._sign * value, self.state, run.config.early_stopping
+        state, stopping = self.state, self._stopping
+        score = self._sign * value  # Lower is better.
         if math.isfinite(score) and (run.best is None or score < self._sign * run.best["value"]):
             run.best = {"step": run.progress.step, "metric": self._metric, "value": value}
             run.must_save = True

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.config.loading import CODE_KEYS
-from hvdtrain.system.files import replacing
 from hvdtrain.config.references import split_file_reference
+from hvdtrain.system.files import replacing
 
 
 def _map_files(value: Any, change: Callable[[Path], Path], key: str = "") -> Any:

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 import keras
 from keras import layers
 
-from hvdtrain import Field, InputError, Supervised
+from hvdtrain.data.source import Field
+from hvdtrain.errors import InputError
+from hvdtrain.tasks.supervised import Supervised
 
 
 class CosmoFlow(Supervised):

@@ -11,7 +11,9 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from hvdtrain import Field, InputError, Source, Task
+from hvdtrain.data.source import Field, Source
+from hvdtrain.engine.task import Task
+from hvdtrain.errors import InputError
 from hvdtrain.tasks import text
 
 _SAMPLING_BATCH = 128

@@ -11,6 +11,7 @@ import tensorflow as tf
 from hvdtrain.config.references import construct, is_reference, resolve
 from hvdtrain.config.settings import Named
 from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.internals.keras_internals import loss_arguments, mask_of
 
 
 def _look_up(module: Any, named: Named, key: str) -> Any:
@@ -57,7 +58,7 @@ class SummedLoss:
         self._is_stock = getattr(origin, "__module__", "").startswith("keras")
         stock_name = (getattr(origin, "__name__", None) or type(origin).__name__).lower()
         self._name, self._is_sparse = name_of(named), "sparse" in stock_name or "ctc" in stock_name
-        settings = getattr(found, "keywords", None) or getattr(found, "_fn_kwargs", {})
+        settings = getattr(found, "keywords", None) or loss_arguments(found)
         self.needs_probabilities = (
             self._is_stock and "entropy" in stock_name and not settings.get("from_logits")
         )
@@ -78,7 +79,7 @@ class SummedLoss:
         values = self._per_sample(target, output)
         if isinstance(values, tuple):
             return values
-        masks = [found for found in (mask, getattr(values, "_keras_mask", None)) if found is not None]
+        masks = [found for found in (mask, mask_of(values)) if found is not None]
         if values.shape.rank == 0:
             if weight is not None:
                 raise InputError(

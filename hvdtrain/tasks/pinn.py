@@ -12,7 +12,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain import Arrays, Field, InputError, Source, Task
+from hvdtrain.data.source import Arrays, Field, Source
+from hvdtrain.engine.task import Task
+from hvdtrain.errors import InputError
 
 _PLASTIC = 1.324717957244746  # Steps of its inverse powers cover a square evenly.
 

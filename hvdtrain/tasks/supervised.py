@@ -12,6 +12,7 @@ from hvdtrain.data.selection import nest
 from hvdtrain.data.source import Field
 from hvdtrain.engine.task import Task
 from hvdtrain.errors import InputError
+from hvdtrain.internals.keras_internals import all_layers, declares_inputs, mask_of
 from hvdtrain.tasks.losses import SummedLoss, align, make_metric, name_of
 
 
@@ -58,10 +59,8 @@ class Supervised(Task):
 
     def _inputs(self, batch: dict[str, Any]) -> Any:
         """Data arrives in its stored dtype. A model that declares its inputs casts them itself."""
-        has_embedding = any(
-            isinstance(layer, keras.layers.Embedding) for layer in self.model._flatten_layers()
-        )
-        if has_embedding or getattr(self.model, "_inputs", None) or getattr(self.model, "_functional", None):
+        has_embedding = any(isinstance(layer, keras.layers.Embedding) for layer in all_layers(self.model))
+        if has_embedding or declares_inputs(self.model):
             return batch["x"]
         return tf.nest.map_structure(lambda values: tf.cast(values, self.model.variable_dtype), batch["x"])
 
@@ -110,7 +109,7 @@ class Supervised(Task):
         for name, (target, output) in _paired(
             outputs, batch["y"], getattr(self.model, "output_names", ())
         ).items():
-            mask = getattr(output, "_keras_mask", None)
+            mask = mask_of(output)
             output = tf.cast(output, tf.float64 if output.dtype == tf.float64 else tf.float32)
             target = align(tf.cast(target, output.dtype), output)
             terms[name] = self._loss_for(name)(target, output, batch.get("weight"), mask)

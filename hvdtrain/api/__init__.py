@@ -1,1 +1,0 @@
-"""The public functions and the wiring behind them: config -> objects -> loop."""

@@ -1,0 +1,252 @@
+"""The run folder's side of one start of a run: take the folder, record the start, and record the end."""
+
+import dataclasses
+import math
+import time
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from hvdtrain import build
+from hvdtrain.checkpoint.files import Checkpoint
+from hvdtrain.checkpoint.manifest import Definition, Manifest
+from hvdtrain.checkpoint.resume import Saved, manifest_of
+from hvdtrain.checkpoint.store import Store
+from hvdtrain.checkpoint.writer import Writer
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.failure import Failure
+from hvdtrain.cluster.startup import idle_tasks
+from hvdtrain.config.settings import Config
+from hvdtrain.engine.hook import Hook
+from hvdtrain.engine.model_summary import model_summary
+from hvdtrain.engine.run import Run
+from hvdtrain.engine.variables import Variables, weights_sha256
+from hvdtrain.errors import RunError
+from hvdtrain.hooks.history import SteadyState
+from hvdtrain.hooks.saving import Saving
+from hvdtrain.hooks.stopping import StopConditions
+from hvdtrain.report.console import Console
+from hvdtrain.report.fan_out import FanOut
+from hvdtrain.report.metrics_file import MetricsFile
+from hvdtrain.report.notifier import Notifier
+from hvdtrain.report.tensorboard import TensorBoard
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.ownership import FolderOwner
+from hvdtrain.runs.reporter import Reporter, RunInfo
+from hvdtrain.runs.result import Ending, Result
+from hvdtrain.runs.timing import Seconds, bottleneck, mean_split
+
+
+class Attempt:
+    """Every rank calls it alike, and rank 0 alone writes. As a context, it records an error as a failure."""
+
+    def __init__(self, config: Config, cluster: Cluster, started: float) -> None:
+        self._config = config
+        self._cluster = cluster
+        self._started = started
+        self._folder = RunFolder(Path(config.run_dir))
+        self._owner = FolderOwner(self._folder)
+        self._store = Store(self._folder.checkpoints)
+        self._writer = Writer(self._store, config.checkpoint, self._owner.lock.verify, self._warn)
+        self._steady_state = SteadyState()
+        self._checkpoint: Checkpoint | None = None
+        self._earlier_seconds = 0.0
+        self._run: Run | None = None  # Set while the folder records this attempt as under way.
+        self.reporter = FanOut([], [])
+        if cluster.rank == 0:
+            self.reporter.essential.append(Console(self._folder.path / "train.log", config.verbosity))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if error is not None:
+            failure = Failure.of(error, self._cluster.rank)
+            if self._cluster.watchdog and self._run:  # The other ranks may be waiting for this one.
+                self._cluster.watchdog.fail(failure)
+            self.record_failure(failure)
+        self._writer.close()
+        self._owner.release()
+
+    def _warn(self, text: str) -> None:
+        self.reporter.note(text, warning=True)
+
+    def _seconds(self) -> float:
+        """Of all attempts together."""
+        return self._earlier_seconds + time.monotonic() - self._started
+
+    def _backend(self) -> str:
+        name = self._cluster.backend.name
+        return "mpi" if name == "single" and self._config.backend == "mpi" else name
+
+    # Before training
+
+    def open_folder(self) -> Saved | None:
+        """Take the folder, and find the checkpoint to resume from."""
+        content = self._cluster.from_chief(self._open_on_rank_0)
+        if content is None:
+            return None
+        manifest = Manifest.model_validate(content)
+        self._earlier_seconds = manifest.seconds
+        return Saved(manifest, self._checkpoint)
+
+    def _open_on_rank_0(self) -> dict[str, Any] | None:
+        config = self._config
+        if config.tensorboard:
+            self.reporter.optional.append(TensorBoard())
+        self.reporter.optional += build.plugins(config.reporters, Reporter, "reporters")
+        if config.notify:
+            self.reporter.optional.append(Notifier(config.notify, self._warn))
+        self._owner.take()
+        self._checkpoint = self._store.newest(self._warn)
+        if self._checkpoint is None and self._folder.has_rows():
+            self._warn(f"{self._folder.path} has no checkpoint, so the run starts again from step 0.")
+        if idle_tasks():
+            self._warn(
+                f"This job has {idle_tasks() + 1} tasks, but only one trains. Start with srun --mpi=pmix or "
+                "mpirun."
+            )
+        return self._checkpoint.manifest.model_dump() if self._checkpoint else None
+
+    def result_if_already_finished(self, run: Run) -> dict[str, Any] | None:
+        return self._cluster.from_chief(lambda: self._earlier_result(run))
+
+    def _earlier_result(self, run: Run) -> dict[str, Any] | None:
+        result = self._folder.last_result()
+        if not (
+            run.is_finished and result and (result.status, result.step) == ("finished", run.progress.step)
+        ):
+            return None
+        text = f"{self._folder.path} has already finished, at step {run.progress.step:,}"
+        if run.finished_because:
+            self.reporter.note(f"{text} ({run.finished_because}).")
+        else:
+            length = "epochs" if self._config.epochs else "steps"
+            self.reporter.note(f"{text}. Raise `{length}` to train it further.")
+        return result.to_json()
+
+    def begin(self, run: Run) -> None:
+        """The first write to the run's records. Until now, a refusal leaves them as they were."""
+        if self._cluster.rank == 0:
+            self._store.tidy(run.progress.step)
+            self._writer.archive_earlier()
+            self._record_start(run)
+        self._run = run
+
+    def _record_start(self, run: Run) -> None:
+        cluster, progress = self._cluster, run.progress
+        settings = self._config.plain()
+        facts = {
+            "step": progress.step,
+            "total_steps": run.total_steps,
+            "world_size": cluster.size,
+            "backend": self._backend(),
+            "hosts": sorted(set(cluster.hosts)),
+            "threads": cluster.threads,
+            "xla": run.step.xla,
+        }
+        self._owner.record_attempt(settings, facts)
+        self.reporter.essential.insert(0, MetricsFile())
+        steps_from_epoch_start = run.total_steps - progress.step + progress.epoch_step
+        info = RunInfo(
+            run_dir=self._folder.path,
+            config=settings,
+            step=progress.step,
+            total_steps=run.total_steps,
+            total_epochs=progress.epoch + math.ceil(steps_from_epoch_start / run.order.steps_per_epoch),
+            world_size=cluster.size,
+            backend=self._backend(),
+            model_summary=model_summary(run.model),
+        )
+        self.reporter.start(info)
+
+    def closing_hooks(
+        self, variables: Variables, definition: Definition, hooks: list[Hook], cleanup: ExitStack
+    ) -> list[Hook]:
+        """They end each step: time it, decide whether to stop, and save all that the `hooks` did."""
+        stopping = StopConditions(
+            self._config.stop, self._folder.stop_file, self._started, lambda: self._writer.longest_save
+        )
+        cleanup.enter_context(closing(stopping))
+        if self._cluster.rank != 0:
+            return [self._steady_state, stopping]
+        saved_hooks = list(hooks)
+
+        def save(run: Run, permanent: bool) -> None:
+            manifest = manifest_of(definition, run.state, saved_hooks, self._seconds(), permanent)
+            self._writer.save(variables.snapshot(), manifest)
+
+        return [self._steady_state, stopping, Saving(self._config.checkpoint, self._writer, save)]
+
+    # After training
+
+    def _result(self, run: Run, status: Ending) -> Result:
+        return Result(
+            status=status,
+            step=run.progress.step,
+            epoch=run.progress.epoch_number,
+            world_size=self._cluster.size,
+            backend=self._backend(),
+            metrics={key: value for key, value in run.metrics.items() if not key.endswith("_samples")},
+            valid_samples=run.metrics.get("valid_samples", 0),
+            best=run.best,
+            skipped=run.progress.skipped,
+            seconds=round(self._seconds(), 3),
+        )
+
+    def finish(self, run: Run) -> dict[str, Any]:
+        """Write the result of a run that finished or was stopped."""
+        rank_seconds, samples = self._steady_state.measure(run)
+        return self._cluster.from_chief(lambda: self._finish_on_rank_0(run, rank_seconds, samples))
+
+    def _finish_on_rank_0(self, run: Run, rank_seconds: list[Seconds], samples: int) -> dict[str, Any]:
+        self._writer.wait()
+        if run.is_finished:
+            result = dataclasses.replace(
+                self._result(run, "finished"),
+                reason=run.finished_because,
+                conclusion=run.task.conclusion(run.metrics),
+            )
+        else:
+            result = dataclasses.replace(self._result(run, "interrupted"), reason=run.stopped_because)
+        result = dataclasses.replace(result, weights_sha256=weights_sha256(run.model))
+        if samples:
+            result = self._with_speed(result, rank_seconds, samples, run)
+        self._folder.write_result(result)
+        self._folder.stop_file.unlink(missing_ok=True)
+        self._run = None
+        self._writer.close()
+        self.reporter.finish(result.to_json())
+        return result.to_json()
+
+    def _with_speed(self, result: Result, rank_seconds: list[Seconds], samples: int, run: Run) -> Result:
+        split = mean_split(rank_seconds)
+        every = self._config.checkpoint.every
+        advice = bottleneck(
+            rank_seconds,
+            self._cluster.hosts,
+            has_transform=self._config.data.transform is not None,
+            saves_at_epoch_ends=not isinstance(every, int) or every >= run.order.steps_per_epoch,
+        )
+        speed = samples / (sum(split.values()) - split["evaluation"])
+        return dataclasses.replace(result, samples_per_second=speed, time_split=split, bottleneck=advice)
+
+    def record_failure(self, failure: Failure) -> None:
+        """May run on the watchdog's thread, and on rank 1 if rank 0 is lost."""
+        run, self._run = self._run, None
+        speaks_for_rank_0 = self._cluster.rank == 1 and failure.rank == 0 and not self._folder.result()
+        if run is not None and (speaks_for_rank_0 or self._owner.lock.is_held()):
+            result = dataclasses.replace(
+                self._result(run, "failed"),
+                error=str(failure),
+                failure=failure.kind,
+                rank=failure.rank,
+                host=failure.host,
+            )
+            with suppress(OSError):
+                self._folder.write_result(result)
+            with suppress(RunError):
+                self._writer.wait()
+            self.reporter.finish(result.to_json())
+        self._owner.release()

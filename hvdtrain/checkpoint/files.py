@@ -1,0 +1,126 @@
+"""One checkpoint on disk: a folder with TensorFlow's files and a manifest that vouches for them."""
+
+import glob
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.checkpoint.manifest import Manifest
+from hvdtrain.checkpoint.migrations import migrated
+from hvdtrain.engine.variables import MODEL
+from hvdtrain.internals.tensorflow_internals import listed_variable_key
+from hvdtrain.runs.folder import FORMAT, require_known_format
+from hvdtrain.system.files import sync
+
+MANIFEST = "checkpoint.json"
+
+
+class DamagedError(Exception):
+    pass
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+@contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """TensorFlow takes a checkpoint's path for a glob, so reach an awkward one through a link."""
+    if not glob.has_magic(str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "checkpoint")
+        link.symlink_to(folder.absolute())
+        yield link
+
+
+def write_checkpoint(folder: Path, values: Mapping[str, tf.Tensor], manifest: Manifest) -> None:
+    """Fill an empty folder, durably."""
+    with tf.device("CPU"):
+        checkpoint = tf.train.Checkpoint(variables=[tf.Variable(value) for value in values.values()])
+        tf.train.CheckpointManager(checkpoint, str(folder), max_to_keep=1).save(manifest.step)
+    written = {
+        "variables": {name: value.dtype.name for name, value in values.items()},
+        "files": {file.name: _file_digest(file) for file in sorted(folder.glob("ckpt-*"))},
+    }
+    # Through JSON and back, so that the digest is of what a reader will see.
+    content = json.loads(json.dumps({"format": FORMAT, **manifest.model_dump(), **written}))
+    (folder / MANIFEST).write_text(json.dumps(content | {"sha256": _digest(content)}))
+    for path in (*folder.iterdir(), folder):
+        sync(path)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        content = dict(json.loads((folder / MANIFEST).read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise DamagedError(f"{MANIFEST} cannot be read: {error}") from None
+    if content.pop("sha256", None) != _digest(content):
+        raise DamagedError(f"{MANIFEST} fails its checksum")
+    require_known_format(content["format"], folder)
+    return Manifest.model_validate(migrated(content))
+
+
+class _StoredValues(Mapping[str, np.ndarray]):
+    """Each is read when it is asked for, so that a checkpoint is never in memory whole."""
+
+    def __init__(self, prefix: Path, dtypes: Mapping[str, str]) -> None:
+        self._reader = tf.train.load_checkpoint(str(prefix))
+        self._dtypes = dtypes
+        self._places = {name: index for index, name in enumerate(dtypes)}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        value = self._reader.get_tensor(listed_variable_key("variables", self._places[name]))
+        return np.asarray(value, tf.as_dtype(self._dtypes[name]).as_numpy_dtype)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def verified(cls, folder: Path) -> Self:
+        manifest = read_manifest(folder)
+        for name, digest in manifest.files.items():
+            try:
+                if _file_digest(folder / name) != digest:
+                    raise DamagedError(f"{name} fails its checksum")
+            except OSError as error:
+                raise DamagedError(f"{name} cannot be read: {error.strerror}") from None
+        return cls(folder, manifest)
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step
+
+    @contextmanager
+    def values(self) -> Iterator[Mapping[str, np.ndarray]]:
+        """Every variable's value under its name, for as long as the context lasts."""
+        with _plainly_named(self.folder) as folder:
+            yield _StoredValues(folder / f"ckpt-{self.step}", self.manifest.variables)
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """The model's, under their names within it."""
+        with self.values() as values:
+            return {name.removeprefix(MODEL): values[name] for name in values if name.startswith(MODEL)}

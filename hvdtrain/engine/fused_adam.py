@@ -1,0 +1,45 @@
+"""TensorFlow's one-kernel Adam: Keras's formula, faster than XLA's and with nothing to compile."""
+
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.internals.keras_internals import adam_slots, replace_update_step
+
+
+def _kernel_settings(optimizer: keras.optimizers.Adam, rate: Any, dtype: str) -> dict[str, tf.Tensor]:
+    number = partial(keras.ops.convert_to_tensor, dtype=dtype)
+    step = number(optimizer.iterations + 1)
+    beta1, beta2 = number(optimizer.beta_1), number(optimizer.beta_2)
+    return {
+        "lr": number(rate),
+        "beta1": beta1,
+        "beta2": beta2,
+        "beta1_power": beta1**step,
+        "beta2_power": beta2**step,
+        "epsilon": number(optimizer.epsilon),
+    }
+
+
+def _update(optimizer: keras.optimizers.Adam, gradients: list[Any], weights: list[Any], rate: Any) -> None:
+    dtypes = {weight.dtype for weight in weights}
+    settings = {dtype: _kernel_settings(optimizer, rate, dtype) for dtype in dtypes}
+    for gradient, weight in zip(gradients, weights, strict=True):
+        momentum, velocity = adam_slots(optimizer, weight)
+        tf.raw_ops.ResourceApplyAdam(
+            var=weight.value.handle,
+            m=momentum.value.handle,
+            v=velocity.value.handle,
+            grad=gradient,
+            **settings[weight.dtype],
+        )
+
+
+def fuse_adam(optimizer: keras.Optimizer) -> bool:
+    """Returns whether the kernel fits this optimizer, which then uses it."""
+    if type(optimizer) not in (keras.optimizers.Adam, keras.optimizers.AdamW) or optimizer.amsgrad:
+        return False
+    replace_update_step(optimizer, partial(_update, optimizer))
+    return True

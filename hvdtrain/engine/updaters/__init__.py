@@ -1,0 +1,1 @@
+"""Reduce and apply. An updater owns what travels between the ranks, and how it becomes new weights."""

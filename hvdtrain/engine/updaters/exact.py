@@ -1,0 +1,48 @@
+"""`exact: true`."""
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.cluster.sums import Subtree, cover, merge_subtrees, tree_sum
+from hvdtrain.engine.updaters.plain import Updater, on_host
+from hvdtrain.system.ranks import even_part
+
+
+class ExactUpdater(Updater):
+    """Sums along one binary tree whose leaves are the global batch's micro-batches, whoever computed them."""
+
+    def _covers_of(self, samples: int) -> list[list[tuple[int, int]]]:
+        """The subtrees that each rank holds."""
+        all_leaves = math.ceil(self.share.batch_size / self.share.largest_piece)
+        filled_leaves = math.ceil(samples / self.share.largest_piece)
+        covers = []
+        for rank in range(self.cluster.size):
+            owned = even_part(all_leaves, self.cluster.size, rank)
+            covers.append(cover(range(owned.start, min(owned.stop, filled_leaves))))
+        return covers
+
+    @cached_property
+    def _usual_covers(self) -> list[list[tuple[int, int]]]:
+        return self._covers_of(self.share.batch_size)
+
+    def add_own(self, vectors: Iterable[tf.Tensor], stop: bool) -> Any:
+        first = self.share.slots.start // self.share.largest_piece
+        # NumPy adds here as it does across ranks; TensorFlow would flush tiny values to zero.
+        with np.errstate(all="ignore"):
+            leaves = (Subtree(leaf, 1, on_host(vector)) for leaf, vector in enumerate(vectors, first))
+            return [tree.total for tree in merge_subtrees(leaves)]
+
+    def add_ranks(self, own: Any, stop: bool, samples: int) -> Any:
+        covers = self._usual_covers if samples == self.share.batch_size else self._covers_of(samples)
+        like = np.broadcast_to(np.zeros(1, self.layout.dtype.as_numpy_dtype), self.layout.size)
+        with np.errstate(all="ignore"):
+            total = tree_sum(self.cluster.backend, own, covers, like)
+        if not all(covers):  # A rank without a micro-batch has no vector to vote in.
+            votes = self.cluster.control.sum(np.array([stop], total.dtype))
+            total = self.layout.with_stop_votes(total, votes)
+        return total

@@ -1,0 +1,107 @@
+"""The flat vector in which a contribution travels, so that one addition sums all of it.
+
+| gradients | changes of statistics | sum, weight | sum, weight | ... | samples | stop votes |
+                                    |<------------------------ totals ---------------------->|
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.engine.forward import Pair
+from hvdtrain.engine.gradients import Contribution
+
+
+class Totals(NamedTuple):
+    pairs: dict[str, Pair]
+    samples: Any
+    stop_votes: Any
+
+
+class Sections(NamedTuple):
+    gradients: tf.Tensor
+    changes: tf.Tensor
+    totals: tf.Tensor
+
+
+def _size_of(weights: Sequence[keras.Variable]) -> int:
+    return sum(math.prod(weight.shape) for weight in weights)
+
+
+def shaped_like(flat: tf.Tensor, weights: Sequence[keras.Variable]) -> list[tf.Tensor]:
+    """A section of the vector, as one tensor for each weight."""
+    pieces = []
+    start = 0
+    for weight in weights:
+        size = math.prod(weight.shape)
+        # Slices share the vector's memory where tf.split would copy.
+        pieces.append(tf.reshape(tf.slice(flat, [start], [size]), weight.shape))
+        start += size
+    return pieces
+
+
+def flattened(pieces: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
+    dense = (tf.convert_to_tensor(piece) for piece in pieces)
+    return tf.concat([tf.reshape(tf.cast(piece, dtype), [-1]) for piece in dense], axis=0)
+
+
+@dataclass(frozen=True)
+class Layout:
+    trained: dict[int, keras.Variable]  # The weights that get a gradient, by their place in the model.
+    assigned: dict[int, keras.Variable]
+    names: list[str]  # "loss", then its named terms.
+    dtype: tf.DType
+
+    @classmethod
+    def of(cls, contribution: Contribution, model: keras.Model) -> Self:
+        weights = model.weights
+        return cls(
+            trained={place: weights[place] for place in sorted(contribution.gradients)},
+            assigned={place: weights[place] for place in sorted(contribution.changes)},
+            names=list(contribution.pairs),
+            dtype=contribution.samples.dtype,
+        )
+
+    @cached_property
+    def gradient_size(self) -> int:
+        return _size_of(list(self.trained.values()))
+
+    @cached_property
+    def totals_size(self) -> int:
+        return 2 * len(self.names) + 2
+
+    @cached_property
+    def size(self) -> int:
+        return self.gradient_size + _size_of(list(self.assigned.values())) + self.totals_size
+
+    def pack(self, contribution: Contribution) -> tf.Tensor:
+        gradients = [contribution.gradients[place] for place in self.trained]
+        changes = [contribution.changes[place] for place in self.assigned]
+        totals = [number for name in self.names for number in contribution.pairs[name]]
+        totals += [contribution.samples, contribution.stop_votes]
+        return flattened([*gradients, *changes, tf.stack(totals)], self.dtype)
+
+    def vote_alone(self, stop: bool) -> tf.Tensor:
+        """The vector of a rank that has no samples."""
+        return tf.pad(tf.constant([float(stop)], self.dtype), [[self.size - 1, 0]])
+
+    def with_stop_votes(self, vector: np.ndarray, votes: np.ndarray) -> np.ndarray:
+        return np.concatenate([vector[:-1], votes])
+
+    def sections(self, vector: tf.Tensor) -> Sections:
+        return Sections(
+            gradients=tf.slice(vector, [0], [self.gradient_size]),
+            changes=vector[self.gradient_size : -self.totals_size],
+            totals=vector[-self.totals_size :],
+        )
+
+    def read_totals(self, numbers: Sequence[Any]) -> Totals:
+        *sums, samples, stop_votes = numbers
+        pairs = zip(sums[::2], sums[1::2], strict=True)
+        return Totals(dict(zip(self.names, pairs, strict=True)), samples, stop_votes)

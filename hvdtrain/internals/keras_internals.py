@@ -1,0 +1,116 @@
+"""The private parts of Keras that we rely on. tests/test_internals.py holds their contracts."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+# Layers
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """The model itself and every layer inside it, at any depth."""
+    return model._flatten_layers()
+
+
+def child_layers(layer: keras.Layer) -> list[keras.Layer]:
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Without those of its children, in an order that freezing does not change."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def output_shapes(layer: keras.Layer) -> list[tuple[int | None, ...]]:
+    """Of its first use in a functional model, if it has one."""
+    return [tensor.shape for node in layer._inbound_nodes[:1] for tensor in node.output_tensors]
+
+
+def declares_inputs(model: keras.Model) -> bool:
+    """Whether it has keras.Input tensors, to whose dtypes it casts what it is given."""
+    return bool(getattr(model, "_inputs", None) or getattr(model, "_functional", None))
+
+
+def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def seed_generators(owner: object) -> list[keras.random.SeedGenerator]:
+    """Those that a layer or any other object holds. One may be listed twice."""
+    held = [*vars(owner).values(), *getattr(owner, "_seed_generators", ())]
+    return [value for value in held if isinstance(value, keras.random.SeedGenerator)]
+
+
+def global_seed_generator() -> keras.random.SeedGenerator:
+    """It serves the calls of keras.random that give no seed."""
+    with tf.init_scope():
+        return keras.src.random.seed_generator.global_seed_generator()
+
+
+@contextmanager
+def _methods_replaced(name: str, replacements: Mapping[keras.Layer, Callable[..., Any]]) -> Iterator[None]:
+    # Through vars(), since a layer's __setattr__ would track the replacement as part of the layer.
+    for layer, replacement in replacements.items():
+        vars(layer)[name] = replacement
+    try:
+        yield
+    finally:
+        for layer in replacements:
+            del vars(layer)[name]
+
+
+def calls_replaced(calls: Mapping[keras.Layer, Callable[..., Any]]) -> Any:
+    """A context in which each layer's `call` is another function."""
+    return _methods_replaced("call", calls)
+
+
+def moments_replaced(moments: Mapping[keras.Layer, Callable[..., Any]]) -> Any:
+    """A context in which each BatchNormalization gets its mean and variance from `function(inputs, mask)`."""
+    return _methods_replaced("_moments", moments)
+
+
+def batchnorm_axes(layer: keras.layers.BatchNormalization) -> list[int]:
+    """The axes that it averages over."""
+    return layer._reduction_axes
+
+
+# Losses
+
+
+def loss_arguments(loss: keras.Loss) -> dict[str, Any]:
+    """What a stock loss passes on to its function, such as from_logits."""
+    return getattr(loss, "_fn_kwargs", {})
+
+
+# Optimizers
+
+
+def has_plain_rate(optimizer: keras.Optimizer) -> bool:
+    """Whether its rate is a variable, as opposed to a schedule or a function."""
+    return isinstance(optimizer._learning_rate, keras.Variable)
+
+
+def has_decay_exclusions(optimizer: keras.Optimizer) -> bool:
+    """Whether `exclude_from_weight_decay` has been called."""
+    return hasattr(optimizer, "_exclude_from_weight_decay")
+
+
+def copy_decay_exclusions(source: keras.Optimizer, target: keras.Optimizer) -> None:
+    """An optimizer's config leaves them out."""
+    for name, value in vars(source).items():
+        if name.startswith("_exclude_from_weight_decay"):
+            vars(target)[name] = value
+
+
+def adam_slots(optimizer: keras.optimizers.Adam, weight: Any) -> tuple[keras.Variable, keras.Variable]:
+    """A weight's momentum and velocity."""
+    index = optimizer._get_variable_index(weight)
+    return optimizer._momentums[index], optimizer._velocities[index]
+
+
+def replace_update_step(optimizer: keras.Optimizer, update: Callable[..., None]) -> None:
+    """Have `apply` call `update(gradients, weights, rate)`, after its clipping and weight decay."""
+    vars(optimizer)["_backend_update_step"] = update

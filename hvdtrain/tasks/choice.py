@@ -1,0 +1,61 @@
+"""From the `model`, `loss` and `metrics` settings to a task with a built model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from hvdtrain.config.references import blamed_on, construct, is_reference, resolve
+from hvdtrain.config.settings import Named
+from hvdtrain.data.source import Field
+from hvdtrain.engine.precision import apply_precision
+from hvdtrain.engine.task import Task
+from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.tasks.supervised import Supervised
+
+BUILT_IN = {
+    "cosmoflow": "hvdtrain.tasks.cosmoflow:CosmoFlow",
+    "gpt": "hvdtrain.tasks.gpt:GPT",
+    "pinn": "hvdtrain.tasks.pinn:Burgers",
+}
+
+
+def _look_up(model: Any) -> Any:
+    if isinstance(model, str) and not is_reference(model):
+        if model not in BUILT_IN:
+            hint = did_you_mean(model, BUILT_IN)
+            raise InputError(
+                f'model: "{model}" is not FILE.py:callable or a built-in ({", ".join(BUILT_IN)}).{hint}'
+            )
+        model = BUILT_IN[model]
+    return resolve(model, "model")
+
+
+def make_task(model: Any, arguments: Mapping[str, Any], precision: str) -> Task:
+    made = _look_up(model)
+    if isinstance(made, keras.Model):
+        apply_precision(made, precision)
+    elif callable(made):
+        made = construct(made, arguments, "model_args" if arguments else "model")
+    task = Supervised(made) if isinstance(made, keras.Model) else made
+    if not isinstance(task, Task):
+        raise InputError(f"model: expected a Keras model or a hvdtrain.Task, but got {type(made).__name__}.")
+    return task
+
+
+def set_loss_and_metrics(task: Task, loss: Named | None, metrics: list[Named]) -> None:
+    if isinstance(task, Supervised):
+        task.loss_setting = loss or task.loss_setting
+        task.metric_settings = metrics or task.metric_settings
+    elif loss or metrics:
+        raise InputError(f"loss, metrics: the task {type(task).__name__} brings its own. Remove these keys.")
+
+
+def build_model(task: Task, fields: Mapping[str, Field]) -> None:
+    with blamed_on("model: building it for the data failed"):
+        task.build(fields)
+    if not isinstance(getattr(task, "model", None), keras.Model) or not task.model.weights:
+        raise InputError(
+            f"model: {type(task).__name__} has no model with weights. Set self.model in __init__ or build, "
+            f"and give it a keras.Input or call it once."
+        )
