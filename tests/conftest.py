@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -32,3 +33,13 @@ def _no_job_outlives_its_test():
 def project(tmp_path):
     """A config, with its model and uneven HDF5 files."""
     return write_project(tmp_path)
+
+
+@pytest.fixture
+def own_signals():
+    """For calling the command line's main, which keeps its handlers as a process that is about to end may."""
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    yield
+    for number, handler in handlers.items():
+        if signal.getsignal(number) != handler:
+            signal.signal(number, handler)

@@ -1,8 +1,8 @@
 """Runs that every rank of one job makes in turn, since a job takes seconds to start.
 
-    python -m tests.scenarios PROJECT OUTPUT BACKEND NAME...
+    python -m tests.scenarios PROJECT BACKEND:NAME...
 
-writes {NAME: [each rank's findings]} to OUTPUT/findings.json. test_distributed.py judges them.
+writes each rank's findings to PROJECT/RANKS-BACKEND/NAME.json. test_distributed.py judges them.
 """
 
 import json
@@ -20,6 +20,7 @@ from hvdtrain.tasks.gpt import GPT
 from tests.toy import train
 
 SEQUENCE_LENGTHS = (3, 60, 17, 8, 0, 0, 41, 25)  # The two empty ones make a micro-batch of padding alone.
+EXACT = {"exact": True, "micro_batch_size": 2, "batch_size": 14, "model_args": {"norm": True, "width": 300}}
 
 
 def linear(outputs=2, features=5):
@@ -73,9 +74,10 @@ class EachStep(hvdtrain.Hook):
 
 
 class Scenarios:
-    def __init__(self, project, output, backend):
-        self.project, self.output, self.backend = project, output, backend
-        self.cluster = hvdtrain.init(backend, threads=1)
+    def __init__(self, project, backend):
+        self.project, self.backend = project, backend.replace("gloo", "horovod")
+        self.cluster = hvdtrain.init(self.backend, threads=1)
+        self.output = project / f"{self.cluster.size}-{backend}"
 
     def fit(self, name, model, data, **settings):
         common = {
@@ -238,26 +240,20 @@ class Scenarios:
         return {"result": result, "last step": last.found[-1]}
 
     def exact(self):
-        settings = {
-            "exact": True,
-            "micro_batch_size": 2,
-            "batch_size": 14,
-            "model_args": {"norm": True, "width": 300},
-        }
-        legs = {4: 7, 1: 13, 3: None}  # One run, passed from job to job.
-        found = {"whole": self.configured("exact", **settings)}
-        if self.cluster.size in legs:
-            relay = str(self.project / f"relay-{self.backend}")
-            found["relay"] = self.configured(
-                "", **settings, run_dir=relay, stop__step=legs[self.cluster.size]
-            )
-        return found
+        return self.configured("exact", **EXACT)
+
+    def exact_relay(self):
+        """One exact run, passed from job to job."""
+        legs = {(4, "horovod"): 4, (4, "mpi"): 7, (1, "mpi"): 10, (3, "horovod"): 13, (3, "mpi"): 16}
+        stop = legs.get((self.cluster.size, self.backend))
+        return self.configured("", **EXACT, run_dir=str(self.project / "relay"), stop__step=stop)
 
     def moving(self):
         """One ordinary run, passed from job to job, beside an unbroken one."""
         legs, settings = {4: 3, 1: 8, 3: 11, 2: None}, {"model_args": {"dropout": 0}}
-        self.configured("unbroken", **settings)
-        relay = str(self.project / f"moving-{self.backend}")
+        if self.cluster.size == 1:
+            self.configured("unbroken", **settings)
+        relay = str(self.project / "moving")
         return self.configured("", **settings, run_dir=relay, stop__step=legs[self.cluster.size])
 
     def compression(self):
@@ -291,11 +287,13 @@ class Scenarios:
         return hvdtrain.evaluate(self.output / "trained")
 
 
-def main(project, output, backend, *names):
-    scenarios = Scenarios(Path(project), Path(output), backend)
-    findings = {name: scenarios.cluster.gather(getattr(scenarios, name)()) for name in names}
-    if scenarios.cluster.rank == 0:
-        Path(output, "findings.json").write_text(json.dumps(findings))
+def main(project, *names):
+    for backend, name in (name.split(":") for name in names):
+        scenarios = Scenarios(Path(project), backend)
+        findings = scenarios.cluster.gather(getattr(scenarios, name)())
+        if scenarios.cluster.rank == 0:
+            scenarios.output.mkdir(exist_ok=True)
+            (scenarios.output / f"{name}.json").write_text(json.dumps(findings))
 
 
 if __name__ == "__main__":

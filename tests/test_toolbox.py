@@ -9,6 +9,8 @@ import pytest
 
 import hvdtrain
 from hvdtrain import InputError
+from hvdtrain.engine import xla as xla_module
+from hvdtrain.runs.folder import RunFolder
 from tests.jobs import Job, rows, run
 from tests.scenarios import EachStep, arrays, flat_weights, linear
 from tests.toy import read_shards, train
@@ -87,10 +89,46 @@ def test_the_fused_batchnorm_trains_as_keras_own(tmp_path):
     theirs.compile("sgd", "mse")
     theirs.fit(x, y, batch_size=3, shuffle=False, verbose=0)
     data = {"train": (x, y), "shuffle": False}
-    hvdtrain.Trainer(
-        ours, data, run_dir=tmp_path, loss="mse", optimizer="sgd", batch_size=3, epochs=1
-    ).train()
+    ops = EachStep(lambda run: run.step.op_types)
+    settings = {"loss": "mse", "optimizer": "sgd", "batch_size": 3, "epochs": 1, "hooks": [ops]}
+    hvdtrain.Trainer(ours, data, run_dir=tmp_path, **settings).train()
+    # Keras's own formula takes a root of the variance.
+    assert {"FusedBatchNormV3", "FusedBatchNormGradV3"} <= ops.found[0] and "Rsqrt" not in ops.found[0]
     assert flat_weights(ours) == pytest.approx(flat_weights(theirs), abs=1e-5)
+
+
+def compiles(run):
+    """Whether the function that the step calls is one that XLA must compile."""
+    graph = run.step._packed_pass(run.config.batch_size).concrete.function_def
+    return graph.attr["_XlaMustCompile"].b
+
+
+def test_xla_compiles_the_pass_and_gives_the_plain_result(project, tmp_path):
+    weights = {}
+    for xla in (False, True):
+        compiled, folder = EachStep(compiles), tmp_path / str(xla)
+        train(project, run_dir=str(folder), xla=xla, steps=4, model_args__dropout=0, hooks=[compiled])
+        assert compiled.found == [xla] * 4 and RunFolder(folder).attempts()[0]["xla"] is xla
+        weights[xla] = flat_weights(hvdtrain.load_model(folder))
+    assert weights[True] == pytest.approx(weights[False], abs=1e-5)
+
+
+@pytest.mark.parametrize("xla_is_faster", [False, True])
+def test_a_trial_takes_the_faster_way_and_a_resume_keeps_it(project, monkeypatch, capsys, xla_is_faster):
+    timed, time_a_pass = [], xla_module._seconds_of_a_pass
+
+    def rigged(step, rows, xla):
+        timed.append(time_a_pass(step, rows, xla))
+        return 1 if xla == xla_is_faster else 2
+
+    monkeypatch.setattr(xla_module, "_seconds_of_a_pass", rigged)
+    compiled = EachStep(compiles)
+    settings = {"xla": "trial", "steps": 2, "hooks": [compiled], "data__valid": None, "verbosity": "normal"}
+    train(project, stop__step=1, **settings)
+    assert ("XLA won" if xla_is_faster else "XLA did not win") in capsys.readouterr().out
+    passes = len(timed)
+    train(project, **settings)
+    assert compiled.found == [xla_is_faster] * 2 and len(timed) == passes > 0
 
 
 def test_a_hook_edits_gradients_before_clipping(tmp_path):
