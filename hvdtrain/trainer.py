@@ -97,3 +97,8 @@ class Trainer:
 
             # Finish.
             return attempt.finish(run)
+
+
+def train(config: Config, started: float) -> tuple[dict[str, Any], Any]:
+    trainer = Trainer.of(config, started)
+    return trainer.train(), trainer.model

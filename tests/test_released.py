@@ -1,4 +1,4 @@
-"""What a release wrote still opens, and what it offered is still there. tests/released/freeze.py records both."""
+"""What a release wrote still opens, and what it offered is still there. See released/freeze.py."""
 
 import json
 import shutil
