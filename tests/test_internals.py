@@ -47,7 +47,7 @@ def test_layers_their_weights_and_their_shapes():
     ]
     assert internals.own_weights(inner) == []
     assert internals.output_shapes(inner) == [(None, 3, 4)]
-    assert internals.batchnorm_axes(norm) == [0, 1]
+    assert internals.batchnorm_axes(norm) == (0, 1)
 
 
 def test_which_models_declare_their_inputs():

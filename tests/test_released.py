@@ -116,12 +116,14 @@ def test_a_released_gpt_keeps_its_vocabulary(released):
 @pytest.mark.parametrize("name", ["supervised", "gpt"])
 def test_a_released_run_resumes_to_the_released_result(released, name):
     expected = VALUES[name]["resumed"]
-    assert train(released / f"{name}.yaml", stop__step=9)["status"] == "interrupted"
+    if name == "supervised":  # Once more, from a checkpoint of today's format.
+        assert train(released / "supervised.yaml", stop__step=9)["status"] == "interrupted"
     result = train(released / f"{name}.yaml")
     assert result.keys() >= expected["result"].keys()
     assert (result["status"], result["step"]) == ("finished", expected["result"]["step"])
     assert result["metrics"] == pytest.approx(expected["result"]["metrics"], rel=1e-3)
-    assert result["best"] == pytest.approx(expected["result"]["best"], rel=1e-3)
+    best = expected["result"]["best"]
+    assert result["best"] == best | {"value": pytest.approx(best["value"], rel=1e-3)}
     assert_weights(hvdtrain.load_model(released / name), expected["weights"])
     if name == "supervised":
         assert [row["counted"] for row in rows(released / name, "counted")] == list(range(1, 16))

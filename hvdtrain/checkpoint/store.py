@@ -120,10 +120,11 @@ def find_checkpoint(place: str | Path, which: str | int, warn: Callable[[str], N
                 raise InputError(f"{place} has no checkpoint yet.")
             if which == "last":
                 return newest
-            if (which := newest.manifest.best_step) is None:
+            if newest.manifest.best_step is None:
                 raise InputError(
                     f"{place} has no best checkpoint, since nothing was validated. Use the last."
                 )
+            which = newest.manifest.best_step
         if not str(which).isdigit() or int(which) not in store.steps():
             raise InputError(
                 f'{place} has no checkpoint "{which}". Choose last, best or one of {store.steps()}.'

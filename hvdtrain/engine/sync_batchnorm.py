@@ -34,7 +34,7 @@ class SyncBatchNorm:
         return total
 
     def _moments(
-        self, axes: list[int], live: tf.Tensor, inputs: tf.Tensor, mask: Any
+        self, axes: tuple[int, ...], live: tf.Tensor, inputs: tf.Tensor, mask: Any
     ) -> tuple[tf.Tensor, tf.Tensor]:
         if mask is None:
             mean, variance = tf.nn.moments(inputs, axes)

@@ -72,7 +72,7 @@ def moments_replaced(moments: Mapping[keras.Layer, Callable[..., Any]]) -> Any:
     return _methods_replaced("_moments", moments)
 
 
-def batchnorm_axes(layer: keras.layers.BatchNormalization) -> list[int]:
+def batchnorm_axes(layer: keras.layers.BatchNormalization) -> tuple[int, ...]:
     """The axes that it averages over."""
     return layer._reduction_axes
 
