@@ -5,10 +5,12 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvdtrain.config.loading import load_config, parse_overrides
+from hvdtrain.config.loading import load_config
+from hvdtrain.config.overrides import parse_overrides
 from hvdtrain.config.schedule import Schedule, ScheduleConfig
 from hvdtrain.config.section import Section
 from hvdtrain.config.settings import Config
@@ -59,7 +61,12 @@ def test_a_bad_setting_is_explained(project, override, message):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("a: 1\na: 2", 'line 2: "a" is given twice'), ("a:\n\tb: 1", "not tabs")]
+    ("text", "message"),
+    [
+        ("a: 1\na: 2", 'line 2: "a" is given twice'),
+        ("<<: {b: 1}\na: 1\na: 2", 'line 3: "a" is given twice'),
+        ("a:\n\tb: 1", "not tabs"),
+    ],
 )
 def test_bad_yaml_names_its_line(text, message):
     with pytest.raises(InputError, match=message):
@@ -81,7 +88,51 @@ def test_the_resolved_config_reads_back_the_same(project):
 
 @given(st.one_of(st.text("0123456789eE.+-:_ ab", max_size=6), st.floats(allow_nan=False), st.integers()))
 def test_values_survive_yaml(value):
-    assert parse_yaml(to_yaml({"key": value}), "")["key"] == value
+    text = to_yaml({"key": value})
+    assert parse_yaml(text, "") == yaml.safe_load(text) == {"key": value}
+
+
+def test_what_words_without_quotes_mean():
+    words = "[yes, Off, y, 010, 1_000, 2024_01, 0x10, 1e-3, .5, 1:30:00, 2024-01-02, ~, =, m.py:f]"
+    meanings = [True, False, "y", 10, 1000, "2024_01", "0x10", 1e-3, 0.5, "1:30:00", "2024-01-02", None]
+    for lead in ("", "%YAML 1.1\n---\n"):
+        assert repr(parse_yaml(lead + words, "")) == repr([*meanings, "=", "m.py:f"])
+    assert parse_yaml("{a:, b:[1], c:{d: 2}, e:}", "") == {"a": None, "b": [1], "c": {"d": 2}, "e": None}
+    assert parse_yaml("a: &a {x: 1, y: 2}\nb: {<<: *a, x: 3}", "")["b"] == {"x": 3, "y": 2}
+
+
+def test_overrides_of_keys_that_take_text_stay_as_typed(project, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for text in ("1.10", "007", "runs/a #2", "1e3", "no", "a: b", "[x]", "{x}", "@x", "&x", "!x", "#1", "~x"):
+        overrides = [f"{key}={text}" for key in ("run_dir", "data.weight", "best.metric")]
+        config = load_config(project, parse_overrides(overrides))
+        assert (config.run_dir, config.data.weight, config.best.metric) == (f"{tmp_path}/{text}", text, text)
+    overrides = {
+        "data.train=[ab]*.h5": "[ab]*.h5",
+        "data.valid=2020": "2020",
+        "data.test=null": None,
+        "data.x=[01, on]": ["01", "on"],
+        "data.y={01: 1.10}": {"01": "1.10"},
+        "data.csv.delimiter=|": "|",
+        "data.stage=false": False,
+        "run_dir='a b'": "a b",
+        "init_from=007": "007",
+        "init_from.freeze=1.10": "1.10",
+        "model_args.title=a #2": "a #2",
+        "model_args.width=010": 10,
+    }
+    assert list(parse_overrides(overrides).values()) == list(overrides.values())
+
+
+def test_values_of_keys_that_take_text_stay_as_typed(project, tmp_path):
+    project.write_text(
+        "run_dir: &n 1.10\nmodel: gpt\nbatch_size: 1\nsteps: 1\nmodel_args: {rate: *n, weights: {0: 2}}\n"
+        "data: {<<: {y: 01}, train: 2020, classes: [no, null, 1e3], features: {007: {dtype: uint8}}}\n"
+    )
+    config = load_config(project)
+    assert (config.run_dir, config.data.train) == (f"{tmp_path}/1.10", f"{tmp_path}/2020")
+    assert (config.data.y, config.data.classes) == ("01", ["no", "null", "1e3"])
+    assert list(config.data.features) == ["007"] and config.model_args == {"rate": 1.1, "weights": {0: 2}}
 
 
 @given(st.integers(0, 99), st.integers(0, 59), st.integers(0, 59))

@@ -1,6 +1,7 @@
 """What a run shows: TensorBoard, the report, users' reporters and the bottleneck."""
 
 import re
+import time
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -9,7 +10,7 @@ import hvdtrain
 from hvdtrain.report.page import render_report
 from tests.jobs import rows
 from tests.scenarios import EachStep
-from tests.toy import train
+from tests.toy import read_shards, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tensorflow")]
 
@@ -53,8 +54,20 @@ def test_a_users_reporter_gets_every_row_and_cannot_fail_the_run(project, tmp_pa
     assert "epoch 3/3" in (tmp_path / "run/train.log").read_text()
 
 
-def test_slow_storage_is_reported_as_the_bottleneck(project):
-    found = train(
-        project, steps=60, data__transform=f"{project.parent}/model.py:slow_storage", data__valid=None
-    )
-    assert "Bottleneck: storage" in found["bottleneck"] and "data.readers" in found["bottleneck"]
+def test_the_advice_on_waiting_for_data_fits_its_cause(project, tmp_path):
+    class SlowStorage(hvdtrain.Arrays):
+        def read(self, start, stop):
+            time.sleep(0.02)
+            return super().read(start, stop)
+
+    def slow_transform(sample, rng, training):
+        time.sleep(0.005)
+        return sample
+
+    arrays = {name: read_shards(tmp_path / "train", name) for name in "xy"}
+    common = {"steps": 12, "data__valid": None, "data__prefetch": False}
+    advice = train(project, data__transform=slow_transform, **common)["bottleneck"]
+    assert "make the transform faster" in advice and "data.readers" not in advice
+    common |= {"run_dir": str(tmp_path / "second"), "data__window": "1KB"}
+    advice = train(project, data__train=SlowStorage(arrays), **common)["bottleneck"]
+    assert "Bottleneck: storage" in advice and "data.readers" in advice and "transform" not in advice

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.result import Result
 from hvdtrain.slurm.script import parse_time_limit
 from hvdtrain.slurm.supervisor import verdict
 from tests.jobs import HVDTRAIN, ROOT, history, result, rows, run, wait_until
@@ -107,20 +108,19 @@ def test_a_dry_run_shows_a_script_in_which_users_text_stays_text(project, tmp_pa
 
 
 def test_only_a_run_that_can_go_on_is_requeued():
-    stopped = {"status": "interrupted", "reason": "SIGUSR1"}
-    lost = {"status": "failed", "failure": "died"}
-    assert (
-        verdict(75, stopped, True, 3)[0] and verdict(1, lost, False, 1)[0] and verdict(137, None, False, 1)[0]
-    )
+    stopped = Result("interrupted", 5, reason="SIGUSR1")
+    lost = Result("failed", 5, failure="died")
+    for case in ((75, stopped, True, 3), (1, lost, False, 1), (137, None, False, 1)):
+        assert verdict(*case).requeue
     for case in (
         (75, stopped, False, 3),
-        (75, stopped | {"reason": "the stop file"}, True, 3),
+        (75, Result("interrupted", 5, reason="the stop file"), True, 3),
         (1, lost, False, 0),
-        (1, lost | {"failure": "error"}, True, 3),
-        (0, {"status": "finished"}, True, 3),
+        (1, Result("failed", 5, failure="error"), True, 3),
+        (0, Result("finished", 5), True, 3),
         (2, None, False, 3),
     ):
-        assert not verdict(*case)[0]
+        assert not verdict(*case).requeue
 
 
 def test_time_limits_mean_what_they_mean_to_slurm():

@@ -74,3 +74,24 @@ def test_every_task_is_checked_before_any_runs(project, tmp_path):
     with pytest.raises(hvdtrain.InputError, match='Task "batch_size=0 seed=0": batch_size'):
         sweep.run()
     assert not (tmp_path / "study").exists()
+
+
+def test_names_and_text_in_a_sweep_file_stay_as_typed(project, tmp_path):
+    file = tmp_path / "sweep.yaml"
+    file.write_text(
+        "base: config.yaml\nrun_dir: 007\ntasks: [{name: 1.10, data.y: 01}]\n"
+        "grid: {data.weight: [null, 02], data.x: [[03, no]], model_args.width: 04}\n"
+    )
+    trials = hvdtrain.Sweep.from_file(file).trials()
+    assert trials[1].task == '1.10 data.weight=02 data.x=["03","no"] model_args.width=4'
+    assert [trial.settings["data"]["weight"] for trial in trials] == [None, "02"]
+    assert trials[0].settings["data"]["y"] == "01" and trials[0].path.parents[1] == tmp_path / "007"
+
+
+def test_a_task_whose_name_was_once_read_as_a_number_keeps_its_folder(project, tmp_path):
+    file = tmp_path / "sweep.yaml"
+    file.write_text("base: config.yaml\ntasks: [{name: '0.001'}]\n")
+    (earlier,) = hvdtrain.Sweep.from_file(file).prepare()
+    file.write_text("base: config.yaml\ntasks: [{name: 1e-3}]\n")
+    (trial,) = hvdtrain.Sweep.from_file(file).prepare()
+    assert (trial.task, trial.path) == ("1e-3", earlier.path)

@@ -1,13 +1,16 @@
 """One function per command. Each imports what it needs, so that the light ones start at once."""
 
+import os
+import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hvdtrain.config.units import counted
 from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError
+from hvdtrain.runs.authorship import is_job_script, is_report, is_sweep_plan
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.system.files import to_json, write_text
+from hvdtrain.system.files import to_json
 from hvdtrain.system.launcher import detect_launch
 
 if TYPE_CHECKING:
@@ -17,7 +20,7 @@ _DEMO_DATA = Path("runs/demo-data")
 
 
 def _overrides(arguments: list[str]) -> dict[str, Any]:
-    from hvdtrain.config.loading import parse_overrides
+    from hvdtrain.config.overrides import parse_overrides
 
     return parse_overrides(arguments)
 
@@ -32,8 +35,10 @@ def _training_config(options: Namespace) -> tuple["Config", bool]:
     from hvdtrain.config.loading import apply_overrides, load_config
     from hvdtrain.config.settings import Config
 
-    words = options.overrides + ["accept_changes=true"] * options.accept_changes
-    if words and ("=" not in words[0] or Path(words[0]).is_file()):
+    words = list(options.overrides)
+    if options.accept_changes:
+        words.append("accept_changes=true")
+    if words and ("=" not in words[0] or os.path.isfile(words[0])):  # noqa: PTH113
         return load_config(words[0], _overrides(words[1:])), False
     from hvdtrain.tasks import demo
 
@@ -41,9 +46,9 @@ def _training_config(options: Namespace) -> tuple["Config", bool]:
 
 
 def train(options: Namespace) -> int:
-    from hvdtrain import trainer
     from hvdtrain.cluster.startup import join
     from hvdtrain.system.stop_request import catch_signals
+    from hvdtrain.trainer import Trainer
 
     try:
         config, is_demo = _training_config(options)
@@ -56,7 +61,7 @@ def train(options: Namespace) -> int:
 
         cluster = join(config.thread_count)
         cluster.from_all(lambda: demo.write_shards(_DEMO_DATA) if cluster.local_rank == 0 else None)
-    result, _ = trainer.train(config, options.started)
+    result = Trainer.of(config, options.started).train()
     if is_demo and result["status"] == "finished" and "valid_loss" in result["metrics"]:
         _say_once(demo.comparison(_DEMO_DATA, result["metrics"]))
     return EXIT_FINISHED if result["status"] == "finished" else EXIT_RESUMABLE
@@ -114,58 +119,72 @@ def sample(options: Namespace) -> int:
         for name in ("checkpoint", "count", "length", "temperature", "top_k", "seed")
     }
     texts = inference.sample(options.run_dir, options.prompt, **settings)
-    print(("\n---\n" if any("\n" in text for text in texts) else "\n").join(texts))
+    separator = "\n---\n" if any("\n" in text for text in texts) else "\n"
+    print(separator.join(texts))
     return EXIT_FINISHED
 
 
-def status(options: Namespace) -> int:
-    from hvdtrain.report.status import run_status, status_text
-    from hvdtrain.sweep.summary import is_sweep, summarise, summary_text, write_summary
+def _sweep_status(root: Path, as_json: bool) -> str:
+    from hvdtrain.sweep.summary import summarise, summary_text, write_summary
 
-    if is_sweep(options.run_dir):
-        tasks = summarise(options.run_dir)
-        write_summary(tasks, options.run_dir / "summary.csv")
-        states = {task.name: [trial.status for trial in task.trials] for task in tasks}
-        print(to_json(states, indent=2) if options.json else summary_text(tasks))
-    elif (options.run_dir / "job.sh").exists() and not RunFolder(options.run_dir).is_run():
-        print(
-            to_json({"status": "submitted"})
-            if options.json
-            else f"{options.run_dir}: submitted, and not training yet. See squeue and its slurm-*.log."
-        )
-    else:
-        found = run_status(RunFolder.existing(options.run_dir))
-        print(to_json(found, indent=2) if options.json else f"{options.run_dir}: {status_text(found)}")
+    tasks = summarise(root)
+    try:
+        write_summary(tasks, root)
+    except (OSError, InputError) as error:  # Such as in a colleague's folder.
+        warnings.warn(f"summary.csv was not renewed: {error}", stacklevel=1)
+    if as_json:
+        return to_json({task.name: [trial.status for trial in task.trials] for task in tasks}, indent=2)
+    return summary_text(tasks)
+
+
+def _run_status(path: Path, as_json: bool) -> str:
+    from hvdtrain.report.status import run_status, status_text
+
+    if any(map(is_job_script, path.glob("job*.sh"))) and not RunFolder(path).is_run():
+        if as_json:
+            return to_json({"status": "submitted"})
+        return f"{path}: submitted, and not training yet. See squeue and its slurm-*.log."
+    found = run_status(RunFolder.existing(path))
+    return to_json(found.to_json(), indent=2) if as_json else f"{path}: {status_text(found)}"
+
+
+def status(options: Namespace) -> int:
+    describe = _sweep_status if is_sweep_plan(options.run_dir / "sweep.json") else _run_status
+    print(describe(options.run_dir, options.json))
     return EXIT_FINISHED
 
 
 def report(options: Namespace) -> int:
-    from hvdtrain.report.page import render_report
+    from hvdtrain.report.page import render_report, runs_in
+    from hvdtrain.runs.ownership import claim_output, free_name
 
+    path = options.output
+    if path is None:
+        folder = options.folders[0] if len(options.folders) == 1 else Path()
+        path = free_name(folder / "report.html", is_report)
+    output = claim_output(path, runs_in(options.folders), kind="report")
     page = render_report(options.folders)
-    output = options.output or (options.folders[0] if len(options.folders) == 1 else Path()) / "report.html"
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        write_text(output, page)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {output}: {error.strerror}. Choose another place with --output."
-        ) from None
-    print(f"Wrote {output}")
+    with output.writing() as draft:
+        draft.write_text(page, encoding="utf-8")
+    print(f"Wrote {path}")
     return EXIT_FINISHED
 
 
 def sweep(options: Namespace) -> int:
-    from hvdtrain.sweep.summary import summary_text
+    from hvdtrain.config.overrides import parse_overrides
+    from hvdtrain.sweep.settings import takes_text
+    from hvdtrain.sweep.summary import summary_file, summary_text
     from hvdtrain.sweep.sweep import Sweep
 
-    study = Sweep.from_file(options.config, _overrides(options.overrides))
+    study = Sweep.from_file(options.config, parse_overrides(options.overrides, takes_text))
     tasks = study.run(_say_once)
-    print(f"\n{summary_text(tasks)}\nThe summary is in {study.config.run_dir}/summary.csv")
+    print(f"\n{summary_text(tasks)}\nThe summary is in {summary_file(Path(study.config.run_dir))}")
     states = {trial.status for task in tasks for trial in task.trials}
     if states - {"finished", "failed"}:
         print("Run the same command to resume.")
-    return EXIT_FAILED if "failed" in states else EXIT_FINISHED if states == {"finished"} else EXIT_RESUMABLE
+    if "failed" in states:
+        return EXIT_FAILED
+    return EXIT_FINISHED if states == {"finished"} else EXIT_RESUMABLE
 
 
 def submit(options: Namespace) -> int:

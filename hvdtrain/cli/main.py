@@ -23,7 +23,8 @@ def _fail(error: BaseException) -> int:
     from hvdtrain.errors import InputError
     from hvdtrain.system.launcher import detect_launch
 
-    launch, startup = detect_launch(), sys.modules.get("hvdtrain.cluster.startup")
+    launch = detect_launch()
+    startup = sys.modules.get("hvdtrain.cluster.startup")  # Not imported by the commands that join no job.
     cluster = startup and startup.current()
     failure = Failure.of(error, launch.rank)
     if cluster and cluster.watchdog:

@@ -125,7 +125,8 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
 def parse(arguments: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="hvdtrain", description="Data-parallel Keras training on Horovod and MPI.")
     parser.add_argument("--version", action="version", version=f"hvdtrain {hvdtrain.__version__}")
-    known, first = _commands(parser), "".join(arguments[:1])
+    known = _commands(parser)
+    first = arguments[0] if arguments else ""
     if first in ("-h", "--help", "--version"):
         parser.parse_args(arguments)
     if first not in known:
@@ -134,7 +135,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
                 f'"{first}" is no command and no file.{did_you_mean(first, known)} See `hvdtrain --help`.'
             )
         arguments = ["train", *arguments]
-    end = arguments.index("--") if arguments[0] == "supervise" and "--" in arguments else len(arguments)
-    return known[arguments[0]].parse_intermixed_args(
-        arguments[1:end], argparse.Namespace(rest=arguments[end + 1 :])
-    )
+    command, *words = arguments
+    supervised: list[str] = []
+    if command == "supervise" and "--" in words:
+        end = words.index("--")
+        words, supervised = words[:end], words[end + 1 :]
+    return known[command].parse_intermixed_args(words, argparse.Namespace(rest=supervised))

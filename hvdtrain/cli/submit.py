@@ -3,14 +3,18 @@
 from argparse import Namespace
 from pathlib import Path
 
-from hvdtrain.config.loading import load_config, parse_overrides
+from hvdtrain.config.loading import load_config
+from hvdtrain.config.overrides import parse_overrides
 from hvdtrain.config.references import split_file_reference
 from hvdtrain.config.settings import Config
 from hvdtrain.config.units import counted
 from hvdtrain.config.yaml_file import read_yaml
 from hvdtrain.data.listing import list_files
 from hvdtrain.errors import EXIT_FINISHED, InputError
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.ownership import require_free_run_folder
 from hvdtrain.slurm import script
+from hvdtrain.sweep.settings import takes_text
 from hvdtrain.sweep.sweep import Sweep
 
 
@@ -32,8 +36,9 @@ def _resources(options: Namespace, default_ranks: int) -> script.Resources:
     )
 
 
-def _require_runnable(configs: list[Config], ranks: int) -> None:
+def _require_runnable(configs: list[Config], resources: script.Resources) -> None:
     """What can be checked on a login node, without TensorFlow. `hvdtrain check` does the rest."""
+    ranks = resources.nodes * resources.ranks_per_node
     listed = set()
     for config in configs:
         if ranks > config.batch_size:
@@ -48,34 +53,45 @@ def _require_runnable(configs: list[Config], ranks: int) -> None:
                 listed.add(str(patterns))
 
 
-def submit(options: Namespace) -> int:
-    overrides = parse_overrides(options.overrides)
-    if not options.dry_run:
-        script.require_sbatch()
-    if "base" in read_yaml(options.config):
-        sweep = Sweep.from_file(options.config, overrides)
-        resources, folder = _resources(options, sweep.config.ranks), Path(sweep.config.run_dir)
-        _require_runnable(
-            [Config.parse(trial.settings) for trial in sweep.trials()],
-            resources.nodes * resources.ranks_per_node,
-        )
-        if not (trials := sweep.trials() if options.dry_run else sweep.prepare()):
-            print(f"Every trial of {folder} has finished.")
-            return EXIT_FINISHED
-        text, what = (
-            script.array_script(resources, folder, [trial.path for trial in trials]),
-            f", an array of {counted(len(trials), 'trial')}",
-        )
-    else:
-        config, resources = load_config(options.config, overrides), _resources(options, 1)
-        _require_runnable([config], resources.nodes * resources.ranks_per_node)
-        folder = Path(config.run_dir)
-        text, what = (
-            script.run_script(resources, folder, [str(options.config.absolute()), *options.overrides]),
-            "",
-        )
+def _send(text: str, folder: Path, options: Namespace, remark: str = "") -> None:
     if options.dry_run:
         print(text, end="")
     else:
-        print(f"Submitted job {script.submit(text, folder)}{what}. Follow it with: hvdtrain status {folder}")
+        print(
+            f"Submitted job {script.submit(text, folder)}{remark}. Follow it with: hvdtrain status {folder}"
+        )
+
+
+def _submit_sweep(options: Namespace) -> None:
+    sweep = Sweep.from_file(options.config, parse_overrides(options.overrides, takes_text))
+    resources = _resources(options, sweep.config.ranks)
+    folder = Path(sweep.config.run_dir)
+    trials = sweep.trials()
+    _require_runnable([Config.parse(trial.settings) for trial in trials], resources)
+    if not options.dry_run:
+        trials = sweep.prepare()
+    if not trials:
+        print(f"Every trial of {folder} has finished.")
+        return
+    text = script.array_script(resources, folder, [trial.path for trial in trials])
+    _send(text, folder, options, f", an array of {counted(len(trials), 'trial')}")
+
+
+def _submit_run(options: Namespace) -> None:
+    config = load_config(options.config, parse_overrides(options.overrides))
+    resources = _resources(options, 1)
+    folder = Path(config.run_dir)
+    _require_runnable([config], resources)
+    require_free_run_folder(RunFolder(folder))
+    text = script.run_script(resources, folder, [str(options.config.absolute()), *options.overrides])
+    _send(text, folder, options)
+
+
+def submit(options: Namespace) -> int:
+    if not options.dry_run:
+        script.require_sbatch()
+    if "base" in read_yaml(options.config):
+        _submit_sweep(options)
+    else:
+        _submit_run(options)
     return EXIT_FINISHED

@@ -3,13 +3,16 @@
 import copy
 import glob
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.config.limits import require_within_limits
+from hvdtrain.config.overrides import require_shallow_key
 from hvdtrain.config.references import split_file_reference
-from hvdtrain.config.settings import PYTHON_OBJECT, Config
-from hvdtrain.config.yaml_file import parse_yaml, read_yaml
+from hvdtrain.config.settings import PYTHON_OBJECT, Config, expand_home
+from hvdtrain.config.text_keys import takes_text
+from hvdtrain.config.yaml_file import read_yaml
 from hvdtrain.errors import InputError
 
 _PATTERN_KEYS = ("data.train", "data.valid", "data.test")
@@ -19,38 +22,32 @@ CODE_KEYS = ("model", "data.transform", *_NAMED_KEYS, *(f"{key}.name" for key in
 _SHORTHAND = {"init_from": "path"} | dict.fromkeys(_NAMED_KEYS, "name")
 
 
-def _anchor(value: Any, folder: Path, key: str = "") -> Any:
-    """`value` with its paths made absolute."""
+def _with_absolute_paths(value: Any, folder: Path, key: str = "") -> Any:
     if isinstance(value, dict):
-        return {name: _anchor(item, folder, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+        return {
+            name: _with_absolute_paths(item, folder, f"{key}.{name}".lstrip("."))
+            for name, item in value.items()
+        }
     if isinstance(value, list):
-        return [_anchor(item, folder, key) for item in value]
+        return [_with_absolute_paths(item, folder, key) for item in value]
     if not isinstance(value, str) or not value or value.startswith(PYTHON_OBJECT):
         return value
     if key in _PATH_KEYS or key in _PATTERN_KEYS:
-        path = Path(os.path.expandvars(value)).expanduser()
-        is_pattern = key in _PATTERN_KEYS and glob.has_magic(value) and not (folder / path).exists()
-        return os.path.normpath(Path(glob.escape(str(folder)) if is_pattern else folder) / path)
+        path = expand_home(os.path.expandvars(value))
+        if key in _PATTERN_KEYS and glob.has_magic(value) and not (folder / path).exists():
+            folder = Path(glob.escape(str(folder)))
+        return os.path.normpath(folder / path)
     if key in CODE_KEYS and (reference := split_file_reference(value)):
-        return f"{os.path.normpath(folder / reference[0].expanduser())}:{reference[1]}"
+        return f"{os.path.normpath(folder / expand_home(reference[0]))}:{reference[1]}"
     return value
-
-
-def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
-    overrides = {}
-    for argument in arguments:
-        key, equals, text = argument.partition("=")
-        if not equals or not all(key.split(".")):
-            raise InputError(f'"{argument}" is not an override. Write it like data.train=PATH or epochs=3.')
-        # A leading * is a glob here, not a YAML alias.
-        overrides[key] = text if text.startswith("*") else parse_yaml(text, argument)
-    return overrides
 
 
 def apply_overrides(values: dict[str, Any], overrides: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """A copy of `values` with the overrides, whose paths are relative to `folder`."""
+    require_within_limits(dict(overrides), "An override")
     values = copy.deepcopy(values)
     for key, value in overrides.items():
+        require_shallow_key(key)
         *parents, last = key.split(".")
         section = values
         for parent in parents:
@@ -61,7 +58,7 @@ def apply_overrides(values: dict[str, Any], overrides: Mapping[str, Any], folder
             elif not isinstance(section[parent], dict):
                 raise InputError(f"{key}: {parent} has no keys inside it. Give it whole: {parent}=...")
             section = section[parent]
-        section[last] = _anchor(value, folder, key)
+        section[last] = _with_absolute_paths(value, folder, key)
     for given, other in (("epochs", "steps"), ("steps", "epochs")):
         if overrides.get(given) is not None and other not in overrides:
             values.pop(other, None)
@@ -70,8 +67,8 @@ def apply_overrides(values: dict[str, Any], overrides: Mapping[str, Any], folder
 
 def read_settings(path: Path) -> dict[str, Any]:
     """A config file's keys, with paths taken relative to the file."""
-    values = {"run_dir": f"runs/{path.stem}"} | read_yaml(path)
-    return _anchor(values, path.absolute().parent)
+    values = {"run_dir": f"runs/{path.stem}"} | read_yaml(path, takes_text)
+    return _with_absolute_paths(values, path.absolute().parent)
 
 
 def load_config(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:

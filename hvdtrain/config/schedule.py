@@ -53,6 +53,16 @@ class Schedule:
     batch_size: int
     run_length: float  # In the schedule's unit.
 
+    def _share_of_decay(self, done: float) -> float:
+        """How far the cosine has come: 0 until the warm-up ends, and 1 from its end on."""
+        warmup = self.config.warmup
+        end = self.run_length if self.config.end is None else self.config.end
+        if done < warmup:
+            return 0.0
+        if done >= end:
+            return 1.0
+        return (done - warmup) / (end - warmup)
+
     def rate(self, done: float, stride: float) -> float:
         """The rate of the update that starts after `done` units and covers `stride` more."""
         config = self.config
@@ -60,8 +70,7 @@ class Schedule:
         if config.name == "piecewise":
             rate = config.values[bisect.bisect_right(config.boundaries, done)]
         elif config.name == "cosine":
-            span = (self.run_length if config.end is None else config.end) - config.warmup
-            share = min(1.0, max(0.0, done - config.warmup) / span) if span > 0 else done >= config.warmup
+            share = self._share_of_decay(done)
             rate = config.floor + (rate - config.floor) * (1 + math.cos(math.pi * share)) / 2
         if done + stride < config.warmup:
             rate *= (done + stride) / config.warmup

@@ -1,5 +1,6 @@
 """The base of every config section, its field types, and its error messages."""
 
+import reprlib
 import typing
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -7,8 +8,13 @@ from typing import Annotated, Any, Self
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from hvdtrain.config.limits import require_within_limits
 from hvdtrain.config.units import parse_duration, parse_size
 from hvdtrain.errors import InputError, did_you_mean
+
+_MOST_FAULTS_SHOWN = 20
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 200
 
 
 def _not_boolean(value: Any) -> Any:
@@ -33,11 +39,14 @@ class Section(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], origin: str = "") -> Self:
-        """Validate, raising one InputError that lists every fault."""
+        """Validate, raising one InputError that lists the faults."""
+        require_within_limits(dict(values), origin or "The config")
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
-            faults = list(dict.fromkeys(_explain(cls, fault) for fault in error.errors()))
+            faults = list(
+                dict.fromkeys(_explain(cls, fault) for fault in error.errors()[:_MOST_FAULTS_SHOWN])
+            )
             lead = f"{origin}: " if origin else ""
             separator = "\n  " if len(faults) > 1 else ""
             raise InputError(lead + separator + "\n  ".join(faults)) from None
@@ -46,7 +55,10 @@ class Section(BaseModel):
 def _section_in(annotation: Any) -> type[Section] | None:
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return annotation
-    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
+    for argument in typing.get_args(annotation):
+        if section := _section_in(argument):
+            return section
+    return None
 
 
 def _explain(root: type[Section], fault: Mapping[str, Any]) -> str:
@@ -62,7 +74,11 @@ def _explain(root: type[Section], fault: Mapping[str, Any]) -> str:
     if fault["type"] == "missing":
         return f"{key}: this key is required."
     if fault["type"] == "value_error":
-        return f"{key}: " * bool(key) + f"{fault['ctx']['error']}."
+        cause = fault["ctx"]["error"]
+        return f"{key}: {cause}." if key else f"{cause}."
+    given = _brief.repr(fault["input"])
+    if fault["type"] == "less_than_equal" and fault["ctx"]["le"] > 1:
+        return f"{key}: the limit is {fault['ctx']['le']:,}, but it is {given}."
     if fault["type"] == "model_type":
-        return f"{key}: expected keys and values, such as {{name: value}}, but got {fault['input']!r}."
-    return f"{key}: {fault['msg'].removeprefix('Input ')}, but it is {fault['input']!r}."
+        return f"{key}: expected keys and values, such as {{name: value}}, but got {given}."
+    return f"{key}: {fault['msg'].removeprefix('Input ')}, but it is {given}."

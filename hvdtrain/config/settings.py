@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from hvdtrain.config.data import DataConfig
+from hvdtrain.config.limits import MOST_BATCH_SIZE, MOST_THREADS
 from hvdtrain.config.schedule import ScheduleConfig
 from hvdtrain.config.section import Amount, AsList, Count, Seconds, Section
 from hvdtrain.config.units import parse_duration
@@ -17,18 +18,20 @@ def _steps_or_duration(value: Any) -> int | str:
     if isinstance(value, str) and not value.strip().isdigit():
         parse_duration(value)
         return value
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, str | int | float)
-        or float(value) % 1
-        or int(value) < 1
-    ):
+    is_number = isinstance(value, str | int | float) and not isinstance(value, bool)
+    has_fraction = isinstance(value, float) and not value.is_integer()
+    if not is_number or has_fraction or int(value) < 1:
         raise ValueError(f"expected a number of steps or a duration such as 15m, but got {value!r}")
     return int(value)
 
 
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """Unlike Path.expanduser, this leaves a name such as ~draft as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def _absolute(value: Any) -> Any:
-    return str(Path(value).expanduser().absolute()) if isinstance(value, str | os.PathLike) else value
+    return str(expand_home(value).absolute()) if isinstance(value, str | os.PathLike) else value
 
 
 Interval = Annotated[int | str, BeforeValidator(_steps_or_duration)]
@@ -44,13 +47,11 @@ class Named(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
-        return (
-            {"name": None, **value}
-            if isinstance(value, dict)
-            else value
-            if isinstance(value, Named)
-            else {"name": value}
-        )
+        if isinstance(value, Named):
+            return value
+        if isinstance(value, dict):
+            return {"name": None, **value}
+        return {"name": value}
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -143,7 +144,7 @@ class ProfileConfig(Section):
 class MailConfig(Section):
     to: Annotated[list[str], AsList, Field(min_length=1)]
     host: str
-    port: Count | None = None
+    port: Annotated[Count, Field(le=65535)] | None = None
     security: Literal["starttls", "tls", "none"] = "starttls"
     sender: str | None = None
     user: str | None = None
@@ -185,7 +186,7 @@ class Config(Section):
     loss: Named | None = None
     metrics: Annotated[list[Named], AsList] = Field(default_factory=list)
     data: DataConfig = DataConfig()
-    batch_size: Count
+    batch_size: Annotated[Count, Field(le=MOST_BATCH_SIZE)]
     micro_batch_size: Count | None = None
     epochs: Count | None = None
     steps: Count | None = None
@@ -215,7 +216,7 @@ class Config(Section):
     sync_batchnorm: bool = False
     compression: Literal["bfloat16"] | None = None
     xla: Literal["auto", "trial", True, False] = "auto"
-    threads: Count | None = None
+    threads: Annotated[Count, Field(le=MOST_THREADS)] | None = None
     watchdog: WatchdogConfig = WatchdogConfig()
 
     @model_validator(mode="after")
@@ -240,23 +241,26 @@ class Config(Section):
     @property
     def thread_count(self) -> int | None:
         """Sums inside an op depend on the threads, so an exact run cannot size them to the machine."""
-        return self.threads or (1 if self.exact else None)
+        if self.threads is None and self.exact:
+            return 1
+        return self.threads
 
     def plain(self) -> dict[str, Any]:
         """The settings as YAML and JSON can hold them; a Python object is named, not stored."""
-        return {name: _plain(value) for name, value in self}
+        return {name: plain(value) for name, value in self}
 
 
 PYTHON_OBJECT = "<python> "
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """`value` as YAML and JSON can hold it."""
     if isinstance(value, Section):
         value = dict(value)
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if getattr(value, "shape", None) == ():
@@ -270,5 +274,8 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under their dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat

@@ -3,6 +3,7 @@
 import re
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "min": 60, "s": 1}
+_BYTES = {None: 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(d|h|min|m|s)\s*"
 
 
@@ -14,9 +15,8 @@ def parse_duration(value: str | float) -> float:
     if re.fullmatch(f"(?:{_DURATION_PART})+", text):
         return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_DURATION_PART, text))
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
-        return sum(
-            int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True)
-        )
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+        return days * 86400 + hours * 3600 + minutes * 60 + seconds
     raise ValueError(f'"{value}" is not a duration. Write it like 90s, 15m, 1h30m or 04:00:00')
 
 
@@ -25,7 +25,7 @@ def parse_size(value: str | int) -> int:
     found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", str(value).strip().lower())
     if found is None:
         raise ValueError(f'"{value}" is not a size. Write it like 512MB or 2GB')
-    return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
+    return int(float(found[1]) * _BYTES[found[2]])
 
 
 def format_duration(seconds: float) -> str:

@@ -1,76 +1,187 @@
-"""Reading YAML as its author meant it, where YAML 1.1 would read something else."""
+"""Reading and writing YAML."""
 
+import io
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.representer import SafeRepresenter
+from ruamel.yaml.resolver import VersionedResolver
+from ruamel.yaml.scanner import Scanner
 
+from hvdtrain.config.limits import MOST_FILE_BYTES, MOST_LEVELS, require_within_limits, too_deep
+from hvdtrain.config.units import format_size
 from hvdtrain.errors import InputError
+from hvdtrain.system.text import decode_text
 
-_INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
-_MISREAD = (_INT, _FLOAT, "tag:yaml.org,2002:timestamp", "tag:yaml.org,2002:value")
-_INT_PATTERN = re.compile(r"[-+]?\d+(_\d{3})*$")
-_FLOAT_PATTERN = re.compile(r"([-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+]?\.inf|\.nan)$")
+KeyPath = tuple[str, ...]
+ITEM = "<item>"  # In a KeyPath: an item of a list.
+KEY = "<key>"  # In a KeyPath: a mapping's key itself.
+# Whether a word at this place is text, although it looks like a number, a boolean or null.
+TextRule = Callable[[KeyPath, str], bool]
+
+_TAG = "tag:yaml.org,2002:"
+# What a word without quotes means. Unlike in plain YAML 1.2, yes, no, on and off are booleans, and dates,
+# 0x10 and 2024_01 are text.
+NULL = re.compile(r"(~|null|Null|NULL|)$")
+BOOLEAN = re.compile(r"(yes|Yes|YES|no|No|NO|true|True|TRUE|false|False|FALSE|on|On|ON|off|Off|OFF)$")
+_MEANINGS = [
+    (_TAG + "null", NULL),
+    (_TAG + "bool", BOOLEAN),
+    (_TAG + "int", re.compile(r"[-+]?[0-9]+(_[0-9]{3})*$")),
+    (_TAG + "float", re.compile(r"([-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?|[-+]?\.inf|\.nan)$", re.ASCII)),
+    (_TAG + "merge", re.compile(r"<<$")),
+]
+# Text that another program's YAML reader may take for a number, a date or a default.
+_MISLEADING = re.compile(r"([-+]?[\d.][\da-fxo_.:+\-tz \t]*|[-+]?\.(inf|nan)|=)$", re.IGNORECASE)
 
 
-class _Loader(yaml.SafeLoader):
-    """2e-3 is a number, 010 is ten, 1:30:00 and dates are text, and a key may appear only once."""
+class _Reading(VersionedResolver):
+    meanings = _MEANINGS
 
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [(tag, pattern) for tag, pattern in resolvers if tag not in _MISREAD]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
+    @property
+    def versioned_resolver(self) -> Any:
+        return {None: self.meanings}
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(None, None, f'"{key.value}" is given twice', key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+    @property
+    def processing_version(self) -> Any:
+        return (1, 2)  # Also under a `%YAML 1.1` line, which would make 010 eight.
 
 
-class _Dumper(yaml.SafeDumper):
-    """Quotes the text that either YAML 1.1 or `_Loader` would take for a number."""
+class _Writing(_Reading):
+    meanings = [*_MEANINGS, (_TAG + "value", _MISLEADING)]  # noqa: RUF012
 
+
+class _Scanner(Scanner):
+    def check_value(self) -> bool:
+        return bool(self.flow_level) or super().check_value()
+
+    def scan_plain(self) -> Any:
+        """The library takes the colons in {valid:, x:[a]} for a part of the keys, which YAML does not."""
+        token = super().scan_plain()
+        is_touching = token.end_mark.index == self.reader.index
+        if self.flow_level and is_touching and token.value.endswith(":") and self.reader.peek() in ",[]{}":
+            token.value = token.value[:-1].rstrip()
+            self.reader.pointer -= 1
+        return token
+
+    def fetch_flow_collection_start(self, *arguments: Any, **keywords: Any) -> None:
+        # The library's own limit comes after its look-ahead, which takes seconds on deep brackets.
+        if self.flow_level > MOST_LEVELS:
+            raise MaxDepthExceededError
+        super().fetch_flow_collection_start(*arguments, **keywords)
+
+
+class _Representer(SafeRepresenter):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+    def represent_float(self, data: Any) -> ScalarNode:
+        node = super().represent_float(data)
+        if "." not in node.value:  # YAML 1.1 readers take 1e-05 for text.
+            node.value = node.value.replace("e", ".0e")
+        return node
 
-for _reader in (_Loader, _Dumper):
-    _reader.add_implicit_resolver(_INT, _INT_PATTERN, list("-+0123456789"))
-    _reader.add_implicit_resolver(_FLOAT, _FLOAT_PATTERN, list("-+.0123456789"))
-_Loader.add_constructor(_INT, lambda loader, node: int(node.value))
+
+_Representer.add_representer(float, _Representer.represent_float)
 
 
-def parse_yaml(text: str, origin: str) -> Any:
+def _node_contents(node: Node) -> Sequence[Node] | str:
+    if isinstance(node, MappingNode):
+        return [part for pair in node.value for part in pair]
+    return node.value
+
+
+def _require_distinct_keys(node: MappingNode) -> None:
+    """The library's own check passes over a mapping with a merge key, and quotes the values."""
+    seen = set()
+    for key, _ in node.value:
+        if not isinstance(key, ScalarNode):
+            raise MarkedYAMLError(problem="a key must be a name", problem_mark=key.start_mark)
+        if key.value in seen:
+            raise MarkedYAMLError(problem=f'"{key.value}" is given twice', problem_mark=key.start_mark)
+        seen.add(key.value)
+
+
+def _with_text_kept(node: Node, path: KeyPath, is_text: TextRule) -> Node:
+    """A copy, since through an alias one node may stand both where text is expected and where it is not."""
+    if isinstance(node, SequenceNode):
+        items = [_with_text_kept(item, (*path, ITEM), is_text) for item in node.value]
+        return SequenceNode(node.tag, items, node.start_mark, node.end_mark)
+    if isinstance(node, MappingNode):
+        _require_distinct_keys(node)
+        pairs: list[tuple[Node, Node]] = []
+        for key, value in node.value:
+            if key.tag == _TAG + "merge":
+                merged = value.value if isinstance(value, SequenceNode) else [value]
+                copies = [_with_text_kept(mapping, path, is_text) for mapping in merged]
+                pairs.append((key, SequenceNode(_TAG + "seq", copies, value.start_mark, value.end_mark)))
+            else:
+                kept_key = _with_text_kept(key, (*path, KEY), is_text)
+                pairs.append((kept_key, _with_text_kept(value, (*path, key.value), is_text)))
+        return MappingNode(node.tag, pairs, node.start_mark, node.end_mark)
+    if node.tag != _TAG + "str" and is_text(path, node.value):
+        return ScalarNode(_TAG + "str", node.value, node.start_mark, node.end_mark)
+    return node
+
+
+def no_text(path: KeyPath, word: str) -> bool:
+    return False
+
+
+def parse_yaml(text: str, origin: str, is_text: TextRule = no_text, path: KeyPath = ()) -> Any:
+    """The value of `text`, which stands at `path` in a config."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Scanner = _Scanner
+    yaml.Resolver = _Reading
+    yaml.max_depth = MOST_LEVELS + 1
     try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
+        root = yaml.compose(text)
+        if root is None:
+            return None
+        require_within_limits(root, origin, _node_contents, has_aliases=True)
+        return yaml.constructor.construct_document(_with_text_kept(root, path, is_text))
+    except MaxDepthExceededError:
+        raise too_deep(origin) from None
+    except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check the YAML there."
         raise InputError(f"{origin}{line}: {error.problem}. {hint}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{origin} is not a YAML text file ({str(error).splitlines()[0]}).") from None
+    except (YAMLError, ValueError, LookupError, AssertionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{origin} is not a YAML text file ({cause}).") from None
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, is_text: TextRule = no_text) -> dict[str, Any]:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(MOST_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a YAML file.") from None
+    if len(content) > MOST_FILE_BYTES:
+        raise InputError(f"{path} is larger than {format_size(MOST_FILE_BYTES)}, the limit for a config.")
     try:
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    # Text pasted from a web page or a chat brings no-break spaces, and DOS editors an end mark.
-    values = parse_yaml(text.replace("\xa0", " ").rstrip("\x1a"), str(path))
+        text = decode_text(content)
+    except ValueError as error:
+        raise InputError(f"{path} is not a YAML text file ({error}).") from None
+    # Text pasted from a web page or a chat is indented with no-break spaces.
+    values = parse_yaml(text.replace("\xa0", " "), str(path), is_text)
     if not isinstance(values, dict):
         raise InputError(f"{path} should hold keys and values, such as `batch_size: 64`.")
     return values
 
 
 def to_yaml(values: Any) -> str:
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Resolver = _Writing
+    yaml.Representer = _Representer
+    yaml.default_flow_style = False
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.width = MOST_FILE_BYTES
+    text = io.StringIO()
+    yaml.dump(values, text)
+    return text.getvalue()

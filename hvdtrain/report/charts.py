@@ -27,7 +27,7 @@ _PALETTE = (
 PART_COLOURS = dict(
     zip(PARTS, ("#ea580c", "#2563eb", "#9333ea", "#dc2626", "#059669", "#94a3b8"), strict=True)
 )
-_MOST_POINTS = 600
+_MOST_MARKED_POINTS = 30
 
 
 def colour(index: int) -> str:
@@ -36,7 +36,8 @@ def colour(index: int) -> str:
 
 @dataclass
 class Curve:
-    points: list[tuple[int, float]]
+    steps: np.ndarray
+    values: np.ndarray
     colour: str
     restarts: list[int]
 
@@ -51,30 +52,23 @@ def _axes(width: float, height: float) -> Any:
 
 
 def _data_url(axes: Any) -> str:
-    axes.figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    svg = io.BytesIO()
+    axes.figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
 def curves_chart(curves: list[Curve], allow_log: bool) -> str:
     axes = _axes(4.8, 2.8)
     for curve in curves:
-        # Means of neighbours, so that a long run makes a small page.
-        groups = np.array_split(np.array(curve.points), min(len(curve.points), _MOST_POINTS))
-        steps, values = np.array([group.mean(axis=0) for group in groups]).T
-        axes.plot(
-            steps,
-            values,
-            color=curve.colour,
-            linewidth=1.3,
-            marker="o" if len(steps) < 30 else "",
-            markersize=3,
-        )
+        marker = "o" if len(curve.steps) < _MOST_MARKED_POINTS else ""
+        axes.plot(curve.steps, curve.values, color=curve.colour, linewidth=1.3, marker=marker, markersize=3)
         for step in curve.restarts:
             axes.axvline(step, color=curve.colour, linestyle=":", linewidth=1.2)
-    every = [value for curve in curves for _, value in curve.points]
-    if allow_log and min(every) > 0 and max(every) > 20 * min(every):
+    lowest = min(curve.values.min() for curve in curves)
+    highest = max(curve.values.max() for curve in curves)
+    if allow_log and lowest > 0 and highest > 20 * lowest:
         axes.set_yscale("log")
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if max(every) < 1e3 * min(every) else (1,)))
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if highest < 1e3 * lowest else (1,)))
         axes.minorticks_off()
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.6g}"))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))

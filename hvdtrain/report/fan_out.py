@@ -11,7 +11,8 @@ class FanOut(Reporter):
     """A failing `optional` reporter is dropped with a warning, since no dashboard is worth a run."""
 
     def __init__(self, essential: list[Reporter], optional: list[Reporter]) -> None:
-        self.essential, self.optional = essential, optional
+        self.essential = essential
+        self.optional = optional
 
     def _tell(self, method: str, *arguments: Any) -> None:
         for reporter in self.essential:
@@ -21,10 +22,8 @@ class FanOut(Reporter):
                 getattr(reporter, method)(*arguments)
             except Exception as error:
                 self.optional.remove(reporter)
-                self.note(
-                    f"The reporter {type(reporter).__name__} failed and is switched off: {one_line(error)}",
-                    True,
-                )
+                name = type(reporter).__name__
+                self.note(f"The reporter {name} failed and is switched off: {one_line(error)}", warning=True)
 
     def start(self, info: RunInfo) -> None:
         self._tell("start", info)

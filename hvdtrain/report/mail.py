@@ -22,13 +22,21 @@ def require_password(config: MailConfig) -> None:
         )
 
 
+def _sender(config: MailConfig) -> str:
+    if config.sender:
+        return config.sender
+    if config.user and "@" in config.user:
+        return config.user
+    return f"{getpass.getuser()}@{socket.gethostname()}"
+
+
 def _message(config: MailConfig, subject: str, body: str, attachments: dict[str, bytes]) -> EmailMessage:
-    message, host = EmailMessage(), socket.gethostname()
+    message = EmailMessage()
     message["Subject"] = " ".join(subject.split())
-    is_address = config.user and "@" in config.user
-    message["From"] = config.sender or (config.user if is_address else f"{getpass.getuser()}@{host}")
+    message["From"] = _sender(config)
     message["To"] = ", ".join(config.to)
-    message["Date"], message["Message-ID"] = formatdate(localtime=True), make_msgid(domain=host)
+    message["Date"] = formatdate(localtime=True)
+    message["Message-ID"] = make_msgid(domain=socket.gethostname())
     message.set_content(body)
     for name, content in attachments.items():
         main, _, sub = (mimetypes.guess_type(name)[0] or "application/octet-stream").partition("/")

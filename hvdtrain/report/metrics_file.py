@@ -11,7 +11,7 @@ from hvdtrain.system.files import to_json
 class MetricsFile(Reporter):
     def start(self, info: RunInfo) -> None:
         self._folder = RunFolder(info.run_dir)
-        self._folder.rewind_metrics(info.step)
+        self._folder.metrics.rewind(info.step)
         self._file = self._folder.metrics_file.open("ab", buffering=0)
 
     def row(self, row: dict[str, Any]) -> None:

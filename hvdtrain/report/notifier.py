@@ -11,20 +11,22 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from hvdtrain.config.settings import NotifyConfig
+from hvdtrain.config.settings import MailConfig, NotifyConfig
 from hvdtrain.config.units import parse_duration
 from hvdtrain.errors import InputError, one_line
-from hvdtrain.report.console import result_text, scores_text
 from hvdtrain.report.mail import require_password, send_mail
+from hvdtrain.report.wording import result_text, scores_text
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.reporter import Reporter, RunInfo
+from hvdtrain.runs.result import Result
 
 _EVENTS = {"finished": "finish", "failed": "failure", "interrupted": "stop"}
 
 
 class Notifier(Reporter):
     def __init__(self, config: NotifyConfig, warn: Callable[[str], None]) -> None:
-        self._config, self._warn = config, warn
+        self._config = config
+        self._warn = warn
         if config.mail:
             require_password(config.mail)
         elif not config.apprise_env:
@@ -38,7 +40,9 @@ class Notifier(Reporter):
         self._latest: dict[str, Any] = {}
 
     def start(self, info: RunInfo) -> None:
-        self._info, self._sent_step, self._sent_at = info, info.step, time.monotonic()
+        self._info = info
+        self._sent_step = info.step
+        self._sent_at = time.monotonic()
         self._sender.start()
 
     def _is_due(self, step: int) -> bool:
@@ -53,14 +57,17 @@ class Notifier(Reporter):
         if "test_folder" in row and "test" in self._config.when:
             self._post(f"tested at {position}", scores_text(row))
         elif self._is_due(row["step"]):
-            self._sent_step, self._sent_at = row["step"], time.monotonic()
+            self._sent_step = row["step"]
+            self._sent_at = time.monotonic()
             if self._outbox.qsize() < 10:  # Progress reports must not pile up behind a dead server.
                 self._post(f"at {position}", scores_text(self._latest))
 
     def finish(self, result: dict[str, Any]) -> None:
-        if _EVENTS[result["status"]] in self._config.when:
-            lines = (result_text(result), scores_text(result["metrics"]), result.get("bottleneck"))
-            self._post(f"{result['status']} at step {result['step']:,}", "\n".join(filter(None, lines)))
+        ending = Result.from_json(result)
+        if _EVENTS[ending.status] in self._config.when:
+            steps = RunFolder(self._info.run_dir).metrics.last_logged_steps()
+            lines = (result_text(ending, steps), scores_text(ending.metrics, steps), ending.bottleneck)
+            self._post(f"{ending.status} at step {ending.step:,}", "\n".join(filter(None, lines)))
         self._outbox.put(None)
         self._sender.join(self._config.timeout)
         if self._sender.is_alive():
@@ -73,30 +80,38 @@ class Notifier(Reporter):
     def _attachments(self, kinds: list[Any]) -> dict[str, bytes]:
         from hvdtrain.report.page import render_report
 
-        folder, attachments = RunFolder(self._info.run_dir), {}
+        folder = RunFolder(self._info.run_dir)
+        attachments = {}
         if "report" in kinds:
             attachments["report.html"] = render_report([folder.path]).encode()
         if "tensorboard" in kinds and folder.tensorboard.is_dir():
-            with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-                for file in folder.tensorboard.iterdir():
+            packed = io.BytesIO()
+            with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+                for file in folder.tensorboard.glob("events.out.tfevents.*"):
                     archive.write(file, file.name)
             attachments["tensorboard.zip"] = packed.getvalue()
         return attachments
 
-    def _send_all(self) -> None:
-        config = self._config
-        for subject, body in iter(self._outbox.get, None):
-            if config.mail:
-                attachments = {}
-                with suppress(Exception):  # The news matters more than its attachments.
-                    attachments = self._attachments(config.mail.attach)
-                try:
-                    send_mail(config.mail, subject, body, attachments, config.timeout)
-                except Exception as error:
-                    cause = type(error).__name__ if isinstance(error, UnicodeError) else one_line(error)
-                    self._warn(f"Mail through {config.mail.host} was not sent: {cause}")
-            if config.apprise_env:
-                import apprise
+    def _mail(self, mail: MailConfig, subject: str, body: str) -> None:
+        attachments = {}
+        with suppress(Exception):  # The news matters more than its attachments.
+            attachments = self._attachments(mail.attach)
+        try:
+            send_mail(mail, subject, body, attachments, self._config.timeout)
+        except Exception as error:
+            # The text of a UnicodeError would quote a part of the password.
+            cause = type(error).__name__ if isinstance(error, UnicodeError) else one_line(error)
+            self._warn(f"Mail through {mail.host} was not sent: {cause}")
 
-                if not apprise.Apprise(os.environ[config.apprise_env]).notify(title=subject, body=body):
-                    self._warn(f"Apprise could not reach every service in ${config.apprise_env}.")
+    def _apprise(self, variable: str, subject: str, body: str) -> None:
+        import apprise
+
+        if not apprise.Apprise(os.environ[variable]).notify(title=subject, body=body):
+            self._warn(f"Apprise could not reach every service in ${variable}.")
+
+    def _send_all(self) -> None:
+        for subject, body in iter(self._outbox.get, None):
+            if self._config.mail:
+                self._mail(self._config.mail, subject, body)
+            if self._config.apprise_env:
+                self._apprise(self._config.apprise_env, subject, body)

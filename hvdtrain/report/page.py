@@ -4,79 +4,111 @@ import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jinja2
 
 from hvdtrain.config.units import format_duration, format_size
 from hvdtrain.config.yaml_file import to_yaml
+from hvdtrain.errors import InputError
 from hvdtrain.report.charts import PART_COLOURS, Curve, colour, curves_chart, spread_chart
-from hvdtrain.report.status import run_status
+from hvdtrain.report.curves import EXTRA_CURVES, History, read_history
+from hvdtrain.report.status import Status, run_status
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.timing import PARTS
-from hvdtrain.sweep.summary import TaskSummary, is_score, is_sweep, summarise
+from hvdtrain.runs.metrics import is_score
+from hvdtrain.sweep.summary import TaskSummary, is_sweep, summarise
 
-_EXTRA_CURVES = {
-    "lr": "learning rate",
-    "grad_norm": "gradient norm",
-    "samples_per_second": "samples per second",
-}
+_NEVER_LOGARITHMIC = ("lr", "samples_per_second")
 
 
-@dataclass
-class _Shown:
+def _without_unset(values: dict[str, Any]) -> dict[str, Any]:
+    nested = {key: _without_unset(item) if isinstance(item, dict) else item for key, item in values.items()}
+    return {key: item for key, item in nested.items() if item not in (None, {}, [])}
+
+
+def _config_text(folder: RunFolder) -> str:
+    try:
+        return to_yaml(_without_unset(folder.config()))
+    except InputError as error:
+        return str(error)
+
+
+@dataclass(frozen=True)
+class _ShownRun:
     name: str
-    folder: RunFolder
     colour: str
+    status: Status
+    history: History
+    restarts: list[int]
+    bottleneck: str | None
+    config: str
 
-    def __post_init__(self) -> None:
-        self.rows, self.status = self.folder.rows(), run_status(self.folder)
-        self.result, self.config = self.folder.result() or {}, to_yaml(_given(self.folder.config()))
-        self.restarts = [attempt["step"] for attempt in self.folder.attempts()[1:]]
-        seconds = {part: sum(row.get(f"{part}_seconds", 0) for row in self.rows) for part in PARTS}
-        self.seconds = sum(seconds.values())
-        self.shares = {part: value / self.seconds for part, value in seconds.items()} if self.seconds else {}
-        self.memory = max((row.get("peak_memory_bytes", 0) for row in self.rows), default=0)
+    @classmethod
+    def read(cls, name: str, folder: RunFolder, colour: str) -> Self:
+        result = folder.last_result()
+        return cls(
+            name,
+            colour,
+            status=run_status(folder),
+            history=read_history(folder.metrics),
+            restarts=[attempt.step for attempt in folder.history()[1:]],
+            bottleneck=result.bottleneck if result else None,
+            config=_config_text(folder),
+        )
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.history.seconds.values())
+
+    @property
+    def shares(self) -> dict[str, float]:
+        if not self.seconds:
+            return {}
+        return {part: seconds / self.seconds for part, seconds in self.history.seconds.items()}
 
     def curve(self, key: str) -> Curve:
-        points = [(row["step"], row[key]) for row in self.rows if isinstance(row.get(key), int | float)]
-        return Curve(points, self.colour, self.restarts)
+        steps, values = self.history.curves[key].shown()
+        return Curve(steps, values, self.colour, self.restarts)
 
 
-def _given(values: dict[str, Any]) -> dict[str, Any]:
-    """Without the keys that are not set."""
-    nested = {key: _given(value) if isinstance(value, dict) else value for key, value in values.items()}
-    return {key: value for key, value in nested.items() if value not in (None, {}, [])}
-
-
-def _collect(paths: list[Path]) -> tuple[list[_Shown], list[TaskSummary]]:
-    runs: list[_Shown] = []
-    tasks: list[TaskSummary] = []
-    for path in paths:
-        for task in summarise(path) if is_sweep(path) else ():
-            tasks.append(task)
-            started = [(number, trial) for number, trial in enumerate(task.trials) if trial.folder.is_run()]
-            runs += [
-                _Shown(f"#{len(tasks)} repeat {number}", trial.folder, colour(len(tasks) - 1))
-                for number, trial in started
-            ]
-    parent = os.path.commonpath([path.parent for path in paths])
-    singles = [path for path in paths if not is_sweep(path)]
-    runs += [
-        _Shown(str(path.relative_to(parent)), RunFolder.existing(path), colour(number))
-        for number, path in enumerate(singles, len(tasks))
+def _trial_runs(tasks: list[TaskSummary]) -> list[_ShownRun]:
+    return [
+        _ShownRun.read(f"#{index + 1} repeat {repeat}", trial.folder, colour(index))
+        for index, task in enumerate(tasks)
+        for repeat, trial in enumerate(task.trials)
+        if trial.folder.is_run()
     ]
-    return runs, tasks
+
+
+def _charts(runs: list[_ShownRun], scores: list[str]) -> dict[str, str]:
+    charts = {}
+    for key in [*scores, *EXTRA_CURVES]:
+        if curves := [run.curve(key) for run in runs if key in run.history.curves]:
+            charts[EXTRA_CURVES.get(key, key)] = curves_chart(curves, key not in _NEVER_LOGARITHMIC)
+    return charts
+
+
+def runs_in(places: list[Path]) -> list[RunFolder]:
+    """The runs that a report on these folders covers."""
+    runs = []
+    for path in places:
+        if is_sweep(path):
+            runs += [trial.folder for task in summarise(path) for trial in task.trials]
+        else:
+            runs.append(RunFolder(path))
+    return runs
 
 
 def render_report(places: list[Path]) -> str:
     paths = [place.resolve() for place in places]
-    runs, tasks = _collect(paths)
-    scores = list(dict.fromkeys(key for run in runs for row in run.rows for key in row if is_score(key)))
-    charts = {}
-    for key, title in ({key: key for key in scores} | _EXTRA_CURVES).items():
-        if curves := [curve for run in runs if (curve := run.curve(key)).points]:
-            charts[title] = curves_chart(curves, allow_log=key not in ("lr", "samples_per_second"))
+    tasks = [task for path in paths if is_sweep(path) for task in summarise(path)]
+    runs = _trial_runs(tasks)
+    parent = os.path.commonpath([path.parent for path in paths])
+    singles = [path for path in paths if not is_sweep(path)]
+    for index, path in enumerate(singles, len(tasks)):
+        runs.append(_ShownRun.read(str(path.relative_to(parent)), RunFolder.existing(path), colour(index)))
+
+    scores = list(dict.fromkeys(key for run in runs for key in run.history.curves if is_score(key)))
     compared = [key for key in scores if any(task.values(key) for task in tasks)]
     environment = jinja2.Environment(loader=jinja2.PackageLoader("hvdtrain.report", "."), autoescape=True)
     environment.filters |= {"duration": format_duration, "size": format_size, "colour": colour}
@@ -86,7 +118,7 @@ def render_report(places: list[Path]) -> str:
         runs=runs,
         tasks=tasks,
         scores=scores,
-        charts=charts,
+        charts=_charts(runs, scores),
         spreads={key: spread_chart([task.values(key) for task in tasks]) for key in compared},
         part_colours=PART_COLOURS,
     )

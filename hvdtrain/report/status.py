@@ -1,72 +1,137 @@
 """Where a run is, whether it is alive, and when it should finish."""
 
+import itertools
 import time
+from dataclasses import dataclass
 from typing import Any
 
 from hvdtrain.config.units import counted, format_duration
-from hvdtrain.report.console import scores_text
+from hvdtrain.report.wording import scores_text
+from hvdtrain.runs.attempt import Attempt
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.lock import FolderLock
+from hvdtrain.runs.lock import FolderLock, LockOwner
+from hvdtrain.runs.metrics import SCORE_PREFIXES, Metrics, Row, is_training_row
 
-_RECENT_ROWS = 200
+_RECENT_ROWS = 2000
+_ROWS_FOR_THE_PACE = 200
 
 
-def run_status(folder: RunFolder) -> dict[str, Any]:
-    result, attempt, rows = folder.result() or {}, folder.attempts()[-1], folder.rows()
-    owner = FolderLock(folder.path).holder()
-    state = "running" if owner is not None else result.get("status", "killed")
-    step = result.get("step", rows[-1]["step"] if rows else attempt["step"])
-    recent = [row for row in rows if "lr" in row and row["step"] > attempt["step"]][-_RECENT_ROWS:]
-    seconds_left = None
-    if len(recent) > 1 and state != "finished":
-        per_step = (recent[-1]["time"] - recent[0]["time"]) / (recent[-1]["step"] - recent[0]["step"])
-        seconds_left = per_step * (attempt["total_steps"] - step)
-    latest = {
+@dataclass(frozen=True)
+class Status:
+    """What only `run.json` knows is None if that is damaged."""
+
+    status: str  # running, killed, or how the last attempt ended
+    step: int
+    total_steps: int | None
+    checkpoint_step: int | None
+    attempts: int
+    world_size: int | None
+    owner: LockOwner | None
+    seconds_since_last_row: float | None
+    seconds_left: float | None
+    reason: str | None
+    metrics: dict[str, Any]
+    logged_steps: range | None
+
+    def to_json(self) -> dict[str, Any]:
+        values = dict(vars(self))
+        del values["logged_steps"]
+        if self.owner:
+            values["owner"] = {"host": self.owner.host, "pid": self.owner.pid, "job": self.owner.job}
+        return values
+
+
+def _latest_scores(metrics: Metrics, recent: list[Row]) -> dict[str, Any]:
+    """Each key's last value. A validation or a test may lie far back, and is then searched for."""
+    rows = list(recent)
+    for prefix in SCORE_PREFIXES:
+        if not any(key.startswith(prefix) for row in recent for key in row):
+            rows = [*itertools.islice(metrics.newest_first(holding=f'"{prefix}'.encode()), 1), *rows]
+    return {
         key: value
+        for prefix in SCORE_PREFIXES
         for row in rows
         for key, value in row.items()
-        if key.startswith(("train_", "valid_", "test_"))
-    }
-    return {
-        "status": state,
-        "step": step,
-        "total_steps": attempt["total_steps"],
-        "checkpoint_step": max(folder.checkpoint_steps(), default=None),
-        "attempts": len(folder.attempts()),
-        "world_size": attempt["world_size"],
-        "owner": owner and {key: owner.get(key) for key in ("host", "pid", "job")},
-        "seconds_since_last_row": time.time() - rows[-1]["time"] if rows else None,
-        "seconds_left": seconds_left,
-        "reason": result.get("error") or result.get("reason"),
-        "metrics": latest,
+        if key.startswith(prefix)
     }
 
 
-def status_text(status: dict[str, Any]) -> str:
-    state, owner, left = status["status"], status["owner"], status["seconds_left"]
-    lines = [
-        f"{state} at step {status['step']:,} of {status['total_steps']:,} "
-        f"({status['step'] / status['total_steps']:.0%})"
-    ]
-    if state == "running":
-        job = f", SLURM job {owner['job']}" if owner.get("job") else ""
-        lines.append(
-            f"alive: process {owner.get('pid')} on {owner.get('host')}{job}, "
-            f"{counted(status['world_size'], 'rank')}"
-        )
-        if status["seconds_since_last_row"] is not None:
-            lines.append(f"last logged {format_duration(status['seconds_since_last_row'])} ago")
-        if left is not None:
-            when = time.strftime("%a %d %b %H:%M", time.localtime(time.time() + left))
-            lines.append(f"should finish in {format_duration(left)}, at {when}")
-    elif state != "finished":
-        lines.append(f"not running: {status['reason'] or 'it ended without a result'}")
-        lines.append(
-            "run the same command to resume" + (f"; about {format_duration(left)} to go" if left else "")
-        )
-    saved = status["checkpoint_step"]
-    lines.append(
-        f"last checkpoint: {'none' if saved is None else f'step {saved:,}'}; started "
-        f"{counted(status['attempts'], 'time')}"
+def _seconds_left(recent: list[Row], attempt: Attempt, step: int) -> float | None:
+    rows = [row for row in recent if is_training_row(row) and row["step"] > attempt.step and "time" in row]
+    rows = rows[-_ROWS_FOR_THE_PACE:]
+    if not rows or rows[-1]["step"] <= rows[0]["step"]:
+        return None
+    per_step = (rows[-1]["time"] - rows[0]["time"]) / (rows[-1]["step"] - rows[0]["step"])
+    return per_step * (attempt.total_steps - step)
+
+
+def run_status(folder: RunFolder) -> Status:
+    result = folder.last_result()
+    history = folder.history()
+    attempt = history[-1] if history else None
+    owner = FolderLock(folder.path).holder()
+    checkpoint_step = max(folder.checkpoint_steps(), default=None)
+    recent = list(itertools.islice(folder.metrics.newest_first(), _RECENT_ROWS))[::-1]
+
+    state: str = result.status if result else "killed"
+    if owner:
+        state = "running"
+    if result:
+        step = result.step
+    elif recent:
+        step = recent[-1]["step"]
+    else:
+        step = attempt.step if attempt else checkpoint_step or 0
+    last_row_time = recent[-1].get("time") if recent else None
+
+    return Status(
+        status=state,
+        step=step,
+        total_steps=attempt.total_steps if attempt else None,
+        checkpoint_step=checkpoint_step,
+        attempts=len(history),
+        world_size=attempt.world_size if attempt else None,
+        owner=owner,
+        seconds_since_last_row=None if last_row_time is None else time.time() - last_row_time,
+        seconds_left=_seconds_left(recent, attempt, step) if attempt and state != "finished" else None,
+        reason=(result.error or result.reason) if result else None,
+        metrics=_latest_scores(folder.metrics, recent),
+        logged_steps=folder.metrics.last_logged_steps(),
     )
-    return "\n  ".join(filter(None, [*lines, scores_text(status["metrics"])]))
+
+
+def _lines_while_running(status: Status, owner: LockOwner) -> list[str]:
+    job = f", SLURM job {owner.job}" if owner.job else ""
+    ranks = f", {counted(status.world_size, 'rank')}" if status.world_size else ""
+    lines = [f"alive: process {owner.pid} on {owner.host}{job}{ranks}"]
+    if status.seconds_since_last_row is not None:
+        lines.append(f"last logged {format_duration(status.seconds_since_last_row)} ago")
+    if status.seconds_left is not None:
+        when = time.strftime("%a %d %b %H:%M", time.localtime(time.time() + status.seconds_left))
+        lines.append(f"should finish in {format_duration(status.seconds_left)}, at {when}")
+    return lines
+
+
+def _lines_while_stopped(status: Status) -> list[str]:
+    to_go = f"; about {format_duration(status.seconds_left)} to go" if status.seconds_left else ""
+    return [
+        f"not running: {status.reason or 'it ended without a result'}",
+        f"run the same command to resume{to_go}",
+    ]
+
+
+def status_text(status: Status) -> str:
+    share = (
+        f" of {status.total_steps:,} ({status.step / status.total_steps:.0%})" if status.total_steps else ""
+    )
+    lines = [f"{status.status} at step {status.step:,}{share}"]
+    if status.owner:
+        lines += _lines_while_running(status, status.owner)
+    elif status.status != "finished":
+        lines += _lines_while_stopped(status)
+    saved = "none" if status.checkpoint_step is None else f"step {status.checkpoint_step:,}"
+    starts = f"; started {counted(status.attempts, 'time')}" if status.attempts else ""
+    lines.append(f"last checkpoint: {saved}{starts}")
+    if scores := scores_text(status.metrics, status.logged_steps):
+        lines.append(scores)
+    return "\n  ".join(lines)

@@ -1,16 +1,20 @@
 """The files of a run. docs/run-folder.md describes the format."""
 
+import os
 import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from hvdtrain.config.yaml_file import read_yaml
 from hvdtrain.errors import InputError
+from hvdtrain.runs import authorship
+from hvdtrain.runs.attempt import Attempt, read_entry
+from hvdtrain.runs.metrics import Metrics, Row
 from hvdtrain.runs.result import Result
-from hvdtrain.system.files import read_json, read_json_lines, to_json, write_json, write_text
+from hvdtrain.system.files import read_json, write_json
 
-FORMAT = 1
+FORMAT = 2
 
 
 def require_known_format(found: Any, what: Path) -> None:
@@ -22,7 +26,16 @@ def require_known_format(found: Any, what: Path) -> None:
 
 def checkpoint_steps(folder: Path) -> list[int]:
     names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
-    return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d+", name))
+    return sorted(int(name.removeprefix("step-")) for name in names if re.fullmatch(r"step-\d{8,}", name))
+
+
+def second_name(path: Path) -> Path:
+    """The name that we use where the user had the first: `train.log` becomes `train.hvdtrain.log`."""
+    return path.with_name(f"{path.stem}.hvdtrain{path.suffix}")
+
+
+def name_in_use(path: Path) -> Path:
+    return second_name(path) if os.path.lexists(second_name(path)) else path
 
 
 @dataclass(frozen=True)
@@ -34,7 +47,13 @@ class RunFolder:
         folder = cls(Path(path).absolute())
         if not folder.is_run():
             raise InputError(f"{path} is not a run folder: it has no run.json. Give a config's run_dir.")
+        if not folder.has_record():
+            warnings.warn(folder.damage_warning(), stacklevel=1)
         return folder
+
+    @property
+    def record_file(self) -> Path:
+        return self.path / "run.json"
 
     @property
     def config_file(self) -> Path:
@@ -53,6 +72,14 @@ class RunFolder:
         return self.path / "STOP"
 
     @property
+    def log_file(self) -> Path:
+        return name_in_use(self.path / "train.log")
+
+    @property
+    def source(self) -> Path:
+        return name_in_use(self.path / "source")
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -60,26 +87,48 @@ class RunFolder:
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 
-    def _about(self) -> dict[str, Any] | None:
-        about = read_json(self.path / "run.json")
-        if about is not None:
-            require_known_format(about.get("format"), self.path)
-        return about
+    @property
+    def metrics(self) -> Metrics:
+        return Metrics(self.metrics_file)
+
+    def attempts(self) -> list[dict[str, Any]]:
+        """The entries of `run.json`, one for each time that training started or resumed."""
+        record = read_json(self.record_file)
+        if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+            return []
+        require_known_format(record["format"], self.path)
+        entries = record.get("attempts")
+        return entries if isinstance(entries, list) and all(map(read_entry, entries)) else []
+
+    def history(self) -> list[Attempt]:
+        return [attempt for entry in self.attempts() if (attempt := read_entry(entry))]
+
+    def add_attempt(self, entry: dict[str, Any]) -> None:
+        write_json(self.record_file, {"format": FORMAT, "attempts": [*self.attempts(), entry]})
+
+    def has_record(self) -> bool:
+        """Whether `run.json` is ours, and whole."""
+        return bool(self.attempts())
 
     def is_run(self) -> bool:
-        return self._about() is not None
+        """Whether a run of ours has started here. Its other files vouch for it if `run.json` cannot."""
+        if self.has_record():
+            return True
+        if any(map(authorship.is_checkpoint, self.checkpoints.glob("step-*"))):
+            return True
+        return self.record_file.is_file() and authorship.is_resolved_config(self.config_file)
+
+    def damage_warning(self) -> str:
+        return f"{self.record_file} is damaged or missing. Only the list of the run's earlier starts is lost."
 
     def config(self) -> dict[str, Any]:
+        from hvdtrain.config.yaml_file import read_yaml  # `status` starts sooner without it.
+
         return read_yaml(self.config_file)
 
     def result(self) -> dict[str, Any] | None:
+        """The content of `result.json`, as users get it."""
         return read_json(self.result_file)
-
-    def rows(self) -> list[dict[str, Any]]:
-        return read_json_lines(self.metrics_file)
-
-    def has_rows(self) -> bool:
-        return self.metrics_file.is_file() and self.metrics_file.stat().st_size > 0
 
     def last_result(self) -> Result | None:
         """How the last attempt ended; None while one runs, or if it was killed."""
@@ -91,18 +140,12 @@ class RunFolder:
     def write_result(self, result: Result) -> None:
         write_json(self.result_file, result.to_json())
 
-    def attempts(self) -> list[dict[str, Any]]:
-        """One entry for each time that training started or resumed."""
-        return (self._about() or {}).get("attempts", [])
+    def rows(self) -> list[Row]:
+        """Every row at once. `metrics` reads a long history piece by piece."""
+        return list(self.metrics)
 
-    def add_attempt(self, attempt: dict[str, Any]) -> None:
-        write_json(self.path / "run.json", {"format": FORMAT, "attempts": [*self.attempts(), attempt]})
+    def has_rows(self) -> bool:
+        return self.metrics_file.is_file() and self.metrics_file.stat().st_size > 0
 
     def checkpoint_steps(self) -> list[int]:
         return checkpoint_steps(self.checkpoints)
-
-    def rewind_metrics(self, step: int) -> None:
-        """Drop the rows of steps that will be run again, so that the history reads as one run."""
-        write_text(
-            self.metrics_file, "".join(to_json(row) + "\n" for row in self.rows() if row["step"] <= step)
-        )

@@ -7,17 +7,30 @@ import threading
 import time
 import uuid
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from hvdtrain.errors import InputError, RunError
+from hvdtrain.runs.authorship import is_blank, is_lock
 from hvdtrain.system.files import read_json
 
 TOUCH_SECONDS = 3.0
 SILENCE_SECONDS = 30.0
 _SURELY_DEAD_SECONDS = 900.0  # More than two hosts' clocks ever differ.
+
+
+@dataclass(frozen=True)
+class LockOwner:
+    """The content of `lock.json`. All is None while the owner has made the file but not yet filled it."""
+
+    host: str | None = None
+    pid: int | None = None
+    started: float | None = None
+    table: str | None = None
+    job: str | None = None
+    token: str | None = None
 
 
 def _process_table() -> str:
@@ -33,13 +46,13 @@ def _start_of(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()  # Unmoved by changes of the clock.
 
 
-def _runs_here(owner: dict[str, Any]) -> bool | None:
+def _runs_here(owner: LockOwner) -> bool | None:
     """Whether the owner's process lives, or None if it is not on this host."""
-    if owner.get("table") != _process_table():
+    if owner.table != _process_table() or owner.started is None:
         return None
     try:
-        process = psutil.Process(owner["pid"])
-        return process.status() != psutil.STATUS_ZOMBIE and abs(_start_of(process) - owner["started"]) < 2
+        process = psutil.Process(owner.pid)
+        return process.status() != psutil.STATUS_ZOMBIE and abs(_start_of(process) - owner.started) < 2
     except psutil.NoSuchProcess:
         return False
 
@@ -57,23 +70,31 @@ class FolderLock:
         with self.path.open("rb") as file:
             return os.fstat(file.fileno()).st_mtime
 
-    def holder(self) -> dict[str, Any] | None:
+    def _owner(self) -> LockOwner:
+        try:
+            return LockOwner(**read_json(self.path))
+        except TypeError:
+            return LockOwner()
+
+    def holder(self) -> LockOwner | None:
         """The owner, if it seems to be alive. Does not wait."""
+        if not (is_lock(self.path) or is_blank(self.path)):
+            return None
         with suppress(FileNotFoundError):
-            owner = read_json(self.path) or {}
+            owner = self._owner()
             alive = _runs_here(owner)
             if alive or (alive is None and time.time() - self._touched() < 2 * SILENCE_SECONDS):
                 return owner
         return None
 
-    def _is_alive(self, owner: dict[str, Any]) -> bool:
+    def _is_alive(self, owner: LockOwner) -> bool:
         if (alive := _runs_here(owner)) is not None:
             return alive
         # Another host's clock cannot be trusted, so watch for a touch instead of judging the age.
         touched = self._touched()
         if time.time() - touched > _SURELY_DEAD_SECONDS:
             return False
-        deadline = time.monotonic() + (SILENCE_SECONDS if owner else TOUCH_SECONDS + 1)
+        deadline = time.monotonic() + (SILENCE_SECONDS if owner.token else TOUCH_SECONDS + 1)
         while time.monotonic() < deadline:
             time.sleep(0.2)
             if self._touched() != touched:
@@ -83,28 +104,28 @@ class FolderLock:
     def acquire(self) -> None:
         while not self._create():
             with suppress(FileNotFoundError):
-                owner = read_json(self.path) or {}
+                owner = self._owner()
                 if self._is_alive(owner):
                     raise InputError(
-                        f"{self.path.parent} is in use by process {owner.get('pid')} on {owner.get('host')}. "
+                        f"{self.path.parent} is in use by process {owner.pid} on {owner.host}. "
                         f"Wait for that job, stop it, or choose another run_dir."
                     )
-                if (read_json(self.path) or {}) == owner:
+                if self._owner() == owner:
                     self.path.unlink()
         threading.Thread(target=self._keep_touching, name="lock", daemon=True).start()
 
     def _create(self) -> bool:
-        owner = {
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "started": _start_of(psutil.Process()),
-            "table": _process_table(),
-            "job": os.environ.get("SLURM_JOB_ID"),
-            "token": self._token,
-        }
+        owner = LockOwner(
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            started=_start_of(psutil.Process()),
+            table=_process_table(),
+            job=os.environ.get("SLURM_JOB_ID"),
+            token=self._token,
+        )
         try:
             with self.path.open("x") as file:
-                file.write(json.dumps(owner))
+                file.write(json.dumps(asdict(owner)))
         except FileExistsError:
             return False
         return True
@@ -116,7 +137,7 @@ class FolderLock:
                     os.utime(self.path)
 
     def is_held(self) -> bool:
-        return (read_json(self.path) or {}).get("token") == self._token
+        return self._owner().token == self._token
 
     def verify(self) -> None:
         """Raise if another job took the folder while this one was suspended or cut off."""

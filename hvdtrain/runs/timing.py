@@ -11,7 +11,7 @@ _ADVICE = {
     "storage": "waiting for data; try more data.readers, data.stage or data.cache",
     "data": (
         "waiting for samples to be read and pass through data.transform; make the transform faster or add "
-        "ranks, or if it is cheap, try data.stage or data.cache"
+        "ranks, or if storage is the slow part, try data.stage or data.cache"
     ),
     "checkpoint": "waiting for checkpoints; try a larger checkpoint.every",
     "short epochs": (

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from hvdtrain.config.units import parse_duration
 from hvdtrain.errors import InputError
+from hvdtrain.runs.authorship import is_job_script
+from hvdtrain.runs.ownership import free_name, writing_in
 from hvdtrain.system.files import write_text
 
 
@@ -48,8 +50,11 @@ class Resources:
 def _directive(option: str, value: object = None) -> str:
     if re.search(r'["\x00-\x1f\\]', f"{option}{value}"):
         raise InputError(f"sbatch cannot take quotes, backslashes or line breaks, as in {option}={value!r}.")
-    text = str(value) if re.fullmatch(r"[\w@%+=:,./-]+", str(value)) else f'"{value}"'
-    return f"#SBATCH {option}" + ("" if value is None else f"={text}")
+    if value is None:
+        return f"#SBATCH {option}"
+    if re.fullmatch(r"[\w@%+=:,./-]+", str(value)):
+        return f"#SBATCH {option}={value}"
+    return f'#SBATCH {option}="{value}"'
 
 
 def _header(resources: Resources, folder: Path, log_name: str, array: int) -> list[str]:
@@ -72,15 +77,12 @@ def _header(resources: Resources, folder: Path, log_name: str, array: int) -> li
         "--output": f"{str(folder).replace('%', '%%')}/{log_name}",
         "--open-mode": "append",
     }
-    lines = [
-        "#!/bin/bash",
-        *(_directive(name, value) for name, value in options.items() if value is not None),
-    ]
+    lines = ["#!/bin/bash"]
+    lines += [_directive(name, value) for name, value in options.items() if value is not None]
     lines.append(_directive("--requeue"))
-    lines += [
-        _directive(name, value or None)
-        for name, _, value in (extra.partition("=") for extra in resources.sbatch)
-    ]
+    for extra in resources.sbatch:
+        name, _, text = extra.partition("=")
+        lines.append(_directive(name, text or None))
     return [*lines, "", *resources.setup, "set -eu", f"cd {shlex.quote(str(Path.cwd()))}"]
 
 
@@ -88,9 +90,9 @@ def _supervised(resources: Resources, run_dir: str, arguments: str) -> str:
     """`run_dir` and `arguments` are shell text."""
     python = shlex.quote(sys.executable)
     cpus = f" --cpus-per-task={resources.cpus_per_rank}" if resources.cpus_per_rank else ""
-    launcher = {"srun": f"srun --mpi=pmix --kill-on-bad-exit{cpus}", "mpirun": "mpirun --bind-to none"}[
-        resources.launcher
-    ]
+    launcher = "mpirun --bind-to none"
+    if resources.launcher == "srun":
+        launcher = f"srun --mpi=pmix --kill-on-bad-exit{cpus}"
     return (
         "# The supervisor passes on the signal before the time limit, and requeues the job if it can go on.\n"
         f"exec {python} -m hvdtrain supervise --retries {resources.retries} {run_dir} -- \\\n"
@@ -123,9 +125,10 @@ def require_sbatch() -> None:
 
 def submit(script: str, folder: Path) -> str:
     """Returns the job id."""
-    folder.mkdir(parents=True, exist_ok=True)
-    write_text(folder / "job.sh", script)
-    answer = subprocess.run(["sbatch", "--parsable", str(folder / "job.sh")], capture_output=True, text=True)
+    with writing_in(folder):
+        script_file = free_name(folder / "job.sh", is_job_script)
+        write_text(script_file, script)
+    answer = subprocess.run(["sbatch", "--parsable", str(script_file)], capture_output=True, text=True)
     if answer.returncode:
-        raise InputError(f"sbatch refused {folder / 'job.sh'}: {answer.stderr.strip()}")
+        raise InputError(f"sbatch refused {script_file}: {answer.stderr.strip()}")
     return answer.stdout.strip().split(";")[0]

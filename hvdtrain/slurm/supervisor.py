@@ -3,14 +3,23 @@
 import os
 import signal
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError
+from hvdtrain.runs.authorship import is_supervisor_record
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.ownership import free_name, writing_in
+from hvdtrain.runs.result import Result
 from hvdtrain.system.files import read_json, write_json
 from hvdtrain.system.stop_request import STOP_FILE_REASON, stop_reason
+
+
+@dataclass(frozen=True)
+class Verdict:
+    requeue: bool
+    why: str
 
 
 def _job_name() -> str | None:
@@ -35,50 +44,73 @@ def _run(command: list[str]) -> tuple[int, bool]:
 
     for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
         signal.signal(number, pass_on)
-    return child.wait(), bool(received - {signal.SIGUSR1}) or stop_reason() == "SIGTERM"
+    status = child.wait()
+    return status, bool(received - {signal.SIGUSR1}) or stop_reason() == "SIGTERM"
 
 
-def verdict(
-    status: int, result: dict[str, Any] | None, has_progressed: bool, retries_left: int
-) -> tuple[bool, str]:
-    """Whether to requeue, and why. `result` is this attempt's, if it wrote one."""
+def verdict(status: int, result: Result | None, has_progressed: bool, retries_left: int) -> Verdict:
+    """`result` is this attempt's, if it wrote one."""
     if status == EXIT_BAD_INPUT or (status == EXIT_FINISHED and result is None):
-        return False, f"the command ended with status {status}"
-    if result is None or result.get("failure") in ("died", "silent"):
+        return Verdict(False, f"the command ended with status {status}")
+    if result is None or result.failure in ("died", "silent"):
         if retries_left <= 0:
-            return False, "ranks were lost too often without a new checkpoint"
-        return True, "a rank or node was lost"
-    if result["status"] != "interrupted":
-        return False, f"the run {result['status']}"
-    if result["reason"] == STOP_FILE_REASON:
-        return False, "the stop file asked for a halt"
-    return (
-        has_progressed,
-        "the run stopped and can be resumed" if has_progressed else "the run made no progress",
-    )
+            return Verdict(False, "ranks were lost too often without a new checkpoint")
+        return Verdict(True, "a rank or node was lost")
+    if result.status != "interrupted":
+        return Verdict(False, f"the run {result.status}")
+    if result.reason == STOP_FILE_REASON:
+        return Verdict(False, "the stop file asked for a halt")
+    if not has_progressed:
+        return Verdict(False, "the run made no progress")
+    return Verdict(True, "the run stopped and can be resumed")
+
+
+def _count_start(run_dir: Path, job: str | None, step: int) -> int:
+    """How many starts of this job came before, all from this same step.
+
+    Counted at the start, since a node that fails takes the supervisor with it and SLURM requeues unasked.
+    """
+    with writing_in(run_dir):
+        record_file = free_name(run_dir / "supervisor.json", is_supervisor_record)
+        record = read_json(record_file)
+        fruitless = 0
+        if job and record and record["job"] == job and record["step"] == step:
+            fruitless = record["fruitless"] + 1
+        write_json(record_file, {"job": job, "step": step, "fruitless": fruitless})
+    return fruitless
+
+
+def _exit_status(status: int, result: Result | None) -> int:
+    """The run's own, which launchers do not always pass on."""
+    if result and result.status == "finished":
+        return EXIT_FINISHED
+    if result and result.status == "interrupted":
+        return EXIT_RESUMABLE
+    return status if status >= 0 else EXIT_FAILED
 
 
 def supervise(run_dir: Path, command: list[str], retries: int) -> int:
-    folder, job = RunFolder(run_dir), _job_name()
-    run_dir.mkdir(parents=True, exist_ok=True)
-    step, earlier_result = max(folder.checkpoint_steps(), default=0), folder.result()
-    # Counted at the start, since a node that fails takes the supervisor with it and SLURM requeues unasked.
-    record = read_json(run_dir / "supervisor.json") or {}
-    fruitless = (
-        record["fruitless"] + 1 if (record.get("job"), record.get("step")) == (job, step) and job else 0
-    )
-    write_json(run_dir / "supervisor.json", {"job": job, "step": step, "fruitless": fruitless})
+    folder = RunFolder(run_dir)
+    job = _job_name()
+    step = max(folder.checkpoint_steps(), default=0)
+    earlier_result = folder.last_result()
+    fruitless = _count_start(run_dir, job, step)
     if fruitless > retries:
         print(f"Giving up: {fruitless} starts in a row brought no new checkpoint.", flush=True)
         return EXIT_FAILED
+
     status, is_cancelled = _run(command)
-    result = folder.result() if folder.result() != earlier_result else None
+
+    result = folder.last_result()
+    if result == earlier_result:
+        result = None
     has_progressed = max(folder.checkpoint_steps(), default=0) > step
-    again, why = verdict(status, result, has_progressed, retries - (0 if has_progressed else fruitless))
-    if is_cancelled or job is None:
-        again, why = False, "the job was cancelled" if is_cancelled else f"{why}, outside a SLURM job"
-    print(f"{'Requeueing' if again else 'Not requeueing'}: {why}.", flush=True)
-    if again and subprocess.run(["scontrol", "requeue", str(job)]).returncode:
+    decision = verdict(status, result, has_progressed, retries if has_progressed else retries - fruitless)
+    if is_cancelled:
+        decision = Verdict(False, "the job was cancelled")
+    elif job is None:
+        decision = Verdict(False, f"{decision.why}, outside a SLURM job")
+    print(f"{'Requeueing' if decision.requeue else 'Not requeueing'}: {decision.why}.", flush=True)
+    if decision.requeue and subprocess.run(["scontrol", "requeue", str(job)]).returncode:
         print("SLURM refused to requeue. Submit the job again to resume.", flush=True)
-    by_result = {"finished": EXIT_FINISHED, "interrupted": EXIT_RESUMABLE}
-    return by_result.get((result or {}).get("status", ""), status if status >= 0 else EXIT_FAILED)
+    return _exit_status(status, result)

@@ -5,44 +5,28 @@ import itertools
 import json
 import re
 import shutil
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
-
-from pydantic import Field, model_validator
+from typing import Any
 
 from hvdtrain.config.loading import apply_overrides, read_settings
-from hvdtrain.config.section import AsList, Count, Section
-from hvdtrain.config.settings import Config, Location
-from hvdtrain.config.yaml_file import to_yaml
+from hvdtrain.config.settings import Config, plain
+from hvdtrain.config.yaml_file import read_yaml, to_yaml
 from hvdtrain.errors import InputError
 from hvdtrain.runs.folder import FORMAT
+from hvdtrain.runs.inputs import file_id
+from hvdtrain.runs.ownership import take_sweep_folder
 from hvdtrain.runs.sources import keep_sources
-from hvdtrain.system.files import write_json, write_text
+from hvdtrain.sweep.settings import SweepConfig
+from hvdtrain.system.files import replacing, write_json, write_text
 
-Device = int | Literal["cpu"]
 
-
-class SweepConfig(Section):
-    base: Location
-    run_dir: Location
-    grid: dict[str, Annotated[list[Any], AsList, Field(min_length=1)]] = Field(default_factory=dict)
-    tasks: list[dict[str, Any]] = Field(default_factory=list)
-    repeat: Count = 1
-    devices: Annotated[list[Device], AsList] = Field(default_factory=list)
-    ranks: Count = 1
-
-    @model_validator(mode="after")
-    def _whole_slots(self) -> Self:
-        if len(self.devices) % self.ranks:
-            raise ValueError(f"{len(self.devices)} devices cannot be dealt out {self.ranks} to a trial")
-        return self
-
-    @property
-    def slots(self) -> list[list[Any]]:
-        """The devices of each trial that runs at one time. None stands for whatever the machine has."""
-        devices: list[Any] = [*self.devices] or [None] * self.ranks
-        return [list(devices[start : start + self.ranks]) for start in range(0, len(devices), self.ranks)]
+@dataclass(frozen=True)
+class Task:
+    name: str
+    overrides: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -60,26 +44,24 @@ class Trial:
         return self.path / "trial.yaml"
 
 
-def _tasks(config: SweepConfig) -> dict[str, dict[str, Any]]:
-    """Each task's overrides under its name: every listed task at every point of the grid."""
-    points = [
-        dict(zip(config.grid, values, strict=True)) for values in itertools.product(*config.grid.values())
-    ]
-    tasks = {}
-    for listed, point in itertools.product(config.tasks or [{}], points):
+def _words(overrides: dict[str, Any]) -> list[str]:
+    words = []
+    for key, value in overrides.items():
+        text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
+        words.append(f"{key}={text}")
+    return words
+
+
+def list_tasks(config: SweepConfig) -> list[Task]:
+    """Every listed task at every point of the grid."""
+    tasks = []
+    for listed in config.tasks or [{}]:
         overrides = {key: value for key, value in listed.items() if key != "name"}
-        words = [str(listed["name"])] if "name" in listed else [_word(*item) for item in overrides.items()]
-        name = " ".join(words + [_word(*item) for item in point.items()]) or "base"
-        if name in tasks:
-            raise InputError(f'Two tasks are both "{name}". Remove one, or use `repeat`.')
-        tasks[name] = overrides | point
+        words = [str(listed["name"])] if "name" in listed else _words(overrides)
+        for values in itertools.product(*config.grid.values()):
+            point = dict(zip(config.grid, values, strict=True))
+            tasks.append(Task(" ".join(words + _words(point)) or "base", overrides | point))
     return tasks
-
-
-def _word(key: str, value: Any) -> str:
-    return (
-        f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'), default=str)}"
-    )
 
 
 def _folder_name(task: str) -> str:
@@ -88,31 +70,62 @@ def _folder_name(task: str) -> str:
     return f"{readable or 'task'}-{hashlib.sha256(task.encode()).hexdigest()[:6]}"
 
 
-def plan_trials(config: SweepConfig, folder: Path, common: dict[str, Any]) -> list[Trial]:
+def _task_folders(root: Path, tasks: list[Task], former_names: Mapping[str, str]) -> dict[str, Path]:
+    """A task that has started under a former name goes on in that folder."""
+    folders: dict[str, Path] = {}
+    for task in tasks:
+        if task.name in folders:
+            raise InputError(f'Two tasks are both "{task.name}". Remove one, or use `repeat`.')
+        folders[task.name] = root / _folder_name(task.name)
+    for name, former_name in former_names.items():
+        former = root / _folder_name(former_name)
+        if name in folders and former_name not in folders and former.is_dir() and not folders[name].exists():
+            folders[name] = former
+    return folders
+
+
+def plan_trials(
+    config: SweepConfig, folder: Path, common: dict[str, Any], former_names: Mapping[str, str]
+) -> list[Trial]:
     """Every trial, with its config checked. Paths in tasks are relative to `folder`."""
-    base, trials = apply_overrides(read_settings(Path(config.base)), common, Path.cwd()), []
-    for repeat, (name, overrides) in itertools.product(range(config.repeat), _tasks(config).items()):
-        path = Path(config.run_dir, _folder_name(name), f"repeat-{repeat}")
-        settings = apply_overrides(base, overrides, folder) | {"run_dir": str(path)}
-        seed = Config.parse(settings, f'Task "{name}"').seed + repeat
-        trials.append(Trial(name, repeat, path, settings | {"seed": seed}))
-    return trials
+    base = apply_overrides(read_settings(Path(config.base)), common, Path.cwd())
+    tasks = list_tasks(config)
+    folders = _task_folders(Path(config.run_dir), tasks, former_names)
+    trials = []
+    for task in tasks:
+        settings = apply_overrides(base, task.overrides, folder) | {"run_dir": str(folders[task.name])}
+        first_seed = Config.parse(settings, f'Task "{task.name}"').seed
+        for repeat in range(config.repeat):
+            path = folders[task.name] / f"repeat-{repeat}"
+            own = {"run_dir": str(path), "seed": first_seed + repeat}
+            trials.append(Trial(task.name, repeat, path, settings | own))
+    return sorted(trials, key=lambda trial: trial.repeat)  # So that every task has a result early.
+
+
+def _write_settings(trial: Trial) -> None:
+    """Unchanged settings keep their file's date, which tells whether a result is older than they are."""
+    settings = plain(trial.settings)
+    text = to_yaml(trial.settings)
+    with suppress(InputError):
+        if plain(read_yaml(trial.config_file)) == settings:
+            return
+    trial.path.mkdir(parents=True, exist_ok=True)
+    write_text(trial.config_file, text)
 
 
 def write_plan(config: SweepConfig, trials: list[Trial]) -> None:
     root = Path(config.run_dir)
+    source = take_sweep_folder(root)
     tasks: dict[str, list[str]] = {}
     for trial in trials:
-        trial.path.mkdir(parents=True, exist_ok=True)
-        text = to_yaml(trial.settings)
-        # An unchanged file keeps its date, which tells whether a result is older than its settings.
-        if not trial.config_file.exists() or trial.config_file.read_text(encoding="utf-8") != text:
-            write_text(trial.config_file, text)
         tasks.setdefault(trial.task, []).append(str(trial.path.relative_to(root)))
+    write_json(root / "sweep.json", {"format": FORMAT, "tasks": tasks})  # First: it marks the rest as ours.
+    for trial in trials:
+        _write_settings(trial)
         if trial.repeat == 0:
-            keep_sources(trial.settings, root / "source")
-    if Path(config.base) != root / "source" / "base.yaml":
-        (root / "source").mkdir(exist_ok=True)
-        shutil.copyfile(config.base, root / "source" / "base.yaml")
-    write_text(root / "source" / "sweep.yaml", to_yaml(config.model_dump()))
-    write_json(root / "sweep.json", {"format": FORMAT, "tasks": tasks})
+            keep_sources(trial.settings, source)
+    source.mkdir(exist_ok=True)
+    if file_id(config.base) != file_id(source / "base.yaml"):
+        with replacing(source / "base.yaml") as draft:
+            shutil.copyfile(config.base, draft)
+    write_text(source / "sweep.yaml", to_yaml(config.model_dump()))

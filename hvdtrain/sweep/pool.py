@@ -9,12 +9,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
 
 import psutil
 
+from hvdtrain.sweep.outcome import exit_file, trial_outcome
 from hvdtrain.sweep.plan import Trial
-from hvdtrain.sweep.summary import trial_outcome
+from hvdtrain.sweep.settings import Slot
 from hvdtrain.system.files import write_json
 from hvdtrain.system.launcher import child_environment, mpirun_command, usable_cores
 from hvdtrain.system.stop_request import catch_signals, clear_stop, stop_reason
@@ -24,23 +25,32 @@ _SAVE_SECONDS = 120.0
 _prctl = getattr(ctypes.CDLL(None), "prctl", None)
 
 
+@dataclass(frozen=True)
+class _Running:
+    trial: Trial
+    devices: Slot
+    process: subprocess.Popen[bytes]
+
+
 def _stop_with_parent() -> None:
     """Even a sweep that is killed outright makes its trials save and leave."""
     if _prctl:
         _prctl(_PR_SET_PDEATHSIG, int(signal.SIGUSR1))
 
 
-def _start(trial: Trial, devices: list[Any], threads: int) -> subprocess.Popen[bytes]:
+def _start(trial: Trial, devices: Slot, threads: int) -> subprocess.Popen[bytes]:
     environment = child_environment()
     if devices[0] is not None:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(str(device) for device in devices if device != "cpu")
     command = [sys.executable, "-m", "hvdtrain", "train", str(trial.config_file)]
     if not (trial.settings.get("threads") or trial.settings.get("exact")):
         command.append(f"threads={threads}")
-    (trial.path / "exit.json").unlink(missing_ok=True)
+    if len(devices) > 1:
+        command = mpirun_command(len(devices)) + command
+    exit_file(trial.path).unlink(missing_ok=True)
     with (trial.path / "stdout.log").open("ab") as output, (trial.path / "stderr.log").open("ab") as errors:
         return subprocess.Popen(
-            (mpirun_command(len(devices)) if len(devices) > 1 else []) + command,
+            command,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=errors,
@@ -67,31 +77,43 @@ def _stop_all(processes: list[subprocess.Popen[bytes]]) -> None:
                 process.wait()
 
 
-def run_pool(trials: list[Trial], slots: list[list[Any]], say: Callable[[str], None]) -> None:
+def _record_end(ended: _Running, say: Callable[[str], None]) -> None:
+    write_json(exit_file(ended.trial.path), ended.process.returncode)
+    outcome = trial_outcome(ended.trial.path)
+    cause = f": {outcome.cause}" if outcome.cause else ""
+    say(f"{outcome.status}: {ended.trial}{cause}")
+
+
+def _next_trial(waiting: deque[Trial]) -> Trial | None:
+    """Takes the first that no process holds. A killed sweep's trial may still be saving."""
+    for _ in range(len(waiting)):
+        if trial_outcome(waiting[0].path).status != "running":
+            return waiting.popleft()
+        waiting.rotate(-1)
+    return None
+
+
+def run_pool(trials: list[Trial], slots: list[Slot], say: Callable[[str], None]) -> None:
     """Returns when every trial has ended, or when a signal has stopped those under way."""
-    waiting, free = deque(trials), deque(slots)
-    running: dict[subprocess.Popen[bytes], tuple[Trial, list[Any]]] = {}
+    waiting = deque(trials)
+    free = deque(slots)
+    running: list[_Running] = []
     threads = max(1, len(usable_cores()) // sum(map(len, slots)))
     restore_signals = catch_signals()
     try:
         while (waiting or running) and not stop_reason():
-            for process in [process for process in running if process.poll() is not None]:
-                trial, devices = running.pop(process)
-                free.append(devices)
-                write_json(trial.path / "exit.json", process.returncode)
-                outcome = trial_outcome(trial.path)
-                say(f"{outcome.status}: {trial}" + (f": {outcome.cause}" if outcome.cause else ""))
-            for _ in range(len(waiting)):
-                if free and trial_outcome(waiting[0].path).status == "running":
-                    waiting.rotate(-1)  # A killed sweep's trial may still be saving.
-                elif free:
-                    trial, devices = waiting.popleft(), free.popleft()
-                    running[_start(trial, devices, threads)] = (trial, devices)
-                    say(f"started: {trial}")
+            for ended in [entry for entry in running if entry.process.poll() is not None]:
+                running.remove(ended)
+                free.append(ended.devices)
+                _record_end(ended, say)
+            while free and (trial := _next_trial(waiting)):
+                devices = free.popleft()
+                running.append(_Running(trial, devices, _start(trial, devices, threads)))
+                say(f"started: {trial}")
             time.sleep(0.05)
     finally:
         try:
-            _stop_all(list(running))
+            _stop_all([entry.process for entry in running])
         finally:
             restore_signals()
             clear_stop()

@@ -4,54 +4,22 @@ import csv
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from hvdtrain.errors import EXIT_FINISHED, EXIT_RESUMABLE, InputError
-from hvdtrain.runs.folder import RunFolder, require_known_format
-from hvdtrain.runs.lock import FolderLock
+from hvdtrain.errors import InputError
+from hvdtrain.runs.authorship import is_summary, is_sweep_plan
+from hvdtrain.runs.folder import require_known_format
+from hvdtrain.runs.metrics import is_score
+from hvdtrain.runs.ownership import free_name
+from hvdtrain.sweep.outcome import TrialOutcome, trial_outcome
 from hvdtrain.system.files import inert_cell, read_json, replacing
 
 
 def is_sweep(path: Path) -> bool:
-    return (path / "sweep.json").is_file()
+    return is_sweep_plan(path / "sweep.json")
 
 
-def is_score(key: str) -> bool:
-    return key.startswith(("train_", "valid_", "test_")) and not key.endswith(("_samples", "_folder"))
-
-
-@dataclass
-class TrialOutcome:
-    folder: RunFolder
-    status: str  # finished, failed, interrupted, running or pending
-    cause: str
-    values: dict[str, Any]
-
-
-def _last_error(path: Path) -> str:
-    """The message of a trial that failed before it could write a result."""
-    log = path / "stderr.log"
-    text = log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
-    lines = (
-        text.rpartition("error: ")[2].split("\n---")[0].splitlines()
-        if "error: " in text
-        else text.splitlines()[-1:]
-    )
-    return " ".join(line.strip() for line in lines)
-
-
-def trial_outcome(path: Path) -> TrialOutcome:
-    folder, ended = RunFolder(path), path / "exit.json"
-    result = folder.result() or {}
-    status, cause = result.get("status", "pending"), result.get("error", "")
-    # The exit status speaks only if the trial wrote no result afterwards, as one run by hand would.
-    if ended.exists() and not (result and folder.result_file.stat().st_mtime > ended.stat().st_mtime):
-        code = read_json(ended)
-        if code not in (EXIT_FINISHED, EXIT_RESUMABLE) and status != "failed":
-            status, cause = "failed", _last_error(path) or f"exit status {code}"
-    if FolderLock(path).holder() is not None:
-        status = "running"
-    return TrialOutcome(folder, status, cause, result.get("metrics", {}) | {"seconds": result.get("seconds")})
+def summary_file(root: Path) -> Path:
+    return free_name(root / "summary.csv", is_summary)
 
 
 @dataclass
@@ -80,11 +48,14 @@ class TaskSummary:
 
     def mean_and_spread(self, key: str) -> str:
         mean, spread = self.mean(key), self.spread(key)
-        return ("-" if mean is None else f"{mean:.4g}") + ("" if spread is None else f" ± {spread:.2g}")
+        if mean is None:
+            return "-"
+        return f"{mean:.4g}" if spread is None else f"{mean:.4g} ± {spread:.2g}"
 
 
 def summarise(root: Path) -> list[TaskSummary]:
-    if (plan := read_json(root / "sweep.json")) is None:
+    plan = read_json(root / "sweep.json")
+    if plan is None or not is_sweep(root):
         raise InputError(f"{root} is not a sweep folder: it has no sweep.json. Run the sweep first.")
     require_known_format(plan.get("format"), root)
     return [
@@ -98,9 +69,9 @@ def _keys(tasks: list[TaskSummary]) -> list[str]:
     return [*dict.fromkeys(scores), "seconds"]
 
 
-def write_summary(tasks: list[TaskSummary], path: Path) -> None:
+def write_summary(tasks: list[TaskSummary], root: Path) -> None:
     keys = _keys(tasks)
-    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+    with replacing(summary_file(root)) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         figures = (inert_cell(f"{key}_{figure}") for key in keys for figure in ("mean", "std"))
         writer.writerow(["task", "trials", "finished", "success_rate", *figures, "errors"])

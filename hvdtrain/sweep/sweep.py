@@ -2,23 +2,41 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from hvdtrain.config.settings import expand_home
 from hvdtrain.config.yaml_file import read_yaml
+from hvdtrain.errors import InputError
 from hvdtrain.runs.lock import FolderLock
-from hvdtrain.sweep.plan import SweepConfig, Trial, plan_trials, write_plan
+from hvdtrain.runs.ownership import take_sweep_folder, writing_in
+from hvdtrain.sweep.outcome import exit_file, trial_outcome
+from hvdtrain.sweep.plan import Trial, list_tasks, plan_trials, write_plan
 from hvdtrain.sweep.pool import run_pool
-from hvdtrain.sweep.summary import TaskSummary, summarise, trial_outcome, write_summary
+from hvdtrain.sweep.settings import SweepConfig, takes_text
+from hvdtrain.sweep.summary import TaskSummary, summarise, write_summary
 
 
 def _is_done(trial: Trial) -> bool:
+    """Whether it has finished with the settings that it has now."""
     outcome = trial_outcome(trial.path)
-    marks = [path for path in (outcome.folder.result_file, trial.path / "exit.json") if path.exists()]
-    return (
-        outcome.status == "finished"
-        and max(path.stat().st_mtime for path in marks) >= trial.config_file.stat().st_mtime
-    )
+    if outcome.status != "finished":
+        return False
+    marks = [path for path in (outcome.folder.result_file, exit_file(trial.path)) if path.exists()]
+    return max(path.stat().st_mtime for path in marks) >= trial.config_file.stat().st_mtime
+
+
+def _former_names(path: Path, config: SweepConfig) -> dict[str, str]:
+    """In format 1 a task's name went through YAML's numbers, so `name: 1e-3` has the folder of "0.001"."""
+    values = read_yaml(path)
+    with suppress(InputError):
+        former = SweepConfig.parse(
+            dict(config) | {key: values[key] for key in ("grid", "tasks") if key in values}
+        )
+        pairs = zip(list_tasks(config), list_tasks(former), strict=True)
+        return {task.name: earlier.name for task, earlier in pairs if task.name != earlier.name}
+    return {}
 
 
 class Sweep:
@@ -28,23 +46,24 @@ class Sweep:
         self.config = SweepConfig.parse({"base": base, "run_dir": run_dir, **settings})
         self._folder = Path.cwd()
         self._common: dict[str, Any] = {}
+        self._former_names: dict[str, str] = {}
 
     @classmethod
     def from_file(cls, path: str | Path, overrides: Mapping[str, Any] | None = None) -> Self:
         """An override sets a key of the sweep if it is one, and otherwise a key of every trial."""
-        folder, overrides = Path(path).absolute().parent, overrides or {}
-        values = {"run_dir": f"runs/{Path(path).stem}"} | read_yaml(Path(path))
-        values |= {
-            key: os.path.normpath(folder / Path(values[key]).expanduser())
-            for key in ("base", "run_dir")
-            if isinstance(values.get(key), str)
-        }
-        values |= {key: value for key, value in overrides.items() if key in SweepConfig.model_fields}
-        sweep = cls(**dict(SweepConfig.parse(values, str(path))))
+        path = Path(path)
+        folder = path.absolute().parent
+        values = {"run_dir": f"runs/{path.stem}"} | read_yaml(path, takes_text)
+        for key in ("base", "run_dir"):
+            if isinstance(values.get(key), str):
+                values[key] = os.path.normpath(folder / expand_home(values[key]))
+        overrides = overrides or {}
+        own = {key: value for key, value in overrides.items() if key in SweepConfig.model_fields}
+        sweep = cls(**dict(SweepConfig.parse(values | own, str(path))))
         sweep._folder = folder
-        sweep._common = {
-            key: value for key, value in overrides.items() if key not in SweepConfig.model_fields
-        }
+        sweep._common = {key: value for key, value in overrides.items() if key not in own}
+        if not own.keys() & {"grid", "tasks"}:
+            sweep._former_names = _former_names(path, sweep.config)
         return sweep
 
     @property
@@ -60,7 +79,8 @@ class Sweep:
         self.config.tasks.append({**overrides} if name is None else {"name": name, **overrides})
 
     def trials(self) -> list[Trial]:
-        return plan_trials(self.config, self._folder, self._common)
+        config = SweepConfig.parse(dict(self.config))  # Tasks may have been added since it was checked.
+        return plan_trials(config, self._folder, self._common, self._former_names)
 
     def prepare(self) -> list[Trial]:
         """Write the plan, and return the trials that are still to do."""
@@ -70,10 +90,12 @@ class Sweep:
 
     def run(self, say: Callable[[str], None] = print) -> list[TaskSummary]:
         """Run or resume the trials that are not finished, and return the summary."""
-        total, root = len(self.trials()), Path(self.config.run_dir)
-        root.mkdir(parents=True, exist_ok=True)
+        total = len(self.trials())
+        root = Path(self.config.run_dir)
+        take_sweep_folder(root)
         lock = FolderLock(root)
-        lock.acquire()
+        with writing_in(root):
+            lock.acquire()
         try:
             to_do = self.prepare()
             say(f"{len(to_do)} of {total} trials to run, {len(self.config.slots)} at a time, in {root}")
@@ -85,5 +107,5 @@ class Sweep:
     def summary(self) -> list[TaskSummary]:
         """A row per task, also written to `summary.csv`."""
         tasks = summarise(Path(self.config.run_dir))
-        write_summary(tasks, Path(self.config.run_dir, "summary.csv"))
+        write_summary(tasks, Path(self.config.run_dir))
         return tasks

@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -31,10 +32,15 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def draft_name(path: Path) -> Path:
+    """A hidden name beside `path` that no file has, with its suffix, which may choose a writer's format."""
+    return path.with_name(f".{path.stem[:40]}.{uuid.uuid4().hex[:8]}{path.suffix}")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to; it takes the place of `path` once the block succeeds."""
-    draft = path.with_name(f".{path.stem}.{uuid.uuid4().hex[:8]}{path.suffix}")
+    draft = draft_name(path)
     try:
         yield draft
         sync(draft)
@@ -42,6 +48,15 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def unshare(path: Path) -> None:
+    """Before a file is changed in place: if it is a link, or has links, give this name a copy of its own."""
+    if path.is_symlink() and not path.exists():
+        path.unlink()
+    elif path.is_file() and (path.is_symlink() or path.stat().st_nlink > 1):
+        with replacing(path) as draft:
+            shutil.copyfile(path, draft)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -72,7 +87,7 @@ def read_json(path: Path) -> Any:
     """The file's value, or None if it is missing or is not JSON."""
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
 
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+Launcher = Literal["none", "mpirun", "srun", "gloo"]
+
 MPIRUN_NAMES = ("mpirun", "orterun", "prterun", "mpiexec")
 # A child process that saw these would take itself for a rank of its parent's job.
 _RANK_PREFIXES = ("OMPI_COMM_", "PMI_", "PMIX_", "HOROVOD_GLOO_RENDEZVOUS", "SLURM_STEP_NUM_TASKS")
@@ -13,7 +15,7 @@ _RANK_PREFIXES = ("OMPI_COMM_", "PMI_", "PMIX_", "HOROVOD_GLOO_RENDEZVOUS", "SLU
 
 @dataclass(frozen=True)
 class Launch:
-    launcher: Literal["none", "mpirun", "srun", "gloo"] = "none"
+    launcher: Launcher = "none"
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -21,21 +23,25 @@ class Launch:
 
 
 def detect_launch(environment: Mapping[str, str] = os.environ) -> Launch:
-    def numbers(*names: str) -> list[int]:
-        return [
-            int(environment.get(name, default)) for name, default in zip(names, (0, 1, 0, 1), strict=False)
-        ]
+    def read(launcher: Launcher, rank: str, size: str, local_rank: str, local_size: str = "") -> Launch:
+        return Launch(
+            launcher,
+            rank=int(environment.get(rank, 0)),
+            size=int(environment.get(size, 1)),
+            local_rank=int(environment.get(local_rank, 0)),
+            local_size=int(environment.get(local_size, 1)),
+        )
 
     parts = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
     if "HOROVOD_GLOO_RENDEZVOUS_ADDR" in environment:
-        return Launch("gloo", *numbers(*(f"HOROVOD_{part}" for part in parts)))
+        return read("gloo", *(f"HOROVOD_{part}" for part in parts))
     # Before SLURM's: mpirun starts its helpers with srun, whose variables then describe the helpers.
     if "OMPI_COMM_WORLD_SIZE" in environment:
-        return Launch("mpirun", *numbers(*(f"OMPI_COMM_WORLD_{part}" for part in parts)))
+        return read("mpirun", *(f"OMPI_COMM_WORLD_{part}" for part in parts))
     if "MPI_LOCALRANKID" not in environment and int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        return Launch("srun", *numbers("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"))
+        return read("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
     if "PMI_SIZE" in environment:
-        return Launch("mpirun", *numbers("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"))
+        return read("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
     return Launch()
 
 
@@ -48,7 +54,8 @@ def mpirun_command(ranks: int) -> list[str]:
     command = ["mpirun", "-np", str(ranks)]
     if "Open" in subprocess.run(["mpirun", "--version"], capture_output=True, text=True).stdout:
         command += ["--oversubscribe", "--bind-to", "none"]
-        command += ["--allow-run-as-root"] * (os.geteuid() == 0)
+        if os.geteuid() == 0:
+            command.append("--allow-run-as-root")
     return command
 
 

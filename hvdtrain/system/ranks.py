@@ -51,4 +51,5 @@ def even_part(count: int, parts: int, index: int) -> range:
     """Part `index` of `count` things cut into contiguous parts that differ by at most one."""
     each, extra = divmod(count, parts)
     start = index * each + min(index, extra)
-    return range(start, start + each + (index < extra))
+    length = each + 1 if index < extra else each
+    return range(start, start + length)

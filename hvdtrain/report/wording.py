@@ -1,0 +1,38 @@
+"""Scores and results in words, for the console, `status` and notifications."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hvdtrain.runs.metrics import is_score
+from hvdtrain.runs.result import Result
+
+
+def _pairs(values: Mapping[str, Any]) -> str:
+    return "  ".join(f"{key} {_number(value)}" for key, value in values.items())
+
+
+def _number(value: Any) -> str:
+    if value is None:
+        return "nan"
+    return f"{value:.4g}" if isinstance(value, int | float) else str(value)
+
+
+def scores_text(values: Mapping[str, Any], logged_steps: range | None = None) -> str:
+    """`logged_steps` are those that the training scores cover, where a reader might assume an epoch."""
+    scores = {key: value for key, value in values.items() if is_score(key)}
+    training = {key: value for key, value in scores.items() if key.startswith("train_")}
+    if not training or not logged_steps:
+        return _pairs(scores)
+    first, last = logged_steps[0], logged_steps[-1]
+    label = f"step {last:,} alone" if first == last else f"mean of steps {first:,} to {last:,}"
+    others = {key: value for key, value in scores.items() if key not in training}
+    return f"{_pairs(training)} ({label})  {_pairs(others)}".rstrip()
+
+
+def result_text(result: Result, logged_steps: range | None) -> str:
+    if result.status == "interrupted":
+        return f"Stopped at step {result.step:,} by {result.reason}. Run the same command to resume."
+    if result.status == "failed":
+        return f"Failed at step {result.step:,}: {result.error}"
+    reason = f" ({result.reason})" if result.reason else ""
+    return f"Finished at step {result.step:,}{reason}: {scores_text(result.metrics, logged_steps)}"
