@@ -14,12 +14,14 @@ from importlib import metadata
 from pathlib import Path
 
 from hvdtrain.errors import InputError, RunError
+from hvdtrain.install.overlay import installed_overlay, lay_over, overlay_digest
 from hvdtrain.install.patches import EDITS, apply_patches
 from hvdtrain.install.source import VERSION, source_archive
 from hvdtrain.system.files import cache_folder, replacing
 
 _PIP = [sys.executable, "-m", "pip"]
-_BUILD_TOOLS = ["setuptools", "wheel", "packaging", "cloudpickle", "psutil", "pyyaml", "cffi"]
+_WHEEL = [sys.executable, "-m", "wheel"]
+_BUILD_TOOLS = ["setuptools", "packaging", "cloudpickle", "psutil", "pyyaml", "cffi"]
 _INSTALL_MPI = (
     "On Debian or Ubuntu: sudo apt-get install libopenmpi-dev openmpi-bin g++ make. "
     "On a cluster: load a compiler and an MPI module, such as `module load gcc openmpi`."
@@ -55,7 +57,7 @@ def _build_settings(gpu: bool) -> dict[str, str]:
 
 
 def _build_key(settings: dict[str, str]) -> str:
-    """Names everything that the wheel is tied to."""
+    """Names everything that the compiled wheel is tied to."""
     mpi = subprocess.run(["mpirun", "--version"], capture_output=True, text=True).stdout
     mpi_home = Path(shutil.which("mpicxx") or "").resolve()
     parts = (_tensorflow_version(), sysconfig.get_config_var("SOABI"), platform.libc_ver(), mpi, mpi_home)
@@ -110,11 +112,24 @@ def _build(folder: Path, settings: dict[str, str], archive: Path, log: Path) -> 
             shutil.copyfile(wheel, draft)
 
 
+def _with_overlay(compiled: Path, log: Path) -> Path:
+    """A second wheel, so that pip knows every file. It is made afresh each time, which takes a second."""
+    target = compiled.parent / overlay_digest() / compiled.name
+    target.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="horovod-overlay-") as scratch:
+        _run_logged([*_WHEEL, "unpack", "--dest", scratch, str(compiled)], log)
+        unpacked = Path(scratch, f"horovod-{VERSION}")
+        lay_over(unpacked)
+        _run_logged([*_WHEEL, "pack", "--dest-dir", scratch, str(unpacked)], log)
+        with replacing(target) as draft:
+            shutil.copyfile(next(Path(scratch).glob("*.whl")), draft)
+    return target
+
+
 def _is_installed(key: str) -> bool:
-    try:
-        return key in (metadata.distribution("horovod").read_text("direct_url.json") or "")
-    except metadata.PackageNotFoundError:
+    if installed_overlay() != overlay_digest():
         return False
+    return key in (metadata.distribution("horovod").read_text("direct_url.json") or "")
 
 
 def install_horovod(gpu: bool = False, force: bool = False, source: Path | None = None) -> None:
@@ -131,8 +146,9 @@ def install_horovod(gpu: bool = False, force: bool = False, source: Path | None 
             f"Building Horovod {VERSION} for {_tensorflow_version()}. This takes a few minutes.", flush=True
         )
         _build(folder, settings, source_archive(source), folder / "build.log")
-    wheel, log = str(next(folder.glob("horovod-*.whl"))), folder / "install.log"
+    log = folder / "install.log"
+    wheel = str(_with_overlay(next(folder.glob("horovod-*.whl")), log))
     _run_logged([*_PIP, "install", "--force-reinstall", "--no-deps", wheel], log)
     _run_logged([*_PIP, "install", wheel], log)
-    _run_logged([sys.executable, "-c", "import horovod.tensorflow"], log)
+    _run_logged([sys.executable, "-c", "import horovod.keras"], log)
     print(f"Installed Horovod {VERSION}. Check it with: hvdtrain doctor")

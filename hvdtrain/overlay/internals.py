@@ -1,0 +1,100 @@
+"""Every use of what is private in Keras and TensorFlow. tests/test_overlay.py holds their contracts."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.saving import object_registration
+
+Step = Callable[[Any], Any]
+_DECAY_EXCLUSIONS = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
+
+
+def is_tracing_for_xla() -> bool:
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def outermost_function() -> tf.Graph:
+    """The graph that is being traced, or the one around it if this is a branch, a loop or an inner call."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function and graph.outer_graph.building_function:
+        graph = graph.outer_graph
+    return graph
+
+
+def call_count(optimizer: keras.Optimizer) -> keras.Variable:
+    """The variable behind `iterations`, which schedules read."""
+    return optimizer._iterations
+
+
+def built_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The model's variables that the optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def copy_optimizer(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """A new optimizer with the same settings and state, also those that its config leaves out."""
+    # A user's schedule need not be serializable, so it is kept out of the config's way.
+    rate = optimizer._learning_rate
+    with_plain_rate = object.__new__(type(optimizer))
+    vars(with_plain_rate).update(vars(optimizer))
+    if callable(rate):
+        vars(with_plain_rate)["_learning_rate"] = tf.constant(0.0)
+    config = with_plain_rate.get_config()
+    if callable(rate):
+        config["learning_rate"] = rate
+
+    copy = type(optimizer).from_config(config)
+    for name in _DECAY_EXCLUSIONS:
+        if hasattr(optimizer, name):
+            setattr(copy, name, getattr(optimizer, name))
+    if optimizer.built:
+        copy.build(built_variables(optimizer))
+    for own, original in zip(copy.variables, optimizer.variables, strict=False):
+        own.assign(original)
+    return copy
+
+
+def serialize_as(subclass: type, original: type) -> None:
+    """Have Keras write `original`'s name for objects of `subclass`."""
+    is_built_in = getattr(keras.optimizers, original.__name__, None) is original
+    subclass.__module__ = "keras.optimizers" if is_built_in else original.__module__
+    object_registration.GLOBAL_CUSTOM_NAMES[subclass] = keras.saving.get_registered_name(original)
+
+
+def is_slot_of(slot: keras.Variable, variable: Any) -> bool:
+    """Whether an optimizer keeps `slot` for `variable`, which only its name tells."""
+    path = getattr(variable, "path", variable.name)
+    prefix = path.replace("/", "_").replace(":", "_")
+    return slot.name.startswith(f"{prefix}_") and slot.shape == variable.shape
+
+
+def velocities(optimizer: Any) -> Iterable[Any]:
+    """The momentum buffers of SGD and RMSprop, which hold the learning rate as a factor."""
+    buffers = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", [])
+    return [buffer for buffer in buffers if buffer is not None]
+
+
+def intercept_steps(make: Callable[[keras.Model, Step, Callable[[Step], Any]], Any]) -> None:
+    """`make(model, step, as_keras_does)` then turns each model's train or test step into its function."""
+    original = keras.Model._make_function
+
+    def _make_function(model: keras.Model, step: Step) -> Any:
+        return make(model, step, lambda chosen: original(model, chosen))
+
+    keras.Model._make_function = _make_function
+
+
+def all_layers(model: keras.Model) -> list[keras.Layer]:
+    return list(model._flatten_layers())
+
+
+class BatchNormalizationWithMoments(keras.layers.BatchNormalization):
+    """Keras's layer, with the batch's statistics left to `moments`."""
+
+    def moments(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
+        raise NotImplementedError
+
+    def _moments(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
+        return self.moments(inputs, mask)

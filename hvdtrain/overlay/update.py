@@ -1,0 +1,87 @@
+"""One call of a distributed optimizer: add up, combine over the ranks, and let Keras update."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import horovod.tensorflow as hvd
+import keras
+import tensorflow as tf
+
+from . import handed_out
+from .accumulation import Accumulator
+from .reduction import Gradient, Reduction, VariableSet
+
+Apply = Callable[[list[Gradient], list[Any]], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    reduction: Reduction
+    name: str
+    backward_passes_per_step: int = 1
+    average_aggregated_gradients: bool = False
+
+    def __post_init__(self) -> None:
+        passes = self.backward_passes_per_step
+        if passes < 1 or passes != int(passes):
+            raise ValueError(f"backward_passes_per_step must be a whole number from 1, not {passes}.")
+
+
+class Update:
+    def __init__(self, settings: Settings, call_count: keras.Variable) -> None:
+        self.settings = settings
+        self.local = VariableSet()
+        self.is_applying = False
+        self.accumulator: Accumulator | None = None
+        self._call_count = call_count
+        if settings.backward_passes_per_step > 1:
+            passes = int(settings.backward_passes_per_step)
+            self.accumulator = Accumulator(passes, settings.average_aggregated_gradients)
+
+    def run(self, gradients: Sequence[Gradient], variables: list[Any], apply: Apply) -> None:
+        pairs = list(zip(gradients, variables, strict=True))
+        final = VariableSet(
+            [variable for gradient, variable in pairs if handed_out.is_final(gradient, variable)]
+        )
+        accumulator = self.accumulator
+        if accumulator is None:
+            self._apply(self._combine(gradients, variables, final), variables, apply)
+            return
+
+        def update() -> None:
+            count = tf.identity(self._call_count.value)
+            self._apply(self._combine(accumulator.take(variables), variables, final), variables, apply)
+            # Keras does not count an update that overflowed, so its passes are taken back.
+            was_skipped = tf.equal(self._call_count.value, count)
+            self._call_count.assign_sub(tf.cast(was_skipped, count.dtype) * (accumulator.passes - 1))
+
+        def wait() -> None:
+            self._call_count.assign_add(1)
+
+        tf.cond(accumulator.add(gradients, variables), update, wait)
+
+    def _combine(
+        self, gradients: Sequence[Gradient], variables: list[Any], final: VariableSet
+    ) -> list[Gradient]:
+        pending = [None if v in final else g for g, v in zip(gradients, variables, strict=True)]
+        reduction = self.settings.reduction
+        is_second_time = any(handed_out.was_combined_for(v) for v in variables if v not in final)
+        if is_second_time and reduction.op == hvd.Sum:
+            warnings.warn(
+                "A DistributedGradientTape has combined these variables' gradients, so the "
+                "DistributedOptimizer does not sum them again. Use only one of the two.",
+                stacklevel=2,
+            )
+            reduction = dataclasses.replace(reduction, op=hvd.Average)  # It leaves equal values as they are.
+        with tf.name_scope(self.settings.name):
+            combined = reduction(pending, variables, self.local)
+        return [own if new is None else new for own, new in zip(gradients, combined, strict=True)]
+
+    def _apply(self, gradients: list[Gradient], variables: list[Any], apply: Apply) -> None:
+        self.is_applying = True
+        try:
+            apply(gradients, variables)
+        finally:
+            self.is_applying = False
