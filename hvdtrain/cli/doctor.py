@@ -7,6 +7,7 @@ import sys
 
 from hvdtrain.cluster.horovod import horovod_is_installed
 from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED
+from hvdtrain.install.overlay import installed_overlay, overlay_digest
 from hvdtrain.system.launcher import child_environment, detect_launch, mpirun_command, usable_cores
 
 _SECONDS = 180
@@ -55,14 +56,29 @@ def _check(name: str, command: list[str], remedy: str, mark: str = "FAILED") -> 
 
 
 def _check_this_job() -> int:
-    from hvdtrain.cluster.self_test import allreduce_works
+    from hvdtrain.cluster.self_test import allreduce_works, fit_averages
 
     launch = detect_launch()
     for backend in ["mpi"] * (launch.launcher != "gloo") + ["horovod"] * horovod_is_installed():
         text = allreduce_works(backend)
         if launch.rank == 0:
             _show("ok", f"backend {backend}", text)
+    if horovod_is_installed():
+        text = fit_averages()
+        if launch.rank == 0:
+            _show("ok", "Keras fit", text)
     return EXIT_FINISHED
+
+
+def _on_two_ranks(test: str) -> list[str]:
+    return [*mpirun_command(2), sys.executable, "-m", "hvdtrain.cluster.self_test", test]
+
+
+def _check_plain_scripts() -> bool:
+    remedy = "Run: hvdtrain install-horovod"
+    if installed_overlay() != overlay_digest():
+        _show("note", "Horovod", "This is not the build that this hvdtrain makes.", remedy)
+    return _check("Keras fit", _on_two_ranks("fit"), remedy)[0]
 
 
 def doctor() -> int:
@@ -95,9 +111,10 @@ def doctor() -> int:
     else:
         is_well = False
     for backend in backends if is_well else backends[:1]:
-        command = [*mpirun_command(2), sys.executable, "-m", "hvdtrain.cluster.self_test", backend]
         remedy = (
             "mpirun, mpi4py and Horovod must use one MPI. Load it, then run: hvdtrain install-horovod --force"
         )
-        is_well &= _check(f"backend {backend}", command, remedy)[0]
+        is_well &= _check(f"backend {backend}", _on_two_ranks(backend), remedy)[0]
+    if is_well and "horovod" in backends:
+        is_well = _check_plain_scripts()
     return EXIT_FINISHED if is_well else EXIT_FAILED
