@@ -1,17 +1,17 @@
 """Users' code, named as `FILE.py:callable` or `package.module:callable`."""
 
-import hashlib
 import importlib
-import importlib.util
 import inspect
-import sys
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from hvdtrain.config.user_modules import is_importable, is_library_file, load_file, module_file
 from hvdtrain.errors import InputError, RunError, did_you_mean, one_line
+
+_CODE_KEYS = ("model", "data.transform", "loss", "metrics", "optimizer", "hooks", "reporters")
 
 
 def split_file_reference(reference: str) -> tuple[Path, str] | None:
@@ -23,21 +23,24 @@ def is_reference(value: Any) -> bool:
     return isinstance(value, str) and ":" in value
 
 
-def _load_file(path: Path) -> ModuleType:
-    # Two runs may each bring a model.py into one process.
-    name = f"hvdtrain_user_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        if str(path.parent) not in sys.path:
-            sys.path.insert(0, str(path.parent))
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+def is_code_key(key: str) -> bool:
+    """Whether a dotted config key may name code. Under `loss` and `metrics`, any key may be an output's."""
+    return key.removesuffix(".name") in _CODE_KEYS or key.startswith(("loss.", "metrics."))
+
+
+def anchored(reference: str, folder: Path) -> str:
+    """The reference, so that it is found from anywhere. Any other text is returned as it is.
+
+    A file is relative to `folder`. A package that is not installed is looked for here, and then in `folder`.
+    """
+    if named := split_file_reference(reference):
+        return f"{os.path.normpath(folder / os.path.expanduser(named[0]))}:{named[1]}"  # noqa: PTH111
+    module, _, name = reference.rpartition(":")
+    if all(part.isidentifier() for part in module.split(".")) and not is_importable(module):
+        for place in (Path.cwd(), folder.absolute()):
+            if file := module_file(module, place):
+                return f"{file}:{name}"
+    return reference
 
 
 def _place(error: BaseException) -> str:
@@ -45,7 +48,7 @@ def _place(error: BaseException) -> str:
     place, trace = "", error.__traceback__
     while trace is not None:
         file = trace.tb_frame.f_code.co_filename
-        if not ("site-packages" in file or file.startswith(("<", str(Path(__file__).parents[1])))):
+        if not (is_library_file(file) or file.startswith("<")):
             place = f" ({file}, line {trace.tb_lineno})"
         trace = trace.tb_next
     return place
@@ -69,15 +72,13 @@ def resolve(reference: Any, key: str) -> Any:
     """The object that the config key `key` names. An object from Python is returned as it is."""
     if not isinstance(reference, str):
         return reference
-    where, _, name = reference.rpartition(":")
+    where, _, name = anchored(reference, Path.cwd()).rpartition(":")
     if not where or not name:
         raise InputError(f'{key}: "{reference}" should be FILE.py:callable or package.module:callable.')
     if where.endswith(".py") and not Path(where).is_file():
         raise InputError(f"{key}: there is no file {where}. Paths in a config are relative to the config.")
     try:
-        module = (
-            _load_file(Path(where).absolute()) if where.endswith(".py") else importlib.import_module(where)
-        )
+        module = load_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
     except Exception as error:
         raise user_fault(f"{key}: importing {where} failed", error) from error
     if not hasattr(module, name):

@@ -1,0 +1,207 @@
+"""Finding and importing users' Python files, wherever the command is run from."""
+
+import ast
+import hashlib
+import importlib
+import importlib.util
+import linecache
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+
+_PREFIX = "hvdtrain_user_"
+_LIBRARY_FOLDERS = (f"{Path(__file__).parents[1]}/", f"{sysconfig.get_path('stdlib')}/", "<frozen")
+_FOLDERS_ABOVE = 3  # How far above a file the root of its project may lie.
+
+# The modules that users' files have imported, each with its file's content at the time.
+_brought: dict[ModuleType, bytes] = {}
+_loaded: dict[str, ModuleType] = {}
+
+
+def is_library_file(file: str) -> bool:
+    return file.startswith(_LIBRARY_FOLDERS) or "/site-packages/" in file or "/dist-packages/" in file
+
+
+def _users_file(module: object) -> Path | None:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return (
+        Path(file) if isinstance(file, str) and file.endswith(".py") and not is_library_file(file) else None
+    )
+
+
+def module_file(name: str, folder: Path) -> Path | None:
+    """The file of the module `name`, if `folder` were on the import path."""
+    stem = folder.joinpath(*name.split("."))
+    return next((file for file in (stem / "__init__.py", Path(f"{stem}.py")) if file.is_file()), None)
+
+
+def _top_spec(name: str) -> ModuleSpec | None:
+    try:
+        return importlib.util.find_spec(name.partition(".")[0])
+    except (ImportError, ValueError):
+        return None
+
+
+def is_importable(name: str) -> bool:
+    spec = _top_spec(name)
+    if spec is None or spec.origin:
+        return spec is not None
+    # Any folder of that name passes for a package, so look for the module itself.
+    return any(module_file(name, Path(folder).parent) for folder in spec.submodule_search_locations or ())
+
+
+def is_library(name: str) -> bool:
+    spec = _top_spec(name)
+    return bool(spec and spec.origin and (not spec.has_location or is_library_file(spec.origin)))
+
+
+def _imports(file: Path) -> Iterator[tuple[int, str]]:
+    """Each module that it may import, also inside functions: the number of leading dots, and the name."""
+    with suppress(OSError, SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from ((0, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from (
+                    (node.level, f"{node.module or ''}.{alias.name}".strip(".")) for alias in node.names
+                )
+
+
+def _imported_files(file: Path, folders: list[Path]) -> Iterator[Path]:
+    for dots, name in _imports(file):
+        parts = name.split(".")
+        places = folders[:1] if is_library(parts[0]) else folders
+        if dots:
+            places = list(file.parents[dots - 1 : dots])
+            yield from (place / "__init__.py" for place in places if (place / "__init__.py").is_file())
+        for place in places:
+            found = [module_file(".".join(parts[: end + 1]), place) for end in range(len(parts))]
+            if any(found):
+                yield from filter(None, found)
+                break
+
+
+def files_used_by(file: Path) -> set[Path]:
+    """It, and the files of its project that it imports, at any depth."""
+    folders = list(file.parents[: _FOLDERS_ABOVE + 1])
+    found = {file}
+    waiting = [file]
+    while waiting:
+        new = set(_imported_files(waiting.pop(), folders)) - found
+        found |= new
+        waiting += new
+    return found
+
+
+def imported_from(folder: Path) -> set[Path]:
+    """The modules that were found because `folder` is on the import path, also by a computed name."""
+    files = {name: _users_file(module) for name, module in list(sys.modules.items())}
+    return {file for name, file in files.items() if file and file == module_file(name, folder)}
+
+
+def importable_file(name: str) -> Path | None:
+    """The file of a module that is on the import path, unless it is a library's."""
+    if is_library(name):
+        return None
+    return next(filter(None, (module_file(name, Path(folder).absolute()) for folder in sys.path)), None)
+
+
+def _is_outdated(module: ModuleType) -> bool:
+    file = _users_file(module)
+    return not (file and file.is_file() and file.read_bytes() == _brought[module])
+
+
+def _set_aside_namesakes(files: set[Path], folder: Path) -> dict[str, ModuleType]:
+    """Two projects may each have a `layers.py`, and a file may have been edited since it was imported."""
+    stale = any(_is_outdated(module) for module in _brought if _users_file(module) in files)
+    names = {name.partition(".")[0] for file in files for dots, name in _imports(file) if not dots}
+    own_names = {file.stem for file in files} | {file.parent.name for file in files if file.parent != folder}
+    aside = {}
+    for name, module in list(sys.modules.items()):
+        file = _users_file(module)
+        is_namesake = name.partition(".")[0] in names & own_names and file not in files
+        if file and (is_namesake or (stale and module in _brought and file in files)):
+            del sys.modules[name]
+            if _brought.pop(module, None) is None:
+                aside[name] = module
+    return aside
+
+
+def _put_first_on_path(folder: Path) -> None:
+    with suppress(ValueError):
+        sys.path.remove(str(folder))
+    sys.path.insert(0, str(folder))
+
+
+def _import_in_package(file: Path, name: str, dots: int) -> ModuleType:
+    """For relative imports: `name` becomes a package that stands for the folder above the file's own."""
+    top = file.parent
+    for level, above in enumerate(file.parents[1:]):
+        if "." in top.name or not (level < dots or (top / "__init__.py").is_file()):
+            break
+        top = above
+    spec = ModuleSpec(name, None, is_package=True)
+    spec.submodule_search_locations = [str(top)]
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    inside = file.parent if file.name == "__init__.py" else file.with_suffix("")
+    return importlib.import_module(".".join([name, *inside.relative_to(top).parts]))
+
+
+def _import_alone(file: Path, name: str) -> ModuleType:
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(file)
+    # Not from Python's cache, which overlooks an edit made within the same second.
+    exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _import(file: Path, name: str) -> ModuleType:
+    dots = max((dots for dots, _ in _imports(file)), default=0)
+    folders_above = list(file.parents[1 : _FOLDERS_ABOVE + 1])
+    while True:
+        try:
+            return _import_in_package(file, name, dots) if dots else _import_alone(file, name)
+        except ModuleNotFoundError as error:
+            # As in `models/net.py`, which imports `models.blocks`.
+            missing = error.name or name
+            roots = [
+                at for at in folders_above if module_file(missing, at) or file.is_relative_to(at / missing)
+            ]
+            if not roots:
+                raise
+            folders_above.remove(roots[0])
+            _put_first_on_path(roots[0])
+            _forget(missing.partition(".")[0])
+
+
+def _forget(package: str) -> None:
+    for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+        del sys.modules[name]
+
+
+def load_file(file: Path) -> ModuleType:
+    """Import it once for each content that it and the files that it imports have had."""
+    files = files_used_by(file)
+    digest = hashlib.sha256(bytes(file) + b"".join(used.read_bytes() for used in sorted(files)))
+    name = _PREFIX + digest.hexdigest()[:12]
+    _put_first_on_path(file.parent)
+    if name not in _loaded:
+        importlib.invalidate_caches()
+        linecache.checkcache()
+        aside = _set_aside_namesakes(files, file.parent)
+        known = set(sys.modules)
+        try:
+            _loaded[name] = _import(file, name)
+        except BaseException:
+            _forget(name)
+            raise
+        finally:
+            for new in sys.modules.keys() - known:
+                if (own := _users_file(sys.modules[new])) and not new.startswith(_PREFIX):
+                    _brought[sys.modules[new]] = own.read_bytes()
+            sys.modules.update(aside)
+    return _loaded[name]
