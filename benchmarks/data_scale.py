@@ -15,9 +15,10 @@ import psutil
 
 from benchmarks import readers
 from benchmarks.harness import print_table
-from hvdtrain.data.dataset import Dataset, Part
+from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.formats.record_framing import frame
 from hvdtrain.data.order import Order, block_samples, round_samples
+from hvdtrain.data.part import Part
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.data.source import Arrays, Field
 from hvdtrain.system.memory import keep_freed_memory
@@ -88,7 +89,7 @@ def start_up(scratch: Path) -> None:
 def planning() -> None:
     parts = [Part(str(number), 100_000, 1, lambda: Arrays({})) for number in range(10_000)]
     tracemalloc.start()
-    start, dataset = time.perf_counter(), Dataset(parts, {"x": Field((784,), "float32")}, {})
+    start, dataset = time.perf_counter(), Dataset(parts, {"x": Field((784,), "float32")})
     layout = (len(dataset), dataset.sample_bytes, 256 << 20)
     order = Order(dataset.block_edges(block_samples(*layout)), 8192, round_samples(*layout) // 8192, seed=0)
     assert np.size(order.round(3, 5000, BatchShare(8192, ranks=1024, rank=700).slots))

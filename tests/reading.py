@@ -4,12 +4,16 @@ import numpy as np
 
 from hvdtrain.config.data import DataConfig
 from hvdtrain.data.from_files import open_files
+from hvdtrain.data.schema import FIRST_RULES, Schema
 from hvdtrain.data.selection import Selection
 from hvdtrain.system.ranks import Ranks
 
+AS_RELEASED = Schema(rules=FIRST_RULES)
 
-def open_data(files, **config):
-    return open_files(DataConfig(train=files).train, "data.train", Selection(DataConfig(**config)), Ranks())
+
+def open_data(files, schema=None, targets=True, ranks=None, **config):
+    selection = Selection(DataConfig(**config), targets, schema or Schema())
+    return open_files(DataConfig(train=files).train, "data.train", selection, ranks or Ranks())
 
 
 def read_all(files, **config):

@@ -19,8 +19,8 @@ from PIL import Image
 
 from hvdtrain.data import dataset as dataset_module
 from hvdtrain.data import index
-from hvdtrain.data.dataset import Cache
-from hvdtrain.data.formats import handles, hdf5, streams
+from hvdtrain.data.cache import Cache
+from hvdtrain.data.formats import handles, hdf5_arrays, streams
 from hvdtrain.data.formats.record_framing import frame
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.errors import InputError, RunError
@@ -75,12 +75,14 @@ def test_byte_order_and_memory_order_do_not_change_the_values(tmp_path, dtype, o
 def test_each_chunk_is_decoded_about_once_per_shuffled_epoch(tmp_path, monkeypatch, options):
     x, decoded = np.tile(X, (20, 1, 1)), []
     dataset = open_data(write_hdf5(tmp_path / "a.h5", x, chunks=(64, 4, 7), **options))
-    read, decode = hdf5._ThroughLibrary.read, hdf5._Chunks._decode
+    read, decode = hdf5_arrays.LibraryArray.read, hdf5_arrays.ChunkedArray._decode
     monkeypatch.setattr(
-        hdf5._Chunks, "_decode", lambda *given: decoded.append(given[2][0] // 64) or decode(*given)
+        hdf5_arrays.ChunkedArray,
+        "_decode",
+        lambda *given: decoded.append(given[2][0] // 64) or decode(*given),
     )
     monkeypatch.setattr(
-        hdf5._ThroughLibrary,
+        hdf5_arrays.LibraryArray,
         "read",
         lambda self, start, stop: (
             decoded.extend(range(start // 64, -(-stop // 64))) or read(self, start, stop)
@@ -152,21 +154,70 @@ def test_faults_of_hdf5_files_name_the_file_and_the_cause(tmp_path):
         open_data(path)
 
 
+@pytest.fixture
+def bytes_read(monkeypatch):
+    """The size of each read from a file."""
+    sizes, read, read_into = [], streams.read_at, streams.read_exactly_into
+    monkeypatch.setattr(streams, "read_at", lambda *given: sizes.append(len(piece := read(*given))) or piece)
+    monkeypatch.setattr(
+        streams, "read_exactly_into", lambda *given: sizes.append(given[2].nbytes) or read_into(*given)
+    )
+    return sizes
+
+
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
-def test_npz_is_neither_reloaded_nor_held_whole(tmp_path, monkeypatch, save):
-    x = np.random.default_rng(0).integers(0, 4, (12_000, 500)).astype("f8")
+def test_npz_is_read_about_once_on_four_ranks_as_reported_and_never_held_whole(tmp_path, bytes_read, save):
+    x = np.random.default_rng(0).random((16_000, 250), np.float32)
     save(tmp_path / "a.npz", x=x, y=np.arange(len(x)))
-    read, taken = streams.read_at, []
-    monkeypatch.setattr(streams, "read_at", lambda *given: taken.append(len(piece := read(*given))) or piece)
-    dataset = open_data(tmp_path)
-    assert dataset.fields["x"].shape == (500,) and sum(taken) <= 3 << 20
-    taken.clear()
-    tracemalloc.start()
-    for batch in one_epoch(dataset, 200, window="4MB", memory="16MB"):
-        np.testing.assert_array_equal(batch["x"], x[batch["y"]])
-    assert tracemalloc.get_traced_memory()[1] < x.nbytes / 2
-    tracemalloc.stop()
-    assert sum(taken) < 8 * (tmp_path / "a.npz").stat().st_size
+    size = (tmp_path / "a.npz").stat().st_size
+    open_data(tmp_path)
+    assert sum(bytes_read) < (1.02 * size if save is np.savez_compressed else 3 << 20)
+
+    bytes_read.clear()
+    for rank in range(4):
+        feed = feed_of(open_data(tmp_path), BatchShare(200, ranks=4, rank=rank))
+        batches = feed.batches(0, 0)
+        tracemalloc.start()
+        for batch in (next(batches) for _ in range(feed.steps_per_epoch)):
+            assert np.array_equal(batch["x"], x[batch["y"]])
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 0.6 * x.nbytes
+    factor = sum(bytes_read) / size
+    assert 0.99 < factor < 1.25 and factor == pytest.approx(feed.read_factor, abs=0.1)
+
+
+@pytest.mark.parametrize("kind", ["gzip", "concatenated", "stored blocks", "zlib"])
+def test_a_compressed_stream_is_entered_at_any_bit(tmp_path, kind):
+    content = np.random.default_rng(0).integers(0, 64, 900_000, np.uint8).tobytes()
+    packed = {
+        "gzip": lambda: gzip.compress(content, 1),
+        "concatenated": lambda: gzip.compress(content[:444_444], 1) + gzip.compress(content[444_444:], 1),
+        "stored blocks": lambda: gzip.compress(content, 0),
+        "zlib": lambda: zlib.compress(content, 1),
+    }[kind]()
+    (path := tmp_path / "packed").write_bytes(packed)
+    marks = range(20_000, len(content), 20_000)
+    stream = streams.open_stream(str(path), streams.compression_of(packed), marks=marks)
+    entries = stream.find_entry_points(tick=lambda: None)
+    assert len({entry.bit % 8 for entry in entries}) >= (1 if kind == "stored blocks" else 7)
+    stream.add_entry_points(entries)
+    for mark in reversed(marks):
+        assert stream.read_between(mark, min(mark + 50_000, len(content))) == content[mark : mark + 50_000]
+    last = streams.open_stream(str(path), streams.compression_of(packed))
+    last.add_entry_points(entries)
+    assert b"".join(last.pieces(400_000)) == content[400_000:]
+
+
+@pytest.mark.parametrize("samples", [100, 2000])
+def test_a_flipped_byte_in_a_compressed_npz_is_refused(tmp_path, samples):
+    x = np.random.default_rng(0).integers(0, 256, (samples, 500), np.uint8)
+    np.savez_compressed(path := tmp_path / "a.npz", x=x, y=np.arange(samples))
+    content = bytearray(path.read_bytes())
+    content[len(content) * 3 // 4] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(InputError, match=r"a.npz is damaged"):
+        read_all(path)
 
 
 def test_pickles_are_never_loaded(tmp_path):
@@ -288,7 +339,9 @@ def test_images_by_class(tmp_path):
 
 def test_the_index_is_cached_until_a_file_changes_and_open_files_are_bounded(tmp_path, monkeypatch):
     folder, probed, probe = write_shards(tmp_path, [2] * 150), [], index.probe
-    monkeypatch.setattr(index, "probe", lambda path, *rest: probed.append(path) or probe(path, *rest))
+    monkeypatch.setattr(
+        index, "probe", lambda path, *rest, **more: probed.append(path) or probe(path, *rest, **more)
+    )
     before = psutil.Process().num_fds()
     assert (
         len(read_all(folder)["x"]) == 300 and psutil.Process().num_fds() <= before + handles.MOST_OPEN_FILES

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from hvdtrain.cluster.sums import Subtree, cover, merge_subtrees
 from hvdtrain.config.data import DataConfig
-from hvdtrain.data.dataset import Dataset, Part
+from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.feeds import PassFeed, TrainFeed
 from hvdtrain.data.loader import Loader
+from hvdtrain.data.part import Part
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.data.source import Field, Source
 from hvdtrain.system.ranks import even_part
@@ -38,7 +39,7 @@ def numbered(sizes, chunk=1, reads=None):
         itertools.repeat([] if reads is None else reads),
     )
     parts = [Part("numbers", len(source), chunk, lambda source=source: source) for source in sources]
-    return Dataset(parts, {"x": Field((), "int64")}, {})
+    return Dataset(parts, {"x": Field((), "int64")})
 
 
 def feed_of(dataset, batch_share, seed=0, **config):

@@ -1,10 +1,12 @@
 """Bytes to text."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from hvdtrain.system.text import decode_text
 
-WORDS = ["a", "é", "ß", "€", "°", "½", "“Maß”", "año", "Größe", "\xa0"]
+WORDS = ["a", "é", "ß", "€", "°", "½", "“Maß”", "año", "Größe", "\xa0", "BMÜ", "OTTO Müller"]
 FORMS = ["{}", "a: {}\n", "{};y\r\n1,5;2\r\n", "x,y\n" + "1.5,cat\n" * 300 + "2,{}\n"]
 
 
@@ -15,8 +17,12 @@ def test_a_text_with_one_accented_letter_is_decoded_however_short(encoding):
         assert decode_text(f"{text}\x1a".encode(encoding)) == text
 
 
-def test_other_scripts_no_bytes_and_binary_data():
-    for text in ("", "猫", "name: кошка\n", "😀"):
-        assert decode_text(text.encode()) == decode_text(text.encode("utf-16")) == text
-    with pytest.raises(ValueError, match="binary"):
-        decode_text(bytes(range(8)) * 9)
+@given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\ufeff\x1a")))
+def test_any_unicode_text_comes_back(text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-32"):
+        assert decode_text(text.encode(encoding)) == text
+    assert decode_text(f"a{text}".encode("utf-16")) == f"a{text}"
+
+
+def test_a_byte_that_windows_leaves_undefined_does_no_harm_to_the_rest():
+    assert decode_text(b"caf\xe9 \x81").startswith("café ")

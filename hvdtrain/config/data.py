@@ -8,6 +8,8 @@ from pydantic import Field, field_validator, model_validator
 
 from hvdtrain.config.section import Bytes, Count, Section
 
+Side = Annotated[Count, Field(le=65_536)]
+
 
 class CsvConfig(Section):
     """Each is worked out from the file unless it is given."""
@@ -20,8 +22,9 @@ class CsvConfig(Section):
 
 
 class ImageConfig(Section):
-    size: tuple[Count, Count] | None = None
-    mode: Literal["rgb", "gray"] | None = None
+    size: tuple[Side, Side] | None = None
+    mode: Literal["rgb", "gray", "rgba"] | None = None
+    bits: Literal[8] | None = None  # Keep only the upper half of 16-bit values.
 
 
 class FeatureConfig(Section):
@@ -50,12 +53,13 @@ class DataConfig(Section):
     weight: str | None = None
     weighted_metrics: bool = True  # Whether `weight` applies to the metrics as well as to the loss.
     classes: list[str] | None = None
+    missing: Literal["keep"] | None = None  # Read what NetCDF marks as missing like any other value.
     transform: Any = None
     shuffle: bool = True
     window: Annotated[Bytes, Field(gt=0)] = 256 << 20
     prefetch: bool = True
     memory: Annotated[Bytes, Field(gt=0)] = 1 << 30
-    readers: Count = 4
+    readers: Annotated[Count, Field(le=1024)] = 4
     cache: Bytes = 0
     stage: str | None = None
     csv: CsvConfig = CsvConfig()

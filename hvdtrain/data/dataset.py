@@ -3,73 +3,46 @@
 import errno
 import hashlib
 import itertools
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from hvdtrain.config.units import counted
+from hvdtrain.data.cache import Cache
 from hvdtrain.data.formats.handles import forget_handles
-from hvdtrain.data.seeds import Purpose, derive, scramble
-from hvdtrain.data.source import Field, Rows, Source
-from hvdtrain.errors import InputError, RunError
+from hvdtrain.data.hold_out import split_runs
+from hvdtrain.data.part import Part
+from hvdtrain.data.schema import Schema
+from hvdtrain.data.source import Field, Rows
+from hvdtrain.errors import RunError
 from hvdtrain.system.memory import aligned_empty
 
 RETRY_PAUSES = (0.1, 1.0, 5.0, 20.0)
 _LASTING_ERRORS = (errno.ENOENT, errno.EACCES, errno.EISDIR)
 _READ_BYTES = 8 << 20  # The most that one read joins, so that readers share the work.
-_HOLD_OUT_RUNS = 4096
+_MOST_TASKS = 64  # Handing a task to a reader thread costs as much as a small read.
+_FINGERPRINT_SAMPLES, _FINGERPRINT_BYTES = 16, 64 << 20
 
 
-@dataclass
-class Part:
-    """A source, opened when it is first read, and where its chunks begin."""
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Where a data set comes from."""
 
-    name: str
-    length: int
-    chunks: int | Sequence[int]  # Samples per chunk, or the first sample of each.
-    open: Callable[[], Source]
-
-    @cached_property
-    def source(self) -> Source:
-        return self.open()
-
-    def cuts(self, block: int) -> np.ndarray:
-        """The first samples of blocks of whole chunks, about `block` samples each."""
-        if isinstance(self.chunks, int):
-            return np.arange(0, self.length, max(1, block // self.chunks) * self.chunks)
-        starts = np.asarray(self.chunks, np.int64)
-        return starts[np.unique(starts // block, return_index=True)[1]]
-
-    def chunk_of(self, samples: np.ndarray) -> np.ndarray:
-        if isinstance(self.chunks, int):
-            return samples // self.chunks
-        return np.searchsorted(self.chunks, samples, side="right") - 1
-
-    def span(self, chunk: int) -> tuple[int, int]:
-        if isinstance(self.chunks, int):
-            return chunk * self.chunks, min((chunk + 1) * self.chunks, self.length)
-        return self.chunks[chunk], self.chunks[chunk + 1] if chunk + 1 < len(self.chunks) else self.length
+    formats: Sequence[str] = ()
+    files: Sequence[str] = ()
+    linked_files: Sequence[str] = ()  # Those that the files refer to.
+    schema: Schema = field(default_factory=Schema)
+    lead_in: float = 0.0  # Bytes inflated to get to the start of a chunk, per byte of the chunk.
 
 
-@dataclass
-class Cache:
-    """Decoded blocks, kept until the room is used up. Evicting gains nothing under shuffling."""
-
-    room: int
-    blocks: dict[tuple[int, int, int], Rows] = field(default_factory=dict)
-    _lock: threading.Lock = field(default_factory=threading.Lock)
-
-    def reserve(self, size: int) -> bool:
-        with self._lock:
-            fits = size <= self.room
-            self.room -= size * fits
-            return fits
+class _Read(NamedTuple):
+    part_number: int
+    samples: np.ndarray  # Rising, and counted from the start of the part.
+    places: np.ndarray  # Where each goes in the result.
 
 
 class Dataset:
@@ -77,18 +50,23 @@ class Dataset:
 
     def __init__(
         self,
-        parts: list[Part],
+        parts: Sequence[Part],
         fields: dict[str, Field],
-        about: dict[str, Any],
+        origin: Origin | None = None,
         cache: Cache | None = None,
         runs: np.ndarray | None = None,
     ) -> None:
-        self.parts, self.fields, self.cache = parts, fields, cache
-        self.about = about  # Classes, columns, formats and the number of files, where they apply.
+        self.parts = parts
+        self.fields = fields
+        self.origin = origin or Origin()
+        self.cache = cache
         self.sample_bytes = sum(found.nbytes for found in fields.values())
         self._part_edges = np.cumsum([0, *(part.length for part in parts)])
-        self._runs = np.array([[0, self._part_edges[-1]]]) if runs is None else runs[runs[:, 1] > 0]
-        self._run_edges = np.concatenate([[0], np.cumsum(self._runs[:, 1])])
+        if runs is None:
+            runs = np.array([[0, self._part_edges[-1]]])
+        self._runs = runs[runs[:, 1] > 0]
+        self._run_starts, self._run_lengths = self._runs.T
+        self._run_edges = np.append(0, np.cumsum(self._run_lengths))
 
     def __len__(self) -> int:
         return int(self._run_edges[-1])
@@ -96,132 +74,128 @@ class Dataset:
     @property
     def files(self) -> list[str]:
         """Every path that is read."""
-        return self.about.get("paths", [])
+        return [*self.origin.files, *self.origin.linked_files]
 
     @property
     def summary(self) -> str:
         """Such as "103 samples in 5 files (HDF5)"."""
-        files = f" in {counted(self.about['files'], 'file')}" if "files" in self.about else ""
-        return f"{counted(len(self), 'sample')}{files} ({', '.join(self.about['formats'])})"
+        files = f" in {counted(len(self.origin.files), 'file')}" if self.origin.files else ""
+        return f"{counted(len(self), 'sample')}{files} ({', '.join(self.origin.formats)})"
+
+    def fingerprint(self) -> str:
+        """Tells data sets apart by their parts' lengths and a few samples, wherever the files lie.
+
+        Saved runs are compared with it, so the arithmetic must never change.
+        """
+        fitting = _FINGERPRINT_BYTES // max(self.sample_bytes, 1)
+        count = max(1, min(len(self), _FINGERPRINT_SAMPLES, fitting))
+        rows = self.gather(np.linspace(0, len(self) - 1, count).astype(np.int64))
+        digest = hashlib.sha256(self._part_edges.tobytes() + self._runs.tobytes())
+        for key in sorted(rows) if self.origin.files else rows:
+            digest.update(rows[key].tobytes())
+        return digest.hexdigest()[:16]
 
     def split(self, fraction: float, seed: int) -> tuple["Dataset", "Dataset"]:
         """The rest, and a held-out share taken in short runs spread evenly over all the files."""
-        held = round(len(self) * fraction)
-        if not 0 < held < len(self):
-            raise InputError(f"data.valid_fraction: {fraction} of {len(self)} samples leaves one side empty.")
-        count = min(held, len(self) - held, _HOLD_OUT_RUNS)
-        marks = np.arange(count + 1)
-        lengths, spare = np.diff(marks * held // count), np.diff(marks * (len(self) - held) // count)
-        offsets = scramble(derive(seed, Purpose.SPLIT), marks[1:]) % (spare + 1).astype(np.uint64)
-        starts = np.cumsum(lengths + spare) - (lengths + spare) + offsets.astype(np.int64)
-        rest = np.concatenate([[0], starts + lengths])
-        sides = (rest, np.concatenate([starts, [len(self)]]) - rest), (starts, lengths)
-        train, valid = (
-            Dataset(self.parts, self.fields, self.about, self.cache, np.stack(side, axis=1)) for side in sides
+        kept, held = split_runs(len(self), fraction, seed)
+        return (
+            Dataset(self.parts, self.fields, self.origin, self.cache, kept),
+            Dataset(self.parts, self.fields, self.origin, self.cache, held),
         )
-        return train, valid
 
     def block_edges(self, block: int) -> np.ndarray:
-        """Edges of blocks of about `block` samples, which hold whole chunks of one file."""
-        cuts = np.concatenate(
-            [part.cuts(block) + first for part, first in zip(self.parts, self._part_edges, strict=False)]
+        """Edges of blocks of about `block` samples, which hold whole chunks of one part."""
+        starts_by_part = zip(self.parts, map(int, self._part_edges), strict=False)
+        stored = np.fromiter(
+            (first + start for part, first in starts_by_part for start in part.block_starts(block)), np.int64
         )
-        run = np.maximum(np.searchsorted(self._runs[:, 0], cuts, side="right") - 1, 0)
-        edges = self._run_edges[run] + np.clip(cuts - self._runs[run, 0], 0, self._runs[run, 1])
-        edges = np.append(edges, len(self))
+        # A block that starts between two runs starts with the next run.
+        run = np.maximum(np.searchsorted(self._run_starts, stored, side="right") - 1, 0)
+        into_run = np.clip(stored - self._run_starts[run], 0, self._run_lengths[run])
+        edges = np.append(self._run_edges[run] + into_run, len(self))
         return edges[np.diff(edges, prepend=-1) > 0]
 
-    def empty(self, count: int) -> Rows:
-        return {key: aligned_empty((count, *found.shape), found.dtype) for key, found in self.fields.items()}
-
-    def _stored(self, samples: np.ndarray) -> np.ndarray:
-        """Their numbers among all the samples of the parts."""
+    def positions(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each sample, the number of its part and its own number there."""
         run = np.searchsorted(self._run_edges, samples, side="right") - 1
-        return samples - self._run_edges[run] + self._runs[run, 0]
+        stored = samples - self._run_edges[run] + self._run_starts[run]
+        part_numbers = np.searchsorted(self._part_edges, stored, side="right") - 1
+        return part_numbers, stored - self._part_edges[part_numbers]
 
     def locate(self, sample: int) -> str:
-        part, samples, _ = next(self._plan_reads(self._stored(np.array([sample]))))
-        return f"sample {samples[0]} of {part.name}"
+        part_numbers, within = self.positions(np.array([sample]))
+        return f"sample {within[0]} of {self.parts[part_numbers[0]].name}"
 
     def gather(self, samples: np.ndarray, readers: Executor | None = None) -> Rows:
         """The given samples, in the given order, fetched with few and large reads."""
-        out = self.empty(len(samples))
-        reads = list(self._plan_reads(self._stored(samples)))
-        groups = [
-            reads[start : start + 1 + len(reads) // 64]
-            for start in range(0, len(reads), 1 + len(reads) // 64)
-        ]
+        out = {
+            key: aligned_empty((len(samples), *found.shape), found.dtype)
+            for key, found in self.fields.items()
+        }
+        reads = list(self._plan_reads(samples))
 
-        def fetch(group: list[tuple[Part, np.ndarray, np.ndarray]]) -> None:
-            for read in group:
-                self._fetch_with_retries(*read, out)
+        def fetch(task: list[_Read]) -> None:
+            for read in task:
+                self._fetch_with_retries(read, out)
 
-        list(readers.map(fetch, groups) if readers and len(groups) > 1 else map(fetch, groups))
+        if readers is None or len(reads) <= 1:
+            fetch(reads)
+        else:
+            size = 1 + len(reads) // _MOST_TASKS
+            list(readers.map(fetch, [reads[start : start + size] for start in range(0, len(reads), size)]))
         return out
 
-    def _plan_reads(self, stored: np.ndarray) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
-        """Each read's part, its rising samples there, and their places in the result."""
-        places = np.argsort(stored, kind="stable")
-        rising = stored[places]
-        owners = np.searchsorted(self._part_edges, rising, side="right") - 1
-        most = max(1, _READ_BYTES // max(self.sample_bytes, 1))
-        for first, stop in itertools.pairwise([*np.flatnonzero(np.diff(owners, prepend=-1)), len(rising)]):
-            part = self.parts[owners[first]]
-            samples = rising[first:stop] - self._part_edges[owners[first]]
-            apart = (np.diff(samples) > 1) & (np.diff(part.chunk_of(samples)) > 0)
-            stretch = part.chunk_of(samples // most * most)
-            starts = (
-                np.flatnonzero(apart | (np.diff(stretch) > 0) & (np.diff(part.chunk_of(samples)) > 0)) + 1
-            )
-            for begin, end in itertools.pairwise([0, *starts, len(samples)]):
-                yield part, samples[begin:end], places[first + begin : first + end]
+    def _plan_reads(self, samples: np.ndarray) -> Iterator[_Read]:
+        places = np.argsort(samples, kind="stable")
+        part_numbers, within = self.positions(samples[places])
+        part_changes = np.flatnonzero(np.diff(part_numbers, prepend=-1))
+        for first, stop in itertools.pairwise([*part_changes, len(samples)]):
+            number = int(part_numbers[first])
+            breaks = first + self._read_breaks(number, within[first:stop])
+            for begin, end in itertools.pairwise([first, *breaks, stop]):
+                yield _Read(number, within[begin:end], places[begin:end])
 
-    def _fetch_with_retries(self, part: Part, samples: np.ndarray, places: np.ndarray, out: Rows) -> None:
+    def _read_breaks(self, part_number: int, samples: np.ndarray) -> np.ndarray:
+        """Where a new read begins among rising samples of one part. That is never inside a chunk."""
+        if len(samples) == 1:
+            return np.empty(0, np.int64)
+        part = self.parts[part_number]
+        longest = max(1, _READ_BYTES // max(self.sample_bytes, 1))
+        enters_chunk = np.diff(part.chunk_of(samples)) > 0
+        skips_samples = np.diff(samples) > 1
+        is_long = np.diff(part.chunk_of(samples - samples % longest)) > 0
+        return np.flatnonzero(enters_chunk & (skips_samples | is_long)) + 1
+
+    def _fetch_with_retries(self, read: _Read, out: Rows) -> None:
+        part = self.parts[read.part_number]
         for pause in (*RETRY_PAUSES, None):
             try:
-                return self._fetch(part, samples, places, out)
+                return self._fetch(part, read, out)
             except OSError as error:
                 if pause is None or error.errno in _LASTING_ERRORS:
                     raise RunError(
-                        f"Reading samples {samples[0]} to {samples[-1]} of {part.name} failed: {error}. "
-                        f"Check the storage, then run the same command to resume."
+                        f"Reading samples {read.samples[0]} to {read.samples[-1]} of {part.name} failed: "
+                        f"{error}. Check the storage, then run the same command to resume."
                     ) from error
                 forget_handles()
                 time.sleep(pause)
 
-    def _fetch(self, part: Part, samples: np.ndarray, places: np.ndarray, out: Rows) -> None:
+    def _fetch(self, part: Part, read: _Read, out: Rows) -> None:
+        samples, places = read.samples, read.places
         start, stop = int(samples[0]), int(samples[-1]) + 1
+        takes_all = _is_consecutive(samples)
         if self.cache is not None:
-            rows = self._read_cached(self.cache, part, start, stop)
-        elif stop - start == len(places) and (len(places) == 1 or (np.diff(places) == 1).all()):
-            part.source.read_into(start, stop, {key: out[key][places[0] : places[-1] + 1] for key in out})
+            part_key = (self.origin, read.part_number)
+            rows = self.cache.read(part, part_key, start, stop, self.sample_bytes)
+        elif takes_all and _is_consecutive(places):
+            target = slice(places[0], places[-1] + 1)
+            part.source.read_into(start, stop, {key: values[target] for key, values in out.items()})
             return
         else:
             rows = dict(part.source.read(start, stop))
-        for key, target in out.items():
-            target[places] = rows[key] if stop - start == len(places) else rows[key][samples - start]
+        for key, values in out.items():
+            values[places] = rows[key] if takes_all else rows[key][samples - start]
 
-    def _read_cached(self, cache: Cache, part: Part, start: int, stop: int) -> Rows:
-        first, last = (int(chunk) for chunk in part.chunk_of(np.array([start, stop - 1])))
-        # Cache lines are whole chunks, and at least some 64 KB.
-        line = max(1, (64 << 10) // max(self.sample_bytes * part.span(0)[1], 1))
-        final = int(part.chunk_of(np.array([part.length - 1]))[0])
-        pieces = []
-        for chunk in range(first // line * line, last + 1, line):
-            begin, end = part.span(chunk)[0], part.span(min(chunk + line - 1, final))[1]
-            rows = cache.blocks.get((id(part), begin, end))
-            if rows is None and cache.reserve((end - begin) * self.sample_bytes):
-                rows = cache.blocks[id(part), begin, end] = dict(part.source.read(begin, end))
-            if rows is None:
-                pieces.append(part.source.read(max(begin, start), stop))
-                break
-            pieces.append({key: rows[key][max(start - begin, 0) : stop - begin] for key in rows})
-        return {key: np.concatenate([piece[key] for piece in pieces]) for key in self.fields}
 
-    def fingerprint(self) -> str:
-        """Tells data sets apart by their parts' lengths and a few samples, wherever the files lie."""
-        count = max(1, min(len(self), 16, (64 << 20) // max(self.sample_bytes, 1)))
-        digest = hashlib.sha256(self._part_edges.tobytes() + self._runs.tobytes())
-        for values in self.gather(np.linspace(0, len(self) - 1, count).astype(np.int64)).values():
-            digest.update(values.tobytes())
-        return digest.hexdigest()[:16]
+def _is_consecutive(numbers: np.ndarray) -> bool:
+    return len(numbers) == 1 or bool((np.diff(numbers) == 1).all())

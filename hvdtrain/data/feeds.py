@@ -1,43 +1,41 @@
 """What one rank reads, and in which pieces, for training and for a pass over a data set."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from hvdtrain.config.units import format_size
 from hvdtrain.data.feed import Feed, MicroBatch, StepData
-from hvdtrain.data.loader import Batches, Loader
+from hvdtrain.data.loader import Batches, Loader, Request
 from hvdtrain.data.order import ABSENT, Order, block_samples, round_samples
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.data.source import Field, Rows
 from hvdtrain.errors import InputError
 from hvdtrain.system.ranks import even_part
 
-_Request = tuple[int, np.ndarray, list[int]]
 # Shares of data.memory. What is left is for the reads under way.
 _TRAIN_SHARE, _PASS_SHARE = 0.75, 0.08
 _PASS_READ_BYTES = 16 << 20
+_MOST_BATCHES_PER_TURN = 16
 
 
 class TrainFeed(Feed):
     """A data set in the order of `data/order.py`."""
 
     def __init__(self, loader: Loader, batch_share: BatchShare) -> None:
-        self.loader, self.share = loader, batch_share
+        self.loader = loader
+        self.share = batch_share
         dataset, config = loader.dataset, loader.config
-        layout = (len(dataset), dataset.sample_bytes, config.window)
-        edges = dataset.block_edges(block_samples(*layout))
-        round_steps = -(-round_samples(*layout) // batch_share.batch_size)
+        edges = dataset.block_edges(block_samples(len(dataset), dataset.sample_bytes, config.window))
         # Blocks of one sample are already a full shuffle, and need no window.
-        self._needs_window = len(edges) <= len(dataset)
-        self.order = Order(
-            edges,
-            batch_share.batch_size,
-            round_steps if self._needs_window else 1,
-            loader.seed,
-            config.shuffle,
-        )
+        self._needs_window = len(edges) - 1 < len(dataset)
+        round_steps = 1
+        if self._needs_window:
+            in_window = round_samples(len(dataset), dataset.sample_bytes, config.window)
+            round_steps = math.ceil(in_window / batch_share.batch_size)
+        self.order = Order(edges, batch_share.batch_size, round_steps, loader.seed, config.shuffle)
         self.budget = int(config.memory * _TRAIN_SHARE)
 
     @property
@@ -45,16 +43,17 @@ class TrainFeed(Feed):
         """The most samples that a rank reads in one go."""
         if not self._needs_window:
             return self.share.largest_piece
-        per_step = max(-(-self.share.batch_size // self.share.ranks), self.share.largest_piece)
+        per_step = max(math.ceil(self.share.batch_size / self.share.ranks), self.share.largest_piece)
         return min(self.order.round_steps * per_step, self.order.samples)
 
     @property
     def read_factor(self) -> float:
         """About how many times each byte is read per epoch, over all ranks, because chunks get cut."""
-        parts = self.loader.dataset.parts
-        chunk = max(part.span(0)[1] for part in parts[:: 1 + len(parts) // 100])
+        dataset = self.loader.dataset
+        some_parts = range(0, len(dataset.parts), 1 + len(dataset.parts) // 100)
+        chunk = max(dataset.parts[number].chunk_length for number in some_parts)
         run = self.read_together if self.order.shuffle else self.read_together / self.share.ranks
-        return 1 + (chunk - 1) / max(run, 1)
+        return 1 + (chunk - 1) / max(run, 1) + dataset.origin.lead_in
 
     def require_room(self) -> None:
         needed = self.read_together * self.loader.dataset.sample_bytes
@@ -66,24 +65,27 @@ class TrainFeed(Feed):
                 f"{format_size(2.1 * needed / _TRAIN_SHARE).replace(' ', '')}, or lower {smaller}."
             )
 
-    def _requests(self, epoch: int, epoch_step: int) -> Iterator[_Request]:
-        order = self.order
-        while self.share.slots:
-            index, done = divmod(epoch_step, order.round_steps)
-            planned = order.round(epoch, index, self.share.slots)[done:]
-            steps = range(epoch_step, epoch_step + len(planned))
-            sizes = [len(piece) for step in steps for piece in self.share.pieces(order.batch_length(step))]
-            samples = planned[planned != ABSENT]
-            if self._needs_window and sizes:
-                yield epoch, samples, sizes
-            elif sizes:
-                yield from (
-                    (epoch, piece, [len(piece)])
-                    for piece in np.split(samples, np.cumsum(sizes[:-1], dtype=int))
-                )
-            elif steps.start == 0:
-                return  # The data is so small that this rank never has a sample.
-            epoch, epoch_step = (epoch + 1, 0) if steps.stop == order.steps_per_epoch else (epoch, steps.stop)
+    def _requests(self, epoch: int, epoch_step: int) -> Iterator[Request]:
+        if not self.share.pieces(self.order.batch_length(0)):
+            return  # This rank has no slot, or the data is so small that its slots are always empty.
+        while True:
+            while epoch_step < self.steps_per_epoch:
+                index, steps_done = divmod(epoch_step, self.order.round_steps)
+                planned = self.order.round(epoch, index, self.share.slots)[steps_done:]
+                yield from self._requests_of_round(epoch, epoch_step, planned)
+                epoch_step += len(planned)
+            epoch += 1
+            epoch_step = 0
+
+    def _requests_of_round(self, epoch: int, first_step: int, planned: np.ndarray) -> Iterator[Request]:
+        samples = planned[planned != ABSENT]
+        steps = range(first_step, first_step + len(planned))
+        sizes = [len(piece) for step in steps for piece in self.share.pieces(self.order.batch_length(step))]
+        if not self._needs_window:
+            for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+                yield Request(epoch, samples[start:stop], [stop - start])
+        elif sizes:
+            yield Request(epoch, samples, sizes)
 
     def batches(self, epoch: int, epoch_step: int) -> Batches:
         """This rank's micro-batches from that step on, across epoch ends."""
@@ -118,23 +120,22 @@ class PassFeed:
     """One rank's part of passes over a data set in stored order, in batches of `size`."""
 
     def __init__(self, loader: Loader, size: int, ranks: int, rank: int) -> None:
-        self.loader, self.size, self.ranks, self.rank = loader, size, ranks, rank
+        self.loader = loader
+        self.size = size
+        self.ranks = ranks
+        self.rank = rank
         self._budget = int(loader.config.memory * _PASS_SHARE)
         dataset = loader.dataset
         # Several chunks at a time, or the chunks at the ends of a read would count.
-        wanted = max(_PASS_READ_BYTES, 16 * dataset.parts[0].span(0)[1] * dataset.sample_bytes)
-        self.batches_per_read = max(1, min(wanted, self._budget // 2) // max(size * dataset.sample_bytes, 1))
-        self.total_batches = -(-len(dataset) // size)
+        wanted = max(_PASS_READ_BYTES, 16 * dataset.parts[0].chunk_length * dataset.sample_bytes)
+        read_bytes = min(wanted, self._budget // 2)
+        self.batches_per_read = max(1, read_bytes // max(size * dataset.sample_bytes, 1))
+        self.total_batches = math.ceil(len(dataset) / size)
 
-    def _request(self, batches: range) -> _Request:
-        samples = np.arange(
-            batches.start * self.size, min(batches.stop * self.size, len(self.loader.dataset))
-        )
-        return (
-            0,
-            samples,
-            [min(self.size, len(samples) - start) for start in range(0, len(samples), self.size)],
-        )
+    def _request(self, batches: range) -> Request:
+        stop = min(batches.stop * self.size, len(self.loader.dataset))
+        sizes = [min(self.size, stop - batch * self.size) for batch in batches]
+        return Request(0, np.arange(batches.start * self.size, stop), sizes)
 
     def _reads(self, batches: range) -> list[range]:
         step = self.batches_per_read
@@ -149,10 +150,10 @@ class PassFeed:
     def in_turns(self) -> tuple[Batches, list[int]]:
         """One pass, dealt out to the ranks in turn to keep its order, and this rank's batches per turn."""
         everything = range(self.total_batches)
-        per_turn = min(self.batches_per_read, 16, -(-self.total_batches // self.ranks))
-        own = [
-            everything[start + self.rank * per_turn :][:per_turn]
-            for start in range(0, self.total_batches, per_turn * self.ranks)
-        ]
+        per_rank = math.ceil(self.total_batches / self.ranks)
+        per_turn = min(self.batches_per_read, _MOST_BATCHES_PER_TURN, per_rank)
+        turns = range(0, self.total_batches, per_turn * self.ranks)
+        starts = [turn + self.rank * per_turn for turn in turns]
+        own = [everything[start : start + per_turn] for start in starts]
         requests = (self._request(batches) for batches in own if batches)
         return self.loader.stream(requests, self._budget), [len(batches) for batches in own]

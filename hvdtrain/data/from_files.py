@@ -1,185 +1,177 @@
-"""A Dataset over files."""
+"""A Dataset over files, with one decision for all of them on columns, dtypes and classes."""
 
 import dataclasses
-from collections.abc import Mapping
-from functools import partial
-from typing import Any
+import warnings
+from collections import Counter
 
 import numpy as np
 
-from hvdtrain.data.dataset import Dataset, Part
+from hvdtrain.config.units import counted
+from hvdtrain.data.classes import number_classes
+from hvdtrain.data.dataset import Dataset, Origin
+from hvdtrain.data.entry_sharing import share_entry_points
+from hvdtrain.data.file_parts import FileParts
+from hvdtrain.data.formats.csv_numbers import is_number
 from hvdtrain.data.formats.detect import reader_of
-from hvdtrain.data.formats.info import FileInfo
-from hvdtrain.data.formats.numpy_files import role_of
-from hvdtrain.data.index import build_index
-from hvdtrain.data.selection import Selection, config_key
-from hvdtrain.data.source import Field, Rows, Source
+from hvdtrain.data.index import Index, build_index
+from hvdtrain.data.pairing import Groups, pair_up
+from hvdtrain.data.schema import Columns, Schema
+from hvdtrain.data.selection import Selection, role_of
+from hvdtrain.data.source import Field, describe
 from hvdtrain.data.staging import stage
 from hvdtrain.errors import InputError
 from hvdtrain.system.ranks import Ranks
 
-_Group = dict[str, FileInfo]  # The files that hold the same samples.
-_MOST_MARKS = 2048  # Entry points into compressed streams, at 40 KB each.
-_MARK_BYTES = 512 << 10
+__all__ = ["describe", "open_files"]
 
 
-class _SideBySide(Source):
-    def __init__(self, sources: list[Source]) -> None:
-        self._sources = sources
-
-    def __len__(self) -> int:
-        return len(self._sources[0])
-
-    def read(self, start: int, stop: int) -> Rows:
-        return {key: values for source in self._sources for key, values in source.read(start, stop).items()}
-
-    def read_into(self, start: int, stop: int, out: Rows) -> None:
-        for source in self._sources:
-            source.read_into(start, stop, out)
+def _first_with_numeric_targets(index: Index) -> str | None:
+    for info, path in zip(index.infos, index.first_paths, strict=True):
+        if info.length and "y" in info.fields and not info.labels:
+            return path
+    return None
 
 
-def _pair_up(index: dict[str, FileInfo], key: str, selection: Selection) -> list[_Group]:
-    """A .npy or IDX file holds one array, so a sample lies in files whose names differ in one word."""
-    groups: dict[str, _Group] = {}
-    wanted: dict[str, dict[str, str]] = {}
-    for path, info in index.items():
-        name = path
-        if info.format in ("npy", "IDX"):
-            names = selection.arrays(*(("images", "labels") if info.format == "IDX" else ()))
-            name = role_of(path, names)[1]
-            if info.fields or selection.targets:
-                wanted[name] = names
-        if info.fields or name in wanted:
-            groups.setdefault(name, {})[path] = info
-    if any(info.fields for group in groups.values() for info in group.values()):
-        groups = {
-            name: group for name, group in groups.items() if any(info.fields for info in group.values())
-        }
-    for name in wanted.keys() & groups.keys():
-        held = [found for info in groups[name].values() for found in info.fields]
-        for absent in wanted[name].keys() - set(held):
-            raise InputError(
-                f'{config_key(absent)}: {key} has no "{wanted[name][absent]}" file to go with '
-                f"{next(iter(groups[name]))}. Name the files alike, such as part0_x.npy and part0_y.npy."
-            )
-        if len(held) > len(set(held)) or len({info.length for info in groups[name].values()}) > 1:
-            listing = ", ".join(f"{path} ({info.length})" for path, info in groups[name].items())
-            raise InputError(
-                f"{key}: these files should hold one array each, of the same samples: {listing}."
-            )
-    return [group for group in groups.values() if next(iter(group.values())).length]
+def _index_with_one_kind_of_target(
+    patterns: str | list[str], key: str, selection: Selection, ranks: Ranks
+) -> Index:
+    """A class may be called "7". A table that has only such classes cannot tell that alone."""
+    index = build_index(patterns, key, selection, ranks)
+    numeric = _first_with_numeric_targets(index)
+    if numeric is None or selection.config.classes or selection.has_first_rules:
+        return index
+    known = selection.classes
+    if not known and not any(info.labels for info in index.infos):
+        return index
+    if not known or any(map(is_number, known)):
+        index = build_index(patterns, key, dataclasses.replace(selection, text_targets=True), ranks)
+    if still_numeric := _first_with_numeric_targets(index):
+        warnings.warn(
+            f"{key}: the targets of {still_numeric} are numbers, and other files have class names. The "
+            "numbers are taken to count those classes from 0. Give data.classes to fix their order.",
+            stacklevel=2,
+        )
+    elif not known:
+        warnings.warn(
+            f"{key}: the targets of {numeric} look like numbers. They are read as class names, as those of "
+            "the other files are.",
+            stacklevel=2,
+        )
+    return index
 
 
-def _common_fields(groups: list[_Group], key: str) -> dict[str, Field]:
-    def fields_of(group: _Group) -> dict[str, Field]:
-        return dict(sorted((name, found) for info in group.values() for name, found in info.fields.items()))
-
-    fields = fields_of(groups[0])
-    for group in groups:
-        own = fields_of(group)
-        if own == fields:
-            continue
-        if {name: found.shape for name, found in own.items()} != {
-            name: found.shape for name, found in fields.items()
-        }:
-            is_image = next(iter(group.values())).format == "image"
-            raise InputError(
-                f"{key}: samples differ between files. {next(iter(groups[0]))} has {describe(fields)}; "
-                f"{next(iter(group))} has {describe(own)}. "
-                + (
-                    "Set data.image: {size: [HEIGHT, WIDTH], mode: rgb}."
-                    if is_image
-                    else "Leave one of them out."
-                )
-            )
-        fields = {
-            name: Field(own[name].shape, np.result_type(own[name].dtype, fields[name].dtype).name)
-            for name in own
-        }
-    return fields
-
-
-def describe(fields: Mapping[str, Field]) -> str:
-    return ", ".join(f"{name} {found}" for name, found in fields.items())
-
-
-def _classes(index: dict[str, FileInfo], selection: Selection, key: str) -> list[str]:
-    classes = selection.classes or sorted({label for info in index.values() for label in info.labels})
-    known = set(classes)
-    for path, info in index.items():
-        if unknown := set(info.labels) - known:
-            raise InputError(
-                f'{key}: {path} has the class "{min(unknown)}", which is not among '
-                f"{', '.join(classes[:20])}. "
-                f"Mend it, or list all classes in data.classes."
-            )
-    return classes
-
-
-def _align_columns(index: dict[str, FileInfo], columns: dict[str, Any], key: str) -> dict[str, Any]:
+def _align_columns(index: Index, columns: Columns, key: str) -> Columns:
     """Tables may order their columns differently; every file is read in the order of the first."""
-    for path, info in index.items():
-        own = info.layout.get("columns") if info.format in ("CSV", "Parquet") else None
-        if own is None:
+    for info, path in zip(index.infos, index.first_paths, strict=True):
+        if not info.columns:
             continue
-        columns = columns or own
-        for name, names in own.items():
+        columns = columns or info.columns
+        for name, names in info.columns.items():
             if isinstance(names, list) and (odd := set(names) ^ set(columns.get(name, names))):
                 raise InputError(
                     f'{key}: {path} and the first training table differ in the column "{min(odd)}". '
                     f"List the input columns in data.x."
                 )
-        info.layout["columns"] = {name: columns.get(name, names) for name, names in own.items()}
+        info.columns = {name: columns.get(name, names) for name, names in info.columns.items()}
     return columns
 
 
-def _part(group: _Group, mark_samples: int, places: Mapping[str, str], classes: Mapping[str, int]) -> Part:
-    largest = max(group.values(), key=lambda info: sum(found.nbytes for found in info.fields.values()))
-    chunks = largest.chunks
-    if any(info.sequential for info in group.values()):
-        chunks = max(chunks, mark_samples) if isinstance(chunks, int) else _thinned(chunks, mark_samples)
-
-    def open_file(path: str) -> Source:
-        info = dataclasses.replace(group[path], chunks=chunks)
-        return reader_of(info.format)(places.get(path, path), info, classes)
-
-    first = next(iter(group))
-    opener = partial(open_file, first) if len(group) == 1 else lambda: _SideBySide([*map(open_file, group)])
-    return Part(first, largest.length, chunks, opener)
+def _fields_of(group: list[int], index: Index) -> dict[str, Field]:
+    """By role, and within a role in the order of the config."""
+    fields = {name: found for file in group for name, found in index.info(file).fields.items()}
+    in_given_order = index.info(group[0]).pairing_words or fields
+    return {name: fields[name] for name in sorted(in_given_order, key=role_of)}
 
 
-def _thinned(starts: list[int], gap: int) -> list[int]:
-    kept = starts[:1]
-    for start in starts:
-        if start - kept[-1] >= gap:
-            kept.append(start)
-    return kept
+def _shapes(fields: dict[str, Field]) -> dict[str, tuple[int, ...]]:
+    return {name: found.shape for name, found in fields.items()}
+
+
+def _common_fields(groups: Groups, index: Index, key: str) -> dict[str, Field]:
+    distinct: dict[tuple[int, ...], list[int]] = {}
+    for group in groups:
+        distinct.setdefault(tuple(index.info_numbers[file] for file in group), group)
+    first = _fields_of(groups[0], index)
+    # For each key, its dtypes and a file that has each.
+    dtypes: dict[str, dict[str, str]] = {name: {} for name in first}
+    for group in distinct.values():
+        own = _fields_of(group, index)
+        path = index.paths[group[0]]
+        if _shapes(own) != _shapes(first):
+            raise InputError(
+                f"{key}: samples differ between files. {index.paths[groups[0][0]]} has {describe(first)}; "
+                f"{path} has {describe(own)}. {reader_of(index.info(group[0]).format).reshaping_advice}"
+            )
+        for name, found in own.items():
+            dtypes[name].setdefault(found.dtype, path)
+    return {name: Field(first[name].shape, _common_dtype(name, dtypes[name], index, key)) for name in first}
+
+
+def _common_dtype(name: str, paths_by_dtype: dict[str, str], index: Index, key: str) -> str:
+    dtypes = list(paths_by_dtype)
+    if "uint8" in dtypes and len(dtypes) > 1 and role_of(name) == "x":
+        other = next(dtype for dtype in dtypes if dtype != "uint8")
+        warnings.warn(
+            f'{key}: "{name}" is uint8 in {paths_by_dtype["uint8"]} and {other} in {paths_by_dtype[other]}. '
+            "Values are read as stored, so their scales may differ. For images, data.image.bits: 8 evens "
+            "that out.",
+            stacklevel=2,
+        )
+    long_dtypes = {info.fields[name].dtype for info in index.infos if name in info.long_integers}
+    if long_dtypes:
+        return "uint64" if "uint64" in long_dtypes else "int64"
+    common = np.dtype(dtypes[0])
+    for dtype in dtypes[1:]:
+        common = np.result_type(dtype, common)
+    return common.name
+
+
+def _in_first_order(fields: dict[str, Field], key: str) -> dict[str, Field]:
+    if "x#10" in fields or "y#10" in fields:
+        warnings.warn(
+            f"{key}: this run was trained with its 11th input or target in the 3rd place, and so on in the "
+            "order of their numbers as text. It keeps that order. A new run has them as listed.",
+            stacklevel=2,
+        )
+    return dict(sorted(fields.items()))
+
+
+def _pass_on_warnings(index: Index) -> None:
+    """Each once, however many files it is true of."""
+    files_per_info = Counter(index.info_numbers)
+    first_paths: dict[str, str] = {}
+    counts: Counter[str] = Counter()
+    for number, info in enumerate(index.infos):
+        for text in info.warnings:
+            first_paths.setdefault(text, index.first_paths[number])
+            counts[text] += files_per_info[number]
+    for text, path in first_paths.items():
+        others = f" (and {counted(counts[text] - 1, 'other file')})" if counts[text] > 1 else ""
+        warnings.warn(f"{path}{others}: {text}", stacklevel=2)
 
 
 def open_files(patterns: str | list[str], key: str, selection: Selection, ranks: Ranks) -> Dataset:
-    index = build_index(patterns, key, selection, ranks)
-    if not (groups := _pair_up(index, key, selection)):
+    index = _index_with_one_kind_of_target(patterns, key, selection, ranks)
+    groups = pair_up(index, key, selection.targets)
+    if len(groups) == 0:
         raise InputError(f"{key}: the files hold no samples.")
-    columns = _align_columns(index, selection.columns_in_order, key)
-    fields, classes = _common_fields(groups, key), _classes(index, selection, key)
-    sample_bytes = max(1, sum(found.nbytes for found in fields.values()))
-    streamed = sum(info.length for info in index.values() if info.sequential)
-    mark_samples = max(1, _MARK_BYTES // sample_bytes, streamed // _MOST_MARKS)
-    places: dict[str, str] = {}
+    _pass_on_warnings(index)
+    columns = _align_columns(index, selection.schema.columns, key)
+    fields = _common_fields(groups, index, key)
+    if selection.has_first_rules:
+        fields = _in_first_order(fields, key)
+    classes, class_numbers = number_classes(index, selection, key)
+
+    staged = None
     if selection.config.stage:
-        movable = [path for path, info in index.items() if not info.linked]
-        places = stage(movable, selection.config.stage, ranks)
-    numbers = {label: number for number, label in enumerate(classes)}
-    parts = [_part(group, mark_samples, places, numbers) for group in groups]
-    formats = sorted({info.format for info in index.values()})
-    return Dataset(
-        parts,
-        fields,
-        {
-            "classes": classes,
-            "columns": columns,
-            "formats": formats,
-            "files": len(index),
-            "paths": list(index),
-        },
+        movable = [path for file, path in enumerate(index.paths) if not index.info(file).linked_files]
+        staged = stage(movable, selection.config.stage, ranks)
+    parts = FileParts(index, groups, fields, class_numbers, staged, is_chief=ranks.rank == 0)
+    origin = Origin(
+        formats=sorted({info.format for info in index.infos}),
+        files=index.paths,
+        linked_files=sorted({path for info in index.infos for path in info.linked_files}),
+        schema=Schema(classes, columns, selection.schema.rules),
+        lead_in=share_entry_points(parts, index.cache.with_suffix(".entries"), ranks),
     )
+    return Dataset(parts, fields, origin)

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.data.dataset import Dataset, Part
+from hvdtrain.data.dataset import Dataset, Origin
 from hvdtrain.data.formats.info import missing
+from hvdtrain.data.part import Part
+from hvdtrain.data.schema import Schema
 from hvdtrain.data.selection import Selection, unnest
 from hvdtrain.data.source import Arrays, Field, Rows, Source, field_of, require_numbers
 from hvdtrain.errors import InputError
@@ -16,13 +18,18 @@ class _Selected(Source):
     """A user's source under the data layer's keys, with its reads checked."""
 
     def __init__(self, source: Source, key: str, selection: Selection) -> None:
-        self._source, self._key = source, key
+        self._source = source
+        self._key = key
+        self.chunk = source.chunk
         first = unnest(source.read(0, 1))
         config = selection.config
         self._names = {name: name for name in first}
         if config.x or config.y or config.weight:
             wanted = selection.arrays()
-            self._names = self._names if wanted.keys() <= first.keys() - set(wanted.values()) else wanted
+            # The config may name what files hold, while these samples already have their roles as keys.
+            has_roles = wanted.keys() <= first.keys() - set(wanted.values())
+            if not has_roles:
+                self._names = wanted
         self.fields: dict[str, Field] = {}
         for role, name in self._names.items():
             if name not in first:
@@ -74,10 +81,9 @@ def open_objects(given: Any, key: str, selection: Selection) -> Dataset:
     selected = [_Selected(source, key, selection) for source in sources]
     if any(source.fields != selected[0].fields for source in selected):
         raise InputError(f"{key}: the sources give different names, shapes or dtypes.")
-    parts = [
-        Part(key, len(source), source.chunk, lambda checked=checked: checked)  # type: ignore[misc]
-        for source, checked in zip(sources, selected, strict=True)
-    ]
-    return Dataset(
-        parts, selected[0].fields, {"classes": selection.classes, "formats": [type(sources[0]).__name__]}
-    )
+    origin = Origin([type(sources[0]).__name__], schema=Schema(selection.classes, {}, selection.schema.rules))
+    return Dataset([_part(key, source) for source in selected], selected[0].fields, origin)
+
+
+def _part(name: str, source: Source) -> Part:
+    return Part(name, len(source), source.chunk, lambda: source)

@@ -2,72 +2,159 @@
 
 import hashlib
 import json
+from array import array
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from hvdtrain.data.formats.detect import probe
+from hvdtrain.data.formats.detect import info_from_json, probe
 from hvdtrain.data.formats.handles import forget_handles
 from hvdtrain.data.formats.info import FileInfo
 from hvdtrain.data.listing import list_files
 from hvdtrain.data.selection import Selection
-from hvdtrain.errors import InputError
-from hvdtrain.system.files import cache_folder, read_json, write_text
+from hvdtrain.data.stamps import Stamp, stamp_of
+from hvdtrain.system.files import cache_folder, replacing
 from hvdtrain.system.ranks import Ranks, even_part
 
-_VERSION = 1  # Raise it when a probe's result changes.
-MOST_FILES = 20_000_000
-_READING_KEYS = {"x", "y", "weight", "classes", "csv", "image", "features"}
+_VERSION = 2  # Raise it when a probe's result changes.
+_PROBED_SETTINGS = {"x", "y", "weight", "classes", "csv", "image", "features", "missing"}
+_PAGE_FILES = 20_000  # The index travels and is cached in pages, so it is never held twice.
 
 
-def _stamp(path: str) -> list[int]:
-    try:
-        status = Path(path).stat()
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}. Every rank's host must see the data."
-        ) from None
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+class _Entry(NamedTuple):
+    path: str
+    stamp: Stamp
+    info: str | None  # As JSON, or None until the file has been probed.
 
 
-def _probe_all(paths: list[str], selection: Selection, ranks: Ranks) -> list[dict[str, Any]]:
-    infos: list[FileInfo] = []
-    for path in paths:
-        infos.append(probe(path, selection, infos[-1] if infos else None))
-        ranks.tick()
-    return [vars(info) for info in infos]
+class Index:
+    """Files by number. Those that are alike, as most images of a class are, share one FileInfo."""
+
+    def __init__(self, cache: Path) -> None:
+        self.cache = cache
+        self.paths: list[str] = []
+        self.infos: list[FileInfo[Any]] = []  # The distinct ones.
+        self.first_paths: list[str] = []  # For each of `infos`, the first file that has it.
+        self.info_numbers = array("i")  # For each file, its place in `infos`.
+        self._stamps = array("q")
+
+    def info(self, file: int) -> FileInfo[Any]:
+        return self.infos[self.info_numbers[file]]
+
+    def stamp(self, file: int) -> Stamp:
+        return Stamp(*self._stamps[3 * file : 3 * file + 3])
+
+    def add(self, entry: _Entry, known: dict[str, int]) -> None:
+        """`known` has the place in `infos` of each info's JSON."""
+        assert entry.info is not None
+        if entry.info not in known:
+            known[entry.info] = len(self.infos)
+            self.infos.append(info_from_json(entry.info))
+            self.first_paths.append(entry.path)
+        self.paths.append(entry.path)
+        self.info_numbers.append(known[entry.info])
+        self._stamps.extend(entry.stamp)
 
 
-def build_index(
-    patterns: str | list[str], key: str, selection: Selection, ranks: Ranks
-) -> dict[str, FileInfo]:
-    forget_handles()
-    reading = selection.config.model_dump(include=_READING_KEYS)
-    name = hashlib.sha256(json.dumps([_VERSION, patterns, reading, selection.targets]).encode()).hexdigest()[
-        :24
+def _cache_path(patterns: str | list[str], selection: Selection) -> Path:
+    """Named for everything besides the files that a probe's result depends on."""
+    config = selection.config
+    settings = [
+        _VERSION,
+        patterns,
+        config.model_dump(include=_PROBED_SETTINGS),
+        config.transform is not None,
+        selection.targets,
+        selection.text_targets,
+        selection.schema.rules,
     ]
-    cache = cache_folder() / "index" / f"{name}.json"
+    name = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:24]
+    return cache_folder() / "index" / f"{name}.jsonl"
 
-    def survey() -> dict[str, list[Any]]:
-        files, cached = list_files(patterns, key), read_json(cache) or {}
-        if len(files) > MOST_FILES:
-            raise InputError(
-                f"{key}: {len(files):,} files, and the limit is {MOST_FILES:,}. Pack them into shards."
-            )
-        stamps = {path: _stamp(path) for path in files}
-        return {
-            path: cached[path] if cached.get(path, [None])[0] == stamp else [stamp]
-            for path, stamp in stamps.items()
-        }
 
-    entries = ranks.from_chief(survey)  # Path -> [stamp, info], without the info where it is not known yet.
-    if unknown := [path for path, entry in entries.items() if len(entry) == 1]:
-        own = [unknown[index] for index in even_part(len(unknown), ranks.size, ranks.rank)]
-        probed = ranks.from_all(lambda: _probe_all(own, selection, ranks))
-        for path, info in zip(unknown, (info for infos in probed for info in infos), strict=True):
-            entries[path].append(info)
-        if ranks.rank == 0:
-            with suppress(OSError):  # A read-only home costs time, nothing more.
-                cache.parent.mkdir(parents=True, exist_ok=True)
-                write_text(cache, json.dumps(entries))
-    return {path: FileInfo(**info) for path, (_, info) in entries.items()}
+def _pack(entries: list[_Entry]) -> list[Any]:
+    """A page as JSON values, with each distinct info once."""
+    numbers: dict[str | None, int] = {}
+    rows = [[path, *stamp, numbers.setdefault(info, len(numbers))] for path, stamp, info in entries]
+    return [list(numbers), rows]
+
+
+def _unpack(page: list[Any]) -> list[_Entry]:
+    infos, rows = page
+    return [_Entry(path, Stamp(*stamp), infos[number]) for path, *stamp, number in rows]
+
+
+def _read_cache(cache: Path) -> dict[bytes, str | None]:
+    """Infos by `_cache_key`. A cache that is missing or damaged vouches for less, and does no harm."""
+    infos = {}
+    with suppress(OSError, ValueError, TypeError, LookupError), cache.open("rb") as lines:
+        for line in lines:
+            for path, stamp, info in _unpack(json.loads(line)):
+                infos[_cache_key(path, stamp)] = info
+    return infos
+
+
+def _cache_key(path: str, stamp: Stamp) -> bytes:
+    return hashlib.blake2b(ascii((path, *stamp)).encode(), digest_size=15).digest()
+
+
+def _write_cache(index: Index, texts: list[str], unsettled: set[str]) -> None:
+    def entry(file: int) -> _Entry:
+        # A file's stamp says nothing of the files that it links to, so it is looked at each time.
+        is_vouched_for = not index.info(file).linked_files and index.paths[file] not in unsettled
+        text = texts[index.info_numbers[file]] if is_vouched_for else None
+        return _Entry(index.paths[file], index.stamp(file), text)
+
+    files = range(len(index.paths))
+    with suppress(OSError):  # A read-only home costs time, nothing more.
+        index.cache.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(index.cache) as draft, draft.open("w", encoding="ascii") as lines:
+            for start in files[::_PAGE_FILES]:
+                page = [entry(file) for file in files[start : start + _PAGE_FILES]]
+                print(json.dumps(_pack(page)), file=lines)
+
+
+def _survey(patterns: str | list[str], key: str, selection: Selection, cache: Path) -> Iterator[list[Any]]:
+    """Pages of the files, with the infos that the cache has for them as they are now."""
+    paths = list_files(patterns, key, keep_named_like_litter=not selection.has_first_rules)
+    cached = _read_cache(cache)
+    for start in range(0, len(paths), _PAGE_FILES):
+        entries = []
+        for path in paths[start : start + _PAGE_FILES]:
+            stamp = stamp_of(path)
+            entries.append(_Entry(path, stamp, cached.get(_cache_key(path, stamp))))
+        yield _pack(entries)
+
+
+def _probe_share(entries: list[_Entry], selection: Selection, ranks: Ranks) -> list[Any]:
+    probed = []
+    info = None
+    for number in even_part(len(entries), ranks.size, ranks.rank):
+        info = probe(entries[number].path, selection, previous=info)
+        probed.append(entries[number]._replace(info=info.to_json()))
+        ranks.tick()
+    return _pack(probed)
+
+
+def build_index(patterns: str | list[str], key: str, selection: Selection, ranks: Ranks) -> Index:
+    forget_handles()
+    index = Index(_cache_path(patterns, selection))
+    pages = _survey(patterns, key, selection, index.cache)
+    known: dict[str, int] = {}
+    unsettled: set[str] = set()
+    has_news = False
+    while page := ranks.from_chief(lambda: next(pages, None)):
+        entries = {entry.path: entry for entry in _unpack(page)}
+        if unknown := [entry for entry in entries.values() if entry.info is None]:
+            has_news = True
+            unsettled.update(entry.path for entry in unknown if not entry.stamp.is_settled)
+            for share in ranks.from_all(partial(_probe_share, unknown, selection, ranks)):
+                entries.update((entry.path, entry) for entry in _unpack(share))
+        for entry in entries.values():
+            index.add(entry, known)
+        ranks.tick()
+    if has_news and ranks.rank == 0:
+        _write_cache(index, list(known), unsettled)
+    return index

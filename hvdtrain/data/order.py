@@ -1,11 +1,32 @@
 """Which samples make each step: a pure function of the data's layout, the seed and the step.
 
-An epoch lays the blocks end to end in a random order. That stream is cut into rounds of a few steps. In
-a round, each slot of the global batch takes a contiguous lane of the stream and shuffles it. A rank owns
-contiguous slots, so it reads one contiguous piece of the stream, whatever the number of ranks.
+With 24 samples in blocks of 4, a batch of 3 and rounds of 4 steps, an epoch is made like this:
+
+    stored        | a a a a | b b b b | c c c c | d d d d | e e e e | f f f f |
+
+    1. Shuffle the blocks, and rotate the stream by some samples.
+
+    stream          d d | a a a a | f f f f | b b b b | e e e e | c c c c | d d
+
+    2. Cut the stream into rounds, and each round into one lane for each slot of the global batch.
+
+                    <----------- round 0 ----------->   <----------- round 1 ----------->
+                    [d d a a]   [a a f f]   [f f b b]   [b b e e]   [e e c c]   [c c d d]
+                     slot 0      slot 1      slot 2      slot 0      slot 1      slot 2
+
+    3. Shuffle each lane. A step takes one sample from every lane of its round.
+
+    step 0              a           f           b
+    step 1              d           a           b
+    ...             <----- rank 0 ------>   <rank 1 >
+
+A rank owns neighbouring slots, so for each round it reads one piece of the stream, in whole blocks but for
+the ends. The number of ranks decides who reads a sample, and never which step it is in.
 """
 
+import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +46,16 @@ def round_samples(samples: int, sample_bytes: int, window: int) -> int:
 
 def block_samples(samples: int, sample_bytes: int, window: int) -> int:
     """Small enough that a round mixes hundreds of blocks, and large enough to bound their number."""
-    return max(round_samples(samples, sample_bytes, window) // _BLOCKS_PER_ROUND, -(-samples // _MOST_BLOCKS))
+    well_mixed = round_samples(samples, sample_bytes, window) // _BLOCKS_PER_ROUND
+    return max(well_mixed, math.ceil(samples / _MOST_BLOCKS))
+
+
+class _Stream(NamedTuple):
+    """An epoch's blocks, end to end."""
+
+    epoch: int
+    ends: np.ndarray  # The position at which each block ends.
+    shifts: np.ndarray  # For each block, what turns a position into a sample's number.
 
 
 @dataclass
@@ -35,7 +65,7 @@ class Order:
     round_steps: int
     seed: int
     shuffle: bool = True
-    _stream: tuple[int, np.ndarray, np.ndarray] | None = field(default=None, repr=False)
+    _latest_stream: _Stream | None = field(default=None, repr=False)
 
     @property
     def samples(self) -> int:
@@ -43,34 +73,41 @@ class Order:
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.samples // self.batch_size)
+        return math.ceil(self.samples / self.batch_size)
 
     def batch_length(self, epoch_step: int) -> int:
         return min(self.batch_size, self.samples - epoch_step * self.batch_size)
 
-    def _samples_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
-        if self._stream is None or self._stream[0] != epoch:
-            keys = scramble(derive(self.seed, Purpose.BLOCKS, epoch), np.arange(len(self.edges) - 1))
+    def _stream(self, epoch: int) -> _Stream:
+        if self._latest_stream is None or self._latest_stream.epoch != epoch:
+            lengths = np.diff(self.edges)
+            keys = scramble(derive(self.seed, Purpose.BLOCKS, epoch), np.arange(len(lengths)))
             blocks = np.argsort(keys)
-            ends = np.cumsum(np.diff(self.edges)[blocks])
-            self._stream = (epoch, ends, self.edges[blocks + 1] - ends)
-        _, ends, shifts = self._stream
+            ends = np.cumsum(lengths[blocks])
+            self._latest_stream = _Stream(epoch, ends, shifts=self.edges[blocks + 1] - ends)
+        return self._latest_stream
+
+    def _samples_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        stream = self._stream(epoch)
         # The rotation moves lanes even when the data is one block.
-        positions = (positions + derive(self.seed, Purpose.ROTATION, epoch) % self.samples) % self.samples
-        return positions + shifts[np.searchsorted(ends, positions, side="right")]
+        rotation = derive(self.seed, Purpose.ROTATION, epoch) % self.samples
+        positions = (positions + rotation) % self.samples
+        return positions + stream.shifts[np.searchsorted(stream.ends, positions, side="right")]
 
     def round(self, epoch: int, index: int, slots: range) -> np.ndarray:
         """The samples of round `index` for some slots of the global batch, as [step, slot]."""
         first = index * self.round_steps * self.batch_size
         count = min(self.round_steps * self.batch_size, self.samples - first)
-        full_steps, longer_lanes = divmod(count, self.batch_size)
         slot = np.arange(slots.start, slots.stop)
-        step = np.arange(full_steps + bool(longer_lanes))[:, None]
-        absent = step * self.batch_size + slot >= count
+        step = np.arange(math.ceil(count / self.batch_size))[:, None]
+        in_stored_order = step * self.batch_size + slot
+        absent = in_stored_order >= count
         if not self.shuffle:
-            return np.where(absent, ABSENT, first + step * self.batch_size + slot)
-        lane_start = first + slot * full_steps + np.minimum(slot, longer_lanes)
+            return np.where(absent, ABSENT, first + in_stored_order)
+        # In an epoch's last round, the first lanes may hold one sample more than the others.
+        lane_length, longer_lanes = divmod(count, self.batch_size)
+        lane_start = first + slot * lane_length + np.minimum(slot, longer_lanes)
         keys = scramble(derive(self.seed, Purpose.LANES, epoch), lane_start + step)
-        keys[absent] = np.iinfo(np.uint64).max
+        keys[absent] = np.iinfo(np.uint64).max  # Sorted last, so that the gaps stay in the last step.
         positions = lane_start + np.argsort(keys, axis=0, kind="stable")
         return np.where(absent, ABSENT, self._samples_at(epoch, positions))

@@ -1,53 +1,129 @@
 """Writing predictions, piece by piece, to HDF5, .npy or CSV."""
 
 import csv
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.schema import Schema
 from hvdtrain.data.source import Field, Rows
 from hvdtrain.errors import InputError
 from hvdtrain.system.files import inert_cell, replacing
 
 
-def _to_hdf5(path: Path, pieces: Iterable[Rows], fields: Mapping[str, Field], count: int) -> None:
+@dataclass(frozen=True)
+class _Predictions:
+    pieces: Iterable[Rows]
+    fields: Mapping[str, Field]
+    count: int
+    dataset: Dataset | None = None
+    classes: Sequence[str] = ()
+    logits: bool = False
+
+    @property
+    def scores(self) -> str | None:
+        """The output with a score for each class, or one score for the second of two."""
+        shapes: list[tuple[int, ...]] = [(len(self.classes),)]
+        if len(self.classes) == 2:
+            shapes += [(1,), ()]
+        for shape in shapes:
+            for name, found in self.fields.items():
+                if found.shape == shape and np.dtype(found.dtype).kind == "f":
+                    return name
+        return None
+
+    def predicted_classes(self, scores: np.ndarray) -> list[str]:
+        """Empty where a score is NaN."""
+        if scores.ndim == 1:
+            scores = scores[:, None]
+        if scores.shape[1] == len(self.classes):
+            numbers = scores.argmax(axis=1)
+        else:
+            threshold = 0.0 if self.logits else 0.5
+            numbers = (scores[:, 0] > threshold).astype(int)
+        is_unknown = np.isnan(scores).any(axis=1)
+        return ["" if unknown else self.classes[n] for n, unknown in zip(numbers, is_unknown, strict=True)]
+
+
+def _to_hdf5(path: Path, predictions: _Predictions) -> None:
     import h5py
 
     with h5py.File(path, "w", locking=False) as file:
         datasets = {
-            name: file.create_dataset(name, (count, *found.shape), found.dtype)
-            for name, found in fields.items()
+            name: file.create_dataset(name, (predictions.count, *found.shape), found.dtype)
+            for name, found in predictions.fields.items()
         }
+        if predictions.classes and "classes" not in file:
+            names = [name.encode(errors="backslashreplace") for name in predictions.classes]
+            file.create_dataset("classes", data=names, dtype=h5py.string_dtype())
         start = 0
-        for piece in pieces:
+        for piece in predictions.pieces:
             for name, values in piece.items():
                 datasets[name][start : start + len(values)] = values
             start += len(values)
 
 
-def _to_npy(path: Path, pieces: Iterable[Rows], fields: Mapping[str, Field], count: int) -> None:
-    ((name, found),) = fields.items()
+def _to_npy(path: Path, predictions: _Predictions) -> None:
+    ((name, found),) = predictions.fields.items()
+    shape = (predictions.count, *found.shape)
     with path.open("wb") as file:
-        header = {"descr": np.dtype(found.dtype).str, "fortran_order": False, "shape": (count, *found.shape)}
+        header = {"descr": np.dtype(found.dtype).str, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
-        for piece in pieces:
+        for piece in predictions.pieces:
             file.write(piece[name].tobytes())
 
 
-def _to_csv(path: Path, pieces: Iterable[Rows], fields: Mapping[str, Field], count: int) -> None:
-    widths = {name: int(np.prod(found.shape)) for name, found in fields.items()}
-    with path.open("w", newline="", encoding="utf-8") as file:
+def _csv_header(predictions: _Predictions) -> list[str]:
+    names: list[str] = []
+    for name, found in predictions.fields.items():
+        width = math.prod(found.shape)
+        if name == predictions.scores:
+            names += predictions.classes[-width:]
+        elif width == 1:
+            names.append(name)
+        else:
+            names += (f"{name}_{index}" for index in range(width))
+    leading = []
+    if predictions.classes and predictions.dataset is not None:
+        leading = ["file", "sample"] if predictions.dataset.origin.files else ["sample"]
+    if predictions.scores is not None:
+        leading.append("predicted_class")
+    while set(leading) & set(names):  # A class may be called "file".
+        leading = [f"_{name}" for name in leading]
+    return [inert_cell(name) for name in leading + names]
+
+
+def _sample_ids(dataset: Dataset, start: int, stop: int) -> list[list[Any]]:
+    """Columns: each sample's file and its number there, or only its number if it has no file."""
+    if not dataset.origin.files:
+        return [list(range(start, stop))]
+    part_numbers, within = dataset.positions(np.arange(start, stop))
+    names = {number: inert_cell(dataset.parts[number].name) for number in set(part_numbers.tolist())}
+    return [[names[number] for number in part_numbers.tolist()], within.tolist()]
+
+
+def _to_csv(path: Path, predictions: _Predictions) -> None:
+    scores = predictions.scores
+    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file)
-        writer.writerow(
-            inert_cell(name if width == 1 else f"{name}_{index}")
-            for name, width in widths.items()
-            for index in range(width)
-        )
-        for piece in pieces:
-            writer.writerows(
-                np.hstack([piece[name].reshape(-1, width).astype(str) for name, width in widths.items()])
-            )
+        writer.writerow(_csv_header(predictions))
+        start = 0
+        for piece in predictions.pieces:
+            count = len(next(iter(piece.values())))
+            columns: list[Any] = []
+            if predictions.classes and predictions.dataset is not None:
+                columns += _sample_ids(predictions.dataset, start, start + count)
+            if scores is not None:
+                columns.append([inert_cell(name) for name in predictions.predicted_classes(piece[scores])])
+            for name, found in predictions.fields.items():
+                columns += piece[name].reshape(count, math.prod(found.shape)).astype(str).T.tolist()
+            writer.writerows(zip(*columns, strict=True))
+            start += count
 
 
 _WRITERS = {".h5": _to_hdf5, ".hdf5": _to_hdf5, ".npy": _to_npy, ".csv": _to_csv}
@@ -62,12 +138,33 @@ def require_writable(path: Path, fields: Mapping[str, Field]) -> None:
         )
 
 
-def write_outputs(path: Path | None, pieces: Iterable[Rows], fields: Mapping[str, Field], count: int) -> None:
-    """Without a path the pieces are only drawn, as the ranks that do not write must."""
+def _write(path: Path | None, predictions: _Predictions) -> None:
     if path is None:
-        for _ in pieces:
+        for _ in predictions.pieces:
             pass
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft:
-        _WRITERS[path.suffix.lower()](draft, pieces, fields, count)
+        _WRITERS[path.suffix.lower()](draft, predictions)
+
+
+def write_predictions(
+    path: Path | None,
+    pieces: Iterable[Rows],
+    fields: Mapping[str, Field],
+    dataset: Dataset,
+    schema: Mapping[str, Any] | None = None,
+    logits: bool = False,
+) -> None:
+    """The outputs for all of `dataset`. Without a path they are only drawn, as on ranks that do not write.
+
+    `schema` is the run's, by default the one that the data was opened with. `logits` says that a single
+    score for two classes changes sides at 0, not at 0.5.
+    """
+    classes = Schema.from_json(schema).classes if schema else dataset.origin.schema.classes
+    _write(path, _Predictions(pieces, fields, len(dataset), dataset, classes, logits))
+
+
+def write_outputs(path: Path | None, pieces: Iterable[Rows], fields: Mapping[str, Field], count: int) -> None:
+    """Like `write_predictions`, for outputs that belong to no data set."""
+    _write(path, _Predictions(pieces, fields, count))

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
+# This far ahead hides any delay that can be hidden; more would only take memory.
+_ENOUGH_LOADS, _ENOUGH_BYTES = 64, 256 << 20
 
 
 class Load(NamedTuple, Generic[T]):
@@ -20,9 +22,11 @@ class Prefetcher(Generic[T]):
     """
 
     def __init__(self, loads: Iterator[Load[T]], budget: int) -> None:
-        self._loads, self._budget = loads, budget
+        self._loads = loads
+        self._budget = budget
         self._ready: deque[tuple[int, T | BaseException]] = deque()
-        self._held = self._in_use = 0
+        self._held = 0  # Bytes in use, ready or being loaded.
+        self._in_use = 0  # Those of the result that was handed out last.
         self._closed = False
         self._changed = threading.Condition()
         if budget:
@@ -30,18 +34,16 @@ class Prefetcher(Generic[T]):
 
     def _reserve(self, nbytes: int) -> bool:
         with self._changed:
-            # A few loads ahead hide any delay that can be hidden; more would only take memory.
-            while (
-                not self._closed
-                and self._held
-                and (self._held + nbytes > self._budget or self._is_far_ahead())
-            ):
-                self._changed.wait()
+            self._changed.wait_for(lambda: self._closed or self._may_load(nbytes))
             self._held += nbytes
             return not self._closed
 
-    def _is_far_ahead(self) -> bool:
-        return len(self._ready) >= 64 or (len(self._ready) >= 2 and self._held - self._in_use >= 256 << 20)
+    def _may_load(self, nbytes: int) -> bool:
+        if self._held == 0:
+            return True
+        if self._held + nbytes > self._budget or len(self._ready) >= _ENOUGH_LOADS:
+            return False
+        return len(self._ready) < 2 or self._held - self._in_use < _ENOUGH_BYTES
 
     def _offer(self, nbytes: int, result: T | BaseException) -> None:
         with self._changed:
@@ -62,7 +64,8 @@ class Prefetcher(Generic[T]):
         if not self._budget:
             return next(self._loads).run()
         with self._changed:
-            self._held, self._in_use = self._held - self._in_use, 0
+            self._held -= self._in_use
+            self._in_use = 0
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._ready)
             self._in_use, result = self._ready.popleft()

@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hvdtrain.config.data import DataConfig
+from hvdtrain.data.schema import FIRST_RULES, Columns, Schema
 from hvdtrain.errors import InputError
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Lists and dicts are filled in the order of `flat`."""
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         if key.startswith(("x#", "y#")):
@@ -30,64 +32,85 @@ def unnest(nested: Mapping[str, Any]) -> dict[str, Any]:
         if role in ("x", "y") and isinstance(value, Mapping):
             flat |= {f"{role}.{name}": item for name, item in value.items()}
         elif role in ("x", "y") and type(value) in (list, tuple) and hasattr(value[0], "shape"):
-            flat |= {f"{role}#{index}": item for index, item in enumerate(value)}
+            flat |= _numbered(role, list(value))
         else:
             flat[role] = value
     return flat
+
+
+def role_of(key: str) -> str:
+    return key.split("#")[0].split(".")[0]
 
 
 def config_key(key: str) -> str:
     return "data." + key.split("#")[0]
 
 
+def leaves(names: Any) -> list[str]:
+    """Every name in a setting such as `data.x`."""
+    if isinstance(names, dict):
+        names = list(names.values())
+    if isinstance(names, list):
+        return [leaf for item in names for leaf in leaves(item)]
+    return [] if names is None else [names]
+
+
+def _numbered(role: str, items: list[Any]) -> dict[str, Any]:
+    return {f"{role}#{index}": item for index, item in enumerate(items)}
+
+
 @dataclass(frozen=True)
 class Selection:
     config: DataConfig
     targets: bool = True  # False for prediction, where the files need no y.
-    # What the training data settled, which other data must follow.
-    classes: list[str] = field(default_factory=list)
-    columns_in_order: dict[str, Any] = field(default_factory=dict)
+    schema: Schema = field(default_factory=Schema)
+    text_targets: bool = False  # A table's target holds class names, even if they look like numbers.
 
-    def _roles(self, x: Any, y: Any) -> dict[str, Any]:
-        config = self.config
-        roles = {"x": config.x or x}
+    @property
+    def classes(self) -> list[str]:
+        """The classes, if they are already known."""
+        return self.config.classes or self.schema.classes
+
+    @property
+    def has_first_rules(self) -> bool:
+        return self.schema.rules == FIRST_RULES
+
+    def _roles(self, default_x: Any, default_y: Any) -> dict[str, Any]:
+        roles = {"x": self.config.x or default_x}
         if self.targets:
-            roles |= {"y": config.y or y, "weight": config.weight}
-        return {role: names for role, names in roles.items() if names is not None}
+            roles["y"] = self.config.y or default_y
+            if self.config.weight is not None:
+                roles["weight"] = self.config.weight
+        return roles
 
-    def arrays(self, x: str = "x", y: str = "y") -> dict[str, str]:
+    def arrays(self, default_x: str = "x", default_y: str = "y") -> dict[str, str]:
         """Key -> name in the file, for formats of arrays. A list of names is several inputs."""
         keys: dict[str, Any] = {}
-        for role, names in self._roles(x, y).items():
-            if isinstance(names, list):
-                several = {f"{role}#{index}": name for index, name in enumerate(names)}
-                keys |= several if len(names) > 1 else {role: names[0]}
-            else:
+        for role, names in self._roles(default_x, default_y).items():
+            if not isinstance(names, list):
                 keys |= unnest({role: names})
+            elif len(names) == 1:
+                keys[role] = names[0]
+            else:
+                keys |= _numbered(role, names)
         for key, name in keys.items():
             if not isinstance(name, str):
                 raise InputError(f"{config_key(key)}: {name} groups columns, but these files are not tables.")
         return keys
 
-    def columns(self, available: list[str], path: str) -> dict[str, str | list[str]]:
-        """Key -> column, or columns side by side, for tables."""
+    def columns(self, available: list[str], path: str) -> Columns:
+        """Key -> column, or columns side by side, for tables. A list of lists is several inputs."""
         config = self.config
         if config.y is None and config.x is None and self.targets and "y" not in available:
             raise InputError(f"data.y: name the column to predict. {path} has: {', '.join(available)}.")
         targets = leaves(config.y or "y") + leaves(config.weight)
         others = [name for name in available if name not in targets]
-        keys: dict[str, Any] = {}
+        keys: Columns = {}
         for role, names in self._roles(others, "y").items():
-            if isinstance(names, list) and any(isinstance(item, list) for item in names):
-                keys |= {f"{role}#{index}": item for index, item in enumerate(names)}
+            if isinstance(names, dict):
+                keys |= unnest({role: names})
+            elif isinstance(names, list) and any(isinstance(item, list) for item in names):
+                keys |= _numbered(role, names)
             else:
-                keys |= unnest({role: names}) if isinstance(names, dict) else {role: names}
+                keys[role] = names
         return keys
-
-
-def leaves(names: Any) -> list[str]:
-    if isinstance(names, dict | list):
-        return [
-            leaf for item in (names.values() if isinstance(names, dict) else names) for leaf in leaves(item)
-        ]
-    return [] if names is None else [names]

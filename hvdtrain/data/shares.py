@@ -1,5 +1,6 @@
 """How a global batch is shared among ranks and cut into micro-batches."""
 
+import math
 from dataclasses import dataclass
 
 from hvdtrain.system.ranks import even_part
@@ -17,17 +18,18 @@ class BatchShare:
     def slots(self) -> range:
         """This rank's slots of the global batch. In exact mode ranks share whole micro-batches."""
         unit = self.micro_batch_size if self.exact and self.micro_batch_size else 1
-        units = even_part(-(-self.batch_size // unit), self.ranks, self.rank)
+        units = even_part(math.ceil(self.batch_size / unit), self.ranks, self.rank)
         return range(min(units.start * unit, self.batch_size), min(units.stop * unit, self.batch_size))
 
     @property
     def largest_piece(self) -> int:
         """The most samples in a forward pass of any rank."""
-        most = self.batch_size if self.exact else -(-self.batch_size // self.ranks)
+        most = self.batch_size if self.exact else math.ceil(self.batch_size / self.ranks)
         return min(self.micro_batch_size or most, most)
 
     def pieces(self, batch_length: int) -> list[range]:
         """This rank's micro-batches of a batch that may be short. There may be none."""
-        slots, size = self.slots, self.largest_piece
+        slots = self.slots
+        size = self.largest_piece
         stop = min(slots.stop, batch_length)
         return [range(start, min(start + size, stop)) for start in range(slots.start, stop, size)]

@@ -1,5 +1,6 @@
 """Samples that can be read by position."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ class Field(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return int(np.prod(self.shape, dtype=np.int64)) * np.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     def __str__(self) -> str:
         return f"{self.shape} {self.dtype}"
@@ -28,6 +29,10 @@ class Field(NamedTuple):
 def field_of(sample_shape: tuple[int, ...] | list[int], dtype: Any) -> Field:
     """The field in native byte order, which is how batches hold it."""
     return Field(tuple(int(size) for size in sample_shape), np.dtype(dtype).name)
+
+
+def describe(fields: Mapping[str, Field]) -> str:
+    return ", ".join(f"{name} {found}" for name, found in fields.items())
 
 
 def require_numbers(dtype: np.dtype, what: str) -> None:

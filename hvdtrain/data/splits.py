@@ -7,15 +7,17 @@ from typing import Any
 from hvdtrain.config.data import DataConfig
 from hvdtrain.config.references import blamed_on
 from hvdtrain.config.settings import PYTHON_OBJECT
-from hvdtrain.data.dataset import Cache, Dataset
+from hvdtrain.data.cache import Cache
+from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.feeds import PassFeed, TrainFeed
-from hvdtrain.data.from_files import describe, open_files
+from hvdtrain.data.from_files import open_files
 from hvdtrain.data.from_python import open_objects
 from hvdtrain.data.listing import list_files
 from hvdtrain.data.loader import Loader
+from hvdtrain.data.schema import Schema
 from hvdtrain.data.selection import Selection
 from hvdtrain.data.shares import BatchShare
-from hvdtrain.data.source import Source
+from hvdtrain.data.source import Source, describe
 from hvdtrain.errors import InputError
 from hvdtrain.system.ranks import Ranks
 
@@ -28,8 +30,17 @@ def _is_files(given: Any) -> bool:
     return isinstance(given, str)
 
 
+def _require_same_shapes(dataset: Dataset, train: Dataset, split: str) -> None:
+    for key in dataset.fields.keys() & train.fields.keys():
+        if dataset.fields[key].shape != train.fields[key].shape:
+            raise InputError(
+                f"data.{split} has samples of {describe(dataset.fields)}, but data.train has "
+                f"{describe(train.fields)}."
+            )
+
+
 class Splits:
-    """`schema` holds what the training data decided and other data must follow: classes and columns.
+    """`schema` holds what the training data decided and other data must follow: see `Schema`.
 
     It is JSON, and is saved with each checkpoint. Pass it in where the training data is not opened.
     """
@@ -44,10 +55,19 @@ class Splits:
         schema: dict[str, Any] | None = None,
         targets: bool = True,
     ) -> None:
-        self._config, self._seed, self._share, self._ranks = config, seed, share, ranks
-        self._own_reader, self._targets = own_reader, targets
-        self.schema = dict(schema or {})
+        self._config = config
+        self._seed = seed
+        self._share = share
+        self._ranks = ranks
+        self._own_reader = own_reader
+        self._targets = targets
+        self._schema = Schema.from_json(schema)
+        self._knows_training_data = bool(schema)
         self._cache = Cache(config.cache) if config.cache else None
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        return self._schema.to_json()
 
     def _open(self, split: str) -> Dataset | None:
         key = f"data.{split}"
@@ -60,11 +80,11 @@ class Splits:
             files = self._ranks.from_chief(lambda: [] if given is None else list_files(given, key))
             with blamed_on(f"{key}: the task failed to open it"):
                 own = self._own_reader(split, files)
-            given = given if own is None else own
+            if own is not None:
+                given = own
         if given is None:
             return None
-        classes = self._config.classes or self.schema.get("classes", [])
-        selection = Selection(self._config, self._targets, classes, self.schema.get("columns", {}))
+        selection = Selection(self._config, self._targets, self._schema)
         if _is_files(given):
             dataset = open_files(given, key, selection, self._ranks)
         else:
@@ -72,9 +92,13 @@ class Splits:
                 dataset = open_objects(given, key, selection)
         dataset.cache = self._cache
         if split == "train":
-            self.schema = {
-                name: dataset.about[name] for name in ("classes", "columns") if name in dataset.about
-            }
+            self._schema = dataset.origin.schema
+            self._knows_training_data = True
+        elif self._knows_training_data and dataset.origin.schema.classes and not selection.classes:
+            raise InputError(
+                f'{key} has class names as targets, such as "{dataset.origin.schema.classes[0]}", but '
+                "data.train has numbers. Give the names in the order of those numbers as data.classes."
+            )
         return dataset
 
     @cached_property
@@ -104,12 +128,5 @@ class Splits:
             return None
         loader = Loader(dataset, self._config, self._seed, training=False)
         if like and self._own_reader is None:
-            theirs = like.loader.dataset.fields
-            if any(
-                key in theirs and theirs[key].shape != found.shape for key, found in dataset.fields.items()
-            ):
-                raise InputError(
-                    f"data.{split} has samples of {describe(dataset.fields)}, but data.train has "
-                    f"{describe(theirs)}."
-                )
+            _require_same_shapes(dataset, like.loader.dataset, split)
         return PassFeed(loader, self._share.largest_piece, self._ranks.size, self._ranks.rank)

@@ -10,17 +10,28 @@ from hvdtrain.system.files import replacing
 from hvdtrain.system.ranks import Ranks
 
 
-def stage(paths: list[str], folder: str, ranks: Ranks) -> dict[str, str]:
-    """Each file's local copy. The ranks of a host share the copying, and reuse copies that are current."""
+def staged_path(path: str, root: Path) -> str:
+    return f"{root}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:24]}"
+
+
+def _is_current(copy: Path, original: Path) -> bool:
+    if not copy.exists():
+        return False
+    copied, now = copy.stat(), original.stat()
+    is_alike = (copied.st_size, copied.st_mtime_ns) == (now.st_size, now.st_mtime_ns)
+    # A writer can set a file's modification time back, but not its change time.
+    return is_alike and copied.st_ctime_ns >= now.st_ctime_ns
+
+
+def stage(paths: list[str], folder: str, ranks: Ranks) -> Path:
+    """Returns the copies' folder. The ranks of a host share the copying, and reuse current copies."""
     root = Path(os.path.expandvars(folder)).expanduser() / "hvdtrain-stage"
-    copies = {path: root / hashlib.sha256(path.encode()).hexdigest()[:24] for path in paths}
 
     def copy_share() -> None:
         for path in paths[ranks.local_rank :: ranks.local_size]:
             try:
-                original, copy = Path(path).stat(), copies[path]
-                kept = copy.stat() if copy.exists() else None
-                if not kept or (kept.st_size, kept.st_mtime_ns) != (original.st_size, original.st_mtime_ns):
+                copy = Path(staged_path(path, root))
+                if not _is_current(copy, Path(path)):
                     root.mkdir(parents=True, exist_ok=True)
                     with replacing(copy) as draft:
                         shutil.copy2(path, draft)
@@ -32,4 +43,4 @@ def stage(paths: list[str], folder: str, ranks: Ranks) -> dict[str, str]:
             ranks.tick()
 
     ranks.from_all(copy_share)
-    return {path: str(copy) for path, copy in copies.items()}
+    return root

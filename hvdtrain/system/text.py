@@ -1,24 +1,20 @@
 """Turning bytes into text."""
 
-import chardet
+import charset_normalizer
 
-# Given every code page to choose from, a detector misreads a short text with one accented letter.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_DOS_END_MARK = "\x1a"
+# Latin-1 is for the five bytes that Windows-1252 leaves undefined.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 
-def encoding_of(content: bytes) -> str | None:
-    """The name of the text's codec, or None if the bytes are not text."""
-    content = content.rstrip(_DOS_END_MARK.encode())
-    found = chardet.detect(
-        content, include_encodings=_ENCODINGS, max_bytes=len(content) + 1, compat_names=False
+def encoding_of(content: bytes) -> str:
+    """The name of the text's codec. Any bytes are text in one of them."""
+    # How plausible a text looks misleads on short ones, so only what decodes without error is left to count.
+    matches = charset_normalizer.from_bytes(
+        content, cp_isolation=_ENCODINGS, steps=1, chunk_size=1, threshold=100, preemptive_behaviour=False
     )
-    return found["encoding"]
+    return matches[0].encoding
 
 
 def decode_text(content: bytes) -> str:
-    """Text in UTF-8, UTF-16, UTF-32 or Windows-1252. Raises a ValueError for bytes that are not text."""
-    encoding = encoding_of(content)
-    if encoding is None:
-        raise ValueError("it holds binary data")
-    return content.decode(encoding, errors="replace").rstrip(_DOS_END_MARK)
+    """Text in UTF-8, UTF-16, UTF-32 or Windows-1252, without its byte order mark or a DOS end mark."""
+    return content.decode(encoding_of(content)).removeprefix("\ufeff").rstrip("\x1a")

@@ -1,85 +1,62 @@
-"""Working out how a text table is written: encoding, delimiter, header and decimal mark."""
+"""Working out how a text table is written: delimiter, header and decimal mark."""
 
-import codecs
-import csv
-import io
 import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
 
+from hvdtrain.data.formats.csv_cells import Row, first_rows
 from hvdtrain.data.formats.csv_numbers import decimal_evidence, is_number
-from hvdtrain.data.formats.tables import Columns, choose_columns, names_in
+from hvdtrain.data.formats.tables import choose_columns, names_in
+from hvdtrain.data.schema import Columns
 from hvdtrain.data.selection import Selection, leaves
 from hvdtrain.errors import InputError
 
 _DELIMITERS = ",;\t| "
-_SAMPLE_ROWS = 200
-_SAMPLE_CELLS = 20_000
+_DECLARED_DELIMITER = re.compile(rb'"?sep=([ -~\t])"?[ \t]*(\r|\n|$)')  # Excel's first line.
+# How much of the table is looked at.
+_DELIMITER_ROWS, _DELIMITER_COLUMNS, _HEADER_ROWS = 200, 50, 30
+_SAMPLE_ROWS, _SAMPLE_CELLS = 5000, 20_000
+_HEADER_ADVICE = (
+    "If it has no line of column names, list them in data.csv.columns. If it has one, give its number as "
+    "data.csv.header_line."
+)
 
 
 @dataclass
 class Dialect:
-    encoding: str
     delimiter: str
     decimal: str
     header_lines: int  # Lines before the data.
-    names: list[str]
-    columns: Columns
+    names: list[str]  # Of all the columns. One without a name has "".
+    used: list[str]
     label: str | None  # The target column, if it holds class names.
     uses_all: bool  # Whether x is every other column.
+    integers: dict[str, str] = field(default_factory=dict)  # Columns not read as float64, with their dtypes.
 
 
-def encoding_of(head: bytes) -> str | None:
-    """The encoding that the first bytes show, or None if they are not text."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for encoding, zeros, letters in (
-        ("utf-16-le", head[1::2], head[::2]),
-        ("utf-16-be", head[::2], head[1::2]),
-    ):
-        if zeros.count(0) > 0.8 * len(zeros) and 0 not in letters and len(head) > 8:
-            return encoding
-    return None if re.search(rb"[\x00-\x08\x0e-\x19]", head) else "utf-8"
+def _most_common(counts: list[int]) -> int:
+    """Of two that are equally common, the later, since titles come first."""
+    return Counter(reversed(counts)).most_common(1)[0][0]
 
 
-def decode(content: bytes, encoding: str) -> str:
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        text = content.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
-    return text.replace("\ufeff", "").rstrip("\x1a")
-
-
-def rows_of(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with the number of its last line."""
-    lines = io.StringIO(text, newline=None)
-    stripped = (line.strip().replace("\t", " ") for line in lines) if delimiter == " " else lines
-    reader = csv.reader(stripped, delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
-        if any(cells := [cell.strip() for cell in row]):
-            yield reader.line_num, cells
-
-
-def _fit(text: str, delimiter: str) -> float:
+def _fit(content: bytes, delimiter: str) -> float:
     """How much the text looks like a table of numbers when cut at this delimiter."""
-    try:
-        rows = [
-            row for _, row in islice(rows_of(text, delimiter), _SAMPLE_ROWS) if not row[0].startswith("#")
-        ]
-    except csv.Error:
+    if delimiter != " " and delimiter.encode() not in content:
         return 0
-    width, count = Counter(len(row) for row in reversed(rows)).most_common(1)[0] if rows else (0, 0)
+    sample = first_rows(content, delimiter, _DELIMITER_ROWS)
+    rows = [row.cells for row in sample if not row.cells[0].startswith("#")]
+    width = _most_common([len(row) for row in rows]) if rows else 0
     if width < 2:
         return 0
-    cells = [cell for row in rows if len(row) == width for cell in row[:50]]
-    header_fits = any(len(row) == width and not all(map(is_number, row[:50])) for row in rows[:30])
-    return (
-        count * (0.1 + sum(map(is_number, cells)) / len(cells)) * (1 + header_fits) / (1 + (delimiter == " "))
-    )
+    fitting = [row[:_DELIMITER_COLUMNS] for row in rows if len(row) == width]
+    cells = [cell for row in fitting for cell in row]
+    score = len(fitting) * (0.1 + sum(map(is_number, cells)) / len(cells))
+    early = (row[:_DELIMITER_COLUMNS] for row in rows[:_HEADER_ROWS] if len(row) == width)
+    if any(not all(map(is_number, row)) for row in early):
+        score *= 2  # A header has the same width.
+    if delimiter == " ":
+        score /= 2  # Spaces also follow other delimiters.
+    return score
 
 
 def _respelled(names: list[str], wanted: set[str]) -> list[str]:
@@ -88,28 +65,51 @@ def _respelled(names: list[str], wanted: set[str]) -> list[str]:
     return [name if name in wanted else absent.get(name.casefold(), name) for name in names]
 
 
-def _header(rows: list[tuple[int, list[str]]], path: str, selection: Selection) -> tuple[int, list[str]]:
+def _as_names(row: Row) -> list[str]:
+    names = [cell if cell.isascii() else row.name(place) for place, cell in enumerate(row.cells)]
+    # np.savetxt writes its header as a comment.
+    return names[1:] if names[0] == "#" else [names[0].removeprefix("# "), *names[1:]]
+
+
+def _filled(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell and cell != "#"]
+
+
+def _find_header(rows: list[Row], selection: Selection) -> Row | None:
+    config = selection.config
+    if config.csv.header_line:
+        return next((row for row in rows if row.line == config.csv.header_line), None)
+    named = set(leaves([config.x, config.y if selection.targets else None])) or {"y"}
+    usual = _most_common([len(_filled(row.cells)) for row in rows])
+    # Titles fill fewer cells, and a header may leave one empty.
+    wide = [row for row in rows if len(_filled(row.cells)) >= max(usual - 1, min(usual, 2))]
+    for row in wide:
+        # Decoding names one by one is slow, so it is kept to rows that may be the header.
+        names = _as_names(row) if row.line <= _DELIMITER_ROWS else row.cells
+        if named <= set(_respelled(names, named)):
+            return row
+    if wide and not all(map(is_number, _filled(_as_names(wide[0])))):
+        return wide[0]
+    return None
+
+
+def _header(rows: list[Row], path: str, selection: Selection) -> tuple[int, list[str]]:
+    """The number of the header's line, and the columns' names."""
     config = selection.config
     if config.csv.columns:
-        return config.csv.header_line or 0, config.csv.columns
-    # np.savetxt writes its header as a comment.
-    rows = [(line, row[1:] if row[0] == "#" else [row[0].removeprefix("# "), *row[1:]]) for line, row in rows]
-    if config.csv.header_line:
-        candidates = [found for found in rows if found[0] == config.csv.header_line]
+        line, names = config.csv.header_line or 0, config.csv.columns
+    elif header := _find_header(rows, selection):
+        line, names = header.line, _as_names(header)
     else:
-        named = {*leaves(config.x), *(leaves(config.y) if selection.targets else ())} or {"y"}
-        filled = Counter(sum(map(bool, row)) for _, row in reversed(rows)).most_common(1)[0][0]
-        wide = [found for found in rows if sum(map(bool, found[1])) >= max(filled - 1, min(filled, 2))]
-        candidates = [found for found in wide if named <= set(_respelled(found[1], named))]
-        candidates = candidates or [
-            found for found in wide[:1] if not all(map(is_number, filter(None, found[1])))
-        ]
-    if not candidates:
-        raise InputError(
-            f"{path}: found no line of column names. Give its number as data.csv.header_line, or, if there "
-            "is none, the names as data.csv.columns."
-        )
-    return candidates[0]
+        raise InputError(f"{path}: found no line of column names. {_HEADER_ADVICE}")
+    # A first column without a name is the row index that pandas and R write.
+    names = ["" if name == "Unnamed: 0" else name for name in names]
+    return line, _respelled(names, set(leaves([config.x, config.y or "y", config.weight])))
+
+
+def _looks_like_data(names: list[str], selection: Selection) -> bool:
+    settings = selection.config.csv
+    return not settings.columns and not settings.header_line and any(map(is_number, names))
 
 
 def _decimal(cells: list[str], delimiter: str, path: str) -> str:
@@ -122,28 +122,50 @@ def _decimal(cells: list[str], delimiter: str, path: str) -> str:
     return proven or "."
 
 
-def sniff(text: str, encoding: str, path: str, selection: Selection) -> Dialect:
-    """`text` is the start of the file, in whole lines."""
+def sniff(content: bytes, path: str, selection: Selection) -> tuple[Dialect, Columns, list[str]]:
+    """`content` is the start of the file, in whole rows. Also gives warnings."""
     config = selection.config
-    declared = re.match(r'"?sep=(.)"?\s*$', text[:12].splitlines()[0] if text else "")
-    delimiter = config.csv.delimiter or (
-        declared[1] if declared else max(_DELIMITERS, key=lambda d: _fit(text, d))
-    )
-    rows = list(islice(rows_of(text, delimiter), bool(declared), 5000))
+    declared = _DECLARED_DELIMITER.match(content)
+    if config.csv.delimiter:
+        delimiter = config.csv.delimiter
+    elif declared:
+        delimiter = declared[1].decode()
+    else:
+        delimiter = max(_DELIMITERS, key=lambda candidate: _fit(content, candidate))
+    rows = first_rows(content, delimiter, _SAMPLE_ROWS)[1 if declared else 0 :]
     if not rows:
         raise InputError(f"{path} has no rows.")
-    header_lines, names = _header(rows, path, selection)
-    # A first column without a name is the row index that pandas and R write.
-    names = ["" if name == "Unnamed: 0" else name for name in names]
-    names = _respelled(names, {*leaves(config.x), *leaves(config.y or "y"), *leaves(config.weight)})
-    columns = choose_columns([name for name in names if name], path, selection)
-    body = [row for line, row in rows if line > header_lines and row != names]
+    header_line, names = _header(rows, path, selection)
+    try:
+        columns = choose_columns([name for name in names if name], path, selection)
+    except InputError as error:
+        if _looks_like_data(names, selection):
+            raise InputError(f"{error} Line {header_line} looks like data. {_HEADER_ADVICE}") from None
+        raise
+    used = names_in(columns)
+
+    body = [row.cells for row in rows if row.line > header_line and row.cells != names]
     body = body[: max(_SAMPLE_CELLS // len(names), 20)]
-    place = {name: index for index, name in enumerate(names)}
-    cells = {name: [row[place[name]] for row in body if place[name] < len(row)] for name in names_in(columns)}
+    place = {name: number for number, name in enumerate(names)}
+    cells = {name: [row[place[name]] for row in body if place[name] < len(row)] for name in used}
     target = columns.get("y")
-    is_label = isinstance(target, str) and (config.classes or not any(map(is_number, cells[target])))
-    label = str(target) if is_label else None
-    numeric = [cell for name in cells if name != label for cell in cells[name]]
+    label = None
+    if isinstance(target, str):
+        has_numbers = any(map(is_number, cells[target]))
+        if config.classes or selection.text_targets or not has_numbers:
+            label = target
+    numeric = [cell for name in used if name != label for cell in cells[name]]
     decimal = config.csv.decimal or _decimal(numeric, delimiter, path)
-    return Dialect(encoding, delimiter, decimal, header_lines, names, columns, label, config.x is None)
+
+    warnings = []
+    if config.x is None and _looks_like_data(used, selection) and _repeats_a_column(names, body):
+        warnings.append(
+            f"line {header_line} is taken for column names, but looks like data. {_HEADER_ADVICE}"
+        )
+    return Dialect(delimiter, decimal, header_line, names, used, label, config.x is None), columns, warnings
+
+
+def _repeats_a_column(names: list[str], body: list[list[str]]) -> bool:
+    """Numbers may name columns, as wavelengths do. A word that comes again below it is a class."""
+    words = [(place, name) for place, name in enumerate(names) if name and not is_number(name)]
+    return any(row[place : place + 1] == [word] for place, word in words for row in body)

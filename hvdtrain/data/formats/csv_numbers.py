@@ -22,20 +22,35 @@ _TO_PYTHON = {
 }
 
 
+def _undecorated(cell: str) -> str:
+    return _DECORATION.sub("", cell.strip()).strip().replace("\u2212", "-")
+
+
 def parse_number(cell: str, decimal: str) -> float | None:
     """The cell's value, or None if it is not a finite number with that decimal mark."""
-    text = _DECORATION.sub("", cell.strip()).strip().replace("\u2212", "-")
+    text = _undecorated(cell)
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     divisor = 1
     if text.startswith("(") and text.endswith(")"):
-        text, divisor = text[1:-1].strip(), -1
+        text = text[1:-1].strip()
+        divisor = -1
     if text.endswith("%"):
-        text, divisor = text[:-1].strip(), divisor * 100
+        text = text[:-1].strip()
+        divisor *= 100
     if not _PATTERNS[decimal].fullmatch(text):
         return None
     value = float(text.translate(_TO_PYTHON[decimal])) / divisor
     return value if math.isfinite(value) else None
+
+
+def parse_integer(cell: str, decimal: str) -> int | None:
+    """The cell's exact value, or None if it is not written as an integer."""
+    text = _undecorated(cell)
+    if not _PATTERNS[decimal].fullmatch(text):
+        return None
+    digits = text.translate(_TO_PYTHON[decimal])
+    return int(digits) if digits.lstrip("+-").isdecimal() else None
 
 
 def is_number(cell: str) -> bool:
@@ -44,11 +59,14 @@ def is_number(cell: str) -> bool:
 
 def decimal_evidence(cells: Iterable[str]) -> tuple[str | None, str | None]:
     """The decimal mark that most cells prove, if any; and a cell that can be read both ways, if any."""
-    votes, ambiguous = {".": 0, ",": 0}, None
+    votes = {".": 0, ",": 0}
+    ambiguous = None
     for cell in cells:
         point, comma = parse_number(cell, "."), parse_number(cell, ",")
         if (point is None) != (comma is None):
             votes["," if point is None else "."] += 1
         elif point != comma:
             ambiguous = ambiguous or cell
-    return (max(votes, key=votes.__getitem__) if any(votes.values()) else None), ambiguous
+    if not any(votes.values()):
+        return None, ambiguous
+    return ("." if votes["."] >= votes[","] else ","), ambiguous

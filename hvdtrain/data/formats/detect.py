@@ -1,106 +1,121 @@
-"""Telling formats apart by content, whatever the files are called."""
+"""The table of formats, and telling them apart by content, whatever the files are called."""
 
-import csv
 import importlib
+import json
 import re
 import struct
 import zipfile
-from typing import Any
+import zlib
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
 
-from hvdtrain.data.formats.csv_dialect import encoding_of
+import pydantic
+
+from hvdtrain.data.formats.csv_text import is_text
 from hvdtrain.data.formats.handles import read_at
-from hvdtrain.data.formats.info import FileInfo
-from hvdtrain.data.formats.streams import compression_of, open_stream
-from hvdtrain.data.formats.tfrecord import TfRecordFile, is_record_header
+from hvdtrain.data.formats.info import FileInfo, FileSource, Probe
+from hvdtrain.data.formats.record_framing import is_record_header
+from hvdtrain.data.formats.streams import Cursor, compression_of, open_stream
 from hvdtrain.data.selection import Selection
 from hvdtrain.errors import InputError
 
-# Imported on demand: h5py, Arrow and Pillow each take a while to load.
-_READERS = {
-    "HDF5": ("hdf5", "Hdf5File"),
-    "npy": ("numpy_files", "NpyFile"),
-    "npz": ("numpy_files", "NpzFile"),
-    "IDX": ("numpy_files", "IdxFile"),
-    "TFRecord": ("tfrecord", "TfRecordFile"),
-    "Parquet": ("parquet", "ParquetFile"),
-    "image": ("images", "ImageFile"),
-    "CSV": ("csv_file", "CsvFile"),
-}
-_SIGNATURES = {
-    "HDF5": rb"\x89HDF",
-    "npy": rb"\x93NUMPY",
-    "npz": rb"PK\x03\x04",
-    "IDX": rb"\x00\x00[\x08\x09\x0b-\x0e][\x01-\x08]",
-    "Parquet": rb"PAR1\x15",
-    "image": rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|BM.{4}\x00{4}|II\*\x00|MM\x00\*|RIFF.{4}WEBP|P[56]\s[\d#]",
-}
-_STREAMABLE = ("npy", "IDX", "TFRecord", "CSV")
-_REFUSED = {
-    rb"CDF[\x01\x02\x05]": "is NetCDF-3. Convert it: nccopy -k nc4 IN OUT",
-    rb"\xd0\xcf\x11\xe0": "is an Excel file. Save it as CSV",
-    rb"\x80[\x02-\x05]": "is a pickle, which is never loaded. Save the arrays with np.savez",
-    rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "is compressed with bzip2, xz or zstd. Unpack it, or use gzip",
-    rb"version https://git-lfs": "is a Git LFS pointer. Fetch the data: git lfs pull",
-}
+_HEAD_BYTES = 4100
+# What libraries raise for a file that is cut short or is not what its first bytes say.
+_MALFORMED = (OSError, ValueError, TypeError, LookupError, struct.error, zipfile.BadZipFile, zlib.error)
 
 
-def reader_of(format_name: str) -> Any:
-    module, name = _READERS[format_name]
-    return getattr(importlib.import_module(f"hvdtrain.data.formats.{module}"), name)
+class Format(NamedTuple):
+    name: str
+    signature: bytes | Callable[[bytes], bool]  # A pattern for a file's first bytes, or a test of them.
+    reader: str = ""  # module.Class in this package, imported on demand since libraries are slow to load.
+    may_be_gzipped: bool = False
+    advice: str = ""  # For a format without a reader.
+
+    def matches(self, head: bytes) -> bool:
+        if isinstance(self.signature, bytes):
+            return re.match(self.signature, head, re.DOTALL) is not None
+        return self.signature(head)
 
 
-def _format_of(head: bytes) -> str | None:
-    if is_record_header(head):
-        return "TFRecord"
-    return next(
-        (name for name, signature in _SIGNATURES.items() if re.match(signature, head, re.DOTALL)), None
-    )
+_IMAGES = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|BM.{4}\x00{4}|II\*\x00|MM\x00\*|RIFF.{4}WEBP|P[56]\s[\d#]"
+# The first that matches counts, so text comes last.
+FORMATS = (
+    Format("TFRecord", is_record_header, "tfrecord.TfRecordFile", may_be_gzipped=True),
+    Format("npy", rb"\x93NUMPY", "numpy_files.NpyFile", may_be_gzipped=True),
+    Format("npz", rb"PK\x03\x04", "numpy_files.NpzFile"),
+    Format("IDX", rb"\x00\x00[\x08\x09\x0b-\x0e][\x01-\x08]", "idx.IdxFile", may_be_gzipped=True),
+    Format("Parquet", rb"PAR1(\x15|...\x00)", "parquet.ParquetFile"),
+    Format("image", _IMAGES, "images.ImageFile"),
+    Format("HDF5", rb"(|.{512}|.{1024}|.{2048}|.{4096})\x89HDF", "hdf5.Hdf5File"),
+    Format("NetCDF-3", rb"CDF[\x01\x02\x05]", advice="Convert it: nccopy -k nc4 IN OUT"),
+    Format("a MATLAB file before v7.3", rb"MATLAB 5\.0 MAT", advice="Save it with -v7.3"),
+    Format("encrypted Parquet", rb"PARE(\x15|...\x00)", advice="Write it without encryption"),
+    Format("an Excel file", rb"\xd0\xcf\x11\xe0", advice="Save it as CSV"),
+    Format("a pickle, which is never loaded", rb"\x80[\x02-\x05]", advice="Save the arrays with np.savez"),
+    Format("bzip2, xz or zstd", rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd", advice="Unpack it, or use gzip"),
+    Format("a Git LFS pointer", rb"version https://git-lfs", advice="Fetch the data: git lfs pull"),
+    Format("CSV", is_text, "csv_file.CsvFile", may_be_gzipped=True),
+)
 
 
-def _detect(path: str) -> tuple[str, str | None]:
-    head, compression = read_at(path, 0, 4100), None
+@cache
+def reader_of(format_name: str) -> type[FileSource[Any]]:
+    reader = next(known.reader for known in FORMATS if known.name == format_name)
+    module, name = reader.split(".")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+
+
+@cache
+def _info_parser(format_name: str) -> pydantic.TypeAdapter[Any]:
+    generic: Any = FileInfo
+    return pydantic.TypeAdapter(generic[reader_of(format_name).layout_type])
+
+
+def info_from_json(text: str) -> FileInfo[Any]:
+    values = json.loads(text)
+    return _info_parser(values["format"]).validate_python(values)
+
+
+def _format_of(head: bytes) -> Format | None:
+    return next((known for known in FORMATS if known.matches(head)), None)
+
+
+def _detect(path: str) -> tuple[Format, str | None]:
+    head = read_at(path, 0, _HEAD_BYTES)
     if not head:
         raise InputError(f"{path} is empty. Remove it, or write it again.")
+    # A TFRecord starts with a length, which may look like a compression's signature.
+    compression = None if is_record_header(head) else compression_of(head)
+    if compression:
+        head = Cursor(open_stream(path, compression, marks=[512])).read(512)
     found = _format_of(head)
-    # MATLAB's HDF5 files start with a user block.
-    if found is None and any(head[512 << power :].startswith(b"\x89HDF") for power in range(4)):
-        found = "HDF5"
-    if found is None and (compression := compression_of(head)):
-        head = next(open_stream(path, compression, marks=[512]).pieces(), b"")
-        found = _format_of(head)
-    for signature, advice in _REFUSED.items():
-        if found is None and re.match(signature, head):
-            raise InputError(f"{path} {advice}.")
-    if found is None and encoding_of(head[:512]) is None:
+    if found is None:
+        readable = ", ".join(known.name for known in FORMATS if known.reader)
         raise InputError(
-            f"{path} is in no known format ({', '.join(_READERS)}). Leave it out with a glob such as "
+            f"{path} is in no known format ({readable}). Leave it out with a glob such as "
             f"FOLDER/*.h5, or read it with your own Source."
         )
-    if compression and (found or "CSV") not in _STREAMABLE:
-        raise InputError(f"{path} is {found} inside {compression}, which cannot be read in place. Unpack it.")
-    return found or "CSV", compression
+    if not found.reader:
+        raise InputError(f"{path} is {found.name}. {found.advice}.")
+    if compression and not found.may_be_gzipped:
+        raise InputError(
+            f"{path} is {found.name} inside {compression}, which cannot be read in place. Unpack it."
+        )
+    return found, compression
 
 
-def probe(path: str, selection: Selection, previous: FileInfo | None = None) -> FileInfo:
+def probe(path: str, selection: Selection, previous: FileInfo[Any] | None = None) -> FileInfo[Any]:
     """Look at a file once. `previous` is the file before it, which may spare reading this one."""
-    found = "data"
+    name = "data"
     try:
         found, compression = _detect(path)
-        info = None
-        if previous is not None and found == previous.format == "TFRecord":
-            info = TfRecordFile.probe_like(path, compression, previous)
-        info = info or reader_of(found).probe(path, compression, selection)
-    except (
-        OSError,
-        ValueError,
-        TypeError,
-        LookupError,
-        struct.error,
-        zipfile.BadZipFile,
-        csv.Error,
-    ) as error:
+        name = found.name
+        alike = previous if previous is not None and previous.format == name else None
+        info = reader_of(name).probe(Probe(path, compression, selection, alike))
+    except _MALFORMED as error:
         raise InputError(
-            f"{path} cannot be read as {found}: {error}. Check that it is whole and readable."
+            f"{path} cannot be read as {name}: {error}. Check that it is whole and readable."
         ) from error
-    info.format = found
+    info.format = name
     return info

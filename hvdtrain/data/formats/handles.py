@@ -15,7 +15,7 @@ class _Descriptor:
     """Closed when the last user lets go, so that eviction never pulls a file from under a read."""
 
     def __init__(self, path: str) -> None:
-        self.number = -1
+        self.number = -1  # For __del__, if opening fails.
         self.number = os.open(path, os.O_RDONLY)
 
     def __del__(self, close: Any = os.close) -> None:
@@ -56,7 +56,8 @@ def read_at(path: str, offset: int, size: int) -> bytes:
     pieces = []
     while size > 0 and (piece := os.pread(descriptor.number, size, offset)):
         pieces.append(piece)
-        offset, size = offset + len(piece), size - len(piece)
+        offset += len(piece)
+        size -= len(piece)
     return b"".join(pieces)
 
 
@@ -67,7 +68,8 @@ def read_exactly_into(path: str, offset: int, out: np.ndarray) -> None:
         count = os.preadv(descriptor.number, [rest], offset)
         if count == 0:
             raise cut_short(path, offset)
-        rest, offset = rest[count:], offset + count
+        rest = rest[count:]
+        offset += count
 
 
 def cut_short(path: str, offset: int) -> InputError:

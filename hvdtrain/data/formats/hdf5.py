@@ -1,192 +1,159 @@
-"""HDF5 and NetCDF-4. h5py holds one lock for all threads, so the common layouts are read around it."""
+"""HDF5 files, among them NetCDF-4 and MATLAB v7.3."""
 
-import itertools
-import math
-import zlib
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import h5py
-import numpy as np
 
-from hvdtrain.data.formats.handles import hdf5_dataset, open_hdf5
-from hvdtrain.data.formats.info import FileInfo, common_length, missing
-from hvdtrain.data.formats.raw import ArrayFile, RawArray, raw_layout
-from hvdtrain.data.selection import Selection
-from hvdtrain.data.source import field_of, require_numbers
+from hvdtrain.data.formats import matlab, netcdf
+from hvdtrain.data.formats.handles import open_hdf5
+from hvdtrain.data.formats.hdf5_arrays import OWN_FILTERS, ChunkedArray, ChunkLayout, LibraryArray
+from hvdtrain.data.formats.hdf5_storage import trace_storage
+from hvdtrain.data.formats.info import FileInfo, FileSource, Probe, common_length, missing
+from hvdtrain.data.formats.raw import RawArray, RawLayout, describe_dtype
+from hvdtrain.data.source import Rows, field_of, require_numbers
+from hvdtrain.data.stamps import stamp_of
 from hvdtrain.errors import InputError
 
-_SHUFFLE, _DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
-_PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value")
+
+@dataclass
+class DatasetLayout:
+    """With neither `raw` nor `chunked`, the dataset is read through h5py."""
+
+    name: str
+    raw: RawLayout | None = None
+    chunked: ChunkLayout | None = None
+    is_transposed: bool = False
+    conventions: netcdf.Conventions | None = None
+
+
+Layouts = dict[str, DatasetLayout]
 
 
 def _contents(file: h5py.File) -> dict[str, Any]:
-    held: dict[str, Any] = {}
-    file.visititems(
-        lambda name, item: held.update({name: item.shape}) if isinstance(item, h5py.Dataset) else None
-    )
+    held = {}
+
+    def note(name: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset):
+            held[name] = item.shape and matlab.shape_in_matlab(item)
+
+    file.visititems(note)
     return held
 
 
-def _require_stored(dataset: h5py.Dataset, what: str) -> None:
-    """HDF5 quietly gives the fill value for data that was never written, or whose source is gone."""
-    if dataset.is_virtual:
-        for source in dataset.virtual_sources():
-            if (
-                source.file_name != "."
-                and not (Path(dataset.file.filename).parent / source.file_name).exists()
-            ):
-                raise InputError(f"{what} is virtual, and its source {source.file_name} is missing.")
-    elif dataset.size and not dataset.external:
-        grid = math.prod(
-            -(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks or (), strict=False)
-        )
-        if dataset.id.get_num_chunks() < grid if dataset.chunks else not dataset.id.get_storage_size():
-            raise InputError(
-                f"{what} has parts that were never written. Was its writer cut off? Write it whole."
-            )
+def _find(file: h5py.File, key: str, name: str, path: str) -> tuple[str, h5py.Dataset]:
+    """The name under which the dataset is stored, and the dataset."""
+    group, slash, last = name.rpartition("/")
+    shadowed = f"{group}{slash}{netcdf.SHADOWED_PREFIX}{last}"
+    stored_name = shadowed if shadowed in file else name
+    dataset = file.get(stored_name)
+    if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
+        link = file.get(name, getlink=True) if dataset is None else None
+        if isinstance(link, h5py.ExternalLink):
+            raise InputError(f'{path}: "{name}" links to "{link.path}" in {link.filename}, which is missing.')
+        raise missing(key, "dataset", name, path, _contents(file))
+    what = f'{path}: "{name}"'
+    if matlab.is_matlab_array(dataset):
+        matlab.require_matlab_numbers(dataset, what)
+    require_numbers(dataset.dtype, what)
+    return stored_name, dataset
 
 
-def _layout(file: h5py.File, dataset: h5py.Dataset, name: str, what: str) -> dict[str, Any]:
+def _filters(dataset: h5py.Dataset, what: str) -> list[int]:
     creation = dataset.id.get_create_plist()
-    filters = [creation.get_filter(index)[0] for index in range(creation.get_nfilters())]
+    filters = [creation.get_filter(number)[0] for number in range(creation.get_nfilters())]
     for code in filters:
         if not h5py.h5z.filter_avail(code):
             raise InputError(
                 f"{what} needs HDF5 filter {code}. Point HDF5_PLUGIN_PATH at it, or use h5repack."
             )
-    layout: dict[str, Any] = {"name": name, "method": "library"}
+    return filters
+
+
+def _layout(file: h5py.File, dataset: h5py.Dataset, name: str, what: str, transpose: bool) -> DatasetLayout:
+    filters = _filters(dataset, what)
     # An external link leads to another file, and an unusual number type needs the library to convert it.
     is_usual = dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
-    if is_usual and dataset.id.fileno == file.id.fileno:
-        if dataset.chunks is None and (offset := dataset.id.get_offset()) is not None:
-            layout = {"method": "raw", **raw_layout(dataset.shape, dataset.dtype, offset)}
-        elif dataset.chunks and filters in ([], [_DEFLATE], [_SHUFFLE, _DEFLATE]):
-            layout |= {
-                "method": "chunks",
-                "filters": filters,
-                "chunks": dataset.chunks,
-                "dtype": dataset.dtype.str,
-            }
-    attributes = dataset.attrs if len(dataset.attrs) else {}
-    packing = {key: np.ravel(attributes[key]).tolist() for key in _PACKING_ATTRIBUTES if key in attributes}
-    if "_Netcdf4Coordinates" in attributes or "_Netcdf4Dimid" in attributes:
-        # NetCDF fills unwritten floats with this, and says so in no attribute.
-        packing.setdefault("_FillValue", [9.969209968386869e36] if dataset.dtype.kind == "f" else [])
-    return layout | {"packing": packing, "what": what}
+    if transpose or not is_usual or dataset.id.fileno != file.id.fileno:
+        return DatasetLayout(name, is_transposed=transpose)
+    if dataset.chunks is None and (offset := dataset.id.get_offset()) is not None:
+        return DatasetLayout(name, raw=RawLayout(dataset.shape, describe_dtype(dataset.dtype), offset))
+    if dataset.chunks and filters in OWN_FILTERS:
+        chunked = ChunkLayout(dataset.shape[1:], dataset.chunks, dataset.dtype.str, filters)
+        return DatasetLayout(name, chunked=chunked)
+    return DatasetLayout(name)
 
 
-def _is_scaled(packing: Mapping[str, Any]) -> bool:
-    return "scale_factor" in packing or "add_offset" in packing
+def _describe(file: h5py.File, probe: Probe) -> FileInfo[Layouts]:
+    path, selection = probe.path, probe.selection
+    found = {key: _find(file, key, name, path) for key, name in selection.arrays().items()}
+    info: FileInfo[Layouts] = FileInfo(0, {}, {})
+    in_matlab_order = False
+    if any(matlab.is_matlab_array(dataset) for _, dataset in found.values()):
+        in_matlab_order = matlab.has_samples_first(file, dict(found.values()), selection)
+        if not in_matlab_order:
+            info.warnings.append(matlab.SAMPLES_LAST)
+
+    shapes = {}
+    bytes_and_chunks = [(0, 1)]
+    for key, (name, dataset) in found.items():
+        what = f'{path}: "{name}"'
+        storage = trace_storage(file, name, what)
+        info.linked_files |= {linked: stamp_of(linked) for linked in sorted(storage.files)}
+        if storage.has_gaps:
+            info.warnings.append(
+                f'"{name}" is virtual, and parts of it have no source or one that was never written. '
+                "They are read as the fill value."
+            )
+        transpose = in_matlab_order and matlab.is_matlab_array(dataset)
+        layout = info.layout[key] = _layout(file, dataset, name, what, transpose)
+        layout.conventions, warnings = netcdf.conventions_of(dataset, name, path, selection)
+        info.warnings += warnings
+        shapes[name] = dataset.shape[::-1] if transpose else dataset.shape
+        dtype = layout.conventions.dtype if layout.conventions else dataset.dtype
+        info.fields[key] = field_of(shapes[name][1:], dtype)
+        if dataset.chunks is None:
+            bytes_and_chunks.append((info.fields[key].nbytes, 1))
+        else:
+            bytes_and_chunks.append((info.fields[key].nbytes, dataset.chunks[-1 if transpose else 0]))
+    info.length = common_length(shapes, path)
+    _, info.chunks = max(bytes_and_chunks)  # Blocks follow the chunks of the dataset with the most bytes.
+    return info
 
 
-def _unpacked_dtype(stored: np.dtype, packing: Mapping[str, Any]) -> np.dtype:
-    return np.result_type(stored, np.float32) if _is_scaled(packing) else stored
+class Hdf5File(FileSource[Layouts]):
+    layout_type = Layouts
 
-
-class _ThroughLibrary:
-    def __init__(self, path: str, layout: Mapping[str, Any]) -> None:
-        self._path, self._layout = path, layout
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        try:
-            return hdf5_dataset(self._path, self._layout["name"])[start:stop]
-        except OSError as error:
-            if "filter returned failure" in str(error):
-                raise self._damaged(start, error) from None
-            raise
-
-    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
-        out[...] = self.read(start, stop)
-
-    def _damaged(self, sample: int, error: Exception) -> InputError:
-        return InputError(
-            f"{self._layout['what']} is damaged near sample {sample} ({error}). Copy the file again."
-        )
-
-
-class _Chunks(_ThroughLibrary):
-    """Asks h5py only for the stored bytes of a chunk, so that threads inflate side by side."""
-
-    def _decode(self, dataset: h5py.Dataset, corner: tuple[int, ...]) -> np.ndarray:
-        with h5py._objects.phil:  # h5py omits its lock here, and HDF5 crashes when two threads are in it.
-            skipped, content = dataset.id.read_direct_chunk(corner)
-        dtype, shape = np.dtype(self._layout["dtype"]), self._layout["chunks"]
-        for index, code in reversed(list(enumerate(self._layout["filters"]))):
-            if skipped >> index & 1:
-                continue
-            if code == _DEFLATE:
-                try:
-                    content = zlib.decompress(content, bufsize=math.prod(shape) * dtype.itemsize)
-                except zlib.error as error:
-                    raise self._damaged(corner[0], error) from None
-            else:
-                planes = np.frombuffer(content, np.uint8).reshape(dtype.itemsize, -1)
-                content = np.stack(list(planes), axis=1)
-        return np.frombuffer(content, dtype).reshape(shape)
-
-    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
-        dataset = hdf5_dataset(self._path, self._layout["name"])
-        rows, *sides = self._layout["chunks"]
-        axes = [range(0, size, side) for size, side in zip(out.shape[1:], sides, strict=True)]
-        for first, *corner in itertools.product(range(start // rows * rows, stop, rows), *axes):
-            begin = max(first, start)
-            inner = (slice(edge, edge + side) for edge, side in zip(corner, sides, strict=True))
-            target = out[(slice(begin - start, first + rows - start), *inner)]
-            target[...] = self._decode(dataset, (first, *corner))[begin - first :][
-                tuple(map(slice, target.shape))
-            ]
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        shape = hdf5_dataset(self._path, self._layout["name"]).shape[1:]
-        out = np.empty((stop - start, *shape), self._layout["dtype"])
-        self.read_into(start, stop, out)
-        return out
-
-
-class _Unpacked(_ThroughLibrary):
-    """NetCDF's conventions: stored integers stand for scaled values, and some mean 'missing'."""
-
-    def __init__(self, stored: Any, layout: Mapping[str, Any]) -> None:
-        self._stored, self._layout = stored, layout
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        values, packing = self._stored.read(start, stop), self._layout["packing"]
-        for marker in (*packing.get("_FillValue", ()), *packing.get("missing_value", ())):
-            if (found := values == np.asarray(marker).astype(values.dtype)).any():
-                raise InputError(
-                    f"{self._layout['what']} has a missing value ({marker:g}) in sample "
-                    f"{start + np.argwhere(found)[0][0]}. Fill it in, or read the file with your own Source."
-                )
-        if not _is_scaled(packing):
-            return values
-        scaled = values * np.float64(packing.get("scale_factor", [1])[0]) + packing.get("add_offset", [0])[0]
-        return scaled.astype(_unpacked_dtype(values.dtype, packing))
-
-
-class Hdf5File(ArrayFile):
     @staticmethod
-    def probe(path: str, compression: str | None, selection: Selection) -> FileInfo:
-        fields, layouts, shapes, chunks = {}, {}, {}, [(0, 1)]
-        linked = False
-        with open_hdf5(path) as file:
-            for key, name in selection.arrays().items():
-                dataset, what = file.get(name), f'{path}: "{name}"'
-                if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
-                    raise missing(key, "dataset", name, path, _contents(file))
-                require_numbers(dataset.dtype, what)
-                _require_stored(dataset, what)
-                linked |= bool(dataset.is_virtual or dataset.external or dataset.id.fileno != file.id.fileno)
-                layouts[key], shapes[name] = _layout(file, dataset, name, what), dataset.shape
-                fields[key] = field_of(
-                    dataset.shape[1:], _unpacked_dtype(dataset.dtype, layouts[key]["packing"])
-                )
-                chunks.append((fields[key].nbytes, dataset.chunks[0] if dataset.chunks else 1))
-        # Blocks follow the chunks of the dataset with the most bytes.
-        return FileInfo(common_length(shapes, path), fields, max(chunks)[1], layout=layouts, linked=linked)
+    def probe(probe: Probe) -> FileInfo[Layouts]:
+        with open_hdf5(probe.path) as file:
+            return _describe(file, probe)
 
-    def _open(self, layout: Mapping[str, Any]) -> Any:
-        reader: Any = {"raw": RawArray, "chunks": _Chunks, "library": _ThroughLibrary}[layout["method"]]
-        stored = reader(self.path, layout)
-        return _Unpacked(stored, layout) if any(layout["packing"].values()) else stored
+    def __init__(self, path: str, info: FileInfo[Layouts], class_numbers: Mapping[str, int]) -> None:
+        super().__init__(path, info, class_numbers)
+        self._arrays = {key: self._open(layout) for key, layout in self.layout.items()}
+
+    def _open(self, layout: DatasetLayout) -> RawArray | ChunkedArray | LibraryArray:
+        if layout.raw:
+            return RawArray(self.path, layout.raw)
+        if layout.chunked:
+            return ChunkedArray(self.path, layout.name, layout.chunked)
+        return LibraryArray(self.path, layout.name, layout.is_transposed)
+
+    def _read(self, key: str, start: int, stop: int) -> Any:
+        stored = self._arrays[key].read(start, stop)
+        layout = self.layout[key]
+        if layout.conventions is None:
+            return stored
+        return layout.conventions.unpack(stored, f'{self.path}: "{layout.name}"', start)
+
+    def read(self, start: int, stop: int) -> Rows:
+        return {key: self._read(key, start, stop) for key in self._arrays}
+
+    def read_into(self, start: int, stop: int, out: Rows) -> None:
+        for key, array in self._arrays.items():
+            if self.layout[key].conventions is None:
+                array.read_into(start, stop, out[key])
+            else:
+                out[key][...] = self._read(key, start, stop)

@@ -1,36 +1,72 @@
-"""What the index knows of a file."""
+"""What every format provides: a probe that tells the index about a file, and a reader."""
 
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Generic, TypeVar
 
-from hvdtrain.data.selection import config_key
+from hvdtrain.data.formats.streams import Stream
+from hvdtrain.data.schema import Columns
+from hvdtrain.data.selection import Selection, config_key
 from hvdtrain.data.source import Field, Source
+from hvdtrain.data.stamps import Stamp
 from hvdtrain.errors import InputError, did_you_mean
+
+Layout = TypeVar("Layout")
 
 
 @dataclass
-class FileInfo:
-    """Holds JSON values only, since it is cached and sent between ranks."""
+class FileInfo(Generic[Layout]):
+    """It is cached and sent between ranks as JSON. It holds no path, so that files can share one."""
 
     length: int
     fields: dict[str, Field]
+    layout: Layout  # The format's own record of where the values lie.
     chunks: int | list[int] = 1  # Samples per chunk, or the first sample of each.
-    sequential: bool = False  # One deflate stream, which can be entered only at marks.
+    is_compressed_stream: bool = False  # It can be entered only at marks.
     labels: list[str] = field(default_factory=list)  # Class names that occur in y.
-    layout: dict[str, Any] = field(default_factory=dict)  # The format's own notes.
-    linked: bool = False  # It refers to files beside it, so a copy elsewhere would not work.
+    columns: Columns = field(default_factory=dict)  # For tables.
+    long_integers: list[str] = field(default_factory=list)  # Keys with values that no float can hold.
+    # For a file of one array: each key's word in the names of the files that make up a sample.
+    pairing_words: dict[str, str] = field(default_factory=dict)
+    linked_files: dict[str, Stamp] = field(default_factory=dict)  # Other files that it takes values from.
+    warnings: list[str] = field(default_factory=list)  # Each is shown after the file's name.
     format: str = ""
 
-    def __post_init__(self) -> None:
-        self.fields = {key: Field(tuple(shape), dtype) for key, (shape, dtype) in self.fields.items()}
+    @property
+    def sample_bytes(self) -> int:
+        return sum(found.nbytes for found in self.fields.values())
+
+    def to_json(self) -> str:
+        return json.dumps(self, default=vars)
 
 
-class FileSource(Source):
+@dataclass(frozen=True)
+class Probe:
+    """A request to look at a file."""
+
+    path: str
+    compression: str | None  # "gzip" or "zlib", around the whole file.
+    selection: Selection
+    previous: FileInfo[Any] | None  # The file before it, if it has the same format.
+
+
+class FileSource(Source, Generic[Layout]):
     """A format: `probe` looks at a file once, and an instance reads it."""
 
-    def __init__(self, path: str, info: FileInfo, classes: Mapping[str, int]) -> None:
-        self.path, self.info, self.classes = path, info, classes
+    layout_type: ClassVar[Any]  # A dataclass of JSON values, or a dict of them.
+    reshaping_advice: ClassVar[str] = "Leave one of them out."  # For files whose samples differ in shape.
+    streams: Sequence[Stream] = ()  # Those that an instance reads from.
+
+    @staticmethod
+    def probe(probe: Probe) -> FileInfo[Any]:
+        raise NotImplementedError
+
+    def __init__(self, path: str, info: FileInfo[Layout], class_numbers: Mapping[str, int]) -> None:
+        self.path = path
+        self.info = info
+        self.layout = info.layout
+        self.class_numbers = class_numbers
 
     def __len__(self) -> int:
         return self.info.length
@@ -40,15 +76,22 @@ def missing(key: str, kind: str, name: str, path: str, held: Mapping[str, Any] |
     """The error for a name that a file lacks. `held` has the file's names, with shapes if known."""
     names = list(held)
     shown = [f"{found} {held[found]}" if isinstance(held, Mapping) else found for found in names[:30]]
-    listing = ", ".join(shown) + (", ..." if len(names) > 30 else "") or "nothing"
+    if len(names) > len(shown):
+        shown.append("...")
+    listing = ", ".join(shown) or "nothing"
     return InputError(
         f'{config_key(key)}: no {kind} "{name}" in {path}. It holds: {listing}.{did_you_mean(name, names)}'
     )
 
 
+def have_one_length(shapes: Iterable[tuple[int, ...]]) -> bool:
+    first_axes = {shape[:1] for shape in shapes}
+    return len(first_axes) == 1 and () not in first_axes
+
+
 def common_length(shapes: Mapping[str, tuple[int, ...]], path: str) -> int:
     """The number of samples of arrays that belong together."""
-    if len({shape[:1] for shape in shapes.values()}) != 1 or () in shapes.values():
+    if not have_one_length(shapes.values()):
         listing = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
         raise InputError(
             f"{path}: the first axis must count the samples and be equal, but it holds {listing}."

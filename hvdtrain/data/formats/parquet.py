@@ -2,26 +2,57 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from hvdtrain.data.formats.info import FileInfo, FileSource
+from hvdtrain.data.formats.info import FileInfo, FileSource, Probe
 from hvdtrain.data.formats.tables import (
+    LONGEST_IN_FLOAT,
     assemble,
     choose_columns,
-    class_numbers,
+    integer_dtype,
+    long_integer_keys,
     names_in,
+    number_labels,
     require_few_classes,
 )
-from hvdtrain.data.selection import Selection
+from hvdtrain.data.schema import Columns
+from hvdtrain.data.selection import Selection, leaves
 from hvdtrain.data.source import Rows, field_of
 from hvdtrain.errors import InputError
 
 _BATCH_BYTES = 8 << 20
+
+
+@dataclass
+class ParquetLayout:
+    edges: list[int]  # Of the row groups.
+    label: str | None  # The target column, if it holds class names.
+    long_decimals: dict[str, str] = field(default_factory=dict)  # Columns of ids, with a dtype for each.
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(
+            path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        ) as file:
+            yield file
+    except (OSError, pa.ArrowException) as error:
+        if getattr(error, "errno", None):
+            raise  # The storage failed, and may recover.
+        if "decrypt" in str(error).lower():
+            raise InputError(
+                f"{path} has an encrypted column. Write it without encryption, or list the others in data.x."
+            ) from None
+        raise InputError(f"{path} is damaged ({str(error).strip()}). Copy or write it again.") from None
 
 
 def _is_text(kind: pa.DataType) -> bool:
@@ -35,12 +66,13 @@ def _require_filled(column: pa.Array, what: str, first_row: int, per_row: int = 
         raise InputError(f"{what} is empty in row {row} (counting from 0). Fill or drop that row.")
 
 
-def _numbers(column: pa.Array, what: str, first_row: int) -> np.ndarray:
+def _numbers(column: pa.Array, what: str, first_row: int, decimals_as: str) -> np.ndarray:
     """A column of numbers, or of nested lists of equal length, as an array."""
     shape = [len(column)]
     while True:
-        _require_filled(column, what, first_row, int(np.prod(shape[1:])))
-        column = column.storage if isinstance(column, pa.ExtensionArray) else column
+        _require_filled(column, what, first_row, math.prod(shape[1:]))
+        if isinstance(column, pa.ExtensionArray):
+            column = column.storage
         if not hasattr(column.type, "value_field"):
             break
         lengths = pc.list_value_length(column).to_numpy()
@@ -48,85 +80,177 @@ def _numbers(column: pa.Array, what: str, first_row: int) -> np.ndarray:
             raise InputError(f"{what} has lists of different lengths from row {first_row} on. Pad them.")
         shape.append(int(lengths[0]))
         column = column.flatten()
-    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-    column = column.cast(pa.float64()) if pa.types.is_decimal(column.type) else column
-    if not any(
-        test(column.type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
-    ):
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if pa.types.is_decimal(column.type):
+        column = column.cast(decimals_as)
+    kind = column.type
+    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
         raise InputError(
             f"{what} holds {column.type}, not numbers. List the input columns in data.x without it."
         )
     return column.to_numpy(zero_copy_only=False).reshape(shape)
 
 
-def _require_no_nulls(file: pq.ParquetFile, names: list[str], path: str) -> None:
-    """The statistics show most empty cells without reading the data."""
-    first_row = 0
-    for index in range(file.num_row_groups):
-        group = file.metadata.row_group(index)
-        for column in map(group.column, range(group.num_columns)):
-            name = column.path_in_schema
-            if name in names and column.statistics is not None and column.statistics.null_count:
-                cells = file.read_row_group(index, [name])[name].combine_chunks()
-                _require_filled(cells, f'{path}: column "{name}"', first_row)
-        first_row += group.num_rows
+def _statistics(file: pq.ParquetFile, names: list[str]) -> Iterator[tuple[int, str, pq.Statistics]]:
+    """By row group and column. Arrow aborts the process if it is asked for those of an encrypted column."""
+    for _ in itertools.islice(file.iter_batches(1, columns=names, use_threads=False), 1):
+        pass  # This raises an error for such a column, and the others are left alone.
+    paths = [file.schema.column(number).path for number in range(len(file.schema))]
+    wanted = set(names)
+    for group_number in range(file.num_row_groups):
+        group = file.metadata.row_group(group_number)
+        for number, path in enumerate(paths):
+            if group.num_rows and path in wanted and (found := group.column(number).statistics) is not None:
+                yield group_number, path, found
 
 
-class ParquetFile(FileSource):
+def _survey(file: pq.ParquetFile, names: list[str], edges: list[int], path: str) -> dict[str, str]:
+    """Refuses empty cells, and returns the columns of integers that no float can hold, with a dtype each.
+
+    The statistics show most of both without reading the data.
+    """
+    schema = file.schema_arrow
+    ranges: dict[str, list[int]] = {}
+    for group, name, statistics in _statistics(file, names):
+        if statistics.null_count:
+            cells = file.read_row_group(group, [name])[name].combine_chunks()
+            _require_filled(cells, f'{path}: column "{name}"', edges[group])
+        kind = schema.field(name).type
+        is_whole = pa.types.is_integer(kind) or (pa.types.is_decimal(kind) and kind.scale == 0)
+        if is_whole and statistics.has_min_max:
+            ranges.setdefault(name, []).extend([int(statistics.min), int(statistics.max)])
+    return {
+        name: dtype
+        for name, ends in ranges.items()
+        if max(map(abs, ends)) > LONGEST_IN_FLOAT and (dtype := integer_dtype(min(ends), max(ends)))
+    }
+
+
+def _choose_columns(schema: pa.Schema, path: str, selection: Selection) -> tuple[Columns, list[str]]:
+    """With warnings. pandas stores its row index as columns, which are no inputs unless they are named."""
+    index = {name for name in schema.names if name.startswith("__index_level_")}
+    named_index = set()
+    if not selection.has_first_rules:
+        listed = (schema.pandas_metadata or {}).get("index_columns", [])
+        named_index = {name for name in listed if isinstance(name, str)} - index
+    config = selection.config
+    asked_for = set(leaves([config.x, config.y or "y", config.weight]))
+    left_out = (index | named_index) - asked_for
+    columns = choose_columns([name for name in schema.names if name not in left_out], path, selection)
+    warnings: list[str] = []
+    if config.x is None:
+        warnings += (
+            f'"{name}" is the index of a pandas table, so it is no input. To use it, list it in data.x.'
+            for name in sorted(named_index & left_out)
+        )
+    for name in names_in(columns):
+        kind = schema.field(name).type
+        if isinstance(kind, pa.FixedShapeTensorType) and len(kind.shape) > 1:
+            warnings.append(
+                f'the tensors of shape {kind.shape} in "{name}" are read flat, in their stored order. '
+                "Reshape them in the model or in data.transform."
+            )
+    return columns, warnings
+
+
+def _label_column(schema: pa.Schema, columns: Columns, selection: Selection) -> str | None:
+    target = columns.get("y")
+    if not isinstance(target, str):
+        return None
+    kind = schema.field(target).type
+    if _is_text(kind) or (selection.text_targets and pa.types.is_integer(kind)):
+        return target
+    return None
+
+
+def _labels(file: pq.ParquetFile, label: str, path: str) -> list[str]:
+    labels: set[str] = set()
+    for batch in file.iter_batches(columns=[label]):
+        labels.update(batch[0].unique().drop_null().cast(pa.string()).to_pylist())
+        require_few_classes(labels, label, path)
+    return sorted(labels)
+
+
+def _category_order_warnings(file: pq.ParquetFile, label: str) -> list[str]:
+    kind = file.schema_arrow.field(label).type
+    if not (pa.types.is_dictionary(kind) and kind.ordered):
+        return []
+    categories = next(file.iter_batches(1, columns=[label]))[0].dictionary.to_pylist()
+    if categories == sorted(categories):
+        return []
+    return [
+        f'the categories of "{label}" have an order, but classes are numbered alphabetically. To keep it, '
+        f"set data.classes: [{', '.join(categories[:20])}]."
+    ]
+
+
+class ParquetFile(FileSource[ParquetLayout]):
+    layout_type = ParquetLayout
+
     @staticmethod
-    def probe(path: str, compression: str | None, selection: Selection) -> FileInfo:
-        with pq.ParquetFile(path) as file:
+    def probe(probe: Probe) -> FileInfo[ParquetLayout]:
+        path, selection = probe.path, probe.selection
+        with _opened(path) as file:
             schema = file.schema_arrow
-            # pandas stores its row index as a column, which is no feature.
-            unnamed = [name for name in schema.names if name.startswith("__index_level_")]
-            columns = choose_columns([name for name in schema.names if name not in unnamed], path, selection)
-            _require_no_nulls(file, names_in(columns), path)
-            sizes = [file.metadata.row_group(index).num_rows for index in range(file.num_row_groups)]
-            target, labels = columns.get("y"), set()
-            label = target if isinstance(target, str) and _is_text(schema.field(target).type) else None
-            for batch in file.iter_batches(columns=[label]) if label else ():
-                labels |= set(batch[0].unique().to_pylist()) - {None}
-                require_few_classes(labels, str(label), path)
-        edges = list(itertools.accumulate(sizes, initial=0))
-        layout = {"columns": columns, "label": label, "edges": edges}
-        info = FileInfo(edges[-1], {}, sorted(set(edges) - {edges[-1]}), labels=sorted(labels), layout=layout)
-        if info.length:
-            first = ParquetFile(path, info, dict.fromkeys(labels, 0)).read(0, 1)
-            info.fields = {key: field_of(values.shape[1:], values.dtype) for key, values in first.items()}
+            columns, warnings = _choose_columns(schema, path, selection)
+            sizes = [file.metadata.row_group(number).num_rows for number in range(file.num_row_groups)]
+            edges = list(itertools.accumulate(sizes, initial=0))
+            layout = ParquetLayout(edges, _label_column(schema, columns, selection))
+            chunks = sorted(set(edges) - {edges[-1]})
+            info = FileInfo(edges[-1], {}, layout, chunks, columns=columns, warnings=warnings)
+            if info.length == 0:
+                return info
+            long_columns = _survey(file, names_in(columns), edges, path)
+            if layout.label:
+                info.labels = _labels(file, layout.label, path)
+                if not selection.config.classes:
+                    warnings += _category_order_warnings(file, layout.label)
+        if not selection.has_first_rules:
+            layout.long_decimals = {
+                name: dtype
+                for name, dtype in long_columns.items()
+                if pa.types.is_decimal(schema.field(name).type)
+            }
+        first = ParquetFile(path, info, dict.fromkeys(info.labels, 0)).read(0, 1)
+        info.fields = {key: field_of(values.shape[1:], values.dtype) for key, values in first.items()}
+        if not selection.has_first_rules:
+            info.long_integers = long_integer_keys(info, long_columns.keys() - {layout.label})
         return info
 
     def _convert(self, batch: pa.RecordBatch, first_row: int) -> Mapping[str, np.ndarray]:
         values = {}
-        for name in batch.schema.names:
+        for name in names_in(self.info.columns):
             what = f'{self.path}: column "{name}"'
-            if name == self.info.layout["label"]:
+            if name == self.layout.label:
                 _require_filled(batch[name], what, first_row)
-                values[name] = class_numbers(batch[name].to_pylist(), self.classes)
+                values[name] = number_labels(batch[name].cast(pa.string()).to_pylist(), self.class_numbers)
             else:
-                values[name] = _numbers(batch[name], what, first_row)
+                decimals_as = self.layout.long_decimals.get(name, "float64")
+                values[name] = _numbers(batch[name], what, first_row, decimals_as)
         return values
 
-    def _pieces(self, start: int, stop: int) -> Iterator[Rows]:
-        edges, columns = self.info.layout["edges"], self.info.layout["columns"]
-        groups = range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop))
-        row_bytes = sum(found.nbytes for found in self.info.fields.values()) or _BATCH_BYTES
-        row = edges[groups.start]
-        with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
-            size = max(1, _BATCH_BYTES // row_bytes)
-            for batch in file.iter_batches(size, groups, names_in(columns), use_threads=False):
-                first, last = max(row, start), min(row + len(batch), stop)
-                if first < last:
-                    rows = assemble(columns, self._convert(batch.slice(first - row, last - first), first))
-                    for key, found in self.info.fields.items():
-                        if rows[key].shape[1:] != found.shape:
-                            raise InputError(
-                                f"{self.path}: lists change their length near row {first}. Pad them."
-                            )
-                    yield rows
-                row += len(batch)
-                if row >= stop:
-                    return
+    def _rows(self, batch: pa.RecordBatch, first_row: int) -> Rows:
+        rows = assemble(self.info.columns, self._convert(batch, first_row))
+        for key, found in self.info.fields.items():
+            if rows[key].shape[1:] != found.shape:
+                raise InputError(f"{self.path}: lists change their length near row {first_row}. Pad them.")
+        return rows
 
     def read(self, start: int, stop: int) -> Rows:
-        pieces = list(self._pieces(start, stop))
+        edges = self.layout.edges
+        groups = range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop))
+        batch_rows = max(1, _BATCH_BYTES // (self.info.sample_bytes or _BATCH_BYTES))
+        row = edges[groups.start]
+        pieces = []
+        with _opened(self.path) as file:
+            for batch in file.iter_batches(
+                batch_rows, groups, names_in(self.info.columns), use_threads=False
+            ):
+                first, last = max(row, start), min(row + len(batch), stop)
+                if first < last:
+                    pieces.append(self._rows(batch.slice(first - row, last - first), first))
+                row += len(batch)
+                if row >= stop:
+                    break
         return {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}

@@ -1,90 +1,145 @@
 """Arrays whose bytes lie one after the other in a stream: .npy, .npz, IDX and contiguous HDF5."""
 
+import ast
 import math
+import zlib
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from hvdtrain.data.formats.info import FileInfo, FileSource
+from hvdtrain.data.formats.handles import cut_short
+from hvdtrain.data.formats.info import FileInfo, FileSource, common_length
 from hvdtrain.data.formats.streams import open_stream
-from hvdtrain.data.source import Rows
+from hvdtrain.data.source import Field, Rows, field_of
+from hvdtrain.errors import InputError
+
+_MOST_COMPRESSED_FORTRAN_BYTES = 256 << 20
 
 
-def raw_layout(
-    shape: tuple[int, ...],
-    dtype: np.dtype,
-    offset: int,
-    *,
-    origin: int = 0,
-    compression: str | None = None,
-    fortran: bool = False,
-    member: str | None = None,
-) -> dict[str, Any]:
-    """`origin` is where the stream starts in the file; `offset`, where the values start in the stream."""
-    return {
-        "shape": [int(size) for size in shape],
-        "dtype": np.lib.format.dtype_to_descr(dtype) if dtype.names else dtype.str,
-        "offset": offset,
-        "origin": origin,
-        "compression": compression,
-        "fortran": fortran and math.prod(shape[1:]) > 1,
-        "member": member,
-    }
+def describe_dtype(dtype: np.dtype) -> str:
+    return repr(np.lib.format.dtype_to_descr(dtype) if dtype.names else dtype.str)
+
+
+@dataclass
+class RawLayout:
+    shape: tuple[int, ...]
+    dtype_text: str  # From `describe_dtype`.
+    offset: int  # Where the values start in the stream.
+    origin: int = 0  # Where the stream starts in the file.
+    compression: str | None = None
+    fortran: bool = False
+    member: str | None = None  # The field to take, in an array of records.
+    crc: int | None = None  # Of the whole stream, for a compressed member of a zip archive.
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.lib.format.descr_to_dtype(ast.literal_eval(self.dtype_text))
+
+    @property
+    def field(self) -> Field:
+        dtype = self.dtype[self.member] if self.member else self.dtype
+        return field_of((*self.shape[1:], *dtype.shape), dtype.base)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def spreads_samples(self) -> bool:
+        """In Fortran order, a sample of several values is spread over the whole array."""
+        return self.fortran and math.prod(self.shape[1:]) > 1
 
 
 class RawArray:
-    def __init__(self, path: str, layout: Mapping[str, Any], chunk: int = 1) -> None:
-        self._length, *self._shape = layout["shape"]
-        descr: Any = layout["dtype"] if isinstance(layout["dtype"], str) else [*map(tuple, layout["dtype"])]
-        self._dtype = np.lib.format.descr_to_dtype(descr)
-        self._offset, self._fortran, self._member = layout["offset"], layout["fortran"], layout["member"]
+    def __init__(self, path: str, layout: RawLayout, chunk: int = 1) -> None:
+        self._layout = layout
+        self._length, *self._shape = layout.shape
+        self._dtype = layout.dtype
+        self._spreads_samples = layout.spreads_samples
         self._row_bytes = math.prod(self._shape) * self._dtype.itemsize
-        marks = range(chunk, self._length, chunk) if layout["compression"] else ()
-        self._stream = open_stream(
-            path,
-            layout["compression"],
-            layout["origin"],
-            [self._offset + row * self._row_bytes for row in marks],
-        )
-        self._is_compressed = bool(layout["compression"])
+        marked_rows = range(chunk, self._length, chunk) if layout.compression else ()
+        marks = [layout.offset + row * self._row_bytes for row in marked_rows]
+        self.stream = open_stream(path, layout.compression, layout.origin, marks, layout.crc)
+        # A stream with marks has its checksum verified while its entry points are found.
+        self._verifies_crc = layout.crc is not None and not marks
 
-    def _read_columns(self, start: int, stop: int) -> np.ndarray:
-        """In Fortran order a sample is spread over the whole array."""
-        count, item = math.prod(self._shape), self._dtype.itemsize
-        if self._is_compressed:
-            columns = self._stream.read(self._offset, self._length * self._row_bytes).view(self._dtype)
-            columns = columns.reshape(count, self._length)[:, start:stop]
+    def _read_rows(self, start: int, out: np.ndarray) -> None:
+        """The stored bytes of as many rows as `out` holds."""
+        layout = self._layout
+        if not self._verifies_crc:
+            self.stream.read_into(layout.offset + start * self._row_bytes, out)
+            return
+        whole = self.stream.read(0, layout.offset + self._length * self._row_bytes)
+        if zlib.crc32(whole.data) != layout.crc:
+            raise InputError(f"{self.stream.path} is damaged (it fails its checksum). Copy it again.")
+        out.reshape(-1).view(np.uint8)[:] = whole[layout.offset + start * self._row_bytes :][: out.nbytes]
+
+    def _read_spread(self, start: int, stop: int) -> np.ndarray:
+        stored_shape = (math.prod(self._shape), self._length)
+        if self._layout.compression:
+            whole = np.empty(stored_shape, self._dtype)
+            self._read_rows(0, whole)
+            columns = whole[:, start:stop]
         else:
-            where = self._stream.origin + self._offset
-            columns = np.memmap(self._stream.path, (np.void, item), "r", where, (count, self._length))
-            columns = np.array(columns[:, start:stop]).view(self._dtype)
+            item = np.dtype((np.void, self._dtype.itemsize))
+            mapped = np.memmap(
+                self.stream.path, item, "r", self.stream.origin + self._layout.offset, stored_shape
+            )
+            columns = np.array(mapped[:, start:stop]).view(self._dtype)
         return columns.reshape(*self._shape[::-1], stop - start).T
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        if self._fortran:
-            rows = self._read_columns(start, stop)
+        if self._spreads_samples:
+            rows = self._read_spread(start, stop)
         else:
             rows = np.empty((stop - start, *self._shape), self._dtype)
-            self._stream.read_into(self._offset + start * self._row_bytes, rows)
-        return rows[self._member] if self._member else rows
+            self._read_rows(start, rows)
+        return rows[self._layout.member] if self._layout.member else rows
 
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
-        if self._fortran or out.dtype != self._dtype:
+        if self._spreads_samples or out.dtype != self._dtype:
             out[...] = self.read(start, stop)
         else:
-            self._stream.read_into(self._offset + start * self._row_bytes, out)
+            self._read_rows(start, out)
 
 
-class ArrayFile(FileSource):
-    """A file of one array per key, each with a layout of its own."""
+RawLayouts = dict[str, RawLayout]
 
-    def __init__(self, path: str, info: FileInfo, classes: Mapping[str, int]) -> None:
-        super().__init__(path, info, classes)
-        self._arrays = {key: self._open(layout) for key, layout in info.layout.items()}
 
-    def _open(self, layout: Mapping[str, Any]) -> Any:
-        return RawArray(self.path, layout, self.info.chunks if isinstance(self.info.chunks, int) else 1)
+def describe_arrays(path: str, layouts: RawLayouts) -> FileInfo[RawLayouts]:
+    if not layouts:
+        return FileInfo(0, {}, layouts)
+    length = common_length({key: layout.shape for key, layout in layouts.items()}, path)
+    info = FileInfo(length, {key: layout.field for key, layout in layouts.items()}, layouts)
+    file_size = Path(path).stat().st_size
+    for layout in layouts.values():
+        if not layout.compression:
+            if file_size < layout.origin + layout.offset + layout.nbytes:
+                raise cut_short(path, file_size)
+            continue
+        info.is_compressed_stream = True
+        if layout.spreads_samples:
+            info.chunks = max(length, 1)
+            if layout.nbytes > _MOST_COMPRESSED_FORTRAN_BYTES:
+                raise InputError(
+                    f"{path}: a compressed array in Fortran order can only be read whole, and this one is "
+                    "over 256 MB. Save it with np.savez, or pass it through np.ascontiguousarray first."
+                )
+    return info
+
+
+class RawFile(FileSource[RawLayouts]):
+    """A file of one raw array per key."""
+
+    layout_type = RawLayouts
+
+    def __init__(self, path: str, info: FileInfo[RawLayouts], class_numbers: Mapping[str, int]) -> None:
+        super().__init__(path, info, class_numbers)
+        chunk = info.chunks if isinstance(info.chunks, int) else 1
+        self._arrays = {key: RawArray(path, layout, chunk) for key, layout in self.layout.items()}
+        self.streams = [array.stream for array in self._arrays.values()]
 
     def read(self, start: int, stop: int) -> Rows:
         return {key: array.read(start, stop) for key, array in self._arrays.items()}

@@ -1,38 +1,41 @@
 """What CSV and Parquet share: columns side by side, and class names as numbers."""
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
-from hvdtrain.data.formats.info import missing
-from hvdtrain.data.selection import Selection
+from hvdtrain.data.formats.info import FileInfo, missing
+from hvdtrain.data.schema import Columns
+from hvdtrain.data.selection import Selection, leaves, role_of
 from hvdtrain.data.source import Rows
 from hvdtrain.errors import InputError
 
 MOST_CLASSES = 100_000
-Columns = dict[str, str | list[str]]
+LONGEST_IN_FLOAT = 2**53 - 1  # Above it, a float64 stands for several integers.
 
 
 def choose_columns(available: list[str], path: str, selection: Selection) -> Columns:
     columns = selection.columns(available, path)
+    counts = Counter(available)
     for key, names in columns.items():
         if not names:
             raise InputError(f"data.x: {path} has no column besides the target. Is its delimiter unusual?")
-        for name in [names] if isinstance(names, str) else names:
-            if name not in available:
+        for name in leaves(names):
+            if name not in counts:
                 raise missing(key, "column", name, path, available)
-            if available.count(name) > 1:
+            if counts[name] > 1:
                 raise InputError(f'{path} has two columns named "{name}". Rename one.')
     return columns
 
 
 def names_in(columns: Columns) -> list[str]:
-    groups = ([names] if isinstance(names, str) else names for names in columns.values())
-    return list(dict.fromkeys(name for group in groups for name in group))
+    return list(dict.fromkeys(leaves(columns)))
 
 
-def class_numbers(labels: Iterable[str], classes: Mapping[str, int]) -> np.ndarray:
-    return np.array([classes[label] for label in labels], np.int32)
+def number_labels(labels: Iterable[str], class_numbers: Mapping[str, int]) -> np.ndarray:
+    return np.array([class_numbers[label] for label in labels], np.int32)
 
 
 def require_few_classes(labels: set[str], name: str, path: str) -> None:
@@ -42,12 +45,37 @@ def require_few_classes(labels: set[str], name: str, path: str) -> None:
         )
 
 
+def integer_dtype(low: float, high: float) -> str | None:
+    for dtype in ("int64", "uint64"):
+        if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max + 1:  # A float may have rounded up.
+            return dtype
+    return None
+
+
+def long_integer_keys(info: FileInfo[Any], long_columns: Collection[str]) -> list[str]:
+    """The keys that keep long integers whole. Those that round them get a warning in `info`."""
+    keys = []
+    for key, names in info.columns.items():
+        long_names = [name for name in leaves(names) if name in long_columns]
+        if long_names and np.dtype(info.fields[key].dtype).kind in "iu":
+            keys.append(key)
+        elif long_names:
+            info.warnings.append(
+                f'the integers in "{long_names[0]}" pass 2**53, and are rounded to share a matrix of floats '
+                f"with other columns. If they are ids, keep them apart: {role_of(key)}: "
+                f"[[{long_names[0]}], [OTHER, COLUMNS]]."
+            )
+    return keys
+
+
 def assemble(columns: Columns, values: Mapping[str, np.ndarray]) -> Rows:
     """A list of columns is a matrix. So is an input of one column, since Keras layers expect features."""
     rows = {}
     for key, names in columns.items():
-        if isinstance(names, str):
-            rows[key] = values[names][:, None] if key[0] == "x" and values[names].ndim == 1 else values[names]
-        else:
+        if isinstance(names, list):
             rows[key] = np.column_stack([values[name].reshape(len(values[name]), -1) for name in names])
+        elif role_of(key) == "x" and values[names].ndim == 1:
+            rows[key] = values[names][:, None]
+        else:
+            rows[key] = values[names]
     return rows

@@ -1,0 +1,180 @@
+"""The parts of a data set of files, made when they are asked for, since there may be millions."""
+
+import dataclasses
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.data.casts import first_changed, keeps_every_value
+from hvdtrain.data.formats.detect import reader_of
+from hvdtrain.data.formats.info import FileSource
+from hvdtrain.data.formats.streams import Deflated
+from hvdtrain.data.index import Index
+from hvdtrain.data.pairing import Groups
+from hvdtrain.data.part import Part
+from hvdtrain.data.source import Field, Rows, Source
+from hvdtrain.data.staging import staged_path
+from hvdtrain.data.stamps import Stamp, WatchedFile
+from hvdtrain.errors import InputError
+
+# A compressed stream is cut into chunks at marks, each of which takes 40 KB. These are part of the order.
+_MOST_MARKS = 2048
+_MARK_BYTES = 512 << 10
+_MOST_KEPT_OPEN = 50_000
+
+
+class Files(Source):
+    """The files of one part, side by side. What they give is used only if they have not changed."""
+
+    def __init__(
+        self, sources: list[FileSource[Any]], watched: list[WatchedFile], fields: Mapping[str, Field]
+    ) -> None:
+        self._sources = sources
+        self._watched = watched
+        self._fields = fields
+        self._needs_cast_check = any(
+            found.dtype != fields[key].dtype and not keeps_every_value(found.dtype, fields[key].dtype)
+            for source in sources
+            for key, found in source.info.fields.items()
+        )
+
+    def __len__(self) -> int:
+        return len(self._sources[0])
+
+    @property
+    def compressed_streams(self) -> list[Deflated]:
+        streams = (stream for source in self._sources for stream in source.streams)
+        return [stream for stream in streams if isinstance(stream, Deflated)]
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Looks after the read, and after a failed one too: a change is then the likely cause."""
+        try:
+            yield
+        finally:
+            for file in self._watched:
+                file.require_unchanged()
+
+    def read(self, start: int, stop: int) -> Rows:
+        rows: Rows = {}
+        with self._watching():
+            for source in self._sources:
+                rows |= self._cast(source.read(start, stop), source.path, start)
+        return rows
+
+    def read_into(self, start: int, stop: int, out: Rows) -> None:
+        if self._needs_cast_check:
+            super().read_into(start, stop, out)
+            return
+        with self._watching():
+            for source in self._sources:
+                source.read_into(start, stop, out)
+
+    def _cast(self, rows: Mapping[str, Any], path: str, start: int) -> Rows:
+        if not self._needs_cast_check:
+            return dict(rows)
+        for key, values in rows.items():
+            dtype = self._fields[key].dtype
+            if changed := first_changed(values, dtype):
+                row, value = changed
+                raise InputError(
+                    f'{path}: "{key}" of sample {start + row} is {value}, which {dtype} cannot hold, and '
+                    f"other files need {dtype}. Store it with one dtype in all files."
+                )
+        return {key: values.astype(self._fields[key].dtype) for key, values in rows.items()}
+
+
+def _thinned(starts: list[int], gap: int) -> list[int]:
+    kept = starts[:1]
+    for start in starts:
+        if start - kept[-1] >= gap:
+            kept.append(start)
+    return kept
+
+
+class FileParts(Sequence[Part]):
+    def __init__(
+        self,
+        index: Index,
+        groups: Groups,
+        fields: Mapping[str, Field],
+        class_numbers: Mapping[str, int],
+        stage: Path | None,
+        is_chief: bool,
+    ) -> None:
+        self._index = index
+        self._groups = groups
+        self._fields = fields
+        self._class_numbers = class_numbers
+        self._stage = stage
+        self._watched_since = 0 if is_chief else time.time_ns()
+        self._opened: dict[int, Files] = {}
+        self._chunks_by_infos: dict[tuple[int, ...], int | list[int]] = {}
+        sample_bytes = max(1, sum(found.nbytes for found in fields.values()))
+        infos = (index.infos[number] for number in index.info_numbers)
+        compressed_samples = sum(info.length for info in infos if info.is_compressed_stream)
+        self._mark_samples = max(1, _MARK_BYTES // sample_bytes, compressed_samples // _MOST_MARKS)
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __getitem__(self, number: Any) -> Any:
+        number = range(len(self))[number]
+        group = self._groups[number]
+        name = self._index.paths[group[0]]
+        return Part(name, self._index.info(group[0]).length, self._chunks(group), partial(self.open, number))
+
+    def _chunks(self, group: list[int]) -> int | list[int]:
+        numbers = tuple(self._index.info_numbers[file] for file in group)
+        if numbers not in self._chunks_by_infos:
+            infos = [self._index.infos[number] for number in numbers]
+            chunks = max(infos, key=lambda info: info.sample_bytes).chunks
+            if any(info.is_compressed_stream for info in infos):
+                gap = self._mark_samples
+                chunks = max(chunks, gap) if isinstance(chunks, int) else _thinned(chunks, gap)
+            self._chunks_by_infos[numbers] = chunks
+        return self._chunks_by_infos[numbers]
+
+    def with_marks(self) -> list[int]:
+        """The parts that have a compressed stream of more than one chunk."""
+        if not any(info.is_compressed_stream for info in self._index.infos):
+            return []
+        return [number for number in range(len(self)) if self._has_marks(number)]
+
+    def _has_marks(self, number: int) -> bool:
+        if not any(self._index.info(file).is_compressed_stream for file in self._groups[number]):
+            return False
+        part = self[number]
+        return part.chunk_length < part.length
+
+    def stamps(self, number: int) -> list[tuple[str, Stamp]]:
+        return [(self._index.paths[file], self._index.stamp(file)) for file in self._groups[number]]
+
+    def open(self, number: int) -> Files:
+        if number in self._opened:
+            return self._opened[number]
+        group = self._groups[number]
+        chunks = self._chunks(group)
+        sources, watched = [], []
+        for file in group:
+            info = self._index.info(file)
+            if info.chunks != chunks:
+                info = dataclasses.replace(info, chunks=chunks)
+            path = self._index.paths[file]
+            stage = None if info.linked_files else self._stage
+            if stage is not None:
+                path = staged_path(path, stage)
+            sources.append(reader_of(info.format)(path, info, self._class_numbers))
+            watched.append(
+                WatchedFile(path, self._index.stamp(file), self._watched_since, is_staged=stage is not None)
+            )
+            for linked, stamp in info.linked_files.items():
+                watched.append(WatchedFile(linked, stamp, self._watched_since, is_linked=True))
+        files = Files(sources, watched, self._fields)
+        # An open stream remembers its marks. Keeping millions of small files open would only take memory.
+        if len(self) <= _MOST_KEPT_OPEN or self._has_marks(number):
+            self._opened[number] = files
+        return files

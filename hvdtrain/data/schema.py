@@ -1,0 +1,28 @@
+"""What the training data decides, and all other data of the run must follow."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+Columns = dict[str, str | list[str]]  # A sample's key -> a table's column, or columns side by side.
+
+# Rules 1 sort inputs by name, cut colour to 8 bits, reverse MATLAB's axes, feed pandas' named index to the
+# model, keep two spellings of an accent apart, and pass over a class named "license". A model that was
+# trained under them must go on getting its data that way.
+FIRST_RULES, CURRENT_RULES = 1, 2
+
+
+@dataclass(frozen=True)
+class Schema:
+    classes: list[str] = field(default_factory=list)
+    columns: Columns = field(default_factory=dict)
+    rules: int = CURRENT_RULES
+
+    def to_json(self) -> dict[str, Any]:
+        return {"classes": self.classes, "columns": self.columns, "rules": self.rules}
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any] | None) -> Self:
+        if not saved:
+            return cls()
+        return cls(saved.get("classes", []), saved.get("columns", {}), saved.get("rules", FIRST_RULES))
