@@ -21,7 +21,7 @@ STEPS = 20
 def start_reporters(run_dir: Path) -> None:
     """All that a resume does with the history, without TensorFlow's start, which would drown it."""
     folder = RunFolder(run_dir)
-    step = next(folder.metrics.newest_first())["step"] - 10
+    step = next(folder.metrics.newest_first())["step"] - 2
     folder.metrics.rewind(step)
     TensorBoard().start(RunInfo(run_dir, folder.config(), step, ROWS, 1, 1, "single", ""))
 
@@ -39,7 +39,14 @@ def measure(*arguments: str | Path) -> tuple[float, float]:
 
 
 def train_briefly(run_dir: Path) -> None:
-    settings = ["model=pinn", "batch_size=16", f"steps={STEPS}", "log_every=1", f"run_dir={run_dir}"]
+    settings = [
+        "model=pinn",
+        "model_args={layers: 1, points: 1024}",
+        "batch_size=16",
+        f"steps={STEPS}",
+        "log_every=1",
+        f"run_dir={run_dir}",
+    ]
     config = run_dir.with_name("empty.yaml")
     config.write_text("verbosity: quiet\n")
     measure("hvdtrain", config, *settings)
