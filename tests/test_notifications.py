@@ -14,8 +14,11 @@ import trustme
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
-from hvdtrain.config.settings import MailConfig
+from hvdtrain.config.settings import MailConfig, NotifyConfig
 from hvdtrain.report.mail import send_mail
+from hvdtrain.report.notifier import Notifier
+from hvdtrain.runs.reporter import RunInfo
+from hvdtrain.runs.result import Result
 from tests.scenarios import EachStep
 from tests.toy import train
 
@@ -84,17 +87,23 @@ def test_a_run_mails_its_events_and_never_writes_the_password(project, certifica
             "security": "starttls",
             "user": "me",
             "ca_file": certificate[1],
-            "attach": ["report", "tensorboard"],
+            "attach": [],
         }
         notify = {"mail": mail, "every": 15, "when": ["stop", "failure", "finish", "test"], "timeout": 60}
         train(project, notify=notify, stop__step=3)
         with pytest.raises(ZeroDivisionError):
-            train(project, notify=notify, hooks=[EachStep(lambda run: 1 / 0)])
+            train(
+                project,
+                notify=notify,
+                checkpoint__every=16,
+                hooks=[EachStep(lambda run: 1 / (run.progress.step - 17))],
+            )
+        mail["attach"] = ["report", "tensorboard"]  # Only now, since drawing a report takes seconds.
         train(project, notify=notify, data__test=str(project.parent / "valid"))
     events = [
         "interrupted at step 3",
-        "failed at step 4",
         "at step 15 of 20",
+        "failed at step 17",
         "tested at step 20 of 20",
         "finished at step 20",
     ]
@@ -112,14 +121,13 @@ def test_a_hanging_server_neither_stalls_nor_fails_a_run(project, capsys):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         mail = {"to": "user@example.org", "host": "127.0.0.1", "port": mute.getsockname()[1], "attach": []}
         times = EachStep(lambda run: time.monotonic())
-        found = train(project, notify={"mail": mail, "every": 1, "timeout": 3}, hooks=[times])
+        found = train(project, notify={"mail": mail, "every": 1, "timeout": 1}, hooks=[times])
     assert found["status"] == "finished" and "Gave up on the last notification" in capsys.readouterr().err
-    assert times.found[-1] - times.found[0] < 19 * 3 / 2, "the steps waited for the server"
+    assert times.found[-1] - times.found[0] < 19 / 2, "the steps waited for the server"
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("tensorflow")
-def test_apprise_reaches_a_service(project, monkeypatch):
+def test_apprise_reaches_a_service(tmp_path, monkeypatch):
     posted = []
 
     class Service(http.server.BaseHTTPRequestHandler):
@@ -132,5 +140,7 @@ def test_apprise_reaches_a_service(project, monkeypatch):
         threading.Thread(target=server.handle_request, daemon=True).start()
         monkeypatch.setenv("SERVICES", f"json://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        train(project, steps=2, notify={"apprise_env": "SERVICES"})
+        notifier = Notifier(NotifyConfig(apprise_env="SERVICES"), pytest.fail)
+        notifier.start(RunInfo(tmp_path / "run", {}, 0, 2, 1, 1, "single", ""))
+        notifier.finish(Result("finished", 2).to_json())
     assert b"run finished at step 2" in posted[0]

@@ -112,6 +112,15 @@ def test_an_archive_or_data_folder_in_the_wrong_place_is_noticed(project, run, t
         start_attempt(project, run_dir=str(tmp_path / "other"), **permanent)
     with pytest.warns(UserWarning, match="run_dir lies in the folder of data.valid"):
         start_attempt(project, run_dir=str(tmp_path / "valid/run"), **{"data.valid": str(tmp_path / "valid")})
+    with pytest.warns(UserWarning, match="falls under data.train"):
+        claim_output(tmp_path / "train/predictions.h5", [run], [run.config()])
+
+
+def test_a_place_that_cannot_be_written_is_explained(project, run, tmp_path):
+    for place in (tmp_path / ("x" * 300), project / "below"):
+        with pytest.raises(InputError, match="run_dir: cannot write"):
+            start_attempt(project, run_dir=str(place))
+        assert "Cannot write" in command("report", run.path, "-o", place, status=2)
 
 
 def test_no_output_replaces_an_input_or_a_record_however_it_is_spelt(project, run, tmp_path):

@@ -13,9 +13,10 @@ from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.result import Result
 from hvdtrain.slurm.script import parse_time_limit
 from hvdtrain.slurm.supervisor import verdict
+from tests.command_line import command
 from tests.jobs import HVDTRAIN, ROOT, history, result, rows, run, wait_until
 from tests.slurm_cluster import PROGRAMS, slurm_cluster
-from tests.toy import slowly
+from tests.toy import slowly, write_project
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +27,13 @@ def slurm():
         pytest.skip("the test cluster's daemons need root")
     with slurm_cluster() as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    project = write_project(tmp_path_factory.mktemp("unbroken"))
+    run(project, "steps=40", ranks=2)
+    return project.with_name("run")
 
 
 def submit(slurm, *arguments):
@@ -42,9 +50,10 @@ def wait_for_steps(folder, step):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["srun", "mpirun"])
-def test_a_job_that_is_signalled_requeues_and_ends_as_the_unbroken_run(project, slurm, tmp_path, launcher):
-    folder, unbroken = tmp_path / "run", tmp_path / "unbroken"
-    run(project, "steps=40", f"run_dir={unbroken}", ranks=2)
+def test_a_job_that_is_signalled_requeues_and_ends_as_the_unbroken_run(
+    project, slurm, unbroken, tmp_path, launcher
+):
+    folder = tmp_path / "run"
     root = "--setup=export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"
     job = submit(
         slurm,
@@ -56,7 +65,7 @@ def test_a_job_that_is_signalled_requeues_and_ends_as_the_unbroken_run(project, 
         root,
     )
     wait_for_steps(folder, 3)
-    status = run("status", folder)
+    status = command("status", folder)
     assert "running at step" in status and f"SLURM job {job}" in status and "should finish in" in status
     slurm("scancel", "--batch", "--signal=USR1", job)
     slurm.wait_until_idle()
@@ -89,7 +98,7 @@ def test_a_sweep_runs_as_a_job_array(project, slurm, tmp_path):
     sweep.write_text("base: config.yaml\nrun_dir: study\ngrid: {model_args.width: [4, 8]}\n")
     submit(slurm, sweep)
     slurm.wait_until_idle()
-    assert run("status", tmp_path / "study").count("1/1") == 2
+    assert command("status", tmp_path / "study").count("1/1") == 2
     with (tmp_path / "study/summary.csv").open() as file:
         assert [row["success_rate"] for row in csv.DictReader(file)] == ["1.0", "1.0"]
     assert "Every trial" in run("submit", sweep, "--time=5m", **slurm.variables)
@@ -97,12 +106,12 @@ def test_a_sweep_runs_as_a_job_array(project, slurm, tmp_path):
 
 def test_a_dry_run_shows_a_script_in_which_users_text_stays_text(project, tmp_path):
     name = "$(touch owned) `touch owned`; it's"
-    script = run("submit", project, f"run_dir={tmp_path}/{name}", "--time=4h", "--nodes=3", "--dry-run")
+    script = command("submit", project, f"run_dir={tmp_path}/{name}", "--time=4h", "--nodes=3", "--dry-run")
     assert "--nodes=3" in script and "--time=04:00:00" in script and "--signal=B:USR1@300" in script
     harmless = script.replace(f"exec {HVDTRAIN[0]}", "printf '%s\\n'").replace(f"cd {Path.cwd()}", "")
     words = subprocess.run(["bash", "-c", harmless], cwd=tmp_path, capture_output=True, text=True).stdout
     assert f"{tmp_path}/{name}" in words.splitlines() and not (tmp_path / "owned").exists()
-    assert "too small for 13 ranks" in run(
+    assert "too small for 13 ranks" in command(
         "submit", project, "--time=1h", "--nodes=13", "--dry-run", status=2
     )
 

@@ -8,6 +8,8 @@ import pytest
 
 import hvdtrain
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.sweep.outcome import trial_outcome
+from tests.command_line import command
 from tests.jobs import result, rows, run, start, wait_until
 
 FAILING = """
@@ -23,7 +25,7 @@ run_dir: study
 tasks:
   - {name: "=1+1", model_args.width: 4, hooks: [{name: model.py:FailsOnce, seconds: 0.1}]}
   - {name: <script>alert(1)</script>, model_args.width: 8, hooks: [{name: model.py:Slow, seconds: 0.1}]}
-repeat: 3
+repeat: 2
 devices: [cpu, cpu]
 """
 
@@ -35,28 +37,32 @@ def test_a_sweep_with_a_failing_trial_that_is_killed_and_interrupted_sums_up_rig
     with project.with_name("model.py").open("a") as model:
         model.write(FAILING)
     trials = [trial.path for trial in hvdtrain.Sweep.from_file(sweep).trials()]
-    for trial, sent, status in ((trials[3], signal.SIGKILL, -9), (trials[4], signal.SIGINT, 1)):
+    for trial, sent, status in ((trials[0], signal.SIGINT, 75), (trials[3], signal.SIGKILL, -9)):
         job = start("sweep", sweep)
+        if sent == signal.SIGKILL:
+            wait_until(lambda: all(trial_outcome(early).status == "finished" for early in trials[:2]))
         job.wait_for_step(trial, 2)
         job.process.send_signal(sent)
         job.wait(status)
         wait_until(lambda job=job: not job.family(), 60 if sent == signal.SIGKILL else 0)
         assert result(trial)["status"] == "interrupted"
+    finished_at = [(trial / "result.json").stat().st_mtime for trial in trials[:2]]
     output = run("sweep", sweep, status=1)
     assert "failed: =1+1 (repeat 1): " in output and "is unlucky" in output
-    assert [len(RunFolder(trial).attempts()) for trial in trials[:2]] == [1, 1]
-    assert [RunFolder(trial).config()["seed"] for trial in trials] == [0, 0, 1, 1, 2, 2]
+    assert [(trial / "result.json").stat().st_mtime for trial in trials[:2]] == finished_at
+    assert "2 of 4 trials to run" in output
+    assert [RunFolder(trial).config()["seed"] for trial in trials] == [0, 0, 1, 1]
     assert [row["step"] for row in rows(trials[3], "lr")] == list(range(1, 21))
     assert "FailsOnce" in next(study.glob("source/**/model.py")).read_text()
     with (study / "summary.csv").open() as file:
         first, second = csv.DictReader(file)
     assert first["task"] == "'=1+1" and "unlucky" in first["errors"]
-    for row, finished in ((first, trials[::4]), (second, trials[1::2])):
-        losses = [result(trial)["metrics"]["valid_loss"] for trial in finished]
-        assert [
-            float(row[key]) for key in ("success_rate", "valid_loss_mean", "valid_loss_std")
-        ] == pytest.approx([len(finished) / 3, statistics.mean(losses), statistics.stdev(losses)])
-    run("report", study)
+    figures = ("success_rate", "valid_loss_mean", "valid_loss_std")
+    assert [first[key] for key in figures] == ["0.5", str(result(trials[0])["metrics"]["valid_loss"]), ""]
+    losses = [result(trial)["metrics"]["valid_loss"] for trial in trials[1::2]]
+    expected = [1, statistics.mean(losses), statistics.stdev(losses)]
+    assert [float(second[key]) for key in figures] == pytest.approx(expected)
+    command("report", study)
     page = (study / "report.html").read_text()
     assert "&lt;script&gt;alert(1)" in page and "<script" not in page and "<b>" not in page
 

@@ -45,7 +45,7 @@ def parse_overrides(arguments: Iterable[str], is_text: TextRule = takes_text) ->
         if not equals or not all(key.split(".")):
             raise InputError(f'"{argument}" is not an override. Write it like data.train=PATH or epochs=3.')
         require_shallow_key(key)
-        overrides[key] = _value(key, text, is_text)
+        overrides[key] = _value(key, text.rstrip("\r\n"), is_text)  # A script may have Windows line ends.
     return overrides
 
 

@@ -78,7 +78,7 @@ class Console(Reporter):
 
     def row(self, row: dict[str, Any]) -> None:
         line = f"step {row['step']:,}/{self._info.total_steps:,}  {scores_text(row)}".rstrip()
-        if is_training_row(row):
+        if is_training_row(row) and "samples_per_second" in row:  # A hook may log an "lr" too.
             self._show_progress(row, line)
         elif "test_folder" in row:
             self._say(f"{line}  -> {row['test_folder']}")

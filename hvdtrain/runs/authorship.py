@@ -26,7 +26,7 @@ def is_blank(path: Path) -> bool:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return _starts_like(folder / "checkpoint.json", rb'\{"format": \d+, ')
+    return _starts_like(folder / "checkpoint.json", rb'\{\s*"format": ?\d+,')
 
 
 def is_checkpoint_pointer(path: Path) -> bool:
@@ -47,7 +47,7 @@ def is_result(path: Path) -> bool:
 
 def is_lock(path: Path) -> bool:
     """Whole, or cut short by a kill."""
-    return _starts_like(path, rb'\{"host": (.*"table": |[^}]*\Z)')
+    return _starts_like(path, rb'\{\s*"host": (.*"table": |[^}]*\Z)')
 
 
 def is_sweep_plan(path: Path) -> bool:

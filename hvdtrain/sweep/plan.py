@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import shutil
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -91,6 +92,8 @@ def plan_trials(
     base = apply_overrides(read_settings(Path(config.base)), common, Path.cwd())
     tasks = list_tasks(config)
     folders = _task_folders(Path(config.run_dir), tasks, former_names)
+    if any("run_dir" in task.overrides for task in tasks):
+        warnings.warn("A task's run_dir has no effect: trials run in the sweep's run_dir.", stacklevel=1)
     trials = []
     for task in tasks:
         settings = apply_overrides(base, task.overrides, folder) | {"run_dir": str(folders[task.name])}

@@ -1,0 +1,173 @@
+"""Taking a folder for a run or a sweep."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.config.yaml_file import to_yaml
+from hvdtrain.errors import InputError
+from hvdtrain.runs import authorship
+from hvdtrain.runs.attempt import new_entry
+from hvdtrain.runs.folder import RunFolder, name_in_use, second_name
+from hvdtrain.runs.inputs import data_patterns, file_id
+from hvdtrain.runs.lock import FolderLock
+from hvdtrain.runs.ownership.names import (
+    IsOurs,
+    Warn,
+    backup_name,
+    is_foreign,
+    is_our_folder,
+    keep_as_backup,
+    never_ours,
+)
+from hvdtrain.runs.sources import keep_sources
+from hvdtrain.system.files import unshare, write_text
+
+# What a run replaces or deletes in its folder, and how ours is told from the user's of the same name.
+_RUN_FILES: dict[str, IsOurs] = {
+    "config.yaml": authorship.is_resolved_config,
+    "metrics.jsonl": authorship.is_metrics,
+    "result.json": authorship.is_result,
+    "checkpoints/checkpoint": authorship.is_checkpoint_pointer,
+}
+# In a folder where no run has started, none of these is ours.
+_LATER_RUN_FILES = (
+    "run.json",
+    "STOP",
+    "checkpoints/step-????????",
+    "checkpoints/.draft-*",
+    "tests/step-????????",
+    "profile/horovod-timeline.json",
+    "tensorboard/events.out.tfevents.*.hvdtrain",
+)
+
+
+def _refuse_foreign(folder: Path, foreign: list[Path]) -> None:
+    if foreign:
+        raise InputError(
+            f"run_dir: {folder} holds a {foreign[0].relative_to(folder)} that is not hvdtrain's, and that "
+            "would be overwritten. Choose a new folder, or move that away."
+        )
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """Makes the folder, and explains a failure to write there."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise InputError(f"run_dir: cannot write to {folder}: {error.strerror}.") from None
+
+
+def _leave_the_users_source(folder: Path) -> None:
+    source = folder / "source"
+    if os.path.lexists(source) and (source.is_symlink() or not source.is_dir() or any(source.iterdir())):
+        second_name(source).mkdir(exist_ok=True)
+
+
+def require_free_run_folder(folder: RunFolder) -> None:
+    """Refuse a folder in which a run would overwrite or delete a file of the user's. Writes nothing."""
+    foreign = []
+    if not folder.has_record():
+        is_run = folder.is_run()
+        for name, is_ours in _RUN_FILES.items():
+            if is_foreign(folder.path / name, is_ours if is_run else never_ours):
+                foreign.append(folder.path / name)
+        if not is_run:
+            later = (path for pattern in _LATER_RUN_FILES for path in folder.path.glob(pattern))
+            foreign += filter(is_foreign, later)
+    if is_foreign(folder.checkpoints, Path.is_dir):
+        foreign.append(folder.checkpoints)
+    if is_foreign(lock_file := FolderLock(folder.path).path, authorship.is_lock):
+        foreign.append(lock_file)
+    _refuse_foreign(folder.path, foreign)
+
+
+def _check_places(folder: RunFolder, settings: dict[str, Any], warn: Warn) -> None:
+    enclosing = {file_id(path) for path in (folder.path, *folder.path.resolve().parents)} - {None}
+    for key, pattern in data_patterns(settings):
+        if file_id(pattern) in enclosing:
+            warn(
+                f"run_dir lies in the folder of {key}, so a resume will take the run's own files for data. "
+                f"Give {key} as a glob, or choose a run_dir outside it."
+            )
+    permanent = settings.get("checkpoint", {}).get("permanent") or {}
+    if archive := permanent.get("archive"):
+        other = RunFolder(Path(archive).resolve().parent)
+        is_its_checkpoints = other.checkpoints == Path(archive).resolve() and other.has_record()
+        if is_its_checkpoints and file_id(other.path) != file_id(folder.path):
+            raise InputError(
+                f"checkpoint.permanent.archive: {archive} holds the checkpoints of another run, which would "
+                "resume from ours. Give each run its own archive."
+            )
+
+
+class FolderOwner:
+    """One job's hold on a run folder."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.lock = FolderLock(folder.path)
+        self._made_folder = False
+        self._warn: Warn = warnings.warn
+
+    def take(self, settings: dict[str, Any] | None = None, warn: Warn = warnings.warn) -> None:
+        """Lock the folder. Nothing else is written before `record_attempt`."""
+        self._warn = warn
+        self._made_folder = not os.path.lexists(self.folder.path)
+        with writing_in(self.folder.path):
+            require_free_run_folder(self.folder)
+            _check_places(self.folder, settings or {}, warn)
+            self.lock.acquire()
+        if self.folder.is_run() and not self.folder.has_record():
+            warn(self.folder.damage_warning())
+
+    def record_attempt(self, settings: dict[str, Any], facts: dict[str, Any]) -> None:
+        folder = self.folder
+        if not folder.is_run():
+            self._leave_the_users_names()
+        if not folder.has_record() and is_foreign(folder.record_file):
+            folder.record_file.rename(backup_name(folder.record_file))
+        if is_foreign(folder.config_file, authorship.is_resolved_config):
+            keep_as_backup(folder.config_file, self._warn)
+        unshare(folder.log_file)
+        folder.add_attempt(new_entry(facts))
+        folder.result_file.unlink(missing_ok=True)
+        write_text(folder.config_file, to_yaml(settings))
+        keep_sources(settings, folder.source)
+
+    def _leave_the_users_names(self) -> None:
+        """From now on, RunFolder gives the second names that are made here."""
+        log_file = self.folder.path / "train.log"
+        if log_file.is_symlink() or is_foreign(log_file):
+            second_name(log_file).touch()
+        if not is_our_folder(self.folder.path):
+            _leave_the_users_source(self.folder.path)
+
+    def clear_stop_file(self) -> None:
+        """The request is met. Words in it, such as a reason for colleagues, are the user's."""
+        stop_file = self.folder.stop_file
+        if is_foreign(stop_file):
+            stop_file.rename(backup_name(stop_file))
+        stop_file.unlink(missing_ok=True)
+
+    def release(self) -> None:
+        with suppress(OSError):
+            self.lock.release()
+            if self._made_folder:
+                self.folder.path.rmdir()  # Succeeds only if the run was refused before it wrote anything.
+
+
+def take_sweep_folder(folder: Path) -> Path:
+    """Refuse a folder with the user's own `sweep.json` or `lock.json`. Returns the place for the sources."""
+    plan_file = folder / "sweep.json"
+    records = {plan_file: authorship.is_sweep_plan, FolderLock(folder).path: authorship.is_lock}
+    _refuse_foreign(folder, [path for path, is_ours in records.items() if is_foreign(path, is_ours)])
+    with writing_in(folder):
+        if not is_our_folder(folder):
+            _leave_the_users_source(folder)
+    return name_in_use(folder / "source")

@@ -1,0 +1,48 @@
+"""Whose a name is, and another name where it is the user's."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from hvdtrain.errors import InputError
+from hvdtrain.runs import authorship
+from hvdtrain.runs.folder import RunFolder, second_name
+
+Warn = Callable[[str], None]
+IsOurs = Callable[[Path], bool]
+
+
+def never_ours(path: Path) -> bool:
+    return False
+
+
+def is_our_folder(folder: Path) -> bool:
+    return authorship.is_sweep_plan(folder / "sweep.json") or RunFolder(folder).is_run()
+
+
+def is_foreign(path: Path, is_ours: IsOurs = never_ours) -> bool:
+    return os.path.lexists(path) and not authorship.is_blank(path) and not is_ours(path)
+
+
+def free_name(path: Path, is_ours: IsOurs) -> Path:
+    """Where to write a side file: at `path`, unless the user has a file of that name."""
+    for candidate in (path, second_name(path)):
+        if not is_foreign(candidate, is_ours):
+            return candidate
+    raise InputError(f"{path} and {second_name(path).name} are not hvdtrain's files. Move one of them away.")
+
+
+def holds_only(folder: Path, names: Iterable[str]) -> bool:
+    """Whether a folder of ours may be deleted: it is no link, and the user has put nothing into it."""
+    return not folder.is_symlink() and {entry.name for entry in folder.iterdir()} <= set(names)
+
+
+def backup_name(path: Path) -> Path:
+    names = (path.with_name(f"{path.stem}.backup-{number}{path.suffix}") for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def keep_as_backup(path: Path, warn: Warn) -> None:
+    backup = path.rename(backup_name(path))
+    warn(f"{path} was not known as hvdtrain's own, so it is kept as {backup.name}.")
