@@ -26,8 +26,8 @@ def start_reporters(run_dir: Path) -> None:
     TensorBoard().start(RunInfo(run_dir, folder.config(), step, ROWS, 1, 1, "single", ""))
 
 
-def measure(*arguments: str | Path) -> tuple[float, float]:
-    """A Python process's seconds and peak megabytes."""
+def measure(*arguments: str | Path) -> str:
+    """A Python process's seconds, its CPU seconds and its peak megabytes."""
     start = time.perf_counter()
     process = subprocess.Popen(
         [sys.executable, "-m", *map(str, arguments)], cwd=ROOT, stdout=subprocess.DEVNULL
@@ -35,7 +35,8 @@ def measure(*arguments: str | Path) -> tuple[float, float]:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{arguments} failed.")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+    seconds = time.perf_counter() - start
+    return f"{seconds:.1f} s ({usage.ru_utime + usage.ru_stime:.1f} s of CPU), {usage.ru_maxrss >> 10} MB"
 
 
 def train_briefly(run_dir: Path) -> None:
@@ -53,7 +54,7 @@ def train_briefly(run_dir: Path) -> None:
 
 
 def lengthen(folder: RunFolder) -> None:
-    """The worst case for `status`: no validation or test, so it searches the whole file for each."""
+    """The worst case for `status`: no validation, so it searches the whole file for one."""
     template = next(row for row in folder.metrics if "lr" in row)
     board = TensorBoard()
     folder.metrics_file.unlink()
@@ -67,7 +68,7 @@ def lengthen(folder: RunFolder) -> None:
     board.finish({})
 
 
-def measure_commands(folder: RunFolder) -> dict[str, tuple[float, float]]:
+def measure_commands(folder: RunFolder) -> dict[str, str]:
     found = {
         "`status`": measure("hvdtrain", "status", folder.path),
         "`report`": measure("hvdtrain", "report", folder.path),
@@ -86,10 +87,7 @@ def main() -> None:
         lengthen(folder)
         print(f"metrics.jsonl has {folder.metrics_file.stat().st_size >> 20} MB.\n")
         long = measure_commands(folder)
-    rows = [
-        [name, *(f"{seconds:.1f} s, {megabytes:.0f} MB" for seconds, megabytes in (short[name], long[name]))]
-        for name in short
-    ]
+    rows = [[name, short[name], long[name]] for name in short]
     print_table(["", f"{STEPS} rows", f"{ROWS:,} rows"], rows)
 
 

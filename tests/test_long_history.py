@@ -95,16 +95,23 @@ def test_tensorboard_keeps_what_holds_and_catches_up_with_the_rest(project, run)
     events.write_bytes(events.read_bytes()[:-150])
     start_tensorboard(run, 9)
     assert points(run, "train_loss") == [(step, 1) for step in range(1, 10)]
-    start_attempt(project, step=3, tensorboard=False)
+    start_attempt(project, step=3, tensorboard=False, precision="mixed_bfloat16")
     write_rows(run, rows(range(1, 4), 1) + rows(range(4, 13), 2))
     start_tensorboard(run, 12)
     assert points(run, "train_loss") == [(row["step"], row["train_loss"]) for row in run.rows()]
+    (events,) = run.tensorboard.iterdir()
+    assert b"mixed_bfloat16" in events.read_bytes() and b"float32" not in events.read_bytes()
+    for length in (0, 20, 100):
+        (events,) = run.tensorboard.iterdir()
+        events.write_bytes(events.read_bytes()[:length] + bytes(50))
+        start_tensorboard(run, 12)
+        assert [step for step, _ in points(run, "train_loss")] == list(range(1, 13))
 
 
 def test_tensorboard_gets_a_sample_of_a_long_history_that_it_lacks(run, monkeypatch):
     monkeypatch.setattr(tensorboard, "_MOST_REPLAYED_ROWS", 20)
     rows = [training_row(step) for step in range(1, 401)]
-    rows.insert(7, {"step": 7, "epoch": 1, "valid_loss": 0.25, "time": 1007.0})
+    rows.insert(7, {"step": 7, "epoch": 1, "valid_loss": 0.25, "valid_samples": 9, "time": 1007.0})
     write_rows(run, rows)
     start_tensorboard(run, 400)
     steps = [step for step, _ in points(run, "train_loss")]

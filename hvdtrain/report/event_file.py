@@ -1,55 +1,53 @@
-"""Finding a place in a TensorBoard event file, without decoding all that comes before it."""
+"""Cutting a TensorBoard event file back to a step, without reading all that comes before it."""
 
 import bisect
 import os
-from array import array
+import re
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from tensorboard.compat.proto.event_pb2 import Event
 
-_HEADER_BYTES = 12  # A record's length and that length's checksum.
-_FOOTER_BYTES = 4
-_OPENING_RECORDS = 2  # The file's version and the hyperparameters.
+from hvdtrain.data.formats.record_framing import checksum
+
+_HEADER_BYTES = 12  # A record's length, and that length's checksum.
+_POSSIBLE_HEADER = re.compile(rb"(?=(...\0{5})(....))", re.DOTALL)
+_SEARCH_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """The bytes that hold the scalars of every step up to `step`."""
-
-    start: int = 0
-    end: int = 0
-    step: int = -1
+class Record:
+    step: int
+    end: int
 
 
-def _record_starts(file: BinaryIO) -> "array[int]":
-    """Where each whole record starts, and last where they end."""
-    size = file.seek(0, os.SEEK_END)
-    starts = array("q", [file.seek(0)])
-    while length := int.from_bytes(file.read(8), "little"):
-        end = starts[-1] + _HEADER_BYTES + length + _FOOTER_BYTES
-        if end > size:
-            break
-        starts.append(file.seek(end))
-    return starts
+def next_record(file: BinaryIO, offset: int) -> Record | None:
+    """The first record that starts at `offset` or later, if it is whole. Its header's checksum marks it."""
+    file.seek(offset)
+    for header in _POSSIBLE_HEADER.finditer(file.read(_SEARCH_BYTES)):
+        length, length_checksum = header.groups()
+        if checksum(length) == length_checksum:
+            file.seek(offset + header.start() + _HEADER_BYTES)
+            content = file.read(int.from_bytes(length, "little"))
+            if checksum(content) != file.read(4):
+                return None
+            return Record(Event.FromString(content).step, file.tell())
+    return None
 
 
-def scalars_before(file: BinaryIO, step: int) -> Stretch:
-    """The scalars of earlier steps, less the last of those steps, whose rows may not all have arrived."""
-    starts = _record_starts(file)
+def end_of_opening(file: BinaryIO) -> int:
+    """The end of the two records that come before the scalars: the version and the hyperparameters."""
+    version = next_record(file, 0)
+    hyperparameters = next_record(file, version.end) if version else None
+    return hyperparameters.end if hyperparameters else 0
 
-    def step_of(record: int) -> int:
-        file.seek(starts[record] + _HEADER_BYTES)
-        length = starts[record + 1] - starts[record] - _HEADER_BYTES - _FOOTER_BYTES
-        return Event.FromString(file.read(length)).step
 
-    records = range(_OPENING_RECORDS, len(starts) - 1)
-    if not records:
-        return Stretch()
-    try:
-        first_dropped = min(step, step_of(records[-1]))
-        kept = bisect.bisect_left(records, first_dropped, key=step_of)
-    except DecodeError:
-        return Stretch()
-    return Stretch(starts[_OPENING_RECORDS], starts[_OPENING_RECORDS + kept], first_dropped - 1)
+def last_record_before(file: BinaryIO, step: int) -> Record | None:
+    """Records are in the order of their steps, and the opening ones have step 0."""
+
+    def is_past(offset: int) -> bool:
+        record = next_record(file, offset)
+        return record is None or record.step >= step
+
+    first_past = bisect.bisect_left(range(file.seek(0, os.SEEK_END)), True, key=is_past)
+    return next_record(file, first_past - 1) if first_past else None

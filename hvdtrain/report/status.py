@@ -10,7 +10,7 @@ from hvdtrain.report.wording import scores_text
 from hvdtrain.runs.attempt import Attempt
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.lock import FolderLock, LockOwner
-from hvdtrain.runs.metrics import SCORE_PREFIXES, Metrics, Row, is_training_row
+from hvdtrain.runs.metrics import SCORE_PREFIXES, Row, is_training_row
 
 _RECENT_ROWS = 2000
 _ROWS_FOR_THE_PACE = 200
@@ -41,12 +41,14 @@ class Status:
         return values
 
 
-def _latest_scores(metrics: Metrics, recent: list[Row]) -> dict[str, Any]:
+def _latest_scores(folder: RunFolder, recent: list[Row]) -> dict[str, Any]:
     """Each key's last value. A validation or a test may lie far back, and is then searched for."""
     rows = list(recent)
-    for prefix in SCORE_PREFIXES:
+    has_tested = any(folder.path.glob("tests/step-*"))
+    for prefix in ("valid_", "test_") if has_tested else ("valid_",):
         if not any(key.startswith(prefix) for row in recent for key in row):
-            rows = [*itertools.islice(metrics.newest_first(holding=f'"{prefix}'.encode()), 1), *rows]
+            found = folder.metrics.newest_first(holding=f'"{prefix}'.encode())
+            rows = [*itertools.islice(found, 1), *rows]
     return {
         key: value
         for prefix in SCORE_PREFIXES
@@ -95,7 +97,7 @@ def run_status(folder: RunFolder) -> Status:
         seconds_since_last_row=None if last_row_time is None else time.time() - last_row_time,
         seconds_left=_seconds_left(recent, attempt, step) if attempt and state != "finished" else None,
         reason=(result.error or result.reason) if result else None,
-        metrics=_latest_scores(folder.metrics, recent),
+        metrics=_latest_scores(folder, recent),
         logged_steps=folder.metrics.last_logged_steps(),
     )
 

@@ -2,10 +2,11 @@
 
 import itertools
 import json
+import shutil
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -13,11 +14,11 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
 from hvdtrain.config.settings import flatten
 from hvdtrain.data.formats.record_framing import frame
-from hvdtrain.report.event_file import scalars_before
+from hvdtrain.report.event_file import end_of_opening, last_record_before
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.metrics import Metrics, Row, is_training_row
 from hvdtrain.runs.reporter import Reporter, RunInfo
-from hvdtrain.system.files import draft_name
+from hvdtrain.system.files import replacing, unshare
 
 _SECTIONS = (
     "seed",
@@ -31,11 +32,10 @@ _SECTIONS = (
     "precision",
 )
 _MOST_REPLAYED_ROWS = 5000  # TensorBoard itself shows 1,000 points of a curve.
-_COPY_BYTES = 4 << 20
 
 
 def _record(**content: Any) -> bytes:
-    # TensorBoard's own RecordWriter works out checksums in Python, at 0.3 ms for each row.
+    # TensorBoard's own RecordWriter works out checksums in Python, at over 0.1 ms for each row.
     return frame(Event(**content).SerializeToString())
 
 
@@ -58,17 +58,32 @@ def _hyperparameters(config: dict[str, Any]) -> Summary:
     )
 
 
-def _carry_over(earlier: Path, folder: RunFolder, step: int, target: BinaryIO) -> int:
-    """Copy the scalars that still hold, as bytes. Returns the step up to which they are complete."""
-    # Attempts without TensorBoard may have gone back further since that file was written.
-    written = earlier.stat().st_mtime
+def _cut_back(path: Path, folder: RunFolder, step: int) -> int:
+    """Drop the scalars that no longer hold. Returns the step up to which the file is complete."""
+    # Attempts without TensorBoard may have gone back further since the file was written.
+    written = path.stat().st_mtime
     restarts = [attempt.step for attempt in folder.history() if attempt.time > written]
-    with earlier.open("rb") as source:
-        stretch = scalars_before(source, min([step, *restarts]))
-        source.seek(stretch.start)
-        for offset in range(stretch.start, stretch.end, _COPY_BYTES):
-            target.write(source.read(min(_COPY_BYTES, stretch.end - offset)))
-    return stretch.step
+    unshare(path)
+    with path.open("r+b") as file:
+        last = last_record_before(file, min([step, *restarts]) + 1)
+        # The last step goes too, since not all of its rows may have arrived.
+        kept = last_record_before(file, last.step) if last else None
+        file.truncate(kept.end if kept else 0)
+    return kept.step if kept and kept.step else -1
+
+
+def _renew_opening(path: Path, opening: bytes) -> None:
+    """In place if it fits, as it does unless a setting's text has changed."""
+    with path.open("r+b") as file:
+        scalars_start = end_of_opening(file)
+        if scalars_start in (0, len(opening)):
+            file.seek(0)
+            file.write(opening)
+            return
+        file.seek(scalars_start)
+        with replacing(path) as draft, draft.open("wb") as copy:
+            copy.write(opening)
+            shutil.copyfileobj(file, copy)
 
 
 def _rows_to_replay(metrics: Metrics, step: int) -> Iterable[Row]:
@@ -77,32 +92,31 @@ def _rows_to_replay(metrics: Metrics, step: int) -> Iterable[Row]:
     if len(rows) <= _MOST_REPLAYED_ROWS:
         return rows
     rows = list(filter(is_training_row, metrics.sample_after_step(step, _MOST_REPLAYED_ROWS)))
-    for prefix in (b'"valid_', b'"test_'):
-        latest = itertools.islice(metrics.newest_first(holding=prefix), _MOST_REPLAYED_ROWS)
-        rows += [row for row in latest if row["step"] > step]
+    evaluations = metrics.newest_first(holding=b'_samples"')  # valid_samples or test_samples
+    rows += [row for row in itertools.islice(evaluations, _MOST_REPLAYED_ROWS) if row["step"] > step]
     return sorted(rows, key=lambda row: row["step"])
 
 
 class TensorBoard(Reporter):
-    """Each attempt starts one file afresh with the history so far, so steps that were run twice show once."""
+    """One event file, which a resume cuts back, so steps that were run twice show once."""
 
     def start(self, info: RunInfo) -> None:
         folder = RunFolder(info.run_dir)
         folder.tensorboard.mkdir(exist_ok=True)
-        outdated = sorted(folder.tensorboard.glob("events.out.tfevents.*.hvdtrain"))
         now = time.time()
-        draft = draft_name(folder.tensorboard / "draft")  # TensorBoard reads only names with "tfevents".
-        try:
-            with draft.open("wb") as file:
-                file.write(_record(wall_time=now, file_version="brain.Event:2"))
-                file.write(_record(wall_time=now, summary=_hyperparameters(info.config)))
-                complete_step = _carry_over(outdated[-1], folder, info.step, file) if outdated else -1
-                file.writelines(map(_scalars, _rows_to_replay(folder.metrics, complete_step)))
-            path = draft.rename(folder.tensorboard / f"events.out.tfevents.{now:.6f}.hvdtrain")
-        finally:
-            draft.unlink(missing_ok=True)
-        for old in outdated:
-            old.unlink()
+        path = folder.tensorboard / f"events.out.tfevents.{now:.6f}.hvdtrain"
+        earlier = sorted(folder.tensorboard.glob("events.out.tfevents.*.hvdtrain"))
+        complete_step = -1
+        if earlier:
+            complete_step = _cut_back(earlier[-1], folder, info.step)
+            earlier.pop().rename(path)  # Under a new name, a running TensorBoard reads it afresh.
+        for outdated in earlier:
+            outdated.unlink()
+        path.touch()
+        version = _record(wall_time=now, file_version="brain.Event:2")
+        _renew_opening(path, version + _record(wall_time=now, summary=_hyperparameters(info.config)))
+        with path.open("ab") as file:
+            file.writelines(map(_scalars, _rows_to_replay(folder.metrics, complete_step)))
         self._file = path.open("ab", buffering=0)
 
     def row(self, row: Row) -> None:

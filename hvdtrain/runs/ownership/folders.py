@@ -41,7 +41,6 @@ _LATER_RUN_FILES = (
     "checkpoints/.draft-*",
     "tests/step-????????",
     "profile/horovod-timeline.json",
-    "tensorboard/events.out.tfevents.*.hvdtrain",
 )
 
 
