@@ -80,6 +80,11 @@ def test_a_config_from_a_windows_editor_is_the_same(project, encoding):
     assert load_config(project) == expected
 
 
+def test_a_data_file_given_as_the_config_is_refused(project):
+    with pytest.raises(InputError, match="is not a YAML text file"):
+        load_config(project.parent / "train/part0.h5")
+
+
 def test_the_resolved_config_reads_back_the_same(project):
     config = load_config(project, {"checkpoint.every": "15m", "stop.after": "1h", "data.window": "1MB"})
     project.write_text(to_yaml(config.plain()))

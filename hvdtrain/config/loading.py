@@ -9,7 +9,7 @@ from typing import Any
 
 from hvdtrain.config.limits import require_within_limits
 from hvdtrain.config.overrides import require_shallow_key
-from hvdtrain.config.references import split_file_reference
+from hvdtrain.config.references import anchored, is_code_key
 from hvdtrain.config.settings import PYTHON_OBJECT, Config, expand_home
 from hvdtrain.config.text_keys import takes_text
 from hvdtrain.config.yaml_file import read_yaml
@@ -37,8 +37,8 @@ def _with_absolute_paths(value: Any, folder: Path, key: str = "") -> Any:
         if key in _PATTERN_KEYS and glob.has_magic(value) and not (folder / path).exists():
             folder = Path(glob.escape(str(folder)))
         return os.path.normpath(folder / path)
-    if key in CODE_KEYS and (reference := split_file_reference(value)):
-        return f"{os.path.normpath(folder / expand_home(reference[0]))}:{reference[1]}"
+    if is_code_key(key):
+        return anchored(value, folder)
     return value
 
 

@@ -164,10 +164,7 @@ def read_yaml(path: Path, is_text: TextRule = no_text) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a YAML file.") from None
     if len(content) > MOST_FILE_BYTES:
         raise InputError(f"{path} is larger than {format_size(MOST_FILE_BYTES)}, the limit for a config.")
-    try:
-        text = decode_text(content)
-    except ValueError as error:
-        raise InputError(f"{path} is not a YAML text file ({error}).") from None
+    text = decode_text(content)
     # Text pasted from a web page or a chat is indented with no-break spaces.
     values = parse_yaml(text.replace("\xa0", " "), str(path), is_text)
     if not isinstance(values, dict):

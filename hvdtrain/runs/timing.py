@@ -15,11 +15,12 @@ _ADVICE = {
     ),
     "checkpoint": "waiting for checkpoints; try a larger checkpoint.every",
     "short epochs": (
-        "waiting for checkpoints, one at each epoch's end; try longer epochs, or a run_dir on faster storage"
+        "waiting for checkpoints, one at each epoch's end; set checkpoint.every, which thins those, or "
+        "put run_dir on faster storage"
     ),
     "communication": "in communication; try a larger batch_size or, between hosts, compression: bfloat16",
     "evaluation": "in validation and tests; try a larger validation.every",
-    "other": "in hooks and logging; try a larger log_every",
+    "other": "in hooks and logging; try a larger log_every, or make your hooks and reporters faster",
     "compute": "computing; try more ranks, xla: trial or precision: mixed_bfloat16",
 }
 
@@ -60,7 +61,7 @@ def bottleneck(
 ) -> str:
     """One sentence on what limits the run, and the setting to try.
 
-    `saves_at_epoch_ends` says that most saves came from epochs' ends, which checkpoint.every does not govern.
+    `saves_at_epoch_ends` says that most saves came from epochs' ends rather than from checkpoint.every.
     """
     mean = mean_split(ranks)
     total = sum(mean.values()) or 1
