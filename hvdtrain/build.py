@@ -3,6 +3,7 @@
 The whole config comes no further than this. Nothing here writes to the run folder.
 """
 
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -17,25 +18,36 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.references import blamed_on, construct, resolve
 from hvdtrain.config.settings import Config, Named
 from hvdtrain.data.feeds import TrainFeed
-from hvdtrain.data.from_files import describe
 from hvdtrain.data.shares import BatchShare
+from hvdtrain.data.source import describe
 from hvdtrain.data.splits import Splits
+from hvdtrain.engine.batches import guard_with
 from hvdtrain.engine.evaluation import Evaluator
+from hvdtrain.engine.grouping import try_task_in_groups
 from hvdtrain.engine.hook import Hook
-from hvdtrain.engine.learning_rate import LearningRate
+from hvdtrain.engine.learning_rate import LearningRates
 from hvdtrain.engine.loss_scale import LossScale
-from hvdtrain.engine.optimizers import make_optimizer
+from hvdtrain.engine.optimizers import (
+    current_rate,
+    has_final_weights,
+    make_optimizer,
+    rated_optimizers,
+    take_loss_scale,
+)
+from hvdtrain.engine.precision import computes_in_float16
 from hvdtrain.engine.prediction import Predictor
 from hvdtrain.engine.run import Run
 from hvdtrain.engine.state import RunState
 from hvdtrain.engine.step import Step
 from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
 from hvdtrain.engine.task import Task
+from hvdtrain.engine.unused_settings import require_trainable_in_pieces
 from hvdtrain.engine.updaters.plain import UpdateSettings
 from hvdtrain.engine.variables import MAIN_OPTIMIZER, Variables
 from hvdtrain.engine.xla import suits_xla, xla_wins_trial
 from hvdtrain.errors import InputError
 from hvdtrain.hooks.drift import DriftCheck
+from hvdtrain.hooks.final_weights import FinalWeights
 from hvdtrain.hooks.history import EpochSummary, TrainingRows
 from hvdtrain.hooks.profiling import Profiling
 from hvdtrain.hooks.tester import Tester
@@ -44,6 +56,7 @@ from hvdtrain.internals.keras_internals import all_layers
 from hvdtrain.runs.reporter import Reporter
 from hvdtrain.system.ranks import Ranks
 from hvdtrain.tasks.choice import build_model, make_task, set_loss_and_metrics
+from hvdtrain.tasks.supervised import gives_logits
 
 T = TypeVar("T")
 
@@ -60,14 +73,14 @@ class Parts:
     splits: Splits
     feed: TrainFeed
     optimizer: keras.Optimizer
-    default_rate: float  # The optimizer's own, before a checkpoint or a step changes it.
+    default_rates: list[float]  # The optimizers' own, before a checkpoint or a step changes them.
     variables: Variables
 
 
 def task(config: Config, assets: Mapping[str, Any]) -> Task:
     keras.utils.set_random_seed(config.seed)
     made = make_task(config.model, config.model_args, config.precision)
-    set_loss_and_metrics(made, config.loss, config.metrics)
+    set_loss_and_metrics(made, config.loss, config.metrics, config.data.weighted_metrics)
     made.assets.update(assets)
     return made
 
@@ -94,23 +107,34 @@ def require_batch_fits(config: Config, ranks: int) -> None:
 
 
 def parts(
-    config: Config, cluster: Cluster, reporter: Reporter, assets: Mapping[str, Any], is_new_run: bool
+    config: Config,
+    cluster: Cluster,
+    reporter: Reporter,
+    assets: Mapping[str, Any],
+    is_new_run: bool,
+    schema: dict[str, Any] | None = None,
 ) -> Parts:
     """The variables have their first values on rank 0 alone, until they are broadcast."""
     require_batch_fits(config, cluster.size)
     if config.deterministic and tf.config.get_visible_devices("GPU"):
         tf.config.experimental.enable_op_determinism()
     own_task = task(config, assets)
-    own_splits = splits(config, own_task, cluster)
+    own_splits = splits(config, own_task, cluster, schema)
     feed = own_splits.train_feed()
     build_model(own_task, feed.fields)
     model = own_task.model
+    require_trainable_in_pieces(model, is_new_run)
     if init_from := config.init_from:
         freeze(model, init_from.freeze)
         if is_new_run:
             cluster.from_chief(lambda: load_initial_weights(init_from, model, reporter))
     optimizer = make_optimizer(config.optimizer, model)
-    default_rate = float(str(optimizer.learning_rate.numpy()))  # 0.001, and not its float32 neighbour.
+    default_rates = [current_rate(inner) for inner in rated_optimizers(optimizer)]
+    if len(default_rates) > 1 and (config.schedule.value is not None or config.schedule.values):
+        raise InputError(
+            "schedule: the optimizers of a MultiOptimizer each have their own rate, so give no value here. "
+            "A warm-up or a cosine then shapes each of them."
+        )
     variables = Variables(model, {MAIN_OPTIMIZER: optimizer})
     _remark_on_data(feed, own_splits.schema.get("classes", []), reporter)
     if config.exact and cluster.threads != config.thread_count:
@@ -119,7 +143,7 @@ def parts(
             "hvdtrain.init(threads=1) first.",
             warning=True,
         )
-    return Parts(own_task, own_splits, feed, optimizer, default_rate, variables)
+    return Parts(own_task, own_splits, feed, optimizer, default_rates, variables)
 
 
 def _remark_on_data(feed: TrainFeed, classes: list[str], reporter: Reporter) -> None:
@@ -152,9 +176,37 @@ def _blamed_on_model(parts: Parts) -> Any:
     return blamed_on(f"A batch of {describe(parts.feed.fields)} does not pass through the model and loss")
 
 
-def _sync_batchnorm(wanted: bool, model: keras.Model, cluster: Cluster) -> SyncBatchNorm | None:
-    layers = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.BatchNormalization)]
-    return SyncBatchNorm(layers, cluster) if wanted and layers and cluster.size > 1 else None
+def _sync_batchnorm(
+    for_all: bool, model: keras.Model, share: BatchShare, cluster: Cluster
+) -> SyncBatchNorm | None:
+    layers = [
+        layer
+        for layer in all_layers(model)
+        if isinstance(layer, keras.layers.BatchNormalization) and (for_all or layer.synchronized)
+    ]
+    if not layers or share.largest_piece >= share.batch_size:
+        return None
+    if share.exact or share.largest_piece * cluster.size < share.batch_size:
+        warnings.warn(
+            f"{layers[0].name} is synchronized, which needs the whole batch in one pass on each rank, "
+            "without `exact`. As it is, the layer sees one micro-batch at a time.",
+            stacklevel=2,
+        )
+        return None
+    return SyncBatchNorm(layers, cluster)
+
+
+def _loss_scale(
+    fixed: float, earlier: LossScale | None, model: keras.Model, step: Step, cluster: Cluster
+) -> LossScale:
+    if not computes_in_float16(model):
+        return LossScale(fixed)
+    if earlier and earlier.is_dynamic:
+        return earlier
+    share = step.feed.share
+    _, weight = step.try_pass(step.feed.example(share.largest_piece)).pairs["loss"]
+    global_weight = max(weight / share.largest_piece, 1) * share.batch_size
+    return LossScale.dynamic(cluster.broadcast(global_weight))
 
 
 def _uses_xla(
@@ -171,27 +223,43 @@ def _uses_xla(
     return wins
 
 
+def _may_depend_on_grouping(task: Task, step: Step) -> bool:
+    """And can be tried: code that calls back into Python may be recording what it sees."""
+    has_own_loss = not type(task).loss.__module__.startswith("hvdtrain.")
+    return (has_own_loss or step.gradients.has_added_losses) and not any(
+        "PyFunc" in op for op in step.op_types
+    )
+
+
 def run(
     config: Config, parts: Parts, state: RunState, own_hooks: list[Hook], cluster: Cluster, reporter: Reporter
 ) -> Run:
     """Traces the step, so the variables should have their values."""
     edits = [hook.gradients for hook in own_hooks if type(hook).gradients is not Hook.gradients]
     settings = UpdateSettings(config.clip_norm, edits, config.exact, config.compression)
-    sync = _sync_batchnorm(config.sync_batchnorm, parts.task.model, cluster)
+    sync = _sync_batchnorm(config.sync_batchnorm, parts.task.model, parts.feed.share, cluster)
+    fixed_scale = take_loss_scale(parts.optimizer)
     with _blamed_on_model(parts):
         step = Step(parts.task, parts.optimizer, parts.feed, cluster, settings, config.seed, sync)
+    guard_with(parts.task, parts.feed.loader)
+    if parts.feed.share.largest_piece < config.batch_size and _may_depend_on_grouping(parts.task, step):
+        try_task_in_groups(parts.task, parts.feed)
     step.xla = state.xla = _uses_xla(config.xla, state.xla, step, cluster, reporter)
-    loss_scale = LossScale.for_run(config.precision, config.batch_size)
-    if state.loss_scale and state.loss_scale.is_dynamic and loss_scale.is_dynamic:
-        loss_scale = state.loss_scale
-    step.loss_scale = state.loss_scale = loss_scale
+    step.loss_scale = state.loss_scale = _loss_scale(
+        fixed_scale, state.loss_scale, parts.task.model, step, cluster
+    )
     return Run(config, parts.task, parts.optimizer, cluster, step, reporter, state)
 
 
-def learning_rate(config: Config, parts: Parts, run: Run) -> LearningRate:
-    steps_per_epoch = parts.feed.steps_per_epoch
-    return LearningRate(
-        config.schedule, parts.default_rate, config.batch_size, steps_per_epoch, run.total_steps
+def learning_rate(config: Config, parts: Parts, run: Run) -> LearningRates:
+    return LearningRates(
+        config.schedule,
+        rated_optimizers(parts.optimizer),
+        parts.default_rates,
+        run.state,
+        config.batch_size,
+        parts.feed.steps_per_epoch,
+        run.total_steps,
     )
 
 
@@ -200,7 +268,9 @@ def _evaluator(split: str, parts: Parts, cluster: Cluster, cleanup: ExitStack) -
     if feed is None:
         return None
     with _blamed_on_model(parts):
-        return cleanup.enter_context(closing(Evaluator(parts.task, feed, cluster)))
+        return cleanup.enter_context(
+            closing(Evaluator(parts.task, feed, cluster, parts.feed.share.batch_size))
+        )
 
 
 def _validation(config: Config, evaluator: Evaluator | None) -> Validation | None:
@@ -217,7 +287,7 @@ def _tester(config: Config, parts: Parts, evaluator: Evaluator | None, cluster: 
     predictor = None
     if evaluator and config.tester and config.tester.predictions:
         with _blamed_on_model(parts):
-            predictor = Predictor(parts.task, evaluator.feed, cluster)
+            predictor = Predictor(parts.task, evaluator.feed, cluster, gives_logits(parts.task))
     every = config.tester.every if config.tester else None
     return Tester(evaluator, predictor, every, Path(config.run_dir))
 
@@ -228,6 +298,7 @@ def hooks(
     """What runs after each step, in this order, before the run decides whether to stop and to save."""
     drift_every = config.watchdog.drift_every
     chosen = [
+        FinalWeights(parts.variables) if has_final_weights(parts.optimizer) else None,
         TrainingRows(config.log_every),
         _validation(config, _evaluator("valid", parts, cluster, cleanup)),
         EpochSummary(),

@@ -43,3 +43,14 @@ def own_signals():
     for number, handler in handlers.items():
         if signal.getsignal(number) != handler:
             signal.signal(number, handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--whole-walk", action="store_true", help="compare all of Keras's classes, not a sample")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--whole-walk"):
+        left_out = [item for item in items if item.get_closest_marker("whole_walk")]
+        items[:] = [item for item in items if item not in left_out]
+        config.hook.pytest_deselected(items=left_out)

@@ -15,7 +15,7 @@ JOBS = {
     (1, "in this process"): {"mpi": "validation order padded adamw exact exact_relay moving"},
     (3, "mpirun"): {
         "horovod": "validation order first_weights batchnorm delays adamw infinite early_stopping exact "
-        "exact_relay moving compression straggler trained",
+        "exact_relay moving compression straggler trained synchronized_layer masked_output",
         "mpi": "validation adamw infinite exact exact_relay compression batchnorm",
     },
     (2, "mpirun"): {

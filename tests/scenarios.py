@@ -27,8 +27,8 @@ def linear(outputs=2, features=5):
     return keras.Sequential([keras.Input((features,)), keras.layers.Dense(outputs, kernel_regularizer="l2")])
 
 
-def normalised():
-    layers = [keras.layers.Dense(4, use_bias=False), keras.layers.BatchNormalization(momentum=0.5)]
+def normalised(**options):
+    layers = [keras.layers.Dense(4, use_bias=False), keras.layers.BatchNormalization(momentum=0.5, **options)]
     return keras.Sequential([keras.Input((5,)), *layers, keras.layers.Dense(2)])
 
 
@@ -40,6 +40,26 @@ def arrays(count, seed=0):
 def sequences():
     tokens = np.random.default_rng(0).integers(4, 12, (8, 61), dtype=np.int32)
     return tokens[:, :-1], tokens[:, 1:] * (np.arange(60) < np.array(SEQUENCE_LENGTHS)[:, None])
+
+
+def two_heads():
+    """The first output is masked, and the second is not."""
+    tokens = keras.Input((6,), dtype="int32")
+    steps = keras.layers.Embedding(9, 3, mask_zero=True)(tokens)
+    pooled = keras.layers.GlobalAveragePooling1D()(steps)
+    outputs = {
+        "steps": keras.layers.Dense(1, name="steps")(steps),
+        "whole": keras.layers.Dense(2, name="whole")(pooled),
+    }
+    return keras.Model(tokens, outputs)
+
+
+def masked_pair():
+    """Twelve sequences that grow longer, with targets that grow too."""
+    rng, lengths = np.random.default_rng(0), np.arange(12)[:, None] // 2 + 1
+    x = rng.integers(1, 9, (12, 6), dtype=np.int32) * (np.arange(6) < lengths)
+    steps = (lengths * rng.random((12, 6)))[..., None].astype(np.float32)
+    return x, {"steps": steps, "whole": rng.random((12, 2), np.float32)}
 
 
 def tiny_gpt():
@@ -183,6 +203,17 @@ class Scenarios:
             "y": y.tolist(),
             "synced": flat_weights(model),
         }
+
+    def synchronized_layer(self):
+        data = {"train": arrays(26), "shuffle": False}
+        settings = {"loss": "mse", "batch_size": 12, "optimizer": "sgd", "epochs": 1}
+        return flat_weights(self.fit("layer", lambda: normalised(synchronized=True), data, **settings)[1])
+
+    def masked_output(self):
+        """The last batch has two samples, so some ranks have none."""
+        data = {"train": masked_pair(), "shuffle": False}
+        settings = {"loss": "mse", "batch_size": 10, "micro_batch_size": 2, "optimizer": "sgd", "epochs": 1}
+        return flat_weights(self.fit("masked", two_heads, data, **settings)[1])
 
     def delays(self):
         jitter = EachStep(lambda run: time.sleep(random.SystemRandom().random() / 50))

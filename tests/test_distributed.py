@@ -115,6 +115,22 @@ def test_synchronised_batchnorm_equals_one_big_batch(findings_of, ranks, backend
     np.testing.assert_allclose(findings[0]["synced"], scenarios.flat_weights(model), atol=1e-5)
 
 
+def test_a_layer_that_asks_to_be_synchronized_equals_one_big_batch(findings_of):
+    model = seeded(scenarios.normalised)
+    model.compile("sgd", "mse", run_eagerly=True)
+    model.fit(*scenarios.arrays(26), batch_size=12, shuffle=False, verbose=0)
+    found = findings_of(3, "horovod", "synchronized_layer")[0]
+    np.testing.assert_allclose(found, scenarios.flat_weights(model), atol=1e-5)
+
+
+def test_each_output_is_divided_by_its_own_global_weight(findings_of):
+    model = seeded(scenarios.two_heads)
+    model.compile("sgd", "mse", run_eagerly=True)
+    model.fit(*scenarios.masked_pair(), batch_size=10, shuffle=False, verbose=0)
+    found = findings_of(3, "horovod", "masked_output")[0]
+    np.testing.assert_allclose(found, scenarios.flat_weights(model), atol=1e-6)
+
+
 def test_random_delays_do_not_change_the_bits(findings_of):
     once, again = findings_of(3, "horovod", "delays")[0]
     assert once == again

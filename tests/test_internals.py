@@ -77,6 +77,43 @@ def test_seed_generators():
     assert draws[0] == draws[1] != float(keras.random.uniform(()))
 
 
+def test_a_generators_state_is_known_by_its_name():
+    assert internals.is_seed_state(keras.random.SeedGenerator().state)
+    assert not internals.is_seed_state(keras.Variable([0, 0], trainable=False))
+
+
+def test_probabilities_remember_their_logits():
+    logits = tf.ones((1, 2))
+    outputs = (keras.activations.sigmoid(logits), keras.activations.softmax(logits), logits)
+    assert [internals.comes_from_logits(output) for output in outputs] == [True, True, False]
+
+
+def test_the_signature_of_an_export():
+    (spec,) = internals.export_signature(
+        keras.Sequential([keras.Input((3,), dtype="int32"), keras.layers.ReLU()])
+    )
+    assert (spec.shape, spec.dtype) == ((None, 3), "int32")
+
+
+def test_a_metrics_direction():
+    metrics = (keras.metrics.AUC(), keras.metrics.MeanAbsoluteError(), keras.metrics.Mean())
+    assert [internals.metric_direction(metric) for metric in metrics] == ["up", "down", None]
+
+
+def test_every_way_to_set_a_rate_is_noticed():
+    optimizer, seen = keras.optimizers.SGD(1.0), []
+    internals.after_assignment(optimizer.learning_rate, lambda: seen.append(float(optimizer.learning_rate)))
+    optimizer.learning_rate = 2.0
+    optimizer.learning_rate.assign(3.0)
+    optimizer.learning_rate.assign_add(1.0)
+    assert seen == [2, 3, 4]
+
+
+def test_a_multi_optimizers_map():
+    inner = keras.optimizers.SGD()
+    assert internals.optimizer_map_of(keras.optimizers.MultiOptimizer(lambda weight: inner))(None) is inner
+
+
 def test_a_layers_call_and_moments_can_be_replaced_for_a_while():
     norm, x = keras.layers.BatchNormalization(epsilon=0), tf.constant([[1.0], [3.0]])
     with internals.calls_replaced({norm: lambda inputs, **options: -inputs}):

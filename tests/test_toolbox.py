@@ -99,8 +99,11 @@ def test_the_fused_batchnorm_trains_as_keras_own(tmp_path):
 
 def compiles(run):
     """Whether the function that the step calls is one that XLA must compile."""
-    graph = run.step._packed_pass(run.config.batch_size).concrete.function_def
-    return graph.attr["_XlaMustCompile"].b
+    return (
+        run.step._packed_passes[run.config.batch_size, run.step.xla]
+        .concrete.function_def.attr["_XlaMustCompile"]
+        .b
+    )
 
 
 def test_xla_compiles_the_pass_and_gives_the_plain_result(project, tmp_path):

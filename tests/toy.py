@@ -109,6 +109,15 @@ def train(config, **overrides):
     return hvdtrain.Trainer.from_config(config, overrides).train()
 
 
+def fit(run_dir, model, data, **settings):
+    """An epoch in this process, from Python. Returns the result and the model."""
+    import hvdtrain
+
+    usual = {"loss": "mse", "batch_size": 4, "epochs": 1, "verbosity": "quiet", "tensorboard": False}
+    trainer = hvdtrain.Trainer(model, data, run_dir=run_dir, **usual | settings)
+    return trainer.train(), trainer.model
+
+
 def hook(config, name, **arguments):
     """An override that adds one of the model file's hooks."""
     return "hooks=" + json.dumps([{"name": f"{config.parent}/model.py:{name}", **arguments}])

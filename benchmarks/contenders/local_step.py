@@ -13,7 +13,7 @@ from hvdtrain.config.data import DataConfig
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.data.splits import Splits
 from hvdtrain.engine.gradients import Controls
-from hvdtrain.engine.step import Step, model_seed
+from hvdtrain.engine.step import Pass, Step, model_seed
 from hvdtrain.engine.updaters.plain import UpdateSettings
 from hvdtrain.engine.xla import suits_xla
 
@@ -28,10 +28,10 @@ def local_step(name: str, rank: int) -> Callable[[], object]:
     optimizer.build(task.model.trainable_weights)
     step = Step(task, optimizer, feed, alone, UpdateSettings())
     step.xla = suits_xla(step, alone)
-    rows, seed = feed.example(size), model_seed(0, 0, 0)
+    planned = Pass(feed.example(size), model_seed(0, 0, 0), Controls())
 
     def take_step() -> object:
-        return step.updater.apply(step.one_pass(rows, seed, Controls()), 1e-3, 1)
+        return step.updater.apply(step.one_pass(planned), [1e-3], 1)
 
     take_step()
     return take_step

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from hvdtrain.data.loader import Loader
 from hvdtrain.data.selection import nest
 from hvdtrain.data.source import Field, Rows
+from hvdtrain.engine.task import Task
 
 
 @dataclass(frozen=True)
@@ -24,3 +26,8 @@ class BatchSignature:
     def as_batch(self, arguments: Sequence[tf.Tensor]) -> dict[str, Any]:
         """In the arrangement that a task sees."""
         return nest(dict(zip(self.fields, arguments, strict=True)))
+
+
+def guard_with(task: Task, loader: Loader) -> None:
+    """From now on, a sample that the task cannot take is refused with its place in the data."""
+    loader.guard = lambda rows: task.first_bad_sample(nest(rows))

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.feeds import PassFeed
-from hvdtrain.engine.batches import BatchSignature
-from hvdtrain.engine.forward import Pair, forward
+from hvdtrain.engine.batches import BatchSignature, guard_with
+from hvdtrain.engine.forward import forward
+from hvdtrain.engine.objective import Pair
 from hvdtrain.engine.task import Task
+from hvdtrain.internals.keras_internals import metric_direction
 from hvdtrain.internals.tensorflow_internals import Compiled
 
 
@@ -19,7 +21,8 @@ class _Sums(NamedTuple):
     """Everything that adds up over batches and ranks."""
 
     samples: Any
-    pairs: dict[str, Pair]
+    parts: list[Pair]  # Of the loss.
+    terms: dict[str, Pair]
     metric_states: dict[str, list[Any]]  # Of the metrics that the loss updates.
 
 
@@ -38,8 +41,10 @@ def _scalars(name: str, result: Any) -> Iterator[tuple[str, float]]:
 
 
 class Evaluator:
-    def __init__(self, task: Task, feed: PassFeed, cluster: Cluster) -> None:
+    def __init__(self, task: Task, feed: PassFeed, cluster: Cluster, batch_size: int | None = None) -> None:
         self.feed = feed
+        # A loss that is a sum over the batch is scaled to a batch of the training's size.
+        self._global_samples = min(batch_size or feed.size, len(feed.loader.dataset))
         self._task = task
         self._cluster = cluster
         self._signature = signature = BatchSignature(feed.loader.fields)
@@ -51,26 +56,27 @@ class Evaluator:
         self._structure: _Sums = traced.structured_outputs
         self._flat_sums = Compiled(lambda *values: _flatten(traced(*values)), specs)
         (self._size,) = self._flat_sums.concrete.output_shapes
+        guard_with(task, feed.loader)
 
     def _batch_sums(self, *values: tf.Tensor) -> _Sums:
         metrics = self._task.metrics
         variables = [variable for metric in metrics.values() for variable in metric.variables]
         seed = tf.constant([self.feed.loader.seed >> 2, 0], tf.int64)
-        result = forward(self._task, self._signature.as_batch(values), seed, training=False, zeroed=variables)
+        batch = self._signature.as_batch(values)
+        result = forward(self._task, batch, seed, False, self._global_samples, variables)
         states = {}
         for name, metric in metrics.items():
-            if any(id(variable) in result.assigned for variable in metric.variables):
+            if any(id(variable) in result.scope.assigned for variable in metric.variables):
                 states[name] = [
-                    tf.ensure_shape(
-                        result.assigned.get(id(variable), tf.zeros(variable.shape)), variable.shape
-                    )
+                    tf.ensure_shape(result.scope.get_current_value(variable), variable.shape)
                     for variable in metric.variables
                 ]
-        return _Sums(tf.shape(values[0])[0], result.pairs, states)
+        return _Sums(tf.shape(values[0])[0], result.parts, result.terms, states)
 
     def _scores(self, sums: _Sums) -> dict[str, float]:
-        scores = {}
-        for name, (total, weight) in sums.pairs.items():
+        means = [float(total / weight) for total, weight in sums.parts if weight]
+        scores = {"loss": sum(means) if means else math.nan}
+        for name, (total, weight) in sums.terms.items():
             scores[name] = float(total / weight) if weight else math.nan
         for name, state in sums.metric_states.items():
             metric = self._task.metrics[name]
@@ -81,6 +87,17 @@ class Evaluator:
 
     def score_names(self) -> list[str]:
         return list(self._scores(_unflatten(np.ones(self._size), self._structure)))
+
+    def direction_of(self, score: str) -> Literal["min", "max"] | None:
+        """Which way a score is better, where the loss or the metric says so. Names alone prove nothing."""
+        if score == "loss" or (score in self._structure.terms and score.endswith("_loss")):
+            return "min"
+        # A metric with several results logs them under its name and a suffix.
+        owners = [name for name in self._structure.metric_states if f"{score}_".startswith(f"{name}_")]
+        direction = metric_direction(self._task.metrics[max(owners, key=len)]) if owners else None
+        if direction is None:
+            return None
+        return "max" if direction == "up" else "min"
 
     def __call__(self) -> dict[str, float]:
         """The loss, its named terms, the metrics, and the number of samples that were seen."""

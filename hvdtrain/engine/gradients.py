@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from hvdtrain.engine.batches import BatchSignature
-from hvdtrain.engine.forward import Pair, forward, sum_dtype
+from hvdtrain.engine.forward import ForwardResult, forward, sum_dtype
 from hvdtrain.engine.fused_batchnorm import fused_batchnorm
+from hvdtrain.engine.objective import Pair
 from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
 from hvdtrain.engine.task import Task
 from hvdtrain.errors import InputError
@@ -26,6 +27,7 @@ _STATEFUL_RANDOM = {
 class Controls(NamedTuple):
     """The numbers that steer a pass. They enter it as one vector."""
 
+    global_samples: Any = 1
     loss_scale: Any = 1
     live: Any = 1  # 0 for a batch that is not to count.
     stop: Any = 0  # 1 if this rank votes to stop.
@@ -39,6 +41,7 @@ class Contribution(NamedTuple):
     pairs: dict[str, Pair]
     samples: tf.Tensor
     stop_votes: tf.Tensor
+    part_weights: list[tf.Tensor]  # Of a loss in several parts: its own weight, then theirs.
 
 
 class Gradients:
@@ -47,27 +50,39 @@ class Gradients:
     def __init__(self, task: Task, signature: BatchSignature, sync: SyncBatchNorm | None = None) -> None:
         self.signature = signature
         self.dtype = sum_dtype(task.model)
+        self.has_added_losses = False  # Whether layers add to the loss. Tracing finds out.
         self._task = task
         self._sync = sync
         self._traced: dict[int, Compiled] = {}
 
     def specs(self, size: int) -> list[tf.TensorSpec]:
-        """Of the seed, the controls and the batch."""
+        """Of the seed, the controls, the factor for each part of the loss, and the batch."""
         controls = tf.TensorSpec([len(Controls._fields)], self.dtype)
-        return [tf.TensorSpec([2], tf.int64), controls, *self.signature.specs(size)]
+        return [
+            tf.TensorSpec([2], tf.int64),
+            controls,
+            tf.TensorSpec([None], self.dtype),
+            *self.signature.specs(size),
+        ]
 
     def traced(self, size: int) -> Compiled:
         if size not in self._traced:
             self._traced[size] = Compiled(self._contribution, self.specs(size))
         return self._traced[size]
 
-    def _contribution(self, seed: tf.Tensor, control_vector: tf.Tensor, *values: tf.Tensor) -> Contribution:
+    def _contribution(
+        self, seed: tf.Tensor, control_vector: tf.Tensor, part_factors: tf.Tensor, *values: tf.Tensor
+    ) -> Contribution:
         model = self._task.model
         controls = Controls(*tf.unstack(control_vector))
         batchnorm = self._sync.during_pass(controls.live) if self._sync else fused_batchnorm(model)
         with batchnorm, tf.GradientTape() as tape:
-            result = forward(self._task, self.signature.as_batch(values), seed, training=True)
-            scaled_loss = result.pairs["loss"][0] * (controls.loss_scale * controls.live)
+            batch = self.signature.as_batch(values)
+            result = forward(self._task, batch, seed, True, controls.global_samples)
+            loss = _total_of(result, part_factors)
+            scaled_loss = loss * (controls.loss_scale * controls.live)
+        self.has_added_losses = bool(result.scope.losses)
+        _warn_of_lost_assignments(result, self._task)
 
         trainable = {id(weight) for weight in model.trainable_weights}
         sources = {
@@ -81,14 +96,36 @@ class Gradients:
         samples = controls.live * values[0].shape[0]
         changes = {}
         for place, weight in enumerate(model.weights):
-            if id(weight) in result.assigned:
-                change = tf.cast(result.assigned[id(weight)], self.dtype) - tf.cast(weight.value, self.dtype)
-                changes[place] = change * samples
+            if id(weight) in result.scope.assigned:
+                new_value = tf.cast(result.scope.get_current_value(weight), self.dtype)
+                changes[place] = (new_value - tf.cast(weight.value, self.dtype)) * samples
         pairs = {
             name: (total * controls.live, weight * controls.live)
-            for name, (total, weight) in result.pairs.items()
+            for name, (total, weight) in {"loss": (loss, result.weight), **result.terms}.items()
         }
-        return Contribution(gradients, changes, pairs, samples, controls.stop)
+        part_weights = []
+        if len(result.parts) > 1:
+            part_weights = [result.weight, *(weight for _, weight in result.parts)]
+        return Contribution(gradients, changes, pairs, samples, controls.stop, part_weights)
+
+
+def _total_of(result: ForwardResult, part_factors: tf.Tensor) -> tf.Tensor:
+    """The sum that gives the loss once it is divided by the global `result.weight`."""
+    totals = [total for total, _ in result.parts]
+    if len(totals) == 1:
+        return totals[0]
+    return tf.add_n([total * part_factors[index] for index, total in enumerate(totals)])
+
+
+def _warn_of_lost_assignments(result: ForwardResult, task: Task) -> None:
+    metrics = [*task.metrics.values(), *task.model.metrics]
+    kept = [*task.model.weights, *(variable for metric in metrics for variable in metric.variables)]
+    for key in result.scope.assigned.keys() - {id(variable) for variable in kept}:
+        warnings.warn(
+            f'The model assigns to "{result.scope.assigned[key].path}", which is not among its weights, so '
+            "the value is lost after each pass. Create it with add_weight.",
+            stacklevel=2,
+        )
 
 
 def require_known_state(task: Task, traced: Compiled, op_types: set[str]) -> None:
@@ -100,6 +137,12 @@ def require_known_state(task: Task, traced: Compiled, op_types: set[str]) -> Non
                 f'model: the loss uses the variable "{variable.name}", which is not part of the model, '
                 "so it would be neither trained nor saved. Create it with add_weight on the model or a layer."
             )
+    if any(op.startswith("Assign") for op in op_types):
+        warnings.warn(
+            "The model assigns to a tf.Variable, which is neither saved nor shared between the ranks. Create "
+            "it with add_weight, and assign to that.",
+            stacklevel=2,
+        )
     if op_types & _STATEFUL_RANDOM:
         warnings.warn(
             "The model draws from tf.random, whose state cannot be restored, so a resumed run will "

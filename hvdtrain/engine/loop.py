@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 
 from hvdtrain.engine.hook import Hook
-from hvdtrain.engine.learning_rate import LearningRate
+from hvdtrain.engine.learning_rate import LearningRates
 from hvdtrain.engine.run import Run
 from hvdtrain.errors import RunError
 from hvdtrain.system.stop_request import stop_reason
 
 
-def train_until_end(run: Run, hooks: Sequence[Hook], rate: LearningRate, max_skipped: int) -> None:
+def train_until_end(run: Run, hooks: Sequence[Hook], rates: LearningRates, max_skipped: int) -> None:
     """Until the run finishes, or a rank asks to stop."""
     for hook in hooks:
         hook.start(run)
     run.step.clock.skip()
     while not (run.is_finished or run.stopped_because):
-        _take_step(run, rate)
+        _take_step(run, rates)
         _require_finite_updates(run, max_skipped)
         for hook in hooks:
             hook.after_step(run)
@@ -25,10 +25,10 @@ def train_until_end(run: Run, hooks: Sequence[Hook], rate: LearningRate, max_ski
             hook.at_end(run)
 
 
-def _take_step(run: Run, rate: LearningRate) -> None:
+def _take_step(run: Run, rates: LearningRates) -> None:
     feed, progress = run.step.feed, run.progress
     data = feed.next_step()
-    run.outcome = run.step(progress.step, data, rate.after(progress), stop=stop_reason() is not None)
+    run.outcome = run.step(progress.step, data, rates.for_next_step(), stop=stop_reason() is not None)
     _, loss_weight = run.outcome.pairs["loss"]
     progress.advance(data.samples, loss_weight, not run.outcome.applied, feed.steps_per_epoch)
     if run.outcome.stop:

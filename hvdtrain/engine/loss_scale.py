@@ -13,11 +13,9 @@ class LossScale:
     good_steps: int = 0
 
     @classmethod
-    def for_run(cls, precision: str, batch_size: int) -> "LossScale":
-        if precision != "mixed_float16":
-            return cls()
-        # The usual 2**15 is for a mean loss, and ours is a sum.
-        return cls(2.0 ** (15 - batch_size.bit_length()), is_dynamic=True)
+    def dynamic(cls, global_weight: float) -> "LossScale":
+        """For a loss that sums so many values. The usual start, 2**15, is for their mean."""
+        return cls(2.0 ** (15 - round(global_weight).bit_length()), is_dynamic=True)
 
     def observe(self, was_finite: bool) -> None:
         if not self.is_dynamic:

@@ -1,13 +1,20 @@
 """From the `optimizer` setting to a built Keras optimizer."""
 
+from functools import cache
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from hvdtrain.config.references import construct, is_reference, resolve
+from hvdtrain.config.references import blamed_on, construct, is_reference, resolve
 from hvdtrain.config.settings import Named
 from hvdtrain.errors import InputError, did_you_mean
-from hvdtrain.internals.keras_internals import copy_decay_exclusions, has_decay_exclusions, has_plain_rate
+from hvdtrain.internals.keras_internals import (
+    copy_decay_exclusions,
+    has_decay_exclusions,
+    has_plain_rate,
+    optimizer_map_of,
+)
 
 
 def _stock_class(name: str) -> Any:
@@ -33,11 +40,28 @@ def _keras_arguments(setting: Named) -> dict[str, Any]:
     return arguments
 
 
-def _fresh_copy(optimizer: keras.Optimizer) -> keras.Optimizer:
+def _fresh_copy(optimizer: keras.Optimizer, arguments: dict[str, Any]) -> keras.Optimizer:
     """Its state must come from the run alone."""
-    fresh = type(optimizer).from_config(optimizer.get_config())
-    copy_decay_exclusions(optimizer, fresh)
-    return fresh
+    if not isinstance(optimizer, keras.optimizers.MultiOptimizer):
+        config = optimizer.get_config() | arguments
+        fresh = construct(lambda **config: type(optimizer).from_config(config), config, "optimizer")
+        copy_decay_exclusions(optimizer, fresh)
+        return fresh
+    if arguments:
+        raise InputError(f"optimizer.{next(iter(arguments))}: set it on the MultiOptimizer's own optimizers.")
+    choose = optimizer_map_of(optimizer)
+    copy_of = cache(lambda inner: _fresh_copy(inner, {}))
+    return keras.optimizers.MultiOptimizer(
+        lambda weight: copy_of(choose(weight)), optimizer.loss_scale_factor
+    )
+
+
+def _in_use(optimizer: keras.Optimizer, model: keras.Model) -> list[keras.Optimizer]:
+    """Those that will update some weight. Their number is known only once each weight has chosen."""
+    if not isinstance(optimizer, keras.optimizers.MultiOptimizer):
+        return [optimizer]
+    choose = optimizer_map_of(optimizer)
+    return list(dict.fromkeys(choose(weight) for weight in model.trainable_weights))
 
 
 def _require_supported(optimizer: Any) -> None:
@@ -62,15 +86,63 @@ def make_optimizer(setting: Named, model: keras.Model) -> keras.Optimizer:
     else:
         given = resolve(setting.name, "optimizer")
     if isinstance(given, keras.Optimizer):
-        optimizer = _fresh_copy(given)
+        optimizer = _fresh_copy(given, arguments)
     else:
         optimizer = construct(given, arguments, "optimizer")
-    _require_supported(optimizer)
     if not model.trainable_weights:
         raise InputError("model: it has no trainable weights. Is every layer frozen?")
-    if not setting.arguments.get("decay_all") and not has_decay_exclusions(optimizer):
-        # Attention's biases have two axes.
-        spared = [weight for weight in model.weights if weight.ndim < 2 or weight.name == "bias"]
-        optimizer.exclude_from_weight_decay(var_list=spared)
-    optimizer.build(model.trainable_weights)
+    with blamed_on("optimizer: building it for the model failed"):
+        for inner in _in_use(optimizer, model):
+            _require_supported(inner)
+            if not setting.arguments.get("decay_all") and not has_decay_exclusions(inner):
+                # Attention's biases have two axes.
+                spared = [weight for weight in model.weights if weight.ndim < 2 or weight.name == "bias"]
+                inner.exclude_from_weight_decay(var_list=spared)
+        optimizer.build(model.trainable_weights)
     return optimizer
+
+
+def rated_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Those that have a learning rate: the optimizer itself, or the ones that a MultiOptimizer uses."""
+    if isinstance(optimizer, keras.optimizers.MultiOptimizer):
+        return [inner for inner in optimizer.optimizers if inner.built]
+    return [optimizer]
+
+
+def current_rate(optimizer: keras.Optimizer) -> float:
+    """As it was written: 0.001, and not its float32 neighbour."""
+    return float(str(optimizer.learning_rate.numpy()))
+
+
+def take_loss_scale(optimizer: keras.Optimizer) -> float:
+    """The step scales the loss and unscales the gradients, so the optimizer must not do so again."""
+    factor = optimizer.loss_scale_factor
+    optimizer.loss_scale_factor = None
+    return float(factor or 1)
+
+
+def has_final_weights(optimizer: keras.Optimizer) -> bool:
+    """Whether it replaces the trained weights at the end."""
+    plain = keras.Optimizer.finalize_variable_values
+    return any(
+        inner.use_ema or type(inner).finalize_variable_values is not plain
+        for inner in rated_optimizers(optimizer)
+    )
+
+
+def apply_gradients(
+    optimizer: keras.Optimizer, gradients: list[tf.Tensor], weights: list[keras.Variable], rates: list[Any]
+) -> None:
+    """`weights` may be fewer than those that the optimizer was built for."""
+    rated = rated_optimizers(optimizer)
+    for inner, rate in zip(rated, rates, strict=True):
+        # Through the value, since the Keras variable's own assign is watched for the hooks' sake.
+        inner.learning_rate.value.assign(tf.cast(rate, inner.learning_rate.dtype))
+    if rated == [optimizer]:
+        optimizer.apply(gradients, weights)
+        return
+    choose = optimizer_map_of(optimizer)
+    for inner in rated:
+        own = [index for index, weight in enumerate(weights) if choose(weight) is inner]
+        inner.apply([gradients[index] for index in own], [weights[index] for index in own])
+    optimizer.iterations.assign_add(1)

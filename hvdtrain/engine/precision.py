@@ -1,12 +1,13 @@
 """The `precision` setting."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import keras
 
 from hvdtrain.errors import InputError
-from hvdtrain.internals.keras_internals import all_layers
+from hvdtrain.internals.keras_internals import all_layers, child_layers
 
 
 @contextmanager
@@ -22,13 +23,35 @@ def precision(name: str) -> Iterator[None]:
         keras.config.set_dtype_policy(policy)
 
 
-def apply_precision(model: keras.Model, name: str) -> None:
-    """To a model that was built before we could set the policy."""
+def computes_in_float16(model: keras.Model) -> bool:
+    return any(layer.compute_dtype == "float16" for layer in all_layers(model))
+
+
+def _make_mixed(parent: keras.Layer, name: str) -> None:
+    """Layers that were given no dtype share one policy object, so those with another one asked for it."""
+    default = parent.dtype_policy
+    children = child_layers(parent)
+    can_tell = any(child.dtype_policy is default for child in children)
+    for child in children:
+        asked_for_its_dtype = can_tell and child.dtype_policy is not default
+        if isinstance(child, keras.Model) or not asked_for_its_dtype:
+            _make_mixed(child, name)
+    if default.name == "float32":
+        parent.dtype_policy = name
+
+
+def apply_precision(model: keras.Model, name: str, is_prebuilt: bool = False) -> None:
+    """To a model, or to the models inside it, that were built or loaded without that policy."""
     if name == "float64" and any(weight.dtype == "float32" for weight in model.weights):
-        raise InputError(
-            "precision: float64 needs float64 weights. Give Trainer a function that builds the model."
-        )
-    if name.startswith("mixed"):
-        for layer in all_layers(model):
-            if layer.dtype_policy.name == "float32":
-                layer.dtype_policy = name
+        text = "precision: float64 needs float64 weights, and the model has float32 ones."
+        if is_prebuilt:
+            raise InputError(f"{text} Give Trainer a function that builds the model.")
+        warnings.warn(f"{text} Those layers compute in float32.", stacklevel=2)
+    if not name.startswith("mixed"):
+        return
+    if not any(layer.dtype_policy.name.startswith("mixed") for layer in all_layers(model)):
+        _make_mixed(model, name)
+        return
+    for child in child_layers(model):
+        if isinstance(child, keras.Model):
+            apply_precision(child, name)

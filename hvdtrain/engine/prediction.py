@@ -1,6 +1,7 @@
 """The model's outputs for a whole data set, computed on all ranks and delivered to rank 0 in input order."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.feeds import PassFeed
+from hvdtrain.data.outputs import write_predictions
 from hvdtrain.data.source import Field, Rows, field_of
-from hvdtrain.engine.batches import BatchSignature
+from hvdtrain.engine.batches import BatchSignature, guard_with
 from hvdtrain.engine.task import Task
 from hvdtrain.internals.tensorflow_internals import Compiled
 
@@ -26,7 +28,8 @@ def _named(outputs: Any) -> dict[str, tf.Tensor]:
 
 
 class Predictor:
-    def __init__(self, task: Task, feed: PassFeed, cluster: Cluster) -> None:
+    def __init__(self, task: Task, feed: PassFeed, cluster: Cluster, gives_logits: bool = False) -> None:
+        self._gives_logits = gives_logits
         self.feed = feed
         self.samples = len(feed.loader.dataset)
         self._cluster = cluster
@@ -34,6 +37,7 @@ class Predictor:
         self._compiled = Compiled(
             lambda *values: _named(task.predict(signature.as_batch(values))), signature.specs(None)
         )
+        guard_with(task, feed.loader)
         first = self._predict(feed.loader.read(np.array([0])))
         self.fields: dict[str, Field] = {
             name: field_of(out.shape[1:], out.dtype) for name, out in first.items()
@@ -43,6 +47,10 @@ class Predictor:
         self._cluster.tick()
         outputs = self._compiled(*self._signature.as_arguments(batch))
         return {name: output.numpy() for name, output in outputs.items()}
+
+    def write(self, path: Path | None) -> None:
+        """Every rank calls it, and rank 0 with a path."""
+        write_predictions(path, self, self.fields, self.feed.loader.dataset, logits=self._gives_logits)
 
     def __iter__(self) -> Iterator[Rows]:
         """Consecutive pieces on rank 0. The other ranks must iterate too, and get empty ones."""

@@ -7,6 +7,14 @@ from hvdtrain.engine.loss_scale import LossScale
 from hvdtrain.runs.progress import Progress
 
 
+@dataclass(frozen=True)
+class AssignedRate:
+    """A learning rate that a hook has set."""
+
+    rate: float
+    instead_of: float  # What the schedule gave for that step.
+
+
 @dataclass
 class RunState:
     """Give a new field a default, and older checkpoints open as they are."""
@@ -18,3 +26,4 @@ class RunState:
     finished_because: str | None = None  # Why it ended before its full length.
     loss_scale: LossScale | None = None
     xla: bool | None = None  # The first attempt's choice, which later ones keep.
+    assigned_rates: dict[int, AssignedRate] = field(default_factory=dict)  # By the optimizer's number.

@@ -1,10 +1,12 @@
 """One update: the one path for every feed, backend, precision and degree of accumulation."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.feed import Feed, StepData
@@ -12,12 +14,13 @@ from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.data.source import Rows
 from hvdtrain.engine.batches import BatchSignature
 from hvdtrain.engine.clock import Clock
-from hvdtrain.engine.gradients import Controls, Gradients, require_known_state
+from hvdtrain.engine.gradients import Contribution, Controls, Gradients, require_known_state
 from hvdtrain.engine.loss_scale import LossScale
 from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
 from hvdtrain.engine.task import Task
 from hvdtrain.engine.updaters.choice import choose_updater
-from hvdtrain.engine.updaters.plain import UpdateSettings
+from hvdtrain.engine.updaters.layout import Totals
+from hvdtrain.engine.updaters.plain import Update, UpdateSettings
 from hvdtrain.internals.tensorflow_internals import Compiled
 
 
@@ -29,6 +32,12 @@ class Outcome(NamedTuple):
     gradient_norm: float
     applied: bool
     stop: bool  # Whether any rank asked to. The vote rides along with the gradients.
+
+
+class Pass(NamedTuple):
+    rows: Rows
+    seed: np.ndarray
+    controls: Controls
 
 
 def model_seed(seed: int, step: int, slot: int) -> np.ndarray:
@@ -56,51 +65,104 @@ class Step:
         self._seed = seed
         self._sync = sync
         self._packed_passes: dict[tuple[int, bool], Compiled] = {}
+        self._weight_passes: dict[tuple[int, bool], Compiled] = {}
 
         self.gradients = Gradients(task, BatchSignature(feed.fields), sync)
         usual_pass = self.gradients.traced(feed.share.largest_piece)
         self.op_types = usual_pass.op_types()
         require_known_state(task, usual_pass, self.op_types)
         example = usual_pass.concrete.structured_outputs
+        self._dtype = self.gradients.dtype.as_numpy_dtype
+        self._loss_parts = len(example.part_weights[1:])  # 0 for the usual loss, which is all of a piece.
+        self._ones = tf.ones([self._loss_parts], self.gradients.dtype)
         kind = choose_updater(settings, cluster.size)
         self.updater = kind(example, task.model, optimizer, settings, cluster, feed.share)
 
-    def __call__(self, number: int, data: StepData, rate: float, stop: bool) -> Outcome:
+    def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Outcome:
         own = self.updater.add_own(self._passes(number, data, stop), stop)
         self.clock.charge("compute")
         with self._cluster.waiting():
             summed = self.updater.add_ranks(own, stop, data.samples)
         self.clock.charge("communication")
-        update = self.updater.apply(summed, rate, self.loss_scale.value)
+        update = self.updater.apply(summed, rates, self.loss_scale.value)
         self.loss_scale.observe(update.applied)
         self.clock.charge("compute")
         totals = update.totals
-        return Outcome(totals.pairs, rate, update.gradient_norm, update.applied, totals.stop_votes > 0)
+        return Outcome(totals.pairs, rates[0], update.gradient_norm, update.applied, totals.stop_votes > 0)
 
     def _passes(self, number: int, data: StepData, stop: bool) -> Iterator[Any]:
-        controls = Controls(loss_scale=self.loss_scale.value, stop=stop)
+        passes: Iterable[Pass] = self._planned_passes(number, data, stop)
+        part_factors = None
+        if self._loss_parts:
+            passes = list(passes)
+            part_factors = self._part_factors(passes)
+        for planned in passes:
+            yield self.one_pass(planned, part_factors)
+
+    def _planned_passes(self, number: int, data: StepData, stop: bool) -> Iterator[Pass]:
+        controls = Controls(global_samples=data.samples, loss_scale=self.loss_scale.value, stop=stop)
         has_samples = False
         self.clock.charge("compute")
         for rows, first_slot in data.micro_batches:
             self.clock.charge("data")
             self._cluster.tick()
             has_samples = True
-            yield self.one_pass(rows, model_seed(self._seed, number, first_slot), controls)
+            yield Pass(rows, model_seed(self._seed, number, first_slot), controls)
             self.clock.charge("compute")
         if self._sync and not has_samples:  # The others wait for this rank inside their forward pass.
-            seed = model_seed(self._seed, number, 0)
-            yield self.one_pass(self.feed.example(1), seed, controls._replace(live=0))
+            yield Pass(self.feed.example(1), model_seed(self._seed, number, 0), controls._replace(live=0))
 
-    def one_pass(self, rows: Rows, seed: np.ndarray, controls: Controls) -> Any:
+    def _part_factors(self, passes: list[Pass]) -> list[float]:
+        """With these, one division by the loss's weight divides each of its parts by that part's own.
+
+        It takes a look at all micro-batches first. TensorFlow prunes that down to the masks.
+        """
+        own = []
+        for planned in passes:
+            weights = self._call(self._weight_passes, _part_weights, False, planned, None)
+            own.append((weights.numpy() * planned.controls.live).tolist())
+        rows = [weights for rank in self._cluster.gather(own) for weights in rank]
+        # fsum gives the same bits in any order.
+        loss_weight, *part_weights = (math.fsum(column) for column in zip(*rows, strict=True))
+        return [loss_weight / weight if weight else 0 for weight in part_weights]
+
+    def one_pass(self, planned: Pass, part_factors: Sequence[float] | None = None) -> Any:
         """A micro-batch's contribution, packed by the updater. It changes nothing."""
-        arguments = self.gradients.signature.as_arguments(rows)
-        control_vector = np.array(controls, self.gradients.dtype.as_numpy_dtype)
-        return self._packed_pass(len(arguments[0]))(seed, control_vector, *arguments)
+        return self._call(self._packed_passes, self.updater.pack, self.xla, planned, part_factors)
 
-    def _packed_pass(self, size: int) -> Compiled:
-        if (size, self.xla) not in self._packed_passes:
+    def _trial_pass(self, rows: Rows) -> Any:
+        """Of these samples as a batch of their own."""
+        samples = len(next(iter(rows.values())))
+        planned = Pass(rows, model_seed(0, 0, 0), Controls(samples, self.loss_scale.value))
+        return self.one_pass(planned, self._part_factors([planned]) if self._loss_parts else None)
+
+    def try_pass(self, rows: Rows) -> Totals:
+        return self.updater.totals_of(self._trial_pass(rows))
+
+    def try_update(self, rows: Rows) -> Update:
+        """At a rate of 0, but it does change the optimizer's state and BatchNorm's statistics."""
+        rates = [0.0] * self.updater.rate_count
+        return self.updater.apply(self._trial_pass(rows), rates, self.loss_scale.value)
+
+    def _call(
+        self,
+        compiled: dict[tuple[int, bool], Compiled],
+        finish: Callable[[Contribution], Any],
+        xla: bool,
+        planned: Pass,
+        part_factors: Sequence[float] | None,
+    ) -> Any:
+        """The pass, followed by `finish`, as one function that is compiled once for each size."""
+        arguments = self.gradients.signature.as_arguments(planned.rows)
+        size = len(arguments[0])
+        if (size, xla) not in compiled:
             traced = self.gradients.traced(size).concrete
-            self._packed_passes[size, self.xla] = Compiled(
-                lambda *arguments: self.updater.pack(traced(*arguments)), self.gradients.specs(size), self.xla
-            )
-        return self._packed_passes[size, self.xla]
+            specs = self.gradients.specs(size)
+            compiled[size, xla] = Compiled(lambda *values: finish(traced(*values)), specs, xla)
+        controls = np.array(planned.controls, self._dtype)
+        factors = self._ones if part_factors is None else np.array(part_factors, self._dtype)
+        return compiled[size, xla](planned.seed, controls, factors, *arguments)
+
+
+def _part_weights(contribution: Contribution) -> tf.Tensor:
+    return tf.stack(contribution.part_weights)

@@ -46,6 +46,10 @@ class Task:
     def predict(self, batch: dict[str, Any]) -> Any:
         return self.model(batch["x"], training=False)
 
+    def first_bad_sample(self, batch: dict[str, Any]) -> tuple[int, str] | None:
+        """Of a batch of NumPy arrays: the row that the model cannot take, and why. It ends the run."""
+        return None
+
     def emit(self, folder: Path) -> Mapping[str, float] | None:
         """Write what the periodic tester should show, and return any further scores. Rank 0 only."""
         return None

@@ -10,7 +10,7 @@ import tensorflow as tf
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.source import Rows
 from hvdtrain.engine.gradients import Controls
-from hvdtrain.engine.step import Step, model_seed
+from hvdtrain.engine.step import Pass, Step, model_seed
 
 _WORTHWHILE = 0.95
 _TRIAL_TURNS = 6
@@ -19,7 +19,7 @@ _TRIAL_TURNS = 6
 def _seconds_of_a_pass(step: Step, rows: Rows, xla: bool) -> float:
     step.xla = xla
     start = time.perf_counter()
-    step.one_pass(rows, model_seed(0, 0, 0), Controls())
+    step.one_pass(Pass(rows, model_seed(0, 0, 0), Controls()))
     tf.test.experimental.sync_devices()
     return time.perf_counter() - start
 

@@ -51,7 +51,9 @@ class _Interval(Hook):
         values["samples_per_second"] = (run.progress.samples - self._since.samples) / training_seconds
         values |= {f"{part}_seconds": round(seconds[part], 6) for part in PARTS}
         self._report(run, values, own_seconds)
-        self._tally.pairs.clear()
+        # After a closing report the sums stay, so a lengthened run reports as an unbroken one would.
+        if self._is_due(run):
+            self._tally.pairs.clear()
         self._since = _Mark.now(run)
 
     def after_step(self, run: Run) -> None:
@@ -70,8 +72,13 @@ class TrainingRows(_Interval):
     def __init__(self, every: int) -> None:
         self._every = every
 
+    def after_step(self, run: Run) -> None:
+        super().after_step(run)
+        if run.is_finished:  # So that the last row of training comes before that of validation.
+            self.at_end(run)
+
     def _is_due(self, run: Run) -> bool:
-        return run.progress.step % self._every == 0 or run.is_finished
+        return run.progress.step % self._every == 0
 
     def _report(self, run: Run, values: dict[str, Any], own_seconds: Seconds) -> None:
         cluster, progress = run.cluster, run.progress

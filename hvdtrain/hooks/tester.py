@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from hvdtrain.data.outputs import write_outputs
 from hvdtrain.engine.evaluation import Evaluator
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.prediction import Predictor
@@ -35,9 +34,8 @@ class Tester(Hook):
         if writes:
             folder.mkdir(parents=True, exist_ok=True)
         scores = self._evaluator() if self._evaluator else {}
-        if predictor := self._predictor:
-            path = folder / "predictions.h5" if writes else None
-            write_outputs(path, predictor, predictor.fields, predictor.samples)
+        if self._predictor:
+            self._predictor.write(folder / "predictions.h5" if writes else None)
         if writes:
             emitted = run.task.emit(folder) or {}
             scores |= {key: float(value) for key, value in emitted.items()}

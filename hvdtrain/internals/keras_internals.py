@@ -38,6 +38,20 @@ def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
     return getattr(tensor, "_keras_mask", None)
 
 
+def comes_from_logits(tensor: tf.Tensor) -> bool:
+    """Whether it is the output of Keras's sigmoid or softmax."""
+    return hasattr(tensor, "_keras_logits")
+
+
+def export_signature(model: keras.Model) -> list[Any]:
+    """The arguments that `model.export` would give the SavedModel."""
+    return keras.src.export.export_utils.get_input_signature(model)
+
+
+def is_seed_state(variable: keras.Variable) -> bool:
+    return variable.name == "seed_generator_state"
+
+
 def seed_generators(owner: object) -> list[keras.random.SeedGenerator]:
     """Those that a layer or any other object holds. One may be listed twice."""
     held = [*vars(owner).values(), *getattr(owner, "_seed_generators", ())]
@@ -77,7 +91,7 @@ def batchnorm_axes(layer: keras.layers.BatchNormalization) -> tuple[int, ...]:
     return layer._reduction_axes
 
 
-# Losses
+# Losses and metrics
 
 
 def loss_arguments(loss: keras.Loss) -> dict[str, Any]:
@@ -85,7 +99,28 @@ def loss_arguments(loss: keras.Loss) -> dict[str, Any]:
     return getattr(loss, "_fn_kwargs", {})
 
 
+def metric_direction(metric: keras.Metric) -> str | None:
+    """Which way is better, "up" or "down", where Keras says so."""
+    return getattr(metric, "_direction", None)
+
+
 # Optimizers
+
+
+def after_assignment(variable: keras.Variable, callback: Callable[[], None]) -> None:
+    """Every way to set a Keras variable, and so an optimizer's rate, goes through its `assign`."""
+    assign = variable.assign
+
+    def assign_and_tell(value: Any) -> Any:
+        assigned = assign(value)
+        callback()
+        return assigned
+
+    variable.assign = assign_and_tell
+
+
+def optimizer_map_of(optimizer: keras.optimizers.MultiOptimizer) -> Callable[[Any], keras.Optimizer]:
+    return optimizer._optimizer_map
 
 
 def has_plain_rate(optimizer: keras.Optimizer) -> bool:

@@ -1,5 +1,6 @@
 """From the `model`, `loss` and `metrics` settings to a task with a built model."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,22 +34,31 @@ def _look_up(model: Any) -> Any:
 
 def make_task(model: Any, arguments: Mapping[str, Any], precision: str) -> Task:
     made = _look_up(model)
-    if isinstance(made, keras.Model):
-        apply_precision(made, precision)
-    elif callable(made):
+    is_prebuilt = isinstance(made, keras.Model | Task)
+    if is_prebuilt and arguments:
+        warnings.warn("model_args are not used, since the model is given as an object.", stacklevel=2)
+    if callable(made) and not is_prebuilt:
         made = construct(made, arguments, "model_args" if arguments else "model")
     task = Supervised(made) if isinstance(made, keras.Model) else made
     if not isinstance(task, Task):
         raise InputError(f"model: expected a Keras model or a hvdtrain.Task, but got {type(made).__name__}.")
+    if isinstance(getattr(task, "model", None), keras.Model):
+        apply_precision(task.model, precision, is_prebuilt=is_prebuilt and task is not made)
     return task
 
 
-def set_loss_and_metrics(task: Task, loss: Named | None, metrics: list[Named]) -> None:
+def set_loss_and_metrics(
+    task: Task, loss: Named | None, metrics: list[Named], weighted_metrics: bool
+) -> None:
     if isinstance(task, Supervised):
         task.loss_setting = loss or task.loss_setting
         task.metric_settings = metrics or task.metric_settings
-    elif loss or metrics:
-        raise InputError(f"loss, metrics: the task {type(task).__name__} brings its own. Remove these keys.")
+        task.weighted_metrics = weighted_metrics
+    elif loss or metrics or not weighted_metrics:
+        raise InputError(
+            f"loss, metrics, data.weighted_metrics: the task {type(task).__name__} brings its own. Remove "
+            "these keys."
+        )
 
 
 def build_model(task: Task, fields: Mapping[str, Field]) -> None:

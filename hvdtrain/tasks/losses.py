@@ -1,44 +1,32 @@
-"""Keras losses and metrics, from their names to (sum, weight)."""
+"""A Keras loss, as a sum and a weight."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from hvdtrain.config.references import construct, is_reference, resolve
 from hvdtrain.config.settings import Named
-from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.engine.grouping import TRIAL_SAMPLES, Grouping, warn_if_grouping_matters
+from hvdtrain.engine.objective import Part
+from hvdtrain.errors import InputError
 from hvdtrain.internals.keras_internals import loss_arguments, mask_of
+from hvdtrain.internals.tensorflow_internals import Compiled
+from hvdtrain.tasks.stock import look_up, name_of, stock_name
+
+# The stock losses that may look at several samples at once.
+_ACROSS_SAMPLES = ("dice", "tversky", "circle")
 
 
-def _look_up(module: Any, named: Named, key: str) -> Any:
-    """The function or object that `named` stands for, with its arguments applied."""
-    found = resolve(named.name, key) if is_reference(named.name) else named.name
-    if isinstance(found, str):
-        try:
-            found = (
-                getattr(module, found)
-                if isinstance(getattr(module, found, None), type)
-                else module.get(found)
-            )
-        except ValueError:
-            hint = did_you_mean(named.name, [name for name in (*dir(module), "mse", "mae") if name[0] != "_"])
-            raise InputError(
-                f'{key}: Keras has no "{named.name}".{hint} Your own is FILE.py:callable.'
-            ) from None
-        if named.arguments and isinstance(found, keras.Loss | keras.Metric):
-            found = type(found)
-    if isinstance(found, type):
-        return construct(found, named.arguments, key)
-    return partial(found, **named.arguments) if named.arguments else found
+class OutputMeaning(NamedTuple):
+    """What the loss says of the outputs and targets that it compares."""
 
-
-def name_of(named: Named) -> str:
-    name = named.name
-    return name.rpartition(":")[2] if isinstance(name, str) else getattr(name, "__name__", None) or name.name
+    kind: Literal["binary", "categorical", "sparse_categorical", "hinge"] | None
+    from_logits: bool
+    axis: int  # Of the classes.
+    ignore_class: int | None
 
 
 def align(target: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
@@ -50,63 +38,103 @@ def align(target: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
     return target
 
 
-class SummedLoss:
-    def __init__(self, named: Named) -> None:
-        found = _look_up(keras.losses, named, "loss")
-        self._per_sample: Callable[..., Any] = found.call if isinstance(found, keras.Loss) else found
-        origin = getattr(found, "func", found)
-        self._is_stock = getattr(origin, "__module__", "").startswith("keras")
-        stock_name = (getattr(origin, "__name__", None) or type(origin).__name__).lower()
-        self._name, self._is_sparse = name_of(named), "sparse" in stock_name or "ctc" in stock_name
-        settings = getattr(found, "keywords", None) or loss_arguments(found)
-        self.needs_probabilities = (
-            self._is_stock and "entropy" in stock_name and not settings.get("from_logits")
-        )
+def match_rank(factor: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """A mask or weights, shaped to multiply the values from their first axis on."""
+    if factor.shape.rank > values.shape.rank:
+        return tf.squeeze(factor, -1)
+    while factor.shape.rank < values.shape.rank:
+        factor = factor[..., None]
+    return factor
 
-    def __call__(
-        self, target: tf.Tensor, output: tf.Tensor, weight: tf.Tensor | None, mask: Any
-    ) -> tuple[Any, Any]:
-        if self._is_stock and not self._is_sparse and target.shape[1:] != output.shape[1:]:
-            hint = (
-                " For class numbers use sparse_categorical_crossentropy."
-                if "categorical" in self._name
-                else ""
-            )
+
+def trial_values(target: tf.Tensor, output: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Made-up samples that nearly any loss or metric takes: targets of 0 and 1, and outputs in between."""
+    rng = np.random.default_rng(0)
+    shapes = [(TRIAL_SAMPLES, *(size or 4 for size in like.shape[1:])) for like in (target, output)]
+    # Samples that are alike would hide a ratio of sums, such as Dice, behind the law of large numbers.
+    shares = np.linspace(0.1, 0.9, TRIAL_SAMPLES).reshape(-1, *[1] * (len(shapes[0]) - 1))
+    targets = rng.random(shapes[0], np.float32) < shares
+    outputs = 0.05 + 0.9 * rng.random(shapes[1], np.float32)
+    return tf.cast(targets, target.dtype), tf.cast(outputs, output.dtype)
+
+
+def has_side_effects(function: Callable[..., Any], *arguments: tf.Tensor) -> bool:
+    """Made-up samples must not reach code that records what it sees."""
+    specs = [tf.TensorSpec.from_tensor(argument) for argument in arguments]
+    return any("PyFunc" in op or "Print" in op for op in Compiled(function, specs).op_types())
+
+
+def _meaning_of(name: str, arguments: dict[str, Any]) -> OutputMeaning:
+    kind: Any = None
+    if "entropy" in name:
+        kind = "binary" if name.startswith("binary") else "categorical"
+    if name.startswith("sparse"):
+        kind = "sparse_categorical"
+    if name in ("hinge", "squaredhinge"):
+        kind = "hinge"
+    axis = arguments.get("axis", -1) if kind in ("categorical", "sparse_categorical") else -1
+    return OutputMeaning(kind, bool(arguments.get("from_logits")), axis, arguments.get("ignore_class"))
+
+
+class SummedLoss:
+    def __init__(self, setting: Named) -> None:
+        found = look_up(keras.losses, setting, "loss")
+        self.name = name_of(setting)
+        self._per_sample: Callable[..., Any] = found
+        self._is_sum = False
+        arguments = found.keywords if isinstance(found, partial) else {}
+        if isinstance(found, keras.Loss) and type(found).__call__ is keras.Loss.__call__:
+            self._per_sample = found.call
+            self._is_sum = found.reduction == "sum"
+            arguments = loss_arguments(found)
+        self._stock_name = stock_name(found)
+        self.meaning = _meaning_of(self._stock_name, arguments)
+        self.takes_class_numbers = self.meaning.kind == "sparse_categorical"
+        self.needs_probabilities = "entropy" in self._stock_name and not self.meaning.from_logits
+
+    def _require_like_shapes(self, target: tf.Tensor, output: tf.Tensor) -> None:
+        compares_like = self._stock_name not in ("", "ctc", "circle") and not self.takes_class_numbers
+        if compares_like and not target.shape[1:].is_compatible_with(output.shape[1:]):
+            is_categorical = "categorical" in self._stock_name
+            hint = " For class numbers use sparse_categorical_crossentropy." if is_categorical else ""
             raise InputError(
-                f"loss: {self._name} compares like with like, but a target is {target.shape[1:]} and an "
+                f"loss: {self.name} compares like with like, but a target is {target.shape[1:]} and an "
                 f"output is {output.shape[1:]}. Check data.y and the model's last layer.{hint}"
             )
+
+    def __call__(self, target: tf.Tensor, output: tf.Tensor, weight: tf.Tensor | None, mask: Any) -> Part:
+        self._require_like_shapes(target, output)
         values = self._per_sample(target, output)
         if isinstance(values, tuple):
-            return values
-        masks = [found for found in (mask, mask_of(values)) if found is not None]
+            return Part(*values)
+        samples = tf.shape(output)[0]
         if values.shape.rank == 0:
             if weight is not None:
                 raise InputError(
-                    f"loss: {self._name} returns one number, so data.weight cannot apply. Return one per "
+                    f"loss: {self.name} returns one number, so data.weight cannot apply. Return one per "
                     "sample."
                 )
-            values, masks = tf.fill(tf.shape(output)[:1], values), []
+            return Part(values * tf.cast(samples, values.dtype), samples)
+        factors = [factor for factor in (mask, mask_of(values), weight) if factor is not None]
         weights = tf.ones_like(values)
-        for factor in (*masks, *([] if weight is None else [weight])):
-            factor = tf.cast(factor, values.dtype)
-            factor = factor[..., 0] if factor.shape.rank > values.shape.rank else factor
-            weights *= factor[(..., *[None] * (values.shape.rank - factor.shape.rank))]
-        return tf.reduce_sum(values * weights), tf.reduce_sum(weights)
+        for factor in factors:
+            weights *= match_rank(tf.cast(factor, values.dtype), values)
+        total = tf.reduce_sum(values * weights)
+        if self._is_sum:
+            return Part(total, samples, is_sum=True)
+        return Part(total, tf.reduce_sum(weights) if factors else tf.size(values, tf.int64))
 
+    def try_in_groups(self, target: tf.Tensor, output: tf.Tensor) -> None:
+        """Warn if the loss looks at several samples at once. The arguments give shapes and dtypes."""
+        if self._stock_name and self._stock_name not in _ACROSS_SAMPLES:
+            return
 
-def make_metric(named: Named, target_shape: tuple[int, ...], output_shape: tuple[int, ...]) -> keras.Metric:
-    if named.name in ("accuracy", "acc", "crossentropy", "ce"):
-        kind = (
-            "binary"
-            if output_shape[-1:] in ((), (1,))
-            else "categorical"
-            if target_shape == output_shape
-            else "sparse_categorical"
-        )
-        measure = "accuracy" if named.name.startswith("acc") else "crossentropy"
-        named = Named(name=f"{kind}_{measure}", **named.arguments)
-    found = _look_up(keras.metrics, named, "metrics")
-    if inspect.isfunction(found) or isinstance(found, partial):
-        return keras.metrics.MeanMetricWrapper(lambda target, output: found(target, output), name="metric")
-    return found
+        def loss_of(groups: Grouping) -> float:
+            targets, outputs = trial_values(target, output)
+            if has_side_effects(self._per_sample, targets, outputs):
+                return 0
+            parts = [self(targets[group], outputs[group], None, None) for group in groups]
+            return sum(float(part.total) for part in parts) / sum(float(part.weight) for part in parts)
+
+        with tf.init_scope():
+            warn_if_grouping_matters(f"loss: {self.name}", loss_of)

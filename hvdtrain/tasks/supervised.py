@@ -7,118 +7,127 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.config.settings import Named
 from hvdtrain.data.selection import nest
 from hvdtrain.data.source import Field
+from hvdtrain.engine.objective import LossInParts, Part, is_fixed_by_shapes
 from hvdtrain.engine.task import Task
+from hvdtrain.engine.unused_settings import warn_of_keras_loop
 from hvdtrain.errors import InputError
-from hvdtrain.internals.keras_internals import all_layers, declares_inputs, mask_of
-from hvdtrain.tasks.losses import SummedLoss, align, make_metric, name_of
-
-
-def _paired(outputs: Any, targets: Any, names: Sequence[str]) -> dict[str, tuple[Any, Any]]:
-    """Each output with its target, under the output's name; a lone output has none."""
-    if isinstance(outputs, list | tuple):
-        names = names if len(names) == len(outputs) else [f"output_{index}" for index in range(len(outputs))]
-        outputs = dict(zip(names, outputs, strict=True))
-    elif not isinstance(outputs, Mapping):
-        outputs = {"": outputs}
-    if not isinstance(targets, Mapping) or (len(targets) == 1 and "" in outputs):
-        listed = tf.nest.flatten(targets)
-        targets = dict(zip(outputs, listed, strict=True)) if len(listed) == len(outputs) else {"y": targets}
-    if not targets.keys() <= outputs.keys():
-        raise InputError(
-            f"data.y: the targets do not match the model's {len(outputs)} outputs "
-            f"({', '.join(outputs) or 'unnamed'}). Give one for each, as a list or as {{OUTPUT: NAME}}."
-        )
-    return {name: (targets[name], outputs[name]) for name in outputs if name in targets}
+from hvdtrain.internals.keras_internals import child_layers
+from hvdtrain.tasks.heads import LONE, Head, by_name, loss_for, metrics_for, outputs_named_in, targets_by_name
+from hvdtrain.tasks.losses import SummedLoss
+from hvdtrain.tasks.model_inputs import ModelInputs
 
 
 class Supervised(Task):
-    """With several outputs the loss is the sum of their means, and `loss` may be {OUTPUT: LOSS}."""
+    """With several outputs the loss is the sum of their means. `loss` and `metrics` may go by output."""
+
+    weighted_metrics = True  # Whether the samples' weights count in the metrics too.
 
     def __init__(
         self, model: keras.Model | None = None, loss: Any = None, metrics: Sequence[Any] = ()
     ) -> None:
         super().__init__(model)
-        self.loss_setting, self.metric_settings = loss, metrics
+        self.loss_setting = loss
+        self.metric_settings = metrics
 
     def build(self, fields: Mapping[str, Field]) -> None:
-        if not any(key[0] == "x" for key in fields):
+        specs = nest({key: tf.TensorSpec((1, *field.shape), field.dtype) for key, field in fields.items()})
+        if "x" not in specs:
             raise InputError(
                 f'data: a Keras model needs "x" and "y", but samples hold {", ".join(fields)}. Set data.x '
                 "and data.y."
             )
-        one = nest({key: tf.TensorSpec((1, *found.shape), found.dtype) for key, found in fields.items()})
-        if not self.model.built:
-            self.predict(tf.nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), one))
-        self._losses: dict[str, SummedLoss] = {}
+        self.model_inputs = ModelInputs(self.model, specs["x"])
+        self._heads: dict[str, Head] = {}
+        self._output_names: list[str] = []
 
     def predict(self, batch: dict[str, Any]) -> Any:
-        return self.model(self._inputs(batch), training=False)
-
-    def _inputs(self, batch: dict[str, Any]) -> Any:
-        """Data arrives in its stored dtype. A model that declares its inputs casts them itself."""
-        has_embedding = any(isinstance(layer, keras.layers.Embedding) for layer in all_layers(self.model))
-        if has_embedding or declares_inputs(self.model):
-            return batch["x"]
-        return tf.nest.map_structure(lambda values: tf.cast(values, self.model.variable_dtype), batch["x"])
-
-    def _loss_for(self, name: str) -> SummedLoss:
-        if name not in self._losses:
-            named = Named.model_validate(self.loss_setting)
-            if named.name is None and name not in named.arguments:
-                raise InputError(f"loss: name one{f' for the output {name}' if name else ''}, such as mse.")
-            self._losses[name] = SummedLoss(
-                Named.model_validate(named.arguments[name]) if named.name is None else named
-            )
-            is_linear = (
-                getattr(self.model.layers[-1:] and self.model.layers[-1], "activation", None)
-                is keras.activations.linear
-            )
-            if not name and is_linear and self._losses[name].needs_probabilities:
-                warnings.warn(
-                    "The loss expects probabilities, but the last layer has no activation. If it gives "
-                    f"logits, use loss: {{name: {name_of(named)}, from_logits: true}}.",
-                    stacklevel=2,
-                )
-        return self._losses[name]
-
-    def _update_metrics(
-        self, name: str, target: tf.Tensor, output: tf.Tensor, weight: Any, mask: Any
-    ) -> None:
-        if mask is not None:
-            mask = tf.cast(mask, output.dtype)
-            weight = (
-                mask
-                if weight is None
-                else mask * tf.cast(tf.reshape(weight, [-1, *(weight.shape[1:] or [1])]), mask.dtype)
-            )
-        for named in map(Named.model_validate, self.metric_settings):
-            key = f"{name}_{name_of(named)}" if name else name_of(named)
-            if key not in self.metrics:
-                with tf.init_scope():
-                    self.metrics[key] = make_metric(named, tuple(target.shape[1:]), tuple(output.shape[1:]))
-            self.metrics[key].update_state(target, output, sample_weight=weight)
+        return self.model(self.model_inputs(batch["x"]), training=False)
 
     def loss(self, batch: dict[str, Any], training: bool) -> tuple[Any, ...]:
         if "y" not in batch:
             raise InputError("data.y: the samples have no target. Name it.")
-        outputs = self.model(self._inputs(batch), training=training)
-        terms = {}
-        for name, (target, output) in _paired(
-            outputs, batch["y"], getattr(self.model, "output_names", ())
-        ).items():
-            mask = mask_of(output)
-            output = tf.cast(output, tf.float64 if output.dtype == tf.float64 else tf.float32)
-            target = align(tf.cast(target, output.dtype), output)
-            terms[name] = self._loss_for(name)(target, output, batch.get("weight"), mask)
-            if not training:
-                self._update_metrics(name, target, output, batch.get("weight"), mask)
-        if len(terms) == 1:
-            return next(iter(terms.values()))
-        # One weight must serve the gradient: the samples', with each output scaled by its values per sample.
-        weight = batch.get("weight")
-        count = tf.cast(tf.shape(output)[0] if weight is None else tf.reduce_sum(weight), output.dtype)
-        total = sum(tf.math.divide_no_nan(own, own_weight) * count for own, own_weight in terms.values())
-        return total, count, {f"{name}_loss": pair for name, pair in terms.items()}
+        x, y, weight = self.model_inputs.with_targets(batch["x"], batch["y"], batch.get("weight"))
+        outputs = self.model(x, training=training)
+        outputs = by_name(outputs, getattr(self.model, "output_names", ()))
+        targets = targets_by_name(y, list(outputs))
+        if not self._heads:
+            self._make_heads(targets, outputs)
+        parts = {name: head.loss(targets[name], outputs[name], weight) for name, head in self._heads.items()}
+        if not training:
+            for name, head in self._heads.items():
+                metric_weight = weight if self.weighted_metrics else None
+                self.metrics.update(head.update_metrics(targets[name], outputs[name], metric_weight))
+        return _combined(parts, tf.shape(next(iter(targets.values())))[0], weight)
+
+    def _make_heads(self, targets: dict[str, Any], outputs: dict[str, Any]) -> None:
+        warn_of_keras_loop(self.model)
+        self._output_names = list(outputs)
+        known = set()
+        for name, target in targets.items():
+            # A lone output is logged without a name, but settings may use its layer's.
+            aliases = [name, *getattr(self.model, "output_names", ())] if name == LONE else [name]
+            known.update(aliases)
+            loss = loss_for(self.loss_setting, aliases)
+            metrics = metrics_for(self.metric_settings, aliases)
+            self._heads[name] = Head(name, loss, metrics, target, outputs[name], self._activation_of(name))
+        for key, setting in (("loss", self.loss_setting), ("metrics", self.metric_settings)):
+            if unknown := outputs_named_in(setting) - known:
+                warnings.warn(
+                    f'{key}: "{min(unknown)}" is no output with a target in data.y, so this is not used. '
+                    f"Those that have one: {', '.join(sorted(known - {LONE})) or 'the only output'}.",
+                    stacklevel=2,
+                )
+        # Those that layers keep and update themselves. Only the ones that a pass updates are logged.
+        for layer in child_layers(self.model):
+            self.metrics.update({metric.name: metric for metric in layer.metrics})
+        own = [value for value in vars(self.model).values() if isinstance(value, keras.Metric)]
+        self.metrics.update({metric.name: metric for metric in own if metric.name != "loss"})
+
+    def _activation_of(self, output: str) -> Any:
+        layers = (
+            self.model.layers[-1:]
+            if output == LONE
+            else [layer for layer in self.model.layers if layer.name == output]
+        )
+        return getattr(layers[0], "activation", None) if layers else None
+
+    def first_bad_sample(self, batch: dict[str, Any]) -> tuple[int, str] | None:
+        if type(self).loss is not Supervised.loss:  # A subclass may change the batch before it comes here.
+            return None
+        fault = self.model_inputs.first_bad_sample(batch["x"])
+        if "y" in batch and self._heads:
+            for name, labels in targets_by_name(batch["y"], self._output_names).items():
+                fault = fault or self._heads[name].first_bad_sample(labels)
+        return fault
+
+
+def gives_logits(task: Task) -> bool:
+    """Whether the loss says so of the model's only output."""
+    if not isinstance(task, Supervised):
+        return False
+    try:
+        loss = loss_for(task.loss_setting, [LONE, *getattr(task.model, "output_names", ())])
+        return SummedLoss(loss).meaning.from_logits
+    except InputError:  # Predicting needs no loss.
+        return False
+
+
+def _combined(parts: dict[str, Part], samples: tf.Tensor, weight: tf.Tensor | None) -> tuple[Any, ...]:
+    if len(parts) == 1:
+        (part,) = parts.values()
+        if not part.is_sum:
+            return part.total, part.weight
+        return LossInParts.of((part.total * tf.cast(samples, part.total.dtype), samples), [part])
+    # One weight must serve the gradient: the samples', with each output scaled by its values per sample.
+    dtype = next(iter(parts.values())).total.dtype
+    count = tf.cast(samples if weight is None else tf.reduce_sum(weight), dtype)
+    total = 0
+    for part in parts.values():
+        value = part.total if part.is_sum else tf.math.divide_no_nan(part.total, tf.cast(part.weight, dtype))
+        total += value * count
+    result = (total, count, {f"{name}_loss": (part.total, part.weight) for name, part in parts.items()})
+    if all(is_fixed_by_shapes(part.weight) and not part.is_sum for part in parts.values()):
+        return result
+    return LossInParts.of(result, list(parts.values()))

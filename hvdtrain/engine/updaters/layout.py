@@ -14,8 +14,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.engine.forward import Pair
 from hvdtrain.engine.gradients import Contribution
+from hvdtrain.engine.objective import Pair
 
 
 class Totals(NamedTuple):

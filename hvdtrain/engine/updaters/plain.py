@@ -12,6 +12,7 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.engine.fused_adam import fuse_adam
 from hvdtrain.engine.gradients import Contribution
+from hvdtrain.engine.optimizers import apply_gradients, rated_optimizers
 from hvdtrain.engine.updaters.layout import Layout, Totals, flattened, shaped_like
 from hvdtrain.internals.tensorflow_internals import Compiled
 
@@ -58,15 +59,21 @@ class Updater:
         self.share = share
         self._optimizer = optimizer
         self._apply_gradient = self._apply_optimizer
-        if not (fuse_adam(optimizer) or type(optimizer) is keras.optimizers.SGD):
+        rated = rated_optimizers(optimizer)
+        self.rate_count = len(rated)
+        are_cheap = [fuse_adam(inner) or type(inner) is keras.optimizers.SGD for inner in rated]
+        if not all(are_cheap):
             # XLA fuses the many small ops that Keras spends on each weight.
             self._apply_gradient = tf.function(self._apply_optimizer, jit_compile=True, autograph=False)
-        specs = [tf.TensorSpec([layout.size], layout.dtype), tf.TensorSpec([2], layout.dtype)]
+        specs = [tf.TensorSpec([layout.size], layout.dtype), tf.TensorSpec([1 + len(rated)], layout.dtype)]
         self._compiled_update = Compiled(self._update, specs)
 
     def pack(self, contribution: Contribution) -> Any:
         """What leaves a micro-batch's pass. It is traced into that pass."""
         return self.layout.pack(contribution)
+
+    def totals_of(self, packed: Any) -> Totals:
+        return self.layout.read_totals(self.layout.sections(packed).totals.numpy().tolist())
 
     def add_own(self, vectors: Iterable[tf.Tensor], stop: bool) -> Any:
         """The sum over this rank's micro-batches, of which there may be none."""
@@ -79,15 +86,15 @@ class Updater:
         """The sum over all ranks, for a global batch of so many samples."""
         return self.cluster.backend.sum_gradients(own)
 
-    def apply(self, summed: Any, rate: float, loss_scale: float) -> Update:
-        numbers = np.array([loss_scale, rate], self.layout.dtype.as_numpy_dtype)
+    def apply(self, summed: Any, rates: Sequence[float], loss_scale: float) -> Update:
+        numbers = np.array([loss_scale, *rates], self.layout.dtype.as_numpy_dtype)
         *totals, norm, applied = self._compiled_update(summed, numbers).numpy().tolist()
         return Update(self.layout.read_totals(totals), norm, bool(applied))
 
     def _update(self, summed: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
         """Divide, let hooks edit, clip, and apply if all is finite."""
         layout, clip_norm = self.layout, self.settings.clip_norm
-        loss_scale, rate = tf.unstack(numbers)
+        loss_scale, *rates = tf.unstack(numbers)
         sections = layout.sections(summed)
         totals = layout.read_totals(tf.unstack(sections.totals))
         loss_sum, loss_weight = totals.pairs["loss"]
@@ -103,7 +110,7 @@ class Updater:
 
         def commit() -> None:
             self._apply_changes(changes)
-            self._apply_gradient(gradient, rate)
+            self._apply_gradient(gradient, rates)
 
         # Every rank holds the same sums, so all skip or none does.
         is_finite = tf.math.is_finite(norm + loss_sum + tf.reduce_sum(changes))
@@ -117,8 +124,8 @@ class Updater:
                 change = tf.round(change)
             weight.value.assign_add(tf.cast(change, weight.dtype), read_value=False)
 
-    def _apply_optimizer(self, gradient: tf.Tensor, rate: tf.Tensor) -> None:
-        optimizer, trained = self._optimizer, list(self.layout.trained.values())
-        optimizer.learning_rate.assign(tf.cast(rate, optimizer.learning_rate.dtype))
+    def _apply_optimizer(self, gradient: tf.Tensor, rates: list[tf.Tensor]) -> None:
+        trained = list(self.layout.trained.values())
         pieces = zip(shaped_like(gradient, trained), trained, strict=True)
-        optimizer.apply([tf.cast(piece, weight.dtype) for piece, weight in pieces], trained)
+        gradients = [tf.cast(piece, weight.dtype) for piece, weight in pieces]
+        apply_gradients(self._optimizer, gradients, trained, rates)

@@ -1,0 +1,101 @@
+"""The part of `hvdtrain check` that looks at the samples."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from hvdtrain.config.units import counted, format_size
+from hvdtrain.data.loader import Loader
+
+_SAMPLED_BYTES = 512 << 20
+_READ_BYTES = 16 << 20
+_MOST_SAMPLES_PER_READ = 100_000
+_SAMPLING_SECONDS = 10
+_TRANSFORMED_TOGETHER = 16
+
+
+@dataclass
+class _Values:
+    low: float = math.inf
+    high: float = -math.inf
+    total: float = 0
+    count: int = 0
+    not_finite: int = 0
+    first_bad: int | None = None
+
+    def add(self, values: np.ndarray, first_sample: int) -> None:
+        if values.dtype.kind == "c":
+            values = np.abs(values)
+        finite = np.isfinite(values)
+        if not finite.all():
+            self.not_finite += int((~finite).sum())
+            if self.first_bad is None:
+                self.first_bad = first_sample + int(np.argwhere(~finite)[0][0])
+            values = values[finite]
+        if values.size:
+            self.low = min(self.low, float(values.min()))
+            self.high = max(self.high, float(values.max()))
+            self.total += float(values.sum(dtype=np.float64))
+            self.count += values.size
+
+    def __str__(self) -> str:
+        mean = self.total / self.count if self.count else math.nan
+        return f"from {self.low:.7g} to {self.high:.7g}, mean {mean:.7g}, {self.not_finite:,} not finite"
+
+
+def _spread_reads(samples: int, sample_bytes: int, read_bytes: int, full: bool) -> list[range]:
+    per_read = min(max(1, read_bytes // sample_bytes), _MOST_SAMPLES_PER_READ)
+    starts = np.arange(0, samples, per_read)
+    if not full:
+        count = max(2, _SAMPLED_BYTES // (per_read * sample_bytes))
+        starts = np.random.default_rng(0).permutation(starts)[:count]
+    return [range(start, min(start + per_read, samples)) for start in starts.tolist()]
+
+
+def survey(split: str, loader: Loader, full: bool, say: Callable[[str], None]) -> list[str]:
+    """Describe a data set from reads spread over it. Returns its faults."""
+    dataset = loader.dataset
+    size = max(dataset.sample_bytes, 1)
+    say(f"{split}: {dataset.summary}, {format_size(len(dataset) * size)}")
+    found = {key: _Values() for key in dataset.fields}
+    seen = 0
+    seconds = 0.0
+    for samples in _spread_reads(len(dataset), size, _READ_BYTES, full):
+        began = time.perf_counter()
+        rows = loader.read_stored(np.array(samples))
+        seconds += time.perf_counter() - began
+        seen += len(samples)
+        for key, values in rows.items():
+            found[key].add(values, samples.start)
+        if seconds > _SAMPLING_SECONDS and not full:
+            break
+    for key, stats in found.items():
+        say(f"  {key}: {dataset.fields[key]}, {stats}")
+    extent = "all samples" if seen == len(dataset) else f"{counted(seen, 'sample')} (--full reads all)"
+    say(f"  read {extent} at {format_size(seen * size / seconds)}/s, {seen / seconds:,.0f} samples/s")
+    return [
+        f'data.{split}: "{key}" has {counted(stats.not_finite, "non-finite value")}, as in '
+        f"{dataset.locate(stats.first_bad)}."
+        for key, stats in found.items()
+        if stats.first_bad is not None
+    ]
+
+
+def offer_to_task(loader: Loader, full: bool) -> int:
+    """Read samples as a run would, so that the transform and the task's guard raise now. Returns how many."""
+    size = max(loader.dataset.sample_bytes, 1)
+    # A transform may be slow, and the time is looked at between reads.
+    read_bytes = (
+        _READ_BYTES if loader.config.transform is None else min(_READ_BYTES, _TRANSFORMED_TOGETHER * size)
+    )
+    deadline = time.monotonic() + _SAMPLING_SECONDS
+    seen = 0
+    for samples in _spread_reads(len(loader.dataset), size, read_bytes, full):
+        loader.read(np.array(samples))
+        seen += len(samples)
+        if time.monotonic() > deadline and not full:
+            break
+    return seen

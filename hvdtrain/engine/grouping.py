@@ -1,0 +1,63 @@
+"""Noticing values that depend on which samples share a pass, and so on the number of ranks."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.data.feed import Feed
+from hvdtrain.data.selection import nest
+from hvdtrain.engine.forward import forward
+from hvdtrain.engine.task import Task
+
+TRIAL_SAMPLES = 7
+WHOLE = [slice(0, TRIAL_SAMPLES)]
+PIECES = [slice(0, 3), slice(3, TRIAL_SAMPLES)]  # Uneven, so that a mean of means shows.
+Grouping = Sequence[slice]
+
+
+def differ(one: Any, other: Any, tolerance: float = 1e-3) -> bool:
+    """Beyond rounding. Values that are not finite prove nothing."""
+    one, other = (np.concatenate([np.ravel(leaf) for leaf in tf.nest.flatten(side)]) for side in (one, other))
+    with np.errstate(all="ignore"):
+        return bool((np.abs(one - other) > tolerance * np.abs(one) + 1e-7).any())
+
+
+def warn_if_grouping_matters(
+    subject: str, value_of: Callable[[Grouping], Any], tolerance: float = 1e-3
+) -> None:
+    """`value_of` computes as a run would, on trial samples in the given groups."""
+    try:
+        depends = differ(value_of(WHOLE), value_of(PIECES), tolerance)
+    except Exception:  # Users' code need not run eagerly, or on these samples. The real step will tell.
+        return
+    if depends:
+        warnings.warn(
+            f"{subject} does not add up over samples, so its value depends on which of them share a pass: "
+            "on the number of ranks and on micro_batch_size. It is taken for each micro-batch and then "
+            "averaged. `exact: true` with a micro_batch_size keeps the groups the same on any ranks.",
+            stacklevel=2,
+        )
+
+
+def try_task_in_groups(task: Task, feed: Feed) -> None:
+    """For what only the whole model can show: a task's own loss, and what layers add to the loss."""
+    rows = feed.example(TRIAL_SAMPLES)
+
+    def loss_of(groups: Grouping, seed: int = 0) -> float:
+        sums = 0
+        for group in groups:
+            batch = nest({key: tf.constant(values[group]) for key, values in rows.items()})
+            result = forward(task, batch, tf.constant([seed, 0], tf.int64), False, TRIAL_SAMPLES)
+            sums += np.array(result.parts, np.float64)
+        return sum(total / weight for total, weight in np.array(sums) if weight)
+
+    def repeatable_loss_of(groups: Grouping) -> float:
+        loss = loss_of(groups)
+        return np.nan if groups == WHOLE and loss != loss_of(groups, seed=1) else loss
+
+    is_narrow = task.model.compute_dtype in ("float16", "bfloat16")
+    subject = "The loss, with what the model's layers add to it,"
+    warn_if_grouping_matters(subject, repeatable_loss_of, 5e-2 if is_narrow else 1e-3)

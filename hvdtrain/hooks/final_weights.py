@@ -1,0 +1,20 @@
+"""The weights that an optimizer hands over at the end, such as the moving average under `use_ema`."""
+
+from hvdtrain.engine.hook import Hook
+from hvdtrain.engine.run import Run
+from hvdtrain.engine.variables import Variables
+
+
+class FinalWeights(Hook):
+    """A finished run that is lengthened goes on from the weights that it trained, like an unbroken one."""
+
+    def __init__(self, variables: Variables) -> None:
+        self._variables = variables
+
+    def start(self, run: Run) -> None:
+        # Only rank 0 has read the checkpoint.
+        if run.cluster.broadcast(self._variables.undo_finalize()):
+            self._variables.broadcast(run.cluster)
+
+    def at_end(self, run: Run) -> None:
+        self._variables.finalize(run.optimizer)

@@ -1,0 +1,147 @@
+"""A Keras metric on one output, fitted to what the loss says that output means."""
+
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.config.settings import Named
+from hvdtrain.engine.grouping import Grouping, warn_if_grouping_matters
+from hvdtrain.tasks.losses import OutputMeaning, has_side_effects, match_rank, trial_values
+from hvdtrain.tasks.stock import is_word, look_up, name_of, stock_name
+
+_WANTS_PROBABILITIES = re.compile(
+    "auc|precision|recall|sensitivity|specificity|positives|negatives|binaryaccuracy|binaryiou|f1score|fbeta"
+    "|entropy|kldivergence"
+)
+_GENERAL_WORDS = {
+    "accuracy": "accuracy",
+    "acc": "accuracy",
+    "crossentropy": "crossentropy",
+    "ce": "crossentropy",
+}
+
+
+def _kind_by_shapes(target: tf.Tensor, output: tf.Tensor) -> str:
+    if output.shape.rank == 1 or output.shape[-1] == 1:
+        return "binary"
+    return "categorical" if target.shape[1:] == output.shape[1:] else "sparse_categorical"
+
+
+def _made_specific(setting: Named, meaning: OutputMeaning, target: tf.Tensor, output: tf.Tensor) -> Named:
+    """`accuracy` and `crossentropy` each stand for three metrics."""
+    measure = _GENERAL_WORDS.get(setting.name.lower()) if is_word(setting) else None
+    if measure is None:
+        return setting
+    kind = meaning.kind if meaning.kind not in (None, "hinge") else _kind_by_shapes(target, output)
+    return Named(name=f"{kind}_{measure}", **setting.arguments)
+
+
+def _is_set_for_logits(arguments: dict[str, Any]) -> bool:
+    thresholds = [arguments.get("threshold"), *tf.nest.flatten(arguments.get("thresholds"))]
+    is_at_zero = all(value <= 0 for value in thresholds if value is not None) and thresholds != [None, None]
+    return bool(arguments.get("from_logits")) or is_at_zero
+
+
+def _per_sample(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One number for a batch counts once for each of its samples, so that uneven batches weigh right."""
+
+    def values_of(target: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
+        values = tf.convert_to_tensor(function(target, output))
+        return tf.fill(tf.shape(output)[:1], values) if values.shape.rank == 0 else values
+
+    return values_of
+
+
+class OutputMetric:
+    """`target` and `output` give shapes and dtypes. A metric that is given as an object is used as it is."""
+
+    def __init__(self, setting: Named, meaning: OutputMeaning, target: tf.Tensor, output: tf.Tensor) -> None:
+        self._name = name_of(setting)
+        self._meaning = meaning if is_word(setting) else OutputMeaning(None, False, -1, None)
+        setting = _made_specific(setting, meaning, target, output)
+        found = look_up(keras.metrics, setting, "metrics")
+        self._stock_name = stock_name(found)
+        if "axis" in setting.arguments:
+            self._meaning = self._meaning._replace(axis=-1)
+        arguments = setting.arguments
+        if self._stock_name and isinstance(found, keras.Metric):
+            arguments = found.get_config()
+
+        gives_scores = meaning.from_logits or (
+            meaning.kind == "hinge" and self._stock_name == "binaryaccuracy"
+        )
+        is_misled = (
+            gives_scores
+            and _WANTS_PROBABILITIES.search(self._stock_name)
+            and not _is_set_for_logits(arguments)
+        )
+        self._needs_probabilities = bool(is_misled) and is_word(setting)
+        if is_misled and not is_word(setting):
+            warnings.warn(
+                f"metrics: {self._name} takes probabilities, but the loss says that the model gives logits. "
+                "Name the metric by a word, which converts them, or set its from_logits or threshold.",
+                stacklevel=2,
+            )
+        if self._needs_probabilities and "crossentropy" in self._stock_name:  # It is exact for large logits.
+            found = look_up(
+                keras.metrics,
+                Named(name=setting.name, **setting.arguments | {"from_logits": True}),
+                "metrics",
+            )
+            self._needs_probabilities = False
+
+        if not isinstance(found, keras.Metric):
+            function = found.call if isinstance(found, keras.Loss) else found
+            found = keras.metrics.MeanMetricWrapper(_per_sample(function), name="metric")
+        elif found is setting.name and self._stock_name:
+            found = type(found).from_config(found.get_config())  # It may serve several outputs.
+        self.metric: keras.Metric = found
+        self._is_tried = bool(self._stock_name) and self._stock_name not in ("dice", "tversky", "circle")
+
+    def update(self, target: tf.Tensor, output: tf.Tensor, weight: tf.Tensor | None, mask: Any) -> None:
+        meaning = self._meaning
+        if meaning.axis not in (-1, output.shape.rank - 1):
+            if target.shape.rank == output.shape.rank:
+                target = keras.ops.moveaxis(target, meaning.axis, -1)
+            output = keras.ops.moveaxis(output, meaning.axis, -1)
+        if self._needs_probabilities:
+            output = tf.sigmoid(output) if meaning.kind in ("binary", "hinge") else tf.nn.softmax(output)
+        if self._needs_probabilities and meaning.kind == "hinge":
+            target = tf.cast(target > 0, output.dtype)
+        masks = [] if mask is None else [mask]
+        if meaning.ignore_class is not None:
+            labels = target[..., 0] if target.shape.rank == output.shape.rank else target
+            masks.append(labels != meaning.ignore_class)
+            target = tf.where(target == meaning.ignore_class, tf.zeros_like(target), target)
+        for kept in masks:
+            kept = tf.cast(kept, output.dtype)
+            weight = kept if weight is None else kept * match_rank(tf.cast(weight, kept.dtype), kept)
+        self.metric.update_state(target, output, sample_weight=weight)
+        if not self._is_tried:  # After an update, since a metric may make its variables in the first.
+            self._is_tried = True
+            self._try_in_groups(target, output)
+
+    def _try_in_groups(self, target: tf.Tensor, output: tf.Tensor) -> None:
+        variables = self.metric.variables
+
+        def state_after(targets: tf.Tensor, outputs: tf.Tensor) -> list[tf.Tensor]:
+            zeros = [(variable, tf.zeros(variable.shape, variable.dtype)) for variable in variables]
+            with keras.StatelessScope(zeros) as scope:
+                self.metric.update_state(targets, outputs, sample_weight=None)
+            return [scope.get_current_value(variable) for variable in variables]
+
+        def result_of(groups: Grouping) -> Any:
+            targets, outputs = trial_values(target, output)
+            if has_side_effects(state_after, targets, outputs):
+                return 0
+            states = [state_after(targets[group], outputs[group]) for group in groups]
+            summed = [sum(values) for values in zip(*states, strict=True)]
+            with keras.StatelessScope(list(zip(variables, summed, strict=True))):
+                return tf.nest.map_structure(tf.convert_to_tensor, self.metric.result())
+
+        with tf.init_scope():
+            warn_if_grouping_matters(f"metrics: {self._name}", result_of)

@@ -1,0 +1,60 @@
+"""From the name of a loss or metric, or from code, to the function or object."""
+
+from functools import partial
+from typing import Any
+
+import keras
+
+from hvdtrain.config.references import construct, is_reference, resolve
+from hvdtrain.config.settings import Named
+from hvdtrain.errors import InputError, did_you_mean
+
+
+def is_word(setting: Named) -> bool:
+    """Whether it names something of Keras's."""
+    return isinstance(setting.name, str) and not is_reference(setting.name)
+
+
+def _from_keras(module: Any, name: str, key: str) -> Any:
+    if isinstance(getattr(module, name, None), type):
+        return getattr(module, name)
+    try:
+        found = module.get(name)
+    except ValueError:
+        hint = did_you_mean(name, [known for known in (*dir(module), "mse", "mae") if known[0] != "_"])
+        raise InputError(f'{key}: Keras has no "{name}".{hint} Your own is FILE.py:callable.') from None
+    return type(found) if isinstance(found, keras.Loss | keras.Metric) else found
+
+
+def look_up(module: Any, setting: Named, key: str) -> Any:
+    """With its arguments applied. `module` is keras.losses or keras.metrics."""
+    found = _from_keras(module, setting.name, key) if is_word(setting) else resolve(setting.name, key)
+    if isinstance(found, type):
+        return construct(found, setting.arguments, key)
+    if not callable(found):
+        raise InputError(f"{key}: expected a name, a function or a Keras object, but got {found!r}.")
+    if not setting.arguments:
+        return found
+    if isinstance(found, keras.Loss | keras.Metric):
+        return construct(type(found), found.get_config() | setting.arguments, key)
+    return partial(found, **setting.arguments)
+
+
+def name_of(setting: Named) -> str:
+    given = setting.name
+    if isinstance(given, str):
+        return given.rpartition(":")[2]
+    given = given.func if isinstance(given, partial) else given
+    return getattr(given, "__name__", None) or getattr(given, "name", None) or type(given).__name__
+
+
+def stock_name(found: Any) -> str:
+    """Keras's name for it, without capitals or underscores; nothing if it is not Keras's own."""
+    if isinstance(found, partial):
+        found = found.func
+    if not getattr(found, "__module__", "").startswith("keras."):
+        return ""
+    name = (getattr(found, "__name__", None) or type(found).__name__).lower().replace("_", "")
+    if name.endswith("wrapper"):  # Around a function that may be anyone's.
+        return ""
+    return name
