@@ -112,6 +112,13 @@ class TestInternals:
         model.make_test_function()
         assert steps == [model.train_step, model.test_step] and inner in internals.all_layers(model)
 
+    def test_a_normalization_layer_follows_its_weights_once_refreshed(self):
+        layer = keras.layers.Normalization()
+        model = keras.Sequential([keras.Input((1,)), layer])
+        layer.adapt_mean.assign([300.0])
+        internals.refresh_derived_state(model)
+        assert float(model(np.array([[301.0]]))[0, 0]) == 1
+
     def test_batch_normalization_asks_for_its_moments(self):
         class Fixed(internals.BatchNormalizationWithMoments):
             def moments(self, inputs, mask):

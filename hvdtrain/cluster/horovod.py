@@ -49,6 +49,7 @@ def allow_timeline() -> None:
 def _tune() -> None:
     import horovod
 
+    # hvd.init() does this only where it is safe for any script, and in older builds not at all.
     if getattr(horovod, "can_wake_on_enqueue", False):
         os.environ.setdefault("HOROVOD_WAKE_ON_ENQUEUE", "1")
         os.environ.setdefault("HOROVOD_CYCLE_TIME", "200")
@@ -99,10 +100,11 @@ class HorovodTransport(Transport):
     def sum_gradients(self, flat: Any) -> Any:
         key = (flat.shape[0], flat.dtype)
         if key not in self._reducers:
-            self._reducers[key] = self._tf.function(
-                self._reduce_with_tape, autograph=False
-            ).get_concrete_function(flat)
-        return self._reducers[key]._call_flat([flat], [])
+            from hvdtrain.internals.tensorflow_internals import Compiled
+
+            spec = self._tf.TensorSpec(flat.shape, flat.dtype)
+            self._reducers[key] = Compiled(self._reduce_with_tape, [spec])
+        return self._reducers[key](flat)
 
     def broadcast(self, content: np.ndarray) -> np.ndarray:
         return self._on_host("broadcast", content, root_rank=0, name="broadcast") if len(content) else content

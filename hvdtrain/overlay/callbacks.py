@@ -81,6 +81,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         variables = [*self.model.weights, *getattr(self.model.optimizer, "variables", [])]
         with tf.device(self.device):
             hvd.broadcast_variables(self._shared(variables), self.root_rank)
+        internals.refresh_derived_state(self.model)
 
 
 class MetricAverageCallback(keras.callbacks.Callback):

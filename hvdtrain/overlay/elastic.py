@@ -11,6 +11,7 @@ import tensorflow as tf
 from horovod.common.elastic import ObjectState, run_fn
 from horovod.common.exceptions import HorovodInternalError
 
+from . import internals
 from .optimizer import Distributed, without_loss_scale
 
 _COLLECTIVE = re.compile(r"Horovod(Grouped)?(Allreduce|Allgather|Broadcast|Alltoall|Reducescatter)")
@@ -120,6 +121,7 @@ class KerasState(_VariablesState):
     def sync(self) -> None:
         self._drop_unfinished_update()
         super().sync()
+        internals.refresh_derived_state(self.model)
 
     def _drop_unfinished_update(self) -> None:
         """All workers must agree on the pass at which they communicate."""

@@ -11,7 +11,7 @@ from .collectives import as_tf
 from .reduction import Gradient, VariableSet
 
 _gradients: WeakValueDictionary[int, Any] = WeakValueDictionary()
-_shared_variables: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_variables: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _local_variables: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
@@ -19,15 +19,19 @@ def record(gradients: Sequence[Gradient], variables: Sequence[Any], local: Varia
     for gradient, variable in zip(gradients, map(as_tf, variables), strict=True):
         if gradient is not None:
             _gradients[id(gradient)] = gradient
-            known = _local_variables if variable in local else _shared_variables
-            known[id(variable)] = variable
+            _variables[id(variable)] = variable
+            if variable in local:
+                _local_variables[id(variable)] = variable
 
 
-def is_final(gradient: Gradient, variable: Any) -> bool:
-    """It was handed out as it is, or its variable was declared local there."""
-    return id(gradient) in _gradients or id(as_tf(variable)) in _local_variables
+def has_gradient(gradient: Gradient) -> bool:
+    return id(gradient) in _gradients
 
 
-def was_combined_for(variable: Any) -> bool:
-    """A gradient of this variable was handed out. The script may have clipped or scaled it since."""
-    return id(as_tf(variable)) in _shared_variables
+def has_variable(variable: Any) -> bool:
+    """Some gradient of it was handed out. The script may have clipped or scaled that since."""
+    return id(as_tf(variable)) in _variables
+
+
+def has_local_variable(variable: Any) -> bool:
+    return id(as_tf(variable)) in _local_variables

@@ -90,6 +90,13 @@ def all_layers(model: keras.Model) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
+def refresh_derived_state(model: keras.Model) -> None:
+    """A Normalization layer computes with copies of its weights, which do not follow an assignment."""
+    for layer in all_layers(model):
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()
+
+
 class BatchNormalizationWithMoments(keras.layers.BatchNormalization):
     """Keras's layer, with the batch's statistics left to `moments`."""
 

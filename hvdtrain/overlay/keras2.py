@@ -1,43 +1,61 @@
 """What Horovod's own optimizer lacks on Keras 2."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
 
 from . import handed_out
+from .optimizer import without_loss_scale
 
 
 def is_distributed(optimizer: Any) -> bool:
     return hasattr(optimizer, "register_local_var")
 
 
-def combine_in_hand_written_loops(optimizer: Any) -> None:
+def _combining_first(apply_gradients: Callable[..., Any]) -> Callable[..., Any]:
     """Horovod combines in `compute_gradients`, which a loop with a plain tape never calls."""
-    horovod_apply = type(optimizer).apply_gradients
 
     @tf.autograph.experimental.do_not_convert
-    def apply_gradients(self: Any, grads_and_vars: Iterable[Any], *arguments: Any, **options: Any) -> Any:
+    def combine_and_apply(self: Any, grads_and_vars: Iterable[Any], *arguments: Any, **options: Any) -> Any:
         pairs = list(grads_and_vars)
-        is_combined = self._aggregated_gradients or any(
-            handed_out.is_final(gradient, variable) or handed_out.was_combined_for(variable)
-            for gradient, variable in pairs
-        )
-        if pairs and not is_combined:
-            gradients, variables = zip(*pairs, strict=True)
-            pairs = list(zip(self._allreduce(gradients, variables), variables, strict=True))
-            self._aggregated_gradients = False
-        return horovod_apply(self, pairs, *arguments, **options)
+        optimizer = without_loss_scale(self)
+        if not is_distributed(optimizer):
+            return apply_gradients(self, pairs, *arguments, **options)
+        if optimizer is not self and optimizer._agg_helper:
+            warnings.warn(
+                "On Keras 2, with backward_passes_per_step and a loss scale, an overflow on one rank makes "
+                "the ranks' weights drift apart. Use Keras 3, or mixed_bfloat16.",
+                stacklevel=2,
+            )
+        is_from_tape = any(handed_out.has_variable(variable) for _, variable in pairs)
+        if optimizer._aggregated_gradients or is_from_tape or not pairs:
+            return apply_gradients(self, pairs, *arguments, **options)
+        gradients, variables = zip(*pairs, strict=True)
+        try:
+            combined = optimizer._allreduce(gradients, variables)  # This sets the flag.
+            return apply_gradients(self, list(zip(combined, variables, strict=True)), *arguments, **options)
+        finally:
+            optimizer._aggregated_gradients = False
 
-    type(optimizer).apply_gradients = apply_gradients
+    return combine_and_apply
 
 
-def distribute_loaded(model: Any, wrap: Any) -> None:
-    """Horovod's `load_model` wraps only the optimizers that Keras looks up under their old names."""
+def combine_in_hand_written_loops(optimizer: Any) -> None:
+    # Horovod makes a class for each optimizer.
+    type(optimizer).apply_gradients = _combining_first(type(optimizer).apply_gradients)
+
+
+def combine_before_the_overflow_check() -> None:
+    for kind in tf.keras.mixed_precision.LossScaleOptimizer.__subclasses__():
+        kind.apply_gradients = _combining_first(kind.apply_gradients)
+
+
+def distribute_loaded(model: Any, wrap: Callable[[Any], Any]) -> None:
+    """Puts a distributed optimizer with the same state in the place of a loaded model's."""
     outer = model.optimizer
-    plain = getattr(outer, "inner_optimizer", outer)
-    if is_distributed(plain):
-        return
+    plain = without_loss_scale(outer)
     distributed = wrap(plain)
     saved = plain.variables()
     if len(saved) > len(distributed.variables()):

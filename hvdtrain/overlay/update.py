@@ -41,10 +41,10 @@ class Update:
             self.accumulator = Accumulator(passes, settings.average_aggregated_gradients)
 
     def run(self, gradients: Sequence[Gradient], variables: list[Any], apply: Apply) -> None:
-        pairs = list(zip(gradients, variables, strict=True))
-        final = VariableSet(
-            [variable for gradient, variable in pairs if handed_out.is_final(gradient, variable)]
-        )
+        final = VariableSet()
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if handed_out.has_gradient(gradient):
+                final.add(variable)
         accumulator = self.accumulator
         if accumulator is None:
             self._apply(self._combine(gradients, variables, final), variables, apply)
@@ -66,18 +66,25 @@ class Update:
         self, gradients: Sequence[Gradient], variables: list[Any], final: VariableSet
     ) -> list[Gradient]:
         pending = [None if v in final else g for g, v in zip(gradients, variables, strict=True)]
-        reduction = self.settings.reduction
-        is_second_time = any(handed_out.was_combined_for(v) for v in variables if v not in final)
-        if is_second_time and reduction.op == hvd.Sum:
-            warnings.warn(
-                "A DistributedGradientTape has combined these variables' gradients, so the "
-                "DistributedOptimizer does not sum them again. Use only one of the two.",
-                stacklevel=2,
-            )
-            reduction = dataclasses.replace(reduction, op=hvd.Average)  # It leaves equal values as they are.
+        reduction = self._reduction_for([v for g, v in zip(pending, variables, strict=True) if g is not None])
         with tf.name_scope(self.settings.name):
             combined = reduction(pending, variables, self.local)
         return [own if new is None else new for own, new in zip(gradients, combined, strict=True)]
+
+    def _reduction_for(self, variables: list[Any]) -> Reduction:
+        """A gradient that the script changed after a distributed tape cannot be told from a rank's own."""
+        reduction = self.settings.reduction
+        if not any(map(handed_out.has_variable, variables)):
+            return reduction
+        if reduction.op == hvd.Sum or len(self.local) or any(map(handed_out.has_local_variable, variables)):
+            warnings.warn(
+                "These variables' gradients went through a distributed tape and now reach a distributed "
+                "optimizer, changed. It does not sum or scale them again, but averages all that are not "
+                "registered as local with it. Use only one of the two.",
+                stacklevel=2,
+            )
+        # An average leaves equal values as they are.
+        return dataclasses.replace(reduction, op=hvd.Average, scale_local_gradients=False)
 
     def _apply(self, gradients: list[Gradient], variables: list[Any], apply: Apply) -> None:
         self.is_applying = True

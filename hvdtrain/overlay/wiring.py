@@ -23,7 +23,7 @@ def _replace(module: Any, **parts: Any) -> None:
 def _extend_tensorflow(hvd: Any) -> None:
     import keras
 
-    from . import collectives, elastic, loss_scale, speed, xla
+    from . import collectives, elastic, keras2, loss_scale, speed, xla
     from .session_hook import BroadcastGlobalVariablesHook
     from .sync_batch_norm import SyncBatchNormalization
     from .tape import DistributedGradientTape
@@ -42,8 +42,12 @@ def _extend_tensorflow(hvd: Any) -> None:
         DistributedOptimizer=DistributedOptimizer,
     )
     _replace(hvd.elastic, run=elastic.run, TensorFlowState=elastic.TensorFlowState)
-    if not IS_KERAS_2 and keras.backend.backend() == "tensorflow":
+    _replace(hvd.functions, broadcast_variables=collectives.broadcast_variables)
+    if IS_KERAS_2:
+        keras2.combine_before_the_overflow_check()
+    elif keras.backend.backend() == "tensorflow":
         _replace(hvd, SyncBatchNormalization=SyncBatchNormalization)
+        _replace(hvd.sync_batch_norm, SyncBatchNormalization=SyncBatchNormalization)
         _replace(hvd.elastic, TensorFlowKerasState=elastic.KerasState)
         loss_scale.combine_before_the_overflow_check()
         xla.compile_around_collectives()

@@ -53,13 +53,21 @@ def check_backward_passes():
     assert_like(model, lambda: fit_whole(dense(), SGD(0.1)))
 
 
-def check_a_loop_with_a_plain_tape():
-    model, optimizer = dense(), hvd.DistributedOptimizer(SGD(0.1))
-    for x, y in batches():
+def loop(model, optimizer, y=Y):
+    scale = getattr(optimizer, "get_scaled_loss", tf.identity)
+    unscale = getattr(optimizer, "get_unscaled_gradients", list)
+    for batch in batches(X, y):
         with tf.GradientTape() as tape:
-            loss = loss_of(model, x, y)
-        optimizer.apply_gradients(zip(tape.gradient(loss, model.weights), model.weights, strict=True))
-    assert_like(model, lambda: fit_whole(dense(), SGD(0.1)))
+            loss = scale(loss_of(model, *batch))
+        optimizer.apply_gradients(
+            zip(unscale(tape.gradient(loss, model.weights)), model.weights, strict=True)
+        )
+    return model
+
+
+def check_a_loop_with_a_plain_tape():
+    optimizer = hvd.DistributedOptimizer(SGD(0.1 / 3), op=hvd.Sum)
+    assert_like(loop(dense(), optimizer), lambda: fit_whole(dense(), SGD(0.1)))
 
 
 def check_a_loss_scale_with_an_overflow_on_one_rank():
@@ -68,8 +76,9 @@ def check_a_loss_scale_with_an_overflow_on_one_rank():
 
     y = Y.copy()
     y[13] = 1e30
-    model = fit_share(dense(), scaled(hvd.DistributedOptimizer(SGD(0.1))), y=y)
-    assert_like(model, lambda: fit_whole(dense(), scaled(SGD(0.1)), y=y))
+    whole = fit_whole(dense(), scaled(SGD(0.1)), y=y)
+    assert_like(fit_share(dense(), scaled(hvd.DistributedOptimizer(SGD(0.1))), y=y), lambda: whole)
+    assert_like(loop(dense(), scaled(hvd.DistributedOptimizer(SGD(0.1 / 3), op=hvd.Sum)), y), lambda: whole)
 
 
 def check_warm_up_corrects_new_and_legacy_optimizers_alike():

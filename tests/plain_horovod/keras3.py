@@ -304,7 +304,7 @@ def check_a_tape_and_an_optimizer_together_sum_once():
         return loop(model, step)
 
     assert_like(trained(list), plain_sgd)
-    with pytest.warns(UserWarning, match="does not sum them again"):
+    with pytest.warns(UserWarning, match="Use only one of the two"):
         model = trained(lambda gradients: tf.clip_by_global_norm(gradients, 1e6)[0])
     assert_like(model, plain_sgd)
 
