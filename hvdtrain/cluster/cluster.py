@@ -37,13 +37,17 @@ class Cluster(Ranks):
         self, limits: WatchdogConfig, on_failure: Callable[[Failure], None] | None = None
     ) -> Iterator[None]:
         """The time limits apply only while our own work is under way."""
-        if dog := self.watchdog:
-            dog.timeout, dog.stall, dog.on_failure = limits.timeout, limits.stall, on_failure
+        watchdog = self.watchdog
+        if watchdog is None:
+            yield
+            return
+        watchdog.timeout = limits.timeout
+        watchdog.stall = limits.stall
+        watchdog.on_failure = on_failure
         try:
             yield
         finally:
-            if dog:
-                dog.timeout = dog.stall = None
+            watchdog.timeout = watchdog.stall = None
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -73,37 +77,38 @@ class Cluster(Ranks):
     def broadcast_array(self, values: np.ndarray) -> np.ndarray:
         """Rank 0's array. Every rank passes one of the same shape and dtype."""
         with self.waiting():
-            return (
-                self.control.broadcast(values.ravel().view(np.uint8)).view(values.dtype).reshape(values.shape)
-            )
+            content = self.control.broadcast(values.ravel().view(np.uint8))
+        return content.view(values.dtype).reshape(values.shape)
 
     def broadcast(self, value: Any) -> Any:
-        content = np.frombuffer(json.dumps(value if self.rank == 0 else None).encode(), np.uint8)
+        content = _as_json_bytes(value if self.rank == 0 else None)
         size = int(self.broadcast_array(np.array(len(content))))
-        return json.loads(
-            self.broadcast_array(content if self.rank == 0 else np.empty(size, np.uint8)).tobytes()
-        )
+        if self.rank != 0:
+            content = np.empty(size, np.uint8)
+        return json.loads(self.broadcast_array(content).tobytes())
 
     def _byte_counts(self, content: np.ndarray) -> list[int]:
-        return (
-            self.control.all_gather(np.array([len(content)]).view(np.uint8), [8] * self.size)
-            .view(np.int64)
-            .tolist()
-        )
+        own = np.array([len(content)], np.int64)
+        everyones = self.control.all_gather(own.view(np.uint8), [own.nbytes] * self.size)
+        return everyones.view(np.int64).tolist()
 
     def gather(self, value: Any) -> list[Any]:
-        content = np.frombuffer(json.dumps(value).encode() + b",", np.uint8)
+        content = _as_json_bytes(value)
         with self.waiting():
-            return json.loads(
-                b"[" + self.control.all_gather(content, self._byte_counts(content)).tobytes()[:-1] + b"]"
-            )
+            counts = self._byte_counts(content)
+            joined = self.control.all_gather(content, counts)
+        return [json.loads(piece.tobytes()) for piece in np.split(joined, np.cumsum(counts)[:-1])]
 
     def concatenate_on_chief(self, rows: np.ndarray) -> np.ndarray:
         """All ranks' rows in rank order on rank 0, and no rows elsewhere."""
         content = rows.ravel().view(np.uint8)
+        sent = [len(content) if rank == 0 else 0 for rank in range(self.size)]
         with self.waiting():
-            counts, nothing = self._byte_counts(content), [0] * self.size
-            joined = self.control.all_to_all(
-                content, [len(content), *nothing[1:]], nothing if self.rank else counts
-            )
+            counts = self._byte_counts(content)
+            received = counts if self.rank == 0 else [0] * self.size
+            joined = self.control.all_to_all(content, sent, received)
         return joined.view(rows.dtype).reshape(-1, *rows.shape[1:])
+
+
+def _as_json_bytes(value: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)

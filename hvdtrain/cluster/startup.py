@@ -20,6 +20,10 @@ from hvdtrain.errors import InputError
 from hvdtrain.system.launcher import Launch, detect_launch, usable_cores
 
 START_SECONDS = 900.0
+_MPIRUN_REMEDY = (
+    "Use the mpirun of the MPI library that mpi4py loads (`hvdtrain doctor` shows both), "
+    "or `horovodrun --gloo`."
+)
 _cluster: Cluster | None = None
 _has_tensorflow = False
 
@@ -36,11 +40,9 @@ def _bounded() -> Iterator[None]:
 
 def _core_share(transport: Transport, local_size: int) -> int:
     cores = usable_cores()
-    sharing = (
-        max(transport.ranks_per_core(cores)[list(cores)])
-        if isinstance(transport, MpiTransport)
-        else local_size
-    )
+    sharing = local_size
+    if isinstance(transport, MpiTransport):
+        sharing = max(transport.ranks_per_core(cores)[list(cores)])
     return max(1, int(min(len(cores) / sharing, core_quota() / local_size)))
 
 
@@ -79,14 +81,7 @@ def join(threads: int | None = None) -> Cluster:
     with _bounded():
         transport = _open_transport(launch, threads)
         if transport.size != launch.size:
-            remedy = (
-                SRUN_REMEDY
-                if launch.launcher == "srun"
-                else (
-                    "Use the mpirun of the MPI library that mpi4py loads (`hvdtrain doctor` shows both), "
-                    "or `horovodrun --gloo`."
-                )
-            )
+            remedy = SRUN_REMEDY if launch.launcher == "srun" else _MPIRUN_REMEDY
             raise InputError(
                 f"The launcher started {launch.size} ranks, but the communicator has {transport.size}, so "
                 f"each would train alone. {remedy}"

@@ -34,12 +34,15 @@ def merge_subtrees(subtrees: Iterable[Subtree]) -> list[Subtree]:
 
 def cover(leaves: range) -> list[tuple[int, int]]:
     """The (first, size) of the subtrees that `merge_subtrees` leaves of these leaves."""
-    found, first = [], leaves.start
+    subtrees = []
+    first = leaves.start
     while first < leaves.stop:
-        size = 1 << (leaves.stop - first).bit_length() - 1
-        found.append((first, min(size, first & -first or size)))
-        first += found[-1][1]
-    return found
+        size = 1
+        while first % (2 * size) == 0 and first + 2 * size <= leaves.stop:
+            size *= 2
+        subtrees.append((first, size))
+        first += size
+    return subtrees
 
 
 def _exchange_slices(

@@ -72,7 +72,8 @@ class Watchdog:
         self.on_failure: Callable[[Failure], None] | None = None
         self.ticks = 0
         self.waiting = False  # Whether the main thread is in a collective.
-        self._rank, self._abort = ranks.rank, abort
+        self._rank = ranks.rank
+        self._abort = abort
         self._hosts = hosts
         self._lines: dict[int, _Line] = {}
         self._selector = selectors.DefaultSelector()
@@ -141,12 +142,14 @@ class Watchdog:
         return False
 
     def _watch(self) -> None:
-        last, beaten = time.monotonic(), 0.0
+        last = time.monotonic()
+        beaten = 0.0
         while not self._is_leaving:
             for key, _ in self._selector.select(_BEAT_SECONDS):
                 self._listen(key.data)
             now = time.monotonic()
-            self._awake, last = self._awake + min(now - last, 4 * _BEAT_SECONDS), now
+            self._awake += min(now - last, 4 * _BEAT_SECONDS)
+            last = now
             if now - beaten >= _BEAT_SECONDS:
                 beaten = now
                 for line in self._lines.values():
@@ -190,9 +193,9 @@ class Watchdog:
         if ticks != self._moved[0] or self.stall is None or self._rank != 0:
             self._moved = (ticks, self._awake)
         elif self._awake - self._moved[1] > self.stall:
-            absent = [0] * (not self.waiting) + [
-                rank for rank, line in self._lines.items() if not line.waiting
-            ]
+            absent = [rank for rank, line in self._lines.items() if not line.waiting]
+            if not self.waiting:
+                absent.append(0)
             rank = min(absent, default=0)
             doing = "the other ranks wait for it" if absent else "all ranks wait, in different collectives"
             cause = (
@@ -224,7 +227,8 @@ class Watchdog:
         elif failure.rank == 0 and failure.kind == "silent":
             time.sleep(2)  # If only the link is down, rank 0 is about to write the result itself.
         with suppress(OSError):
-            os.write(2, ("\n" * os.isatty(2) + failure.text()).encode())
+            after_progress_bar = "\n" if os.isatty(2) else ""
+            os.write(2, (after_progress_bar + failure.text()).encode())
         if self.on_failure:
             last_words = threading.Thread(target=self.on_failure, args=(failure,), daemon=True)
             last_words.start()

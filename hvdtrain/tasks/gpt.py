@@ -1,8 +1,8 @@
 """A GPT on running text, or on one sequence per line."""
 
 import math
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +80,11 @@ class GPT(Task):
                 "model_args: heads must divide width, holdout lie in [0, 1), and separator go with lines."
             )
         self._size = (context, layers, heads, width, dropout)
-        self._context, self._tokenizer, self._lines = context, tokenizer, lines
-        self._separator, self._holdout = separator, holdout
+        self._context = context
+        self._tokenizer = tokenizer
+        self._lines = lines
+        self._separator = separator
+        self._holdout = holdout
         self._held_out: Source | None = None
 
     @cached_property
@@ -169,26 +172,41 @@ class GPT(Task):
         seed: int = 0,
     ) -> list[str]:
         """Texts that start with the prompt and go on for at most `length` tokens."""
-        vocabulary, rng, texts = self._vocabulary, np.random.default_rng(seed), []
-        start = [text.END, *self._encode_line(prompt)] if self._lines else vocabulary.encode(prompt)
+        start = self._prompt_tokens(prompt)
+        if self._lines:
+            length = min(length, self._context + 1 - len(start))
+        draw = partial(self._draw, temperature=temperature, top_k=top_k, rng=np.random.default_rng(seed))
+        texts = []
+        for first in range(0, count, _SAMPLING_BATCH):
+            endings = self._continue(start, min(_SAMPLING_BATCH, count - first), length, draw)
+            texts += [prompt + ending for ending in endings]
+        return texts
+
+    def _prompt_tokens(self, prompt: str) -> list[int]:
+        vocabulary = self._vocabulary
+        tokens = [text.END, *self._encode_line(prompt)] if self._lines else vocabulary.encode(prompt)
         if vocabulary.unknown:
             raise InputError(f"The prompt has tokens that the model never saw: {sorted(vocabulary.unknown)}.")
-        start = start or [vocabulary.tokens.index("\n") if "\n" in vocabulary.tokens else len(text.SPECIALS)]
-        for first in range(0, count, _SAMPLING_BATCH):
-            batch = [prompt] * min(_SAMPLING_BATCH, count - first)
-            going, tokens = np.arange(len(batch)), np.tile(np.array(start, np.int32), (len(batch), 1))
-            for _ in range(min(length, self._context + 1 - len(start)) if self._lines else length):
-                drawn = self._draw(tokens, temperature, top_k, rng)
-                going, tokens = (
-                    going[drawn != text.END],
-                    np.column_stack([tokens, drawn.astype(np.int32)])[drawn != text.END],
-                )
-                for row, token in zip(going, tokens[:, -1], strict=True):
-                    batch[row] += vocabulary.tokens[token]
-                if not len(going):
-                    break
-            texts += batch
-        return texts
+        if tokens:
+            return tokens
+        return [vocabulary.tokens.index("\n") if "\n" in vocabulary.tokens else len(text.SPECIALS)]
+
+    def _continue(
+        self, start: list[int], count: int, length: int, draw: Callable[[np.ndarray], np.ndarray]
+    ) -> list[str]:
+        endings = [""] * count
+        unfinished = np.arange(count)
+        tokens = np.tile(np.array(start, np.int32), (count, 1))
+        for _ in range(length):
+            drawn = draw(tokens).astype(np.int32)
+            goes_on = drawn != text.END
+            unfinished = unfinished[goes_on]
+            if not len(unfinished):
+                break
+            tokens = np.column_stack([tokens, drawn])[goes_on]
+            for row, token in zip(unfinished, tokens[:, -1], strict=True):
+                endings[row] += self._vocabulary.tokens[token]
+        return endings
 
     def emit(self, folder: Path) -> None:
         samples = self.generate(count=20 if self._lines else 1)
