@@ -92,7 +92,7 @@ def test_the_signature_of_an_export():
     (spec,) = internals.export_signature(
         keras.Sequential([keras.Input((3,), dtype="int32"), keras.layers.ReLU()])
     )
-    assert (spec.shape, spec.dtype) == ((None, 3), "int32")
+    assert spec.is_compatible_with(tf.TensorSpec((None, 3), "int32"))
 
 
 def test_a_metrics_direction():

@@ -45,7 +45,8 @@ def comes_from_logits(tensor: tf.Tensor) -> bool:
 
 def export_signature(model: keras.Model) -> list[Any]:
     """The arguments that `model.export` would give the SavedModel."""
-    return keras.src.export.export_utils.get_input_signature(model)
+    export_utils = keras.src.export.export_utils
+    return keras.tree.map_structure(export_utils.make_tf_tensor_spec, export_utils.get_input_signature(model))
 
 
 def is_seed_state(variable: keras.Variable) -> bool:

@@ -1,5 +1,6 @@
 """A SavedModel whose `serve` gives what `predict` gives."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -32,14 +33,25 @@ def write_saved_model(task: Task, path: Path) -> None:
     model = task.model
     inputs: ModelInputs | None = getattr(task, "model_inputs", None)
 
+    @tf.autograph.experimental.do_not_convert
     def serve(*arguments: Any) -> Any:
         x = arguments[0] if len(arguments) == 1 else list(arguments)
         # Keras's own export leaves `training` unset, which its augmenting layers take for True.
         return model(inputs(x) if inputs else x, training=False)
 
-    function = tf.function(serve)
-    failures = []
+    archive = keras.export.ExportArchive()
+    archive.track(model)
     signatures = _signatures(model, inputs)
+    if len(signatures) == 1:
+        archive.add_endpoint("serve", serve, signatures[0])
+    else:
+        archive.add_endpoint("serve", _traced_for_each(serve, signatures))
+    archive.write_out(str(path), verbose=False)
+
+
+def _traced_for_each(serve: Callable[..., Any], signatures: list[list[Any]]) -> Any:
+    function = tf.function(serve, autograph=False)
+    failures = []
     for signature in signatures:
         try:
             function.get_concrete_function(*signature)
@@ -47,7 +59,4 @@ def write_saved_model(task: Task, path: Path) -> None:
             failures.append(error)
     if len(failures) == len(signatures):
         raise failures[-1]
-    archive = keras.export.ExportArchive()
-    archive.track(model)
-    archive.add_endpoint("serve", function)
-    archive.write_out(str(path), verbose=False)
+    return function
