@@ -24,3 +24,8 @@ def read_all(files, **config):
         for key, values in dataset.gather(piece[:200]).items():
             np.testing.assert_array_equal(values, whole[key][piece[:200]])
     return whole
+
+
+def new_folder(tmp_path_factory):
+    """For each of a property test's examples."""
+    return tmp_path_factory.mktemp("example")

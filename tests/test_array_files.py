@@ -318,6 +318,26 @@ def test_gzipped_files_of_one_record_are_indexed_unread_and_checked_when_read(tm
         dataset.gather(np.array([5]))
 
 
+@pytest.mark.usefixtures("tensorflow")
+def test_a_declared_dtype_never_changes_an_id_in_silence(tmp_path):
+    import tensorflow as tf
+
+    examples = [tf.train.Example() for _ in range(2)]
+    for example, number in zip(examples, (3, 2**24 + 1), strict=True):
+        example.features.feature["x"].float_list.value.append(0.5)
+        example.features.feature["y"].int64_list.value.append(number)
+    (tmp_path / "a.tfrecord").write_bytes(b"".join(frame(item.SerializeToString()) for item in examples))
+    found = read_all(tmp_path, features={"x": {"dtype": "float16"}, "y": {"dtype": "int32"}})
+    assert found["y"].tolist() == [3, 2**24 + 1] and found["x"].dtype == "float16"
+    with pytest.raises(InputError, match=r'record 1 .* 16777217 in "y", which uint8 cannot hold'):
+        read_all(tmp_path, features={"y": {"dtype": "uint8"}})
+    with pytest.raises(InputError, match=r'record 0 .* 0.5 in "x"'):
+        read_all(tmp_path, features={"x": {"dtype": "int32"}})
+    with pytest.warns(UserWarning, match='float32 rounds some integers in "y"'):
+        read_all(tmp_path, features={"y": {"dtype": "float32"}})
+
+
+@pytest.mark.filterwarnings("ignore:.*(alpha channel|scales may differ)")
 def test_images_by_class(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
     for name in ("dog", "cat"):

@@ -1,5 +1,6 @@
 """Opening the training, validation and test data."""
 
+import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -95,9 +96,10 @@ class Splits:
             self._schema = dataset.origin.schema
             self._knows_training_data = True
         elif self._knows_training_data and dataset.origin.schema.classes and not selection.classes:
-            raise InputError(
-                f'{key} has class names as targets, such as "{dataset.origin.schema.classes[0]}", but '
-                "data.train has numbers. Give the names in the order of those numbers as data.classes."
+            warnings.warn(
+                f"{key} has class names as targets, but data.train has numbers. The names are numbered in "
+                "alphabetical order. To be sure of their numbers, list them in data.classes.",
+                stacklevel=2,
             )
         return dataset
 

@@ -1,5 +1,6 @@
 """Text as tokens: tokenizers, the vocabulary, and samples from running text or from lines."""
 
+import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,7 +31,8 @@ def read_text(path: str) -> str:
 
 class Vocabulary:
     def __init__(self, tokens: Sequence[str], tokenizer: str) -> None:
-        self.tokens, self._pattern = list(tokens), TOKENIZERS[tokenizer]
+        self.tokens = list(tokens)
+        self._pattern = TOKENIZERS[tokenizer]
         self._numbers = {token: number for number, token in enumerate(tokens)}
         self.unknown: set[str] = set()
 
@@ -75,10 +77,11 @@ class Windows(Source):
     """Running text, cut so that every token but the first is a target exactly once."""
 
     def __init__(self, tokens: np.ndarray, context: int) -> None:
-        self._tokens, self._context = tokens, context
+        self._tokens = tokens
+        self._context = context
 
     def __len__(self) -> int:
-        return max(0, -(-(len(self._tokens) - 1) // self._context))
+        return max(0, math.ceil((len(self._tokens) - 1) / self._context))
 
     def read(self, start: int, stop: int) -> dict[str, np.ndarray]:
         tokens = np.full((stop - start) * self._context + 1, PAD, np.int32)
@@ -91,7 +94,8 @@ class Lines(Source):
     """One sequence a sample, between <end> tokens. Padding and any prefix are no targets."""
 
     def __init__(self, sequences: Sequence[np.ndarray], context: int) -> None:
-        self._sequences, self._context = sequences, context
+        self._sequences = sequences
+        self._context = context
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -99,6 +103,8 @@ class Lines(Source):
     def read(self, start: int, stop: int) -> dict[str, np.ndarray]:
         x, y = np.full((2, stop - start, self._context), PAD, np.int32)
         for row, sequence in enumerate(self._sequences[start:stop]):
-            x[row, : len(sequence) + 1], y[row, : len(sequence) + 1] = (END, *sequence), (*sequence, END)
-            y[row, : np.flatnonzero(sequence == SEPARATOR).max(initial=-1) + 1] = PAD
+            x[row, : len(sequence) + 1] = (END, *sequence)
+            y[row, : len(sequence) + 1] = (*sequence, END)
+            prefix_length = np.flatnonzero(sequence == SEPARATOR).max(initial=-1) + 1
+            y[row, :prefix_length] = PAD
         return {"x": x, "y": y}

@@ -25,7 +25,7 @@ class Row(NamedTuple):
 @lru_cache(1 << 17)
 def name_from(stored: bytes) -> str:
     """A column's or a class's name. It depends on its own bytes alone, so all files agree on it."""
-    return decode_text(stored).replace("\r\n", "\n").strip()
+    return decode_text(stored).strip()
 
 
 def read_table(

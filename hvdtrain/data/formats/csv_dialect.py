@@ -29,7 +29,8 @@ class Dialect:
     header_lines: int  # Lines before the data.
     names: list[str]  # Of all the columns. One without a name has "".
     used: list[str]
-    label: str | None  # The target column, if it holds class names.
+    target: str | None  # If there is a single one.
+    label: str | None  # The target, if it holds class names.
     uses_all: bool  # Whether x is every other column.
     integers: dict[str, str] = field(default_factory=dict)  # Columns not read as float64, with their dtypes.
 
@@ -148,12 +149,11 @@ def sniff(content: bytes, path: str, selection: Selection) -> tuple[Dialect, Col
     body = body[: max(_SAMPLE_CELLS // len(names), 20)]
     place = {name: number for number, name in enumerate(names)}
     cells = {name: [row[place[name]] for row in body if place[name] < len(row)] for name in used}
-    target = columns.get("y")
+    y = columns.get("y")
+    target = y if isinstance(y, str) else None
     label = None
-    if isinstance(target, str):
-        has_numbers = any(map(is_number, cells[target]))
-        if config.classes or selection.text_targets or not has_numbers:
-            label = target
+    if target and (config.classes or selection.text_targets or not any(map(is_number, cells[target]))):
+        label = target
     numeric = [cell for name in used if name != label for cell in cells[name]]
     decimal = config.csv.decimal or _decimal(numeric, delimiter, path)
 
@@ -162,7 +162,8 @@ def sniff(content: bytes, path: str, selection: Selection) -> tuple[Dialect, Col
         warnings.append(
             f"line {header_line} is taken for column names, but looks like data. {_HEADER_ADVICE}"
         )
-    return Dialect(delimiter, decimal, header_line, names, used, label, config.x is None), columns, warnings
+    dialect = Dialect(delimiter, decimal, header_line, names, used, target, label, uses_all=config.x is None)
+    return dialect, columns, warnings
 
 
 def _repeats_a_column(names: list[str], body: list[list[str]]) -> bool:

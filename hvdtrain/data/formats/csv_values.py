@@ -51,10 +51,11 @@ def _cell_fault(cell: str, name: str, dialect: Dialect) -> str:
         return (
             f'holds "{cell}", but the decimal mark is "{dialect.decimal}". Mend it, or set data.csv.decimal'
         )
-    return (
-        f'holds "{cell[:60]}", which is not a number. Mend it, or list the input columns in data.x without '
-        f'it. If "{name}" is a target of class names, list those in data.classes'
-    )
+    if name == dialect.target:
+        remedy = "or list the names in data.classes if the column holds classes"
+    else:
+        remedy = "or list the input columns in data.x without it"
+    return f'holds "{cell[:60]}", which is not a number. Mend it, {remedy}'
 
 
 def _cell_value(row: Row, place: int, name: str, dialect: Dialect, where: str) -> str | float:

@@ -1,4 +1,4 @@
-"""Pixels that Pillow would cut to 8 bits or give another sign, read as they are stored."""
+"""Pixels that Pillow would cut to 8 bits or misread, read as they are stored."""
 
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -40,6 +40,10 @@ def stored_depth(image: Image.Image, path: str) -> Depth | None:
             return Depth("cast", "int8", is_gray=True)
         if (bits, sample_format) == (32, _TIFF_UNSIGNED):
             return Depth("cast", "uint32", is_gray=True)
+        # Pillow swaps the bytes of these twice.
+        is_compressed = image.info.get("compression") != "raw"
+        if image.mode in ("I", "F") and is_compressed and read_at(path, 0, 2) == b"MM":
+            return Depth("tiff", "int32" if image.mode == "I" else "float32", is_gray=True)
     return None
 
 
@@ -58,7 +62,8 @@ def _decode_tiff(path: str) -> np.ndarray:
 
     with tifffile.TiffFile(path) as file:
         page = file.pages.first
-        return np.moveaxis(page.asarray(maxworkers=1), page.axes.index("S"), -1)
+        pixels = page.asarray(maxworkers=1)
+    return np.moveaxis(pixels, page.axes.index("S"), -1) if "S" in page.axes else pixels[..., None]
 
 
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:

@@ -26,9 +26,9 @@ def _is_written(dataset: h5py.Dataset) -> bool:
     return dataset.id.get_num_chunks() >= math.prod(counts)
 
 
-def _source_path(dataset: h5py.Dataset, name: str) -> Path | None:
+def _linked_path(item: h5py.HLObject, name: str, prefix_variable: str) -> Path | None:
     """In the places where HDF5 looks, in its order."""
-    own = Path(dataset.file.filename)
+    own = Path(item.file.filename)
     if name == ".":
         return own
     given = Path(name)
@@ -36,7 +36,7 @@ def _source_path(dataset: h5py.Dataset, name: str) -> Path | None:
         if given.exists():
             return given
         given = Path(given.name)
-    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(own.parent)).split(":")
+    prefixes = os.environ.get(prefix_variable, "").replace("${ORIGIN}", str(own.parent)).split(":")
     folders = [*map(Path, filter(None, prefixes)), own.parent, Path.cwd(), own.resolve().parent]
     return next((folder / given for folder in folders if (folder / given).exists()), None)
 
@@ -62,7 +62,7 @@ def _trace_virtual(dataset: h5py.Dataset, what: str, storage: Storage, depth: in
     mapped = 0
     for source in dataset.virtual_sources():
         source_name = f'{what} is virtual, and its source "{source.dset_name}" in {source.file_name}'
-        path = _source_path(dataset, source.file_name)
+        path = _linked_path(dataset, source.file_name, "HDF5_VDS_PREFIX")
         if path is None:
             raise InputError(f"{source_name} is missing. Put the file back.")
         with open_hdf5(str(path)) as file:
@@ -80,18 +80,44 @@ def _trace_virtual(dataset: h5py.Dataset, what: str, storage: Storage, depth: in
     storage.has_gaps |= mapped < dataset.size
 
 
-def _trace(file: h5py.File, name: str, what: str, storage: Storage, depth: int) -> None:
+def _follow(file: h5py.File, name: str, storage: Storage) -> h5py.HLObject:
+    """Notes each file on the way. HDF5 has found the way already, so it has no circles."""
     item = file
     storage.files.add(file.filename)
     for step in filter(None, name.split("/")):
+        link = item.get(step, getlink=True)
+        if isinstance(link, h5py.ExternalLink) and (
+            path := _linked_path(item, link.filename, "HDF5_EXT_PREFIX")
+        ):
+            with open_hdf5(str(path)) as linked:
+                _follow(linked, link.path, storage)
         item = item[step]
         storage.files.add(item.file.filename)
-    dataset = item
+    return item
+
+
+def _trace_raw_files(dataset: h5py.Dataset, what: str, storage: Storage) -> None:
+    prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())
+    remaining = dataset.nbytes
+    for name, offset, size in dataset.external:
+        path = Path(prefix, name)
+        needed = min(size, remaining)
+        remaining -= needed
+        if needed == 0:
+            continue
+        if not path.exists() or path.stat().st_size < offset + needed:
+            raise InputError(
+                f"{what} keeps its values in {path}, which is missing or cut short. Put it back."
+            )
+        storage.files.add(str(path))
+
+
+def _trace(file: h5py.File, name: str, what: str, storage: Storage, depth: int) -> None:
+    dataset = _follow(file, name, storage)
     if dataset.is_virtual:
         _trace_virtual(dataset, what, storage, depth)
     elif dataset.external:
-        prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())
-        storage.files.update(str(Path(prefix, raw_name)) for raw_name, _, _ in dataset.external)
+        _trace_raw_files(dataset, what, storage)
     # Parts of a source that were never written may be parts that nothing refers to.
     elif dataset.size and not _is_written(dataset):
         if depth == 0:

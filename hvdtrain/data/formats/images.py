@@ -70,7 +70,9 @@ def _describe(image: ImageFileBase, probe: Probe) -> FileInfo[ImageLayout]:
     layout = ImageLayout(_DEEP_MODES.get(image.mode, "uint8"), is_resized=wanted.size is not None)
     is_gray = image.mode in _GRAY_MODES
     depth = None if probe.selection.has_first_rules else stored_depth(image, path)
-    if depth and (depth.decoder == "cast" or wanted.bits is None):  # Else Pillow's cut is what is wanted.
+    if depth and depth.dtype == "uint16" and wanted.bits:
+        is_gray = depth.is_gray  # Pillow's own cut to 8 bits is what is wanted.
+    elif depth:
         layout.decoder, layout.stored_dtype, is_gray = depth
         layout.orientation = _orientation(image)
         if depth.decoder == "tiff" and image.mode == "CMYK":
@@ -123,11 +125,17 @@ class ImageFile(FileSource[ImageLayout]):
         try:
             with Image.open(probe.path) as image:
                 return _describe(image, probe)
+        except Image.UnidentifiedImageError:
+            raise InputError(
+                f"{probe.path} is damaged, or its kind of pixel is not supported, as colour in floats is not. "
+                "Save it as HDF5, or read it with a Source."
+            ) from None
         except Image.DecompressionBombError as error:
             raise _unreadable(probe.path, error) from None
 
     def _upright_image(self) -> Image.Image:
-        with Image.open(self.path) as stored:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that is turned.
+        with Path(self.path).open("rb") as file, Image.open(file) as stored:
             return ImageOps.exif_transpose(stored)
 
     def _eight_bit_pixels(self, height: int, width: int, channels: int) -> np.ndarray:
@@ -139,7 +147,7 @@ class ImageFile(FileSource[ImageLayout]):
     def _deep_pixels(self, height: int, width: int, channels: int) -> np.ndarray:
         layout = self.layout
         if layout.decoder in ("png", "tiff"):
-            pixels = decode_deep(self.path, layout.decoder, layout.orientation)
+            pixels = decode_deep(self.path, layout.decoder, layout.orientation).astype(layout.stored_dtype)
         else:
             pixels = np.atleast_3d(np.asarray(self._upright_image())).astype(layout.stored_dtype)
         if layout.is_resized and pixels.shape[:2] != (height, width):
@@ -159,8 +167,7 @@ class ImageFile(FileSource[ImageLayout]):
                 raise
             if "imagecodecs" in str(error):
                 raise InputError(
-                    f"{self.path} has 16-bit colour in a compression that needs another package. Run "
-                    "`pip install imagecodecs`, or set data.image.bits: 8."
+                    f"{self.path} needs another package for its compression. Run `pip install imagecodecs`."
                 ) from None
             raise _unreadable(self.path, error) from None
         if pixels.shape != shape:
