@@ -54,7 +54,7 @@ def train_briefly(run_dir: Path) -> None:
 
 
 def lengthen(folder: RunFolder) -> None:
-    """The worst case for `status`: no validation, so it searches the whole file for one."""
+    """With training rows alone, so that a search for the last validation never ends early."""
     template = next(row for row in folder.metrics if "lr" in row)
     board = TensorBoard()
     folder.metrics_file.unlink()

@@ -58,9 +58,11 @@ def test_status_finds_a_score_far_back_and_parses_only_the_end(run, monkeypatch)
     assert "train_loss 0.0001 (step 10,000 alone)  valid_loss 0.25" in command("status", run.path)
 
 
-def test_a_long_curve_is_shown_as_the_means_of_neighbours():
-    rows = ({"step": step, "train_loss": 3.0 * step, "data_seconds": 0.5} for step in range(50_000))
-    history = read_history(rows)
+def test_a_long_curve_is_shown_as_the_means_of_neighbours(run):
+    lines = [f'{{"step": {step}, "train_loss": {3 * step}, "data_seconds": 0.5}}' for step in range(50_000)]
+    lines[100:100] = [*DAMAGE, '{"step": 100, "train_loss": "text"}']
+    run.metrics_file.write_text("\n".join(lines))
+    history = read_history(run.metrics)
     steps, values = history.curves["train_loss"].shown()
     assert len(steps) == 600 and np.diff(steps) == pytest.approx(50_000 / 600, rel=0.1)
     assert values == pytest.approx(3 * steps) and history.seconds["data"] == 25_000

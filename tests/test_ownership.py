@@ -236,4 +236,7 @@ def test_a_run_among_the_users_files_changes_none_and_outlives_a_damaged_record(
     loss = result(run)["metrics"]["train_loss"]
     assert f"Finished at step 20: train_loss {loss:.4g} (mean of steps 19 to 20)" in output
     assert json.loads(command("status", run, "--json"))["attempts"] == 1
+    (run / "metrics.jsonl").unlink()  # As if the last validation lay too far back to be searched for.
+    saved = json.loads(command("status", run, "--json"))["metrics"]
+    assert saved["valid_loss"] == result(run)["metrics"]["valid_loss"]
     assert are_intact(mine) and "Resuming" in (run / "train.hvdtrain.log").read_text()

@@ -2,20 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow
+import pyarrow.json
 
-from hvdtrain.runs.metrics import Row, is_score
+from hvdtrain.runs.metrics import Metrics, is_score, parse_row
 from hvdtrain.runs.timing import PARTS
+
+Columns = dict[str, np.ndarray]  # Each key's numbers in some rows, and NaN where a row has none.
 
 EXTRA_CURVES = {
     "lr": "learning rate",
     "grad_norm": "gradient norm",
     "samples_per_second": "samples per second",
 }
-_ROWS_AT_ONCE = 5000
+_PART_OF_KEY = {f"{part}_seconds": part for part in PARTS}
 _MOST_HELD_POINTS = 20_000
 _MOST_SHOWN_POINTS = 600
 
@@ -44,13 +47,26 @@ class Points:
         return steps / counts, values / counts
 
 
-def _column(rows: list[Row], key: str) -> np.ndarray:
-    """NaN where a row has no number under `key`."""
-    values = [row.get(key) for row in rows]
+def _columns_by_row(block: bytes) -> Columns:
+    rows = list(filter(None, map(parse_row, block.splitlines())))
+    columns = {}
+    for key in dict.fromkeys(itertools.chain.from_iterable(rows)):
+        values = [row.get(key) for row in rows]
+        columns[key] = np.array([value if isinstance(value, int | float) else math.nan for value in values])
+    return columns
+
+
+def _columns(block: bytes) -> Columns:
+    """Arrow is twice as fast, but refuses a block with a damaged line or a key whose type changes."""
     try:
-        return np.array(values, float).reshape(len(rows))
-    except (TypeError, ValueError):  # A hook may log text or lists.
-        return np.array([value if isinstance(value, int | float) else math.nan for value in values], float)
+        table = pyarrow.json.read_json(pyarrow.BufferReader(block))
+    except pyarrow.ArrowException:
+        return _columns_by_row(block)
+    return {
+        key: column.to_numpy().astype(float)
+        for key, column in zip(table.column_names, table.columns, strict=True)
+        if pyarrow.types.is_integer(column.type) or pyarrow.types.is_floating(column.type)
+    }
 
 
 @dataclass
@@ -59,22 +75,23 @@ class History:
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
     peak_memory: float = 0
 
-    def add(self, rows: list[Row]) -> None:
-        steps = _column(rows, "step")
-        for key in dict.fromkeys(itertools.chain.from_iterable(rows)):
+    def add(self, columns: Columns) -> None:
+        steps = columns["step"]
+        for key, values in columns.items():
+            known = np.isfinite(steps) & np.isfinite(values)
+            if not known.any():
+                continue
             if is_score(key) or key in EXTRA_CURVES:
-                values = _column(rows, key)
-                known = np.isfinite(values)
-                if known.any():
-                    self.curves.setdefault(key, Points()).add(steps[known], values[known])
-        for part in PARTS:
-            self.seconds[part] += float(np.nansum(_column(rows, f"{part}_seconds")))
-        self.peak_memory = np.nanmax([self.peak_memory, *_column(rows, "peak_memory_bytes")])
+                self.curves.setdefault(key, Points()).add(steps[known], values[known])
+            elif key in _PART_OF_KEY:
+                self.seconds[_PART_OF_KEY[key]] += values[known].sum()
+            elif key == "peak_memory_bytes":
+                self.peak_memory = max(self.peak_memory, values[known].max())
 
 
-def read_history(rows: Iterable[Row]) -> History:
+def read_history(metrics: Metrics) -> History:
     history = History()
-    remaining = iter(rows)
-    while batch := list(itertools.islice(remaining, _ROWS_AT_ONCE)):
-        history.add(batch)
+    for columns in map(_columns, metrics.blocks()):
+        if "step" in columns:
+            history.add(columns)
     return history

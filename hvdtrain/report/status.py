@@ -13,6 +13,7 @@ from hvdtrain.runs.lock import FolderLock, LockOwner
 from hvdtrain.runs.metrics import SCORE_PREFIXES, Row, is_training_row
 
 _RECENT_ROWS = 2000
+_SEARCHED_BYTES = 32 << 20
 _ROWS_FOR_THE_PACE = 200
 
 
@@ -41,14 +42,20 @@ class Status:
         return values
 
 
+def _earlier_scores(folder: RunFolder, prefix: str) -> Row:
+    """Of a validation or test before the recent rows. For one far back, the checkpoint spares a search."""
+    found = folder.metrics.newest_first(holding=f'"{prefix}'.encode(), within_bytes=_SEARCHED_BYTES)
+    if row := next(found, None):
+        return row
+    return {key: value for key, value in folder.saved_metrics().items() if key.startswith(prefix)}
+
+
 def _latest_scores(folder: RunFolder, recent: list[Row]) -> dict[str, Any]:
-    """Each key's last value. A validation or a test may lie far back, and is then searched for."""
+    """Each key's last value."""
     rows = list(recent)
-    has_tested = any(folder.path.glob("tests/step-*"))
-    for prefix in ("valid_", "test_") if has_tested else ("valid_",):
+    for prefix in ("valid_", "test_"):
         if not any(key.startswith(prefix) for row in recent for key in row):
-            found = folder.metrics.newest_first(holding=f'"{prefix}'.encode())
-            rows = [*itertools.islice(found, 1), *rows]
+            rows.insert(0, _earlier_scores(folder, prefix))
     return {
         key: value
         for prefix in SCORE_PREFIXES

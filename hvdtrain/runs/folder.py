@@ -149,3 +149,12 @@ class RunFolder:
 
     def checkpoint_steps(self) -> list[int]:
         return checkpoint_steps(self.checkpoints)
+
+    def saved_metrics(self) -> dict[str, Any]:
+        """The last scores as of the newest checkpoint, read without TensorFlow and unverified."""
+        step = max(self.checkpoint_steps(), default=0)
+        manifest = read_json(self.checkpoints / f"step-{step:08}" / "checkpoint.json")
+        try:
+            return manifest["run" if manifest["format"] == 1 else "state"]["metrics"]
+        except (KeyError, TypeError):
+            return {}

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,7 +27,7 @@ def is_training_row(row: Row) -> bool:
     return "lr" in row
 
 
-def _parse(line: bytes) -> Row | None:
+def parse_row(line: bytes) -> Row | None:
     """A killed writer, or a live one, may leave half a line."""
     try:
         row = from_json(line)
@@ -41,7 +42,7 @@ def _next_row(file: BinaryIO, offset: int) -> Row | None:
     if offset:
         file.readline()
     for line in file:
-        if row := _parse(line):
+        if row := parse_row(line):
             return row
     return None
 
@@ -70,11 +71,18 @@ class Metrics:
     def __iter__(self) -> Iterator[Row]:
         return self.after_step(-1)
 
-    def newest_first(self, holding: bytes = b"") -> Iterator[Row]:
+    def blocks(self) -> Iterator[bytes]:
+        """The file in pieces that end where a line does."""
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            while block := file.read(_BLOCK_BYTES) + file.readline():
+                yield block
+
+    def newest_first(self, holding: bytes = b"", within_bytes: float = math.inf) -> Iterator[Row]:
         """The rows from the end. Only the lines that hold the given bytes are parsed."""
         with suppress(FileNotFoundError), self.path.open("rb") as file:
-            start = file.seek(0, os.SEEK_END)
-            while start:
+            size = file.seek(0, os.SEEK_END)
+            start = size
+            while start and size - start < within_bytes:
                 end = start
                 start = self._line_start_before(file, end)
                 file.seek(start)
@@ -82,7 +90,7 @@ class Metrics:
                 if holding not in block:
                     continue
                 for line in reversed(block.splitlines()):
-                    if holding in line and (row := _parse(line)):
+                    if holding in line and (row := parse_row(line)):
                         yield row
 
     @staticmethod
@@ -99,7 +107,7 @@ class Metrics:
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(_end_of_step(file, step))
             for line in file:
-                if row := _parse(line):
+                if row := parse_row(line):
                     yield row
 
     def sample_after_step(self, step: int, count: int) -> Iterator[Row]:
