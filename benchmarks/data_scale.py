@@ -1,4 +1,4 @@
-"""Memory on full-size CosmoFlow files, start-up on 20,000 files, and planning a billion samples."""
+"""Memory on full-size CosmoFlow files, start-up and memory on many files, and planning a billion samples."""
 
 import gzip
 import multiprocessing
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from PIL import Image
 
 from benchmarks import readers
 from benchmarks.harness import print_table
@@ -24,6 +25,10 @@ from hvdtrain.data.source import Arrays, Field
 from hvdtrain.system.memory import keep_freed_memory
 
 
+def peak_bytes() -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
 def peak_megabytes(folder: Path, batch_size: int) -> float:
     """Beyond what the process held before, with a consumer slow enough to let the buffers fill."""
     keep_freed_memory()
@@ -32,8 +37,7 @@ def peak_megabytes(folder: Path, batch_size: int) -> float:
     next(batches)
     time.sleep(3)
     deque(batches, maxlen=0)
-    peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
-    return (int(peak) * 1024 - before) / 2**20
+    return (peak_bytes() - before) / 2**20
 
 
 def linked(folder: Path, copies: int) -> Path:
@@ -86,6 +90,32 @@ def start_up(scratch: Path) -> None:
     print_table(["seconds to the first batch of 20,000 files", "first time", "index cached"], rows)
 
 
+def index_bytes(folder: Path) -> tuple[float, float, float]:
+    """For each file: the bytes that a rank keeps, those at rank 0's peak, and the microseconds to open."""
+    before = psutil.Process().memory_info().rss
+    start = time.perf_counter()
+    feed = readers.open_feed(folder, BatchShare(64), prefetch=False)
+    next(feed.batches(0, 0))
+    seconds = time.perf_counter() - start
+    files = len(feed.loader.dataset)
+    kept = psutil.Process().memory_info().rss - before
+    return kept / files, (peak_bytes() - before) / files, seconds / files * 1e6
+
+
+def many_images(scratch: Path) -> None:
+    for label in range(200):
+        (folder := scratch / "images" / f"class{label}").mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(folder / "0.png")
+        for number in range(1, 1000):
+            (folder / f"{number}.png").hardlink_to(folder / "0.png")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
+        rows = [
+            [name, *(f"{value:.0f}" for value in fresh.submit(index_bytes, scratch / "images").result())]
+            for name in ("first time", "index cached")
+        ]
+    print_table(["for each of 200,000 images", "bytes kept", "bytes at the peak", "microseconds"], rows)
+
+
 def planning() -> None:
     parts = [Part(str(number), 100_000, 1, lambda: Arrays({})) for number in range(10_000)]
     tracemalloc.start()
@@ -105,4 +135,5 @@ if __name__ == "__main__":
         os.environ["HVDTRAIN_CACHE"] = folder
         memory(Path(folder))
         start_up(Path(folder))
+        many_images(Path(folder))
         planning()

@@ -127,7 +127,7 @@ class ImageFile(FileSource[ImageLayout]):
                 return _describe(image, probe)
         except Image.UnidentifiedImageError:
             raise InputError(
-                f"{probe.path} is damaged, or its kind of pixel is not supported, as colour in floats is not. "
+                f"{probe.path} is damaged, or its kind of pixel is not supported, such as colour in floats. "
                 "Save it as HDF5, or read it with a Source."
             ) from None
         except Image.DecompressionBombError as error:
