@@ -82,6 +82,16 @@ class TestInternals:
         assert (kept.numpy()[0], decayed.numpy()[0]) == (1, 0.25)
         assert (int(internals.call_count(original)), int(internals.call_count(copy))) == (1, 2)
 
+    def test_an_optimizer_gets_its_state_back_from_an_h5_file(self, tmp_path):
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.Adam(), keras.losses.MeanSquaredError())
+        model.optimizer.apply([tf.ones((1, 1)), tf.ones(1)], model.weights)
+        model.save(tmp_path / "model.h5")
+        loaded = keras.saving.load_model(tmp_path / "model.h5")
+        internals.reload_optimizer_from_h5(loaded, tmp_path / "model.h5")
+        for variable, saved in zip(loaded.optimizer.variables, model.optimizer.variables, strict=True):
+            np.testing.assert_array_equal(variable, saved)
+
     def test_a_subclass_is_saved_as_its_original(self):
         @keras.saving.register_keras_serializable("tests")
         class Registered(keras.optimizers.SGD):

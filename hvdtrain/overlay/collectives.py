@@ -59,6 +59,14 @@ def accepting_keras_variables(collective: Callable[..., Any]) -> Callable[..., A
     return wrapper
 
 
+def join() -> tf.Tensor:
+    """Contribute zeros to the other ranks' allreduces until all have joined. Returns the last one's rank."""
+    if not tf.executing_eagerly():
+        return mpi_ops.join()
+    # The op has no inputs, so TensorFlow runs it once and keeps the result. A new function runs it again.
+    return tf.function(lambda: mpi_ops.join(), autograph=False).get_concrete_function()()
+
+
 def _broadcast_into(variable: tf.Variable, root_rank: int, process_set: Any) -> None:
     # Horovod has no kernel for some of Keras's types, and the bits are all that matters.
     carriers = {tf.bfloat16: tf.float16, tf.uint32: tf.int32, tf.uint64: tf.int64}

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import h5py
 import keras
 import tensorflow as tf
+from keras.src.legacy.saving import legacy_h5_format
 from keras.src.saving import object_registration
 
 Step = Callable[[Any], Any]
@@ -54,6 +56,20 @@ def copy_optimizer(optimizer: keras.Optimizer) -> keras.Optimizer:
     for own, original in zip(copy.variables, optimizer.variables, strict=False):
         own.assign(original)
     return copy
+
+
+def reload_optimizer_from_h5(model: keras.Model, path: Any) -> None:
+    """From an .h5 file Keras builds the optimizer for none of the layers' variables, so it cannot train."""
+    with h5py.File(path, "r") as file:
+        if "optimizer_weights" not in file:
+            return
+        state = [value[()] for value in legacy_h5_format.load_optimizer_weights_from_hdf5_group(file)]
+    optimizer = type(model.optimizer).from_config(model.optimizer.get_config())
+    optimizer.build(model.trainable_variables)
+    # A file that was saved before the first update holds only the counter and the rate.
+    for variable, value in zip(optimizer.variables, state, strict=False):
+        variable.assign(value)
+    model.optimizer = optimizer
 
 
 def serialize_as(subclass: type, original: type) -> None:

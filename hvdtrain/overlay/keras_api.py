@@ -10,7 +10,7 @@ import horovod.tensorflow as hvd
 import keras
 import tensorflow as tf
 
-from . import keras2
+from . import internals, keras2
 from .optimizer import distribute_in_place, distributed_copy
 from .reduction import Reduction
 from .update import Settings
@@ -67,6 +67,8 @@ def load_model(
             model, lambda plain: hvd.DistributedOptimizer(plain, compression=compression)
         )
     else:
+        if str(filepath).endswith((".h5", ".hdf5")):
+            internals.reload_optimizer_from_h5(model, filepath)
         reduction = Reduction(hvd.Average, compression, hvd.global_process_set)
         distribute_in_place(model.optimizer, Settings(reduction, "Distributed"))
     return model

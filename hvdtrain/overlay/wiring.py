@@ -35,6 +35,7 @@ def _extend_tensorflow(hvd: Any) -> None:
     _replace(
         hvd,
         init=speed.init,
+        join=collectives.join,
         broadcast_=collectives.broadcast_,
         broadcast_variables=collectives.broadcast_variables,
         BroadcastGlobalVariablesHook=BroadcastGlobalVariablesHook,

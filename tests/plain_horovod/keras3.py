@@ -343,6 +343,13 @@ def check_collectives_on_keras_variables():
     assert flat([half.numpy() for half in halves]).tolist() == [1.5, 1.5]
 
 
+def check_join_works_more_than_once():
+    for _ in range(2):
+        sums = [float(hvd_tf.allreduce(tf.constant(1.0), op=hvd.Sum)) for _ in range(RANK + 1)]
+        hvd_tf.join()
+        assert sums == [3, 2, 1][: RANK + 1]
+
+
 def check_sync_batch_norm_with_uneven_batches_a_mask_and_a_large_mean():
     x = 1000 + X[:8].reshape(8, 5, 1) * [1.0, 2.0]
     rows = [slice(0, 1), slice(1, 8), slice(8, 8)][RANK]
@@ -379,6 +386,13 @@ def check_load_model_with_a_custom_optimizer_under_a_loss_scale():
     fit_share(dense(), hvd.DistributedOptimizer(LossScaleOptimizer(Own(0.1, momentum=0.9)))).save(path)
     model = fit_share(hvd_keras.load_model(path, custom_optimizers=[Own]), None)
     assert_like(model, lambda: fit_whole(dense(), SGD(0.1, momentum=0.9), epochs=2))
+
+
+def check_load_model_from_an_h5_file():
+    model, path = dense(), FOLDER / f"model{RANK}.h5"
+    model.compile(hvd.DistributedOptimizer(Adam(0.05)), keras.losses.MeanSquaredError())
+    fit_share(model, None).save(path)
+    assert_like(fit_share(hvd.load_model(path), None), lambda: fit_whole(dense(), Adam(0.05), epochs=2))
 
 
 def check_the_broadcast_of_an_unbuilt_model_leaves_the_seeds_alone():
