@@ -9,11 +9,12 @@ from types import TracebackType
 from typing import Any, Self
 
 from hvdtrain import build
+from hvdtrain.checkpoint.definition import Recorded
 from hvdtrain.checkpoint.files import Checkpoint
-from hvdtrain.checkpoint.manifest import Definition, Manifest
+from hvdtrain.checkpoint.manifest import Manifest
 from hvdtrain.checkpoint.resume import Saved, manifest_of
 from hvdtrain.checkpoint.store import Store
-from hvdtrain.checkpoint.writer import Writer
+from hvdtrain.checkpoint.writer import Contents, Writer
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.failure import Failure
 from hvdtrain.cluster.startup import idle_tasks
@@ -55,7 +56,7 @@ class Attempt:
         self._run: Run | None = None  # Set while the folder records this attempt as under way.
         self.reporter = FanOut([], [])
         if cluster.rank == 0:
-            self.reporter.essential.append(Console(self._folder.path / "train.log", config.verbosity))
+            self.reporter.essential.append(Console(self._folder.log_file, config.verbosity))
 
     def __enter__(self) -> Self:
         return self
@@ -98,7 +99,7 @@ class Attempt:
         self.reporter.optional += build.plugins(config.reporters, Reporter, "reporters")
         if config.notify:
             self.reporter.optional.append(Notifier(config.notify, self._warn))
-        self._owner.take()
+        self._owner.take(config.plain(), self._warn)
         self._checkpoint = self._store.newest(self._warn)
         if self._checkpoint is None and self._folder.has_rows():
             self._warn(f"{self._folder.path} has no checkpoint, so the run starts again from step 0.")
@@ -114,9 +115,9 @@ class Attempt:
 
     def _earlier_result(self, run: Run) -> dict[str, Any] | None:
         result = self._folder.last_result()
-        if not (
-            run.is_finished and result and (result.status, result.step) == ("finished", run.progress.step)
-        ):
+        if not (result and run.is_finished) or run.must_save:
+            return None
+        if (result.status, result.step) != ("finished", run.progress.step):
             return None
         text = f"{self._folder.path} has already finished, at step {run.progress.step:,}"
         if run.finished_because:
@@ -162,7 +163,7 @@ class Attempt:
         self.reporter.start(info)
 
     def closing_hooks(
-        self, variables: Variables, definition: Definition, hooks: list[Hook], cleanup: ExitStack
+        self, variables: Variables, recorded: Recorded, hooks: list[Hook], cleanup: ExitStack
     ) -> list[Hook]:
         """They end each step: time it, decide whether to stop, and save all that the `hooks` did."""
         stopping = StopConditions(
@@ -173,11 +174,11 @@ class Attempt:
             return [self._steady_state, stopping]
         saved_hooks = list(hooks)
 
-        def save(run: Run, permanent: bool) -> None:
-            manifest = manifest_of(definition, run.state, saved_hooks, self._seconds(), permanent)
-            self._writer.save(variables.snapshot(), manifest)
+        def contents(run: Run, permanent: bool) -> Contents:
+            manifest = manifest_of(recorded.definition, run.state, saved_hooks, self._seconds(), permanent)
+            return Contents(variables.snapshot(), manifest, recorded.code)
 
-        return [self._steady_state, stopping, Saving(self._config.checkpoint, self._writer, save)]
+        return [self._steady_state, stopping, Saving(self._config.checkpoint, self._writer, contents)]
 
     # After training
 
@@ -214,7 +215,7 @@ class Attempt:
         if samples:
             result = self._with_speed(result, rank_seconds, samples, run)
         self._folder.write_result(result)
-        self._folder.stop_file.unlink(missing_ok=True)
+        self._owner.clear_stop_file()
         self._run = None
         self._writer.close()
         self.reporter.finish(result.to_json())

@@ -62,9 +62,11 @@ class Trainer:
         from hvdtrain import build
         from hvdtrain.attempt import Attempt
         from hvdtrain.checkpoint import resume
+        from hvdtrain.checkpoint.definition import record
         from hvdtrain.engine.hook import Hook
         from hvdtrain.engine.loop import train_until_end
         from hvdtrain.engine.precision import precision
+        from hvdtrain.hooks.validation import prepare_validation
 
         config = self._config
         attempt = Attempt(config, cluster, started)
@@ -72,33 +74,33 @@ class Trainer:
             # Build. Only rank 0 opens the run folder; the others learn what they need from it.
             saved = attempt.open_folder()
             assets = resume.assets(saved, config.init_from, cluster)
-            parts = build.parts(config, cluster, attempt.reporter, assets, is_new_run=saved is None)
+            parts = build.parts(
+                config, cluster, attempt.reporter, assets, saved is None, resume.schema(saved)
+            )
+            own_hooks = build.plugins(config.hooks, Hook, "hooks")
             self.model = parts.task.model
 
             # Resume, if there is a checkpoint.
-            definition = resume.definition_of(
-                config, parts.task, parts.optimizer, parts.splits, parts.feed, cluster
+            recorded = record(
+                config, parts.task, parts.optimizer, own_hooks, parts.splits, parts.feed, cluster
             )
-            state = resume.restore(saved, definition, parts.variables, config, cluster, attempt.reporter)
+            state, scores_changed = resume.restore(
+                saved, recorded.definition, parts.variables, config, cluster, attempt.reporter
+            )
             parts.feed.start(state.progress.epoch, state.progress.epoch_step)  # Reads while we trace.
             cleanup.callback(parts.feed.close)
             parts.variables.broadcast(cluster)
-            own_hooks = build.plugins(config.hooks, Hook, "hooks")
             run = build.run(config, parts, state, own_hooks, cluster, attempt.reporter)
             hooks = build.hooks(config, parts, own_hooks, cluster, cleanup)
             resume.restore_hooks(saved, hooks)
+            prepare_validation(hooks, run, scores_changed)
             if earlier_result := attempt.result_if_already_finished(run):
                 return earlier_result
 
             # Loop.
             attempt.begin(run)
-            hooks += attempt.closing_hooks(parts.variables, definition, hooks, cleanup)
+            hooks += attempt.closing_hooks(parts.variables, recorded, hooks, cleanup)
             train_until_end(run, hooks, build.learning_rate(config, parts, run), config.max_skipped)
 
             # Finish.
             return attempt.finish(run)
-
-
-def train(config: Config, started: float) -> tuple[dict[str, Any], Any]:
-    trainer = Trainer.of(config, started)
-    return trainer.train(), trainer.model

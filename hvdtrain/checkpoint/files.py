@@ -21,6 +21,7 @@ from hvdtrain.runs.folder import FORMAT, require_known_format
 from hvdtrain.system.files import sync
 
 MANIFEST = "checkpoint.json"
+CODE = "code.zip"
 
 
 class DamagedError(Exception):
@@ -49,13 +50,15 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
 
 
 def write_checkpoint(folder: Path, values: Mapping[str, tf.Tensor], manifest: Manifest) -> None:
-    """Fill an empty folder, durably."""
+    """Fill a folder that holds at most the code, durably."""
     with tf.device("CPU"):
         checkpoint = tf.train.Checkpoint(variables=[tf.Variable(value) for value in values.values()])
         tf.train.CheckpointManager(checkpoint, str(folder), max_to_keep=1).save(manifest.step)
     written = {
         "variables": {name: value.dtype.name for name, value in values.items()},
-        "files": {file.name: _file_digest(file) for file in sorted(folder.glob("ckpt-*"))},
+        "files": {
+            file.name: _file_digest(file) for file in sorted([*folder.glob("ckpt-*"), *folder.glob(CODE)])
+        },
     }
     # Through JSON and back, so that the digest is of what a reader will see.
     content = json.loads(json.dumps({"format": FORMAT, **manifest.model_dump(), **written}))
@@ -113,6 +116,10 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return self.manifest.step
+
+    def code(self) -> bytes | None:
+        """Format 1 has none."""
+        return (self.folder / CODE).read_bytes() if CODE in self.manifest.files else None
 
     @contextmanager
     def values(self) -> Iterator[Mapping[str, np.ndarray]]:

@@ -1,92 +1,99 @@
-"""What defines a run, so that a resume cannot quietly turn it into another."""
+"""What defines a run, as texts that stay the same from one process and one folder to the next."""
 
-from pathlib import Path
+import hashlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
-from hvdtrain.checkpoint.manifest import Identity
-from hvdtrain.config.loading import CODE_KEYS
-from hvdtrain.config.references import split_file_reference
-from hvdtrain.config.settings import Config, flatten
+from hvdtrain.checkpoint.code.capture import array_name
+from hvdtrain.checkpoint.code.capture_keras import KerasCapture
+from hvdtrain.checkpoint.code.describe import Describer
+from hvdtrain.config.settings import flatten
+from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.from_files import describe
-from hvdtrain.engine.naming import describe_layers, named_weights
-from hvdtrain.errors import InputError
+from hvdtrain.engine.naming import named_layers, named_weights
+from hvdtrain.engine.task import Task
 
+WHOLE_MODEL = ""  # Among the names of its layers.
 _DEFINING = (
-    "seed",
-    "model_args",
-    "loss",
-    "batch_size",
-    "optimizer",
-    "schedule",
-    "clip_norm",
-    "precision",
-    "exact",
-    "sync_batchnorm",
-    "compression",
+    *("seed", "model_args", "loss", "batch_size", "optimizer", "schedule", "clip_norm", "precision", "exact"),
+    *("sync_batchnorm", "compression"),
 )
 _DEFINING_DATA = ("shuffle", "window", "transform")
-_CHANGES_ORDER = ("seed", "batch_size", "data.shuffle", "data.window", "data.train")
-_NEVER_ACCEPTED = ("weights.", "optimizer_state")
-_MOST_SHOWN = 12
 
 
-def _wherever(key: str, value: Any) -> Any:
-    """Code keeps its identity when the project moves."""
-    reference = split_file_reference(value) if key in CODE_KEYS and isinstance(value, str) else None
-    return f"{Path(reference[0]).name}:{reference[1]}" if reference else value
+def defining_settings(settings: Mapping[str, Any], threads: int | None) -> dict[str, Any]:
+    """Of a plain config, under dotted keys."""
+    chosen = {key: settings[key] for key in _DEFINING}
+    chosen["data"] = {key: settings["data"][key] for key in _DEFINING_DATA}
+    if settings["exact"]:
+        chosen |= {"micro_batch_size": settings["micro_batch_size"], "threads": threads}
+    return flatten(chosen)
 
 
-def identity_of(
-    config: Config, model: keras.Model, optimizer: keras.Optimizer, data: dict[str, Any]
-) -> Identity:
-    plain = config.plain()
-    settings = {key: plain[key] for key in _DEFINING} | {
-        "data": {key: plain["data"][key] for key in _DEFINING_DATA}
-    }
-    if config.exact:
-        settings |= {"micro_batch_size": config.micro_batch_size, "threads": config.thread_count}
-    return Identity(
-        settings={key: _wherever(key, value) for key, value in flatten(settings).items()},
-        data=data,
-        layers=describe_layers(model),
-        weights={
-            name: f"{tuple(weight.shape)} {weight.dtype}" for name, weight in named_weights(model).items()
-        },
-        optimizer_state=f"{type(optimizer).__name__} with {len(optimizer.variables)} variables",
-    )
-
-
-def describe_data(dataset: Any) -> str:
+def describe_data(dataset: Dataset) -> str:
     return f"{len(dataset):,} samples of {describe(dataset.fields)}, fingerprint {dataset.fingerprint()}"
 
 
-def _flat(identity: Identity) -> dict[str, Any]:
-    return identity.settings | flatten(identity.model_dump(exclude={"settings"}))
+def describe_arrays(key: str, given: Any) -> dict[str, str]:
+    """Arrays in memory are cheap to compare in more than a few samples."""
+    arrays = keras.tree.flatten(given)
+    if not all(type(array) is np.ndarray for array in arrays):
+        return {}
+    return {key: hashlib.sha256(repr(sorted(map(array_name, arrays))).encode()).hexdigest()[:12]}
 
 
-def differences(saved: Identity, now: Identity) -> dict[str, str]:
-    before, after = _flat(saved), _flat(now)
-    keys = [key for key in before | after if before.get(key) != after.get(key)]
-    return {key: f"{key}: {before.get(key, 'none')} -> {after.get(key, 'none')}" for key in keys}
+def describe_selection(data: Mapping[str, Any], classes: Sequence[str]) -> dict[str, str]:
+    """Of a plain `data` section. Naming what had been found without a name changes nothing."""
+    described = {}
+    for key in ("x", "y", "weight"):
+        if isinstance(data[key], list):
+            described[f"data.{key}"] = ", ".join(map(str, data[key]))
+        elif data[key] is not None:
+            described[f"data.{key}"] = str(data[key])
+    if classes:
+        described["data.classes"] = ", ".join(classes)
+    return described
 
 
-def changes_order(changed: dict[str, str]) -> bool:
-    return any(key in changed for key in _CHANGES_ORDER)
+def describe_weights(model: keras.Model) -> dict[str, str]:
+    return {name: f"{tuple(weight.shape)} {weight.dtype}" for name, weight in named_weights(model).items()}
 
 
-def require_acceptable(changed: dict[str, str], accept: bool, run_dir: str) -> None:
-    cannot_fit = any(key.startswith(_NEVER_ACCEPTED) for key in changed)
-    if cannot_fit or (changed and not accept):
-        lines = list(changed.values())[:_MOST_SHOWN]
-        if len(changed) > _MOST_SHOWN:
-            lines.append(f"and {len(changed) - _MOST_SHOWN} more")
-        remedy = (
-            "The saved state does not fit. Use a new run_dir, with init_from to keep the weights that do."
-            if cannot_fit
-            else "Undo that, use a new run_dir, or pass --accept-changes to go on with the change."
-        )
-        raise InputError(
-            f"{run_dir} holds a run with other settings:\n  " + "\n  ".join(lines) + f"\n{remedy}"
-        )
+class Objects:
+    """Describes live objects, among which the layers of `model` are known by their places in it."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.capture = KerasCapture(model)
+        self._layers = {WHOLE_MODEL: model, **dict(named_layers(model))}
+
+    def _describe(self, roots: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+        numbers = self.capture.parts(roots)
+        labels: dict[int, str] = {}
+        for place, layer in enumerate(self._layers.values()):
+            kind = type(layer).__name__ if place else "model"
+            labels.setdefault(self.capture(layer), f"{kind} (layer {place})")
+        return Describer(self.capture.graph, labels).describe(numbers)
+
+    def model(self) -> dict[str, dict[str, str]]:
+        described = self._describe(self._layers)
+        for name, layer in self._layers.items():
+            described[name][""] = type(layer).__name__
+        whole = described[WHOLE_MODEL]
+        if ".wiring" in whole:  # It says all, whether the model is sequential or functional.
+            whole = {key: text for key, text in whole.items() if not key.startswith(".layers")}
+        described[WHOLE_MODEL] = whole | {"": "wired" if ".wiring" in whole else "subclassed"}
+        return described
+
+    def task(self, task: Task) -> dict[str, str]:
+        lines = self.one("task", task)
+        return {
+            key: text
+            for key, text in lines.items()
+            if not key.startswith(("task.loss_setting", "task.metric_settings", "task.weighted_metrics"))
+        }
+
+    def one(self, key: str, value: Any) -> dict[str, str]:
+        return {key + inner: text for inner, text in self._describe({key: value})[key].items()}

@@ -3,29 +3,20 @@
 import copy
 import json
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import keras
+import numpy as np
 
+from hvdtrain.checkpoint.changes import changes_between, renumbered
 from hvdtrain.checkpoint.files import Checkpoint
 from hvdtrain.checkpoint.fine_tuning import inherited_assets
-from hvdtrain.checkpoint.identity import (
-    changes_order,
-    describe_data,
-    differences,
-    identity_of,
-    require_acceptable,
-)
 from hvdtrain.checkpoint.manifest import Definition, Manifest
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.settings import Config, InitFromConfig
-from hvdtrain.data.feeds import TrainFeed
-from hvdtrain.data.splits import Splits
+from hvdtrain.data.schema import FIRST_RULES
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.state import RunState
-from hvdtrain.engine.task import Task
 from hvdtrain.engine.variables import Variables
 from hvdtrain.runs.reporter import Reporter
 
@@ -50,12 +41,6 @@ def _by_name(hooks: Sequence[Hook]) -> dict[str, Hook]:
     return named
 
 
-def _model_json(model: keras.Model) -> str | None:
-    with suppress(Exception):  # A subclassed model need not have a config.
-        return model.to_json()
-    return None
-
-
 def assets(saved: Saved | None, init_from: InitFromConfig | None, cluster: Cluster) -> dict[str, Any]:
     """What the task starts with, such as a vocabulary."""
     if saved:
@@ -63,20 +48,11 @@ def assets(saved: Saved | None, init_from: InitFromConfig | None, cluster: Clust
     return cluster.from_chief(lambda: inherited_assets(init_from)) if init_from else {}
 
 
-def definition_of(
-    config: Config, task: Task, optimizer: keras.Optimizer, splits: Splits, feed: TrainFeed, cluster: Cluster
-) -> Definition:
-    data = {"train": cluster.from_chief(lambda: describe_data(feed.loader.dataset))}
-    early_stopping = config.early_stopping.model_dump() if config.early_stopping else None
-    return Definition(
-        config=config.plain(),
-        identity=identity_of(config, task.model, optimizer, data),
-        fields=feed.fields,
-        data_schema=splits.schema,
-        assets=task.assets,
-        keras_model=_model_json(task.model) if cluster.rank == 0 else None,
-        ending=[early_stopping, config.best.model_dump()],
-    )
+def schema(saved: Saved | None) -> dict[str, Any] | None:
+    """A run goes on reading its data by the rules under which it began."""
+    if saved is None:
+        return None
+    return {"rules": saved.manifest.definition.data_schema.get("rules", FIRST_RULES)}
 
 
 def manifest_of(
@@ -95,6 +71,31 @@ def manifest_of(
     )
 
 
+class _Renamed(Mapping[str, np.ndarray]):
+    """A checkpoint's values, under the names that the weights have now."""
+
+    def __init__(self, values: Mapping[str, np.ndarray], new_names: Mapping[str, str]) -> None:
+        self._values = values
+        self._saved_names = {}
+        for name in values:
+            group, slash, weight = name.partition("/")
+            self._saved_names[group + slash + new_names.get(weight, weight)] = name
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._values[self._saved_names[name]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._saved_names)
+
+    def __len__(self) -> int:
+        return len(self._saved_names)
+
+
+class Resumed(NamedTuple):
+    state: RunState
+    scores_changed: bool = False  # Then earlier validations cannot be compared with later ones.
+
+
 def restore(
     saved: Saved | None,
     definition: Definition,
@@ -102,30 +103,29 @@ def restore(
     config: Config,
     cluster: Cluster,
     reporter: Reporter,
-) -> RunState:
+) -> Resumed:
     """The state to go on from. Rank 0's variables get their saved values."""
     if saved is None:
-        return RunState()
+        return Resumed(RunState())
     earlier = saved.manifest.definition
 
-    def restore_on_rank_0() -> dict[str, str]:
+    def restore_on_rank_0() -> list[bool]:
         assert saved.checkpoint is not None
-        changed = differences(earlier.identity, definition.identity)
-        require_acceptable(changed, config.accept_changes, config.run_dir)
-        if changed:
-            again = " The epoch under way starts again." if changes_order(changed) else ""
-            reporter.note(f"Going on with changed settings: {'; '.join(changed.values())}.{again}", True)
+        changes = changes_between(earlier.identity, definition.identity, variables.model, config.best.metric)
+        changes.require_acceptable(config.accept_changes, config.run_dir)
+        if warning := changes.warning():
+            reporter.note(warning, warning=True)
         with saved.checkpoint.values() as values:
-            variables.restore(values)
-        return changed
+            variables.restore(_Renamed(values, renumbered(earlier.identity.weights, variables.weights)))
+        return [changes.affect_order, changes.affect_scores]
 
-    changed = cluster.from_chief(restore_on_rank_0)
+    order_changed, scores_changed = cluster.from_chief(restore_on_rank_0)
     state = saved.manifest.state
-    if changes_order(changed):  # The place within the epoch means nothing in another order.
+    if order_changed:  # The place within the epoch means nothing in another order.
         state.progress.epoch_step = 0
     if earlier.ending != definition.ending:
         state.finished_because = None
-    return state
+    return Resumed(state, scores_changed)
 
 
 def restore_hooks(saved: Saved | None, hooks: Sequence[Hook]) -> None:

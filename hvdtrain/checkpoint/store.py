@@ -7,10 +7,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.checkpoint.files import MANIFEST, Checkpoint, DamagedError, read_manifest, write_checkpoint
+from hvdtrain.checkpoint.files import (
+    CODE,
+    MANIFEST,
+    Checkpoint,
+    DamagedError,
+    read_manifest,
+    write_checkpoint,
+)
 from hvdtrain.checkpoint.manifest import Manifest
 from hvdtrain.errors import InputError
 from hvdtrain.runs.folder import RunFolder, checkpoint_steps
+from hvdtrain.runs.ownership.names import holds_only
 from hvdtrain.system.files import sync, write_text
 
 
@@ -60,6 +68,21 @@ class Store:
             if step > resumed_step:
                 self.folder(step).rename(self.path / f"damaged-{step:08}-{uuid.uuid4().hex[:8]}")
 
+    def _is_ours_alone(self, step: int) -> bool:
+        """Whether it may be deleted: the user has put nothing into it."""
+        with suppress(DamagedError):
+            return holds_only(
+                self.folder(step), [MANIFEST, "checkpoint", *read_manifest(self.folder(step)).files]
+            )
+        return False
+
+    def _give_way(self, step: int) -> None:
+        """To a new checkpoint of the same step."""
+        if self._is_ours_alone(step):
+            _remove(self.folder(step))
+        else:
+            self.folder(step).rename(self.path / f"replaced-{step:08}-{uuid.uuid4().hex[:8]}")
+
     def commit(self, step: int, fill: Callable[[Path], object]) -> None:
         """A checkpoint exists once its folder has its name, and it has its name only when it is whole."""
         draft = _draft_of(self.folder(step))
@@ -67,14 +90,17 @@ class Store:
             draft.mkdir(parents=True)
             fill(draft)
             if self.folder(step).exists():
-                _remove(self.folder(step))
+                self._give_way(step)
             draft.rename(self.folder(step))
             sync(self.path)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def save(self, values: Mapping[str, Any], manifest: Manifest, verify_lock: Callable[[], None]) -> None:
+    def save(
+        self, values: Mapping[str, Any], manifest: Manifest, code: bytes, verify_lock: Callable[[], None]
+    ) -> None:
         def fill(draft: Path) -> None:
+            (draft / CODE).write_bytes(code)
             write_checkpoint(draft, values, manifest)
             verify_lock()
 
@@ -90,14 +116,14 @@ class Store:
             return read_manifest(self.folder(step)).permanent
         return True  # It may have been; that is for the user to judge.
 
-    def retain(self, keep: int, best_step: int | None) -> None:
+    def retain(self, keep: int, best_steps: set[int]) -> None:
         for step in self.steps()[:-keep]:
-            if step != best_step and not self.is_permanent(step):
+            if step not in best_steps and not self.is_permanent(step) and self._is_ours_alone(step):
                 _remove(self.folder(step))
 
     def copy_to(self, archive: "Store", step: int) -> None:
         def fill(draft: Path) -> None:
-            for file in self.folder(step).iterdir():
+            for file in filter(Path.is_file, self.folder(step).iterdir()):
                 sync(Path(shutil.copy(file, draft)))
             Checkpoint.verified(draft)
 

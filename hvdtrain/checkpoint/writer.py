@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -12,6 +13,14 @@ from hvdtrain.checkpoint.manifest import Manifest
 from hvdtrain.checkpoint.store import Store
 from hvdtrain.config.settings import CheckpointConfig
 from hvdtrain.errors import RunError
+
+
+class Contents(NamedTuple):
+    """A checkpoint in memory. The run may go on without changing it."""
+
+    values: Mapping[str, tf.Tensor]
+    manifest: Manifest
+    code: bytes
 
 
 class Writer:
@@ -30,6 +39,7 @@ class Writer:
         self._archiver = ThreadPoolExecutor(1, "archive")
         self._saving: Future[None] | None = None
         self.longest_save = 0.0
+        self.latest_save = 0.0
 
     def archive_earlier(self) -> None:
         """An earlier attempt may have been cut off while copying."""
@@ -46,23 +56,25 @@ class Writer:
         except (OSError, DamagedError) as error:
             self._warn(f"Step {step} was not copied to {archive.path} ({error}). It stays in the run folder.")
 
-    def _save(self, values: Mapping[str, tf.Tensor], manifest: Manifest) -> None:
+    def _save(self, contents: Contents) -> None:
+        values, manifest, code = contents
         start = time.monotonic()
         try:
-            self._store.save(values, manifest, self._verify_lock)
-            self._store.retain(self._config.keep, manifest.best_step)
+            self._store.save(values, manifest, code, self._verify_lock)
+            self._store.retain(self._config.keep, manifest.best_steps)
         except (OSError, tf.errors.OpError) as error:
             cause = error.message.split("}} ")[-1] if isinstance(error, tf.errors.OpError) else error
             raise RunError(
                 f"saving step {manifest.step} in {self._store.path} failed ({cause}). Earlier checkpoints "
                 "are whole. Free some space or mend the storage, then run the same command to resume."
             ) from error
-        self.longest_save = max(self.longest_save, time.monotonic() - start)
+        self.latest_save = time.monotonic() - start
+        self.longest_save = max(self.longest_save, self.latest_save)
         self._archive_later(manifest.step)
 
-    def save(self, values: Mapping[str, tf.Tensor], manifest: Manifest) -> None:
+    def save(self, contents: Contents) -> None:
         self.wait()
-        self._saving = self._saver.submit(self._save, values, manifest)
+        self._saving = self._saver.submit(self._save, contents)
         if not self._config.background:
             self.wait()
 

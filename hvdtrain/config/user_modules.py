@@ -17,8 +17,7 @@ _PREFIX = "hvdtrain_user_"
 _LIBRARY_FOLDERS = (f"{Path(__file__).parents[1]}/", f"{sysconfig.get_path('stdlib')}/", "<frozen")
 _FOLDERS_ABOVE = 3  # How far above a file the root of its project may lie.
 
-# The modules that users' files have imported, each with its file's content at the time.
-_brought: dict[ModuleType, bytes] = {}
+_contents: dict[Path, bytes] = {}  # Of users' files, when they were last loaded.
 _loaded: dict[str, ModuleType] = {}
 
 
@@ -110,24 +109,27 @@ def importable_file(name: str) -> Path | None:
     return next(filter(None, (module_file(name, Path(folder).absolute()) for folder in sys.path)), None)
 
 
-def _is_outdated(module: ModuleType) -> bool:
-    file = _users_file(module)
-    return not (file and file.is_file() and file.read_bytes() == _brought[module])
+def _set_aside_namesakes(contents: dict[Path, bytes], folder: Path) -> dict[str, ModuleType]:
+    """Two projects may each have a `layers.py`, and a file may have been edited since it was imported.
 
-
-def _set_aside_namesakes(files: set[Path], folder: Path) -> dict[str, ModuleType]:
-    """Two projects may each have a `layers.py`, and a file may have been edited since it was imported."""
-    stale = any(_is_outdated(module) for module in _brought if _users_file(module) in files)
-    names = {name.partition(".")[0] for file in files for dots, name in _imports(file) if not dots}
-    own_names = {file.stem for file in files} | {file.parent.name for file in files if file.parent != folder}
+    Returns the modules that the user imported, and should get back.
+    """
+    is_edited = any(_contents.get(file, content) != content for file, content in contents.items())
+    imported = {name.partition(".")[0] for file in contents for dots, name in _imports(file) if not dots}
+    offered = {file.stem for file in contents} | {
+        file.parent.name for file in contents if file.parent != folder
+    }
     aside = {}
     for name, module in list(sys.modules.items()):
         file = _users_file(module)
-        is_namesake = name.partition(".")[0] in names & own_names and file not in files
-        if file and (is_namesake or (stale and module in _brought and file in files)):
+        if file is None or name == "__main__" or name.startswith(_PREFIX):
+            continue
+        if file not in contents and name.partition(".")[0] in imported & offered:
             del sys.modules[name]
-            if _brought.pop(module, None) is None:
+            if file not in _contents:
                 aside[name] = module
+        elif file in contents and is_edited:
+            del sys.modules[name]
     return aside
 
 
@@ -185,23 +187,19 @@ def _forget(package: str) -> None:
 
 def load_file(file: Path) -> ModuleType:
     """Import it once for each content that it and the files that it imports have had."""
-    files = files_used_by(file)
-    digest = hashlib.sha256(bytes(file) + b"".join(used.read_bytes() for used in sorted(files)))
-    name = _PREFIX + digest.hexdigest()[:12]
+    contents = {used: used.read_bytes() for used in sorted(files_used_by(file))}
+    name = _PREFIX + hashlib.sha256(bytes(file) + b"".join(contents.values())).hexdigest()[:12]
     _put_first_on_path(file.parent)
-    if name not in _loaded:
-        importlib.invalidate_caches()
-        linecache.checkcache()
-        aside = _set_aside_namesakes(files, file.parent)
-        known = set(sys.modules)
-        try:
+    importlib.invalidate_caches()
+    linecache.checkcache()
+    aside = _set_aside_namesakes(contents, file.parent)
+    _contents.update(contents)
+    try:
+        if name not in _loaded:
             _loaded[name] = _import(file, name)
-        except BaseException:
-            _forget(name)
-            raise
-        finally:
-            for new in sys.modules.keys() - known:
-                if (own := _users_file(sys.modules[new])) and not new.startswith(_PREFIX):
-                    _brought[sys.modules[new]] = own.read_bytes()
-            sys.modules.update(aside)
+    except BaseException:
+        _forget(name)
+        raise
+    finally:
+        sys.modules.update(aside)
     return _loaded[name]

@@ -1,0 +1,69 @@
+"""The graph: numbered nodes, each with a kind, a text, and the numbers of its named parts."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+Kind = Literal[
+    "literal",  # The text is a Python literal.
+    "float",  # Apart, since nan and inf have no literal.
+    "list",
+    "tuple",
+    "set",
+    "dict",  # With texts for keys, which name its parts.
+    "array",  # The text names it in `Graph.arrays`, unless it was too large to keep.
+    "import",  # A library's MODULE:NAME.
+    "module",  # A user's, with the members that are used.
+    "function",  # The text is its source, and the parts are the names that it uses.
+    "bytecode",  # A function without source. The text is a digest, then the names in it.
+    "class",
+    "call",  # What calling (maker) gives, with any further (state).
+    "instance",  # Of (class), with its attributes.
+    "reference",  # What a FILE.py:callable stood for.
+    "configured",  # A Keras object, by its class and config.
+    "held",  # An object inside such a config.
+    "layer",  # A user's layer or metric, by its attributes.
+    "variable",
+    "wiring",  # The calls that make a functional model.
+    "tensor",  # A symbolic one among those calls, by its number.
+    "missing",  # It could not be captured. The text says what it was.
+]
+
+
+@dataclass
+class Node:
+    """Parts whose names are in brackets, such as `(class)`, are ours. The others are the object's own."""
+
+    kind: Kind
+    text: str = ""
+    parts: dict[str, int] = field(default_factory=dict)
+
+    def own_parts(self) -> dict[str, int]:
+        return {name: part for name, part in self.parts.items() if not name.startswith("(")}
+
+
+@dataclass
+class Graph:
+    nodes: dict[int, Node] = field(default_factory=dict)
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def reached_from(self, roots: Iterable[int]) -> "Graph":
+        nodes: dict[int, Node] = {}
+        waiting = list(roots)
+        while waiting:
+            if (number := waiting.pop()) not in nodes:
+                nodes[number] = self.nodes[number]
+                waiting += nodes[number].parts.values()
+        names = {node.text for node in nodes.values() if node.kind == "array"}
+        return Graph(
+            dict(sorted(nodes.items())), {name: self.arrays[name] for name in names & self.arrays.keys()}
+        )
+
+    def is_complete(self, root: int) -> bool:
+        """Whether all that it uses can be made again."""
+        return not any(
+            node.kind in ("missing", "bytecode") or (node.kind == "array" and node.text not in self.arrays)
+            for node in self.reached_from([root]).nodes.values()
+        )
