@@ -17,7 +17,9 @@ from hvdtrain.data.shares import BatchShare
 from hvdtrain.data.source import describe, field_of
 from hvdtrain.data.splits import Splits
 from hvdtrain.errors import InputError, RunError
+from hvdtrain.runs.folder import RunFolder
 from hvdtrain.system.ranks import Ranks
+from tests.jobs import result, start
 from tests.reading import AS_RELEASED, open_data, read_all
 from tests.test_order import feed_of, numbered
 
@@ -188,3 +190,26 @@ def test_one_score_for_two_classes_and_outputs_without_classes(tmp_path):
         ["1.0", "2.0"],
         ["3.0", "4.0"],
     ]
+
+
+REWRITING = """
+import numpy as np
+import hvdtrain
+
+class Rewrite(hvdtrain.Hook):
+    def after_step(self, run):
+        if run.cluster.rank == 0 and run.progress.step == 5:
+            np.savez_compressed("a.npz", x=np.zeros((40_000, 5), "f4"), y=np.ones((40_000, 2), "f4"))
+"""
+
+
+@pytest.mark.slow
+def test_a_job_whose_file_is_rewritten_fails_naming_it_and_keeps_its_checkpoint(project):
+    folder, x = project.parent, np.random.default_rng(0).random((40_000, 5), np.float32)
+    np.savez_compressed(folder / "a.npz", x=x, y=x[:, :2])
+    (folder / "rewriting.py").write_text(REWRITING)
+    settings = ["data={train: a.npz, window: 10KB, prefetch: false}", "steps=500", "checkpoint.every=2"]
+    job = start(project, *settings, "hooks=[rewriting.py:Rewrite]", ranks=2, cwd=folder).wait()
+    assert job.process.returncode not in (0, 75) and "a.npz was written to" in job.output, job.output
+    assert result(folder / "run")["status"] == "failed"
+    assert max(RunFolder(folder / "run").checkpoint_steps()) >= 4

@@ -179,6 +179,14 @@ def test_classes_that_look_like_numbers_are_classes_in_every_file_and_split(tmp_
         assert read_all(tmp_path / "2.csv", schema=Schema(["cat", "dog"]))["y"].tolist() == [7]
 
 
+def test_a_decimal_mark_that_one_file_leaves_open_and_another_contradicts_is_warned_of(tmp_path):
+    (tmp_path / "1.tsv").write_text("a\ty\n1.234,5\t1\n")
+    (tmp_path / "2.tsv").write_text("a\ty\n1.234\t1\n")
+    with pytest.warns(UserWarning, match=r'2.tsv does not show its data.csv.decimal.*1.tsv has ","'):
+        open_data(tmp_path)
+    assert read_all(tmp_path, csv={"decimal": ","})["x"].tolist() == [[1234.5], [1234]]
+
+
 def test_classes_that_differ_only_in_capitals_are_warned_of(tmp_path):
     (tmp_path / "t.csv").write_text("a,y\n1,Cat\n2,dog\n3,cat\n")
     with pytest.warns(UserWarning, match='"Cat" and "cat" are two classes'):

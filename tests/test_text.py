@@ -26,3 +26,8 @@ def test_any_unicode_text_comes_back(text):
 
 def test_a_byte_that_windows_leaves_undefined_does_no_harm_to_the_rest():
     assert decode_text(b"caf\xe9 \x81").startswith("café ")
+
+
+@given(st.sampled_from([b"", b"\xff\xfe", b"\xfe\xff", b"\xef\xbb\xbf", b"+/v8"]), st.binary())
+def test_no_bytes_raise_an_error(mark, content):
+    assert len(decode_text(mark + content)) <= len(mark + content)

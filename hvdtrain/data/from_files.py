@@ -150,12 +150,27 @@ def _pass_on_warnings(index: Index) -> None:
         warnings.warn(f"{path}{others}: {text}", stacklevel=2)
 
 
+def _warn_of_contradicted_assumption(index: Index) -> None:
+    described = list(zip(index.infos, index.first_paths, strict=True))
+    proofs = {item: path for info, path in described for item in info.proven.items()}
+    for info, path in described:
+        for (setting, value), proof in proofs.items():
+            if info.assumed.get(setting, value) != value:
+                warnings.warn(
+                    f'{path} does not show its {setting}, and is read with "{info.assumed[setting]}". '
+                    f'But {proof} has "{value}". If they are written alike, set {setting}.',
+                    stacklevel=2,
+                )
+                return
+
+
 def open_files(patterns: str | list[str], key: str, selection: Selection, ranks: Ranks) -> Dataset:
     index = _index_with_one_kind_of_target(patterns, key, selection, ranks)
     groups = pair_up(index, key, selection.targets)
     if len(groups) == 0:
         raise InputError(f"{key}: the files hold no samples.")
     _pass_on_warnings(index)
+    _warn_of_contradicted_assumption(index)
     columns = _align_columns(index, selection.schema.columns, key)
     fields = _common_fields(groups, index, key)
     if selection.has_first_rules:

@@ -35,6 +35,16 @@ class Dialect:
     integers: dict[str, str] = field(default_factory=dict)  # Columns not read as float64, with their dtypes.
 
 
+@dataclass
+class Findings:
+    """What goes into the FileInfo's fields of these names."""
+
+    columns: Columns
+    proven: dict[str, str] = field(default_factory=dict)
+    assumed: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
 def _most_common(counts: list[int]) -> int:
     """Of two that are equally common, the later, since titles come first."""
     return Counter(reversed(counts)).most_common(1)[0][0]
@@ -113,18 +123,22 @@ def _looks_like_data(names: list[str], selection: Selection) -> bool:
     return not settings.columns and not settings.header_line and any(map(is_number, names))
 
 
-def _decimal(cells: list[str], delimiter: str, path: str) -> str:
+def _decimal(cells: list[str], delimiter: str, path: str, findings: Findings) -> str:
     proven, ambiguous = decimal_evidence(cells)
     if proven is None and ambiguous is not None and ("," in ambiguous or delimiter == ";"):
         raise InputError(
             f'{path}: "{ambiguous}" could hold a decimal mark or a thousands mark. '
             f'Set data.csv.decimal to "." or ",".'
         )
+    if proven:
+        findings.proven["data.csv.decimal"] = proven
+    elif ambiguous:
+        findings.assumed["data.csv.decimal"] = "."
     return proven or "."
 
 
-def sniff(content: bytes, path: str, selection: Selection) -> tuple[Dialect, Columns, list[str]]:
-    """`content` is the start of the file, in whole rows. Also gives warnings."""
+def sniff(content: bytes, path: str, selection: Selection) -> tuple[Dialect, Findings]:
+    """`content` is the start of the file, in whole rows."""
     config = selection.config
     declared = _DECLARED_DELIMITER.match(content)
     if config.csv.delimiter:
@@ -155,15 +169,14 @@ def sniff(content: bytes, path: str, selection: Selection) -> tuple[Dialect, Col
     if target and (config.classes or selection.text_targets or not any(map(is_number, cells[target]))):
         label = target
     numeric = [cell for name in used if name != label for cell in cells[name]]
-    decimal = config.csv.decimal or _decimal(numeric, delimiter, path)
-
-    warnings = []
+    findings = Findings(columns)
+    decimal = config.csv.decimal or _decimal(numeric, delimiter, path, findings)
     if config.x is None and _looks_like_data(used, selection) and _repeats_a_column(names, body):
-        warnings.append(
+        findings.warnings.append(
             f"line {header_line} is taken for column names, but looks like data. {_HEADER_ADVICE}"
         )
     dialect = Dialect(delimiter, decimal, header_line, names, used, target, label, uses_all=config.x is None)
-    return dialect, columns, warnings
+    return dialect, findings
 
 
 def _repeats_a_column(names: list[str], body: list[list[str]]) -> bool:

@@ -128,7 +128,8 @@ class CsvFile(FileSource[CsvLayout]):
         encoding = selection.config.csv.encoding or wide_encoding(Cursor(stream).read(HEAD_BYTES))
         chunks = chunks_of(stream, encoding)
         first_chunk = next(chunks, b"")
-        dialect, columns, warnings = sniff(normalized(first_chunk, encoding), path, selection)
+        dialect, findings = sniff(normalized(first_chunk, encoding), path, selection)
+        columns = findings.columns
         layout = CsvLayout(dialect, encoding, probe.compression)
 
         labels: set[str] = set()
@@ -159,7 +160,9 @@ class CsvFile(FileSource[CsvLayout]):
             is_compressed_stream=bool(probe.compression),
             labels=sorted(labels),
             columns=columns,
-            warnings=warnings,
+            proven=findings.proven,
+            assumed=findings.assumed,
+            warnings=findings.warnings,
         )
         info.long_integers = long_integer_keys(info, long_columns)
         return info

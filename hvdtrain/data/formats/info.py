@@ -30,6 +30,9 @@ class FileInfo(Generic[Layout]):
     # For a file of one array: each key's word in the names of the files that make up a sample.
     pairing_words: dict[str, str] = field(default_factory=dict)
     linked_files: dict[str, Stamp] = field(default_factory=dict)  # Other files that it takes values from.
+    # Settings that were worked out: those that the content proves, and those that it left open.
+    proven: dict[str, str] = field(default_factory=dict)
+    assumed: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # Each is shown after the file's name.
     format: str = ""
 
