@@ -13,6 +13,7 @@ from hvdtrain.runs.ownership import FolderOwner, claim_output
 from hvdtrain.runs.result import Result
 from tests.command_line import command, start_attempt, training_row, write_rows
 from tests.jobs import result
+from tests.toy import write_shards
 
 pytestmark = pytest.mark.usefixtures("own_signals")
 
@@ -221,7 +222,7 @@ def test_submit_and_supervise_leave_the_users_files(project, tmp_path, monkeypat
 @pytest.mark.usefixtures("tensorflow")
 def test_a_run_among_the_users_files_changes_none_and_outlives_a_damaged_record(project, tmp_path):
     run = tmp_path / "run"
-    mine = put(run, "source/notes.py", "train.log", "tensorboard/draft", "tests/test_model.py")
+    mine = put(run, "source/model.py", "train.log", "tensorboard/draft", "tests/test_model.py")
     mine += put(run, "checkpoints/best.h5", "checkpoints/step-5/model.h5", "export/notes.txt", "sweep.json")
     command(project, "stop.step=4", "log_every=3", status=75)
     record = (run / "run.json").read_text()
@@ -240,3 +241,24 @@ def test_a_run_among_the_users_files_changes_none_and_outlives_a_damaged_record(
     saved = json.loads(command("status", run, "--json"))["metrics"]
     assert saved["valid_loss"] == result(run)["metrics"]["valid_loss"]
     assert are_intact(mine) and "Resuming" in (run / "train.hvdtrain.log").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tensorflow")
+def test_predict_and_export_replace_only_their_own_output(project, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = tmp_path / "run"
+    command(project, "steps=1", "data.valid=null")
+    data = write_shards(tmp_path / "new", [3]) / "part0.h5"
+    (tmp_path / "link.h5").symlink_to(data)
+    before = contents(tmp_path)
+    for output in ("new/../new/part0.h5", "link.h5", "train/part1.h5"):
+        assert "input files" in command("predict", run, "--data", data, "-o", output, status=2)
+    assert "records" in command("export", run, "-o", run / "checkpoints", status=2)
+    assert contents(tmp_path) == before
+    put(tmp_path, "mine.keras")
+    assert "mine.backup-1.keras" in command("export", run, "-o", "mine.keras")
+    for _ in range(2):
+        assert "warning" not in command("predict", run, "--data", data, "-o", "out.npy")
+        assert "warning" not in command("export", run, "-o", "mine.keras")
+    assert [path.read_text() for path in tmp_path.glob("*backup*")] == [MINE]
