@@ -18,7 +18,6 @@ from hvdtrain.errors import InputError
 _PATTERN_KEYS = ("data.train", "data.valid", "data.test")
 _PATH_KEYS = ("run_dir", "init_from", "init_from.path", "checkpoint.permanent.archive", "notify.mail.ca_file")
 _NAMED_KEYS = ("loss", "metrics", "optimizer", "hooks", "reporters")
-CODE_KEYS = ("model", "data.transform", *_NAMED_KEYS, *(f"{key}.name" for key in _NAMED_KEYS))
 _SHORTHAND = {"init_from": "path"} | dict.fromkeys(_NAMED_KEYS, "name")
 
 
