@@ -8,7 +8,7 @@ from hvdtrain.config.references import blamed_on
 from hvdtrain.engine.task import Task
 from hvdtrain.errors import InputError
 from hvdtrain.restored import Restored
-from hvdtrain.runs.ownership.outputs import Output
+from hvdtrain.runs.ownership import Output
 from hvdtrain.tasks.serving import write_saved_model
 
 

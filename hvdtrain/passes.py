@@ -16,7 +16,7 @@ from hvdtrain.engine.prediction import Predictor
 from hvdtrain.engine.task import Task
 from hvdtrain.errors import InputError
 from hvdtrain.restored import Restored
-from hvdtrain.runs.ownership.outputs import Output
+from hvdtrain.runs.ownership import Output
 from hvdtrain.tasks.supervised import gives_logits
 
 

@@ -179,9 +179,9 @@ def changes_between(saved: Identity, now: Identity, model: keras.Model, watched_
         {"optimizer_state": saved.optimizer_state}, {"optimizer_state": now.optimizer_state}
     )
     in_objects = _among_known(saved.objects, now.objects)
-    if saved.model:
+    if saved.model and now.model:
         in_objects |= model_changes(saved.model, now.model)
-    else:
+    if saved.layers:
         found |= _format_1_layer_changes(saved.layers, model)
     remarked = {
         key: line

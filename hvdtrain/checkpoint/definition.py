@@ -1,5 +1,6 @@
 """What every checkpoint of an attempt records alike: its settings, its identity and its code."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from hvdtrain.data.splits import Splits
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.optimizers import rated_optimizers
 from hvdtrain.engine.task import Task
-from hvdtrain.errors import InputError
+from hvdtrain.errors import InputError, one_line
 from hvdtrain.runs.sources import source_files
 
 
@@ -31,10 +32,10 @@ def _resolved(setting: Any) -> Any:
     """The setting in plain containers, with the object of each reference."""
     if isinstance(setting, Named):
         setting = dict(setting)
-    if type(setting).__name__ in ("dict", "list", "tuple"):
-        if isinstance(setting, dict):
-            return {name: _resolved(item) for name, item in setting.items()}
-        return [_resolved(item) for item in setting]
+    if type(setting) is dict:
+        return {name: _resolved(item) for name, item in setting.items()}
+    if type(setting) in (list, tuple):
+        return type(setting)(map(_resolved, setting))
     if not is_reference(setting):
         return setting
     try:
@@ -74,7 +75,7 @@ def _metric_lines(objects: identity.Objects, metrics: Any) -> dict[str, str]:
     """Each under its name, so that adding one changes no other."""
     lines: dict[str, str] = {}
     names: list[str] = []
-    for metric in metrics if isinstance(metrics, list) else [metrics]:
+    for metric in metrics if type(metrics) in (list, tuple) else [metrics]:
         own = metric.get("name", "outputs") if isinstance(metric, dict) else metric
         name = (
             own if isinstance(own, str) else getattr(own, "name", None) or getattr(own, "__name__", "metric")
@@ -133,7 +134,6 @@ def record(
 ) -> Recorded:
     """Call it before a checkpoint is restored, and before the step is traced."""
     settings = config.plain()
-    valid = splits.dataset("valid")
     known = Identity(
         settings=identity.defining_settings(settings, config.thread_count),
         data={},
@@ -148,9 +148,15 @@ def record(
     def complete_on_rank_0() -> None:
         known.data["train"] = identity.describe_data(feed.loader.dataset)
         known.objects |= identity.describe_arrays("data.train's values", config.data.train)
-        known.scoring["data.valid"] = identity.describe_data(valid) if valid else "none"
         known.scoring |= identity.describe_arrays("data.valid's values", config.data.valid)
-        code.append(_add_objects(known, config, task, optimizer, hooks).to_bytes())
+        try:
+            code.append(_add_objects(known, config, task, optimizer, hooks).to_bytes())
+        except Exception as error:  # Users' objects can be anything, and the run matters more.
+            warnings.warn(
+                f"The checkpoints cannot keep this run's code ({one_line(error)}), so a resume may miss a "
+                "change in it.",
+                stacklevel=1,
+            )
 
     cluster.from_chief(complete_on_rank_0)
     early_stopping = config.early_stopping.model_dump() if config.early_stopping else None

@@ -4,20 +4,25 @@ import copy
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 
-from hvdtrain.checkpoint.changes import changes_between, renumbered
+from hvdtrain.checkpoint.changes import Changes, changes_between, renumbered
 from hvdtrain.checkpoint.files import Checkpoint
 from hvdtrain.checkpoint.fine_tuning import inherited_assets
 from hvdtrain.checkpoint.manifest import Definition, Manifest
+from hvdtrain.checkpoint.store import Store
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.settings import Config, InitFromConfig
 from hvdtrain.data.schema import FIRST_RULES
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.state import RunState
 from hvdtrain.engine.variables import Variables
+from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.reporter import Reporter
 
 
@@ -91,6 +96,25 @@ class _Renamed(Mapping[str, np.ndarray]):
         return len(self._saved_names)
 
 
+def saved_in(run_dir: str, reporter: Reporter) -> Saved | None:
+    """What a run would resume from. For a look that takes no lock and writes nothing."""
+    newest = Store(RunFolder(Path(run_dir)).checkpoints).newest(partial(reporter.note, warning=True))
+    return Saved(newest.manifest, newest) if newest else None
+
+
+def require_resumable(
+    saved: Saved, definition: Definition, model: keras.Model, config: Config, reporter: Reporter
+) -> Changes:
+    """Refuse the changes that the user has not accepted, and warn of the others. For rank 0."""
+    changes = changes_between(
+        saved.manifest.definition.identity, definition.identity, model, config.best.metric
+    )
+    changes.require_acceptable(config.accept_changes, config.run_dir)
+    if warning := changes.warning():
+        reporter.note(warning, warning=True)
+    return changes
+
+
 class Resumed(NamedTuple):
     state: RunState
     scores_changed: bool = False  # Then earlier validations cannot be compared with later ones.
@@ -111,10 +135,7 @@ def restore(
 
     def restore_on_rank_0() -> list[bool]:
         assert saved.checkpoint is not None
-        changes = changes_between(earlier.identity, definition.identity, variables.model, config.best.metric)
-        changes.require_acceptable(config.accept_changes, config.run_dir)
-        if warning := changes.warning():
-            reporter.note(warning, warning=True)
+        changes = require_resumable(saved, definition, variables.model, config, reporter)
         with saved.checkpoint.values() as values:
             variables.restore(_Renamed(values, renumbered(earlier.identity.weights, variables.weights)))
         return [changes.affect_order, changes.affect_scores]

@@ -18,7 +18,7 @@ from hvdtrain.checkpoint.files import (
 from hvdtrain.checkpoint.manifest import Manifest
 from hvdtrain.errors import InputError
 from hvdtrain.runs.folder import RunFolder, checkpoint_steps
-from hvdtrain.runs.ownership.names import holds_only
+from hvdtrain.runs.ownership import holds_only
 from hvdtrain.system.files import sync, write_text
 
 
@@ -100,7 +100,8 @@ class Store:
         self, values: Mapping[str, Any], manifest: Manifest, code: bytes, verify_lock: Callable[[], None]
     ) -> None:
         def fill(draft: Path) -> None:
-            (draft / CODE).write_bytes(code)
+            if code:
+                (draft / CODE).write_bytes(code)
             write_checkpoint(draft, values, manifest)
             verify_lock()
 

@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
-_PREFIX = "hvdtrain_user_"
+MODULE_PREFIX = "hvdtrain_user_"
 _LIBRARY_FOLDERS = (f"{Path(__file__).parents[1]}/", f"{sysconfig.get_path('stdlib')}/", "<frozen")
 _FOLDERS_ABOVE = 3  # How far above a file the root of its project may lie.
 
@@ -122,7 +122,7 @@ def _set_aside_namesakes(contents: dict[Path, bytes], folder: Path) -> dict[str,
     aside = {}
     for name, module in list(sys.modules.items()):
         file = _users_file(module)
-        if file is None or name == "__main__" or name.startswith(_PREFIX):
+        if file is None or name == "__main__" or name.startswith(MODULE_PREFIX):
             continue
         if file not in contents and name.partition(".")[0] in imported & offered:
             del sys.modules[name]
@@ -188,7 +188,7 @@ def _forget(package: str) -> None:
 def load_file(file: Path) -> ModuleType:
     """Import it once for each content that it and the files that it imports have had."""
     contents = {used: used.read_bytes() for used in sorted(files_used_by(file))}
-    name = _PREFIX + hashlib.sha256(bytes(file) + b"".join(contents.values())).hexdigest()[:12]
+    name = MODULE_PREFIX + hashlib.sha256(bytes(file) + b"".join(contents.values())).hexdigest()[:12]
     _put_first_on_path(file.parent)
     importlib.invalidate_caches()
     linecache.checkcache()

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
+from hvdtrain.checkpoint.identity import describe_data
 from hvdtrain.checkpoint.manifest import BEFORE_CLOSING
 from hvdtrain.config.settings import BestConfig, EarlyStoppingConfig
 from hvdtrain.engine.evaluation import Evaluator
@@ -94,18 +95,27 @@ class Validation(Hook):
             state.update(waited=before["waited"], to_beat=before["to_beat"])
             run.best = before["best"]
             run.finished_because = before["finished_because"]
+        data = run.cluster.from_chief(lambda: describe_data(self._evaluator.feed.loader.dataset))
+        if state.get("data", data) != data:
+            run.reporter.note(f"Going on with other data.valid: {state['data']} -> {data}.", warning=True)
+            scores_changed = True
+        if scores_changed and run.validated_step:
+            self._forget_scores(run)
         if scores_changed or [metric, sign] != [self._metric, self._sign]:
             self._start_again(run)
+        state["data"] = data
+
+    @staticmethod
+    def _forget_scores(run: Run) -> None:
+        run.metrics = {key: value for key, value in run.metrics.items() if not key.startswith("valid_")}
+        run.validated_step = 0
+        run.finished_because = None
+        run.must_save = run.is_finished  # It still has the closing validation to do again.
 
     def _start_again(self, run: Run) -> None:
-        if run.validated_step:
-            run.reporter.note(
-                "Earlier validations do not compare with those to come, so `best` starts again.", True
-            )
-            run.metrics = {key: value for key, value in run.metrics.items() if not key.startswith("valid_")}
-            run.finished_because = None
-            run.validated_step = 0
-            run.must_save = run.is_finished  # It has only the closing validation to do again.
+        if run.best and (run.must_save or not run.is_finished):
+            text = "Earlier validations do not compare with those to come, so `best` starts again."
+            run.reporter.note(f"{text} It was step {run.best['step']:,}.", warning=True)
         self.state.clear()
         self.state.update(watching=[self._metric, self._sign], waited=0, to_beat=None)
         run.best = None

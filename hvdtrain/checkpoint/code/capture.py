@@ -10,6 +10,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ import numpy as np
 
 from hvdtrain.checkpoint.code.graph import Graph, Kind, Node
 from hvdtrain.checkpoint.code.source import bytecode_digest, names_in, source_of, used_values
-from hvdtrain.config.user_modules import is_library_file
+from hvdtrain.config.user_modules import MODULE_PREFIX, is_library_file
 
 # Every checkpoint holds the graph, so it takes in constants but not data sets.
 MOST_BYTES = 32 << 20
@@ -46,10 +47,19 @@ class Reference(NamedTuple):
     value: Any
 
 
+@functools.cache
+def _is_installed(package: str) -> bool:
+    """As by `pip install --target`, into a folder of any name."""
+    folders = getattr(sys.modules.get(package), "__path__", ())
+    return any(any(Path(folder).parent.glob(f"{package}-*.dist-info")) for folder in folders)
+
+
 def is_library_module(name: str | None) -> bool:
     module = sys.modules.get(name or "")
-    if module is None or name == "__main__":
+    if module is None or module.__name__.startswith(("__main__", MODULE_PREFIX)):
         return False
+    if _is_installed(module.__name__.partition(".")[0]):
+        return True
     places = [vars(module).get("__file__"), *vars(module).get("__path__", ())]
     if not any(places):
         return module.__spec__ is not None or "." in module.__name__

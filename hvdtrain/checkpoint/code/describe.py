@@ -236,7 +236,8 @@ class Describer:
             is_plain = self._nodes[part].kind in ("literal", "float", "tuple")
             is_public = not name.startswith("_") or name == "_fn_kwargs" or (is_ours and is_plain)
             is_read = self._usage.reads_attribute(name) and (is_public or f".{name}" in self._usage.read)
-            is_setting = name not in _NO_SETTINGS or (node.kind == "module" and is_read)
+            is_users_name = name == "name" and node.kind != "layer" and not counts_all
+            is_setting = name not in _NO_SETTINGS or is_users_name or node.kind == "module"
             if is_setting and (is_read or (counts_all and is_public)):
                 self._visit(f"{key}.{name}", part, f".{name}")
 

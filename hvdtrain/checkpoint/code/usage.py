@@ -128,6 +128,7 @@ def meaning_of(source: str) -> Meaning:
     # An inner function's argument may hide a global that the outer one uses.
     outer_arguments = getattr(definition, "value", definition).args
     usage = _usage(tree, {node.arg for node in ast.walk(outer_arguments) if isinstance(node, ast.arg)})
+    usage.changed -= set(own)
     if isinstance(definition, ast.FunctionDef):
         if definition.name in _SET_UP:
             usage.changed.clear()
