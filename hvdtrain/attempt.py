@@ -52,6 +52,7 @@ class Attempt:
         self._writer = Writer(self._store, config.checkpoint, self._owner.lock.verify, self._warn)
         self._steady_state = SteadyState()
         self._checkpoint: Checkpoint | None = None
+        self._saving: Saving | None = None
         self._earlier_seconds = 0.0
         self._run: Run | None = None  # Set while the folder records this attempt as under way.
         self.reporter = FanOut([], [])
@@ -178,7 +179,8 @@ class Attempt:
             manifest = manifest_of(recorded.definition, run.state, saved_hooks, self._seconds(), permanent)
             return Contents(variables.snapshot(), manifest, recorded.code)
 
-        return [self._steady_state, stopping, Saving(self._config.checkpoint, self._writer, contents)]
+        self._saving = Saving(self._config.checkpoint, self._writer, contents)
+        return [self._steady_state, stopping, self._saving]
 
     # After training
 
@@ -223,13 +225,14 @@ class Attempt:
 
     def _with_speed(self, result: Result, rank_seconds: list[Seconds], samples: int, run: Run) -> Result:
         split = mean_split(rank_seconds)
-        every = self._config.checkpoint.every
         advice = bottleneck(
             rank_seconds,
             self._cluster.hosts,
             has_transform=self._config.data.transform is not None,
-            saves_at_epoch_ends=not isinstance(every, int) or every >= run.order.steps_per_epoch,
+            saves_at_epoch_ends=self._config.checkpoint.every is None,
         )
+        if advice.startswith("Bottleneck: checkpoint") and self._saving and self._saving.mostly_held_bests:
+            advice += " Most of that time went into keeping each new best, so first set validation.every."
         speed = samples / (sum(split.values()) - split["evaluation"])
         return dataclasses.replace(result, samples_per_second=speed, time_split=split, bottleneck=advice)
 

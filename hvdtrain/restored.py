@@ -95,7 +95,7 @@ class Restored:
         """Refuse an output that is one of the run's records or inputs."""
         folder = RunFolder(self.run_dir)
         runs = [folder] if folder.is_run() else []
-        inputs = [*reads, *self.checkpoint.folder.iterdir()] if self.checkpoint else reads
+        inputs = [*reads, *map(str, self.checkpoint.folder.iterdir() if self.checkpoint else ())]
         return claim_output(
             path, runs, [self.manifest.definition.config, self.config().plain()], inputs, kind
         )

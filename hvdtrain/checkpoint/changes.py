@@ -110,7 +110,7 @@ def _wherever(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def model_changes(before: Mapping[str, dict[str, str]], after: Mapping[str, dict[str, str]]) -> Lines:
     before = _with_names_of(before, after)
-    changes = {}
+    changes: Lines = {}
     # The layers first, since a new one also shows in the whole model's wiring.
     for name in sorted({**before, **after}, key=lambda name: name == WHOLE_MODEL):
         prefix = "model" if name == WHOLE_MODEL else f"layers.{name}"

@@ -38,12 +38,18 @@ class Saving(Hook):
         self._contents = contents  # Of the run, and whether the checkpoint is permanent.
         self._every_seconds = parse_duration(config.every) if isinstance(config.every, str) else None
         self._saves = 0
+        self._bests_held = 0
         self._unwritten_best: Contents | None = None
 
     def start(self, run: Run) -> None:
         self._saved_at = time.monotonic()
         self._last_occasion = self._saved_at
         self._saved_step = run.progress.step
+
+    @property
+    def mostly_held_bests(self) -> bool:
+        """Whether it copied more new bests in memory than it wrote checkpoints."""
+        return self._bests_held > self._saves
 
     def _interval_has_passed(self, progress: Progress) -> bool:
         if self._every_seconds:
@@ -82,6 +88,7 @@ class Saving(Hook):
         elif is_best:
             run.step.clock.charge("other")
             self._unwritten_best = self._contents(run, False)
+            self._bests_held += 1
             run.step.clock.charge("checkpoint")
 
     def at_end(self, run: Run) -> None:

@@ -87,9 +87,15 @@ def from_config(kind: Any, config: dict[str, Any]) -> Any:
         objects[name] = part.value
         return _stand_in(name)
 
-    config = _mapped(config, wrap)
-    with keras.saving.custom_object_scope(objects):
-        return kind(**config) if kind is keras.layers.Lambda else kind.from_config(config)
+    def make(given: dict[str, Any]) -> Any:
+        given = _mapped(given, wrap)
+        with keras.saving.custom_object_scope(objects):
+            return kind(**given) if kind is keras.layers.Lambda else kind.from_config(given)
+
+    try:
+        return make(config)
+    except TypeError:  # As TextVectorization, which gives a function as it is and takes it serialized.
+        return make({key: Held(value) if callable(value) else value for key, value in config.items()})
 
 
 def register(value: Any, name: str) -> None:
@@ -240,14 +246,14 @@ def variable_settings(variable: keras.Variable) -> dict[str, Any]:
 
 def initialize(value: Any, settings: dict[str, Any], ends: tuple[Any, Any] | None) -> None:
     """Keras's part of `__init__`. `ends` are the inputs and outputs of a functional model."""
-    base = _base_of(type(value))
+    base: Any = _base_of(type(value))
     if base is keras.Metric:
-        keras.Metric.__init__(value, **settings)
+        base.__init__(value, **settings)
         return
     if base is Functional and ends:
-        Functional.__init__(value, *ends, name=settings["name"])
+        base.__init__(value, *ends, name=settings["name"])
     else:
-        base.__init__(value, name=settings["name"])  # type: ignore[misc]
+        base.__init__(value, name=settings["name"])
     # Not through the setters, which would pass them on to its layers.
     value._trainable = settings["trainable"]
     value._dtype_policy = keras.dtype_policies.get(settings["dtype"])
@@ -258,7 +264,9 @@ def initialize(value: Any, settings: dict[str, Any], ends: tuple[Any, Any] | Non
 def fill(value: Any, stores: dict[str, list[Any]], attributes: dict[str, Any], is_built: bool) -> None:
     for store, items in stores.items():
         for item in items:
-            if id(item) not in value._tracker.stored_ids[store]:
+            if store == "layers" and isinstance(value, keras.Sequential):
+                value.add(item, rebuild=False)
+            elif id(item) not in value._tracker.stored_ids[store]:
                 value._tracker.add_to_store(store, item)
     for name, item in attributes.items():
         if name == "_auto_config" and item is not None:

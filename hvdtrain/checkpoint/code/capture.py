@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -76,9 +76,9 @@ def _import_name(value: Any) -> str | None:
     name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
     if not (isinstance(module, str) and isinstance(name, str) and is_library_module(module)):
         return None
-    found = functools.reduce(
-        lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules[module]
-    )
+    found: Any = sys.modules[module]
+    for part in name.split("."):
+        found = getattr(found, part, None)
     return f"{module}:{name}" if found is value else None
 
 
@@ -286,7 +286,7 @@ class Capture:
                     for option in ("default", "default_factory", "init", "kw_only")
                     if getattr(field, option) is not dataclasses.MISSING
                 }
-                for field in dataclasses.fields(kind)
+                for field in dataclasses.fields(cast(Any, kind))
             }
         library_bases = [base for base in kind.__mro__ if is_library_class(base)]
         extra["(overrides)"] = [name for name in members if any(name in vars(base) for base in library_bases)]
@@ -322,7 +322,8 @@ class Capture:
         recipe: Any = own_way(value) if own_way else value.__reduce_ex__(4)
         if isinstance(recipe, str):
             return Node("import", f"{getattr(value, '__module__', 'numpy')}:{recipe}")
-        maker, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
+        padded: Any = (*recipe, None, None, None)
+        maker, arguments, state, items, pairs = padded[:5]
         if isinstance(state, tuple) and not hasattr(value, "__setstate__"):  # It has slots.
             state = (state[0] or {}) | state[1]
         is_bare = maker.__name__ == "__newobj__" and len(arguments) == 1 and items is None and pairs is None

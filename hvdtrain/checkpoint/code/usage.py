@@ -4,7 +4,7 @@ import ast
 import hashlib
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _ONLY_REPORT = {"print", "debug", "info", "warn", "warning", "sleep"}
 _MUTATE = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "clear", "remove", "put"}
@@ -121,7 +121,9 @@ class Meaning(NamedTuple):
 @lru_cache(maxsize=4096)
 def meaning_of(source: str) -> Meaning:
     lines = [line.strip() for line in source.splitlines()]
-    tree = _GetAsIndex().visit(_Essentials().visit(ast.parse(source)))
+    tree: Any = ast.parse(source)
+    _Essentials().visit(tree)
+    _GetAsIndex().visit(tree)
     own = _locals(tree)
     arguments = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
     definition = tree.body[0]
