@@ -23,7 +23,7 @@ from hvdtrain.data.source import describe
 from hvdtrain.data.splits import Splits
 from hvdtrain.engine.batches import guard_with
 from hvdtrain.engine.evaluation import Evaluator
-from hvdtrain.engine.grouping import try_task_in_groups
+from hvdtrain.engine.grouping import may_depend_on_grouping, try_task_in_groups
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.learning_rate import LearningRates
 from hvdtrain.engine.loss_scale import LossScale
@@ -223,14 +223,6 @@ def _uses_xla(
     return wins
 
 
-def _may_depend_on_grouping(task: Task, step: Step) -> bool:
-    """And can be tried: code that calls back into Python may be recording what it sees."""
-    has_own_loss = not type(task).loss.__module__.startswith("hvdtrain.")
-    return (has_own_loss or step.gradients.has_added_losses) and not any(
-        "PyFunc" in op for op in step.op_types
-    )
-
-
 def run(
     config: Config, parts: Parts, state: RunState, own_hooks: list[Hook], cluster: Cluster, reporter: Reporter
 ) -> Run:
@@ -242,7 +234,7 @@ def run(
     with _blamed_on_model(parts):
         step = Step(parts.task, parts.optimizer, parts.feed, cluster, settings, config.seed, sync)
     guard_with(parts.task, parts.feed.loader)
-    if parts.feed.share.largest_piece < config.batch_size and _may_depend_on_grouping(parts.task, step):
+    if parts.feed.share.largest_piece < config.batch_size and may_depend_on_grouping(parts.task, step):
         try_task_in_groups(parts.task, parts.feed)
     step.xla = state.xla = _uses_xla(config.xla, state.xla, step, cluster, reporter)
     step.loss_scale = state.loss_scale = _loss_scale(

@@ -208,9 +208,14 @@ def test_a_layers_own_loss_and_metric_count_by_samples_whatever_the_weights(tmp_
     assert found == pytest.approx([loss, loss, np.abs(output[:, 0]).mean()], rel=1e-5)
 
 
-def test_a_layers_loss_that_sums_over_the_batch_brings_a_warning(tmp_path):
-    model = keras.Sequential([keras.Input((5,)), layers.Dense(2), Penalised(keras.ops.sum)])
-    with pytest.warns(UserWarning, match="layers add to it, does not add up"):
+@pytest.mark.parametrize(
+    "make_layer",
+    [lambda: Penalised(keras.ops.sum), lambda: layers.Lambda(lambda x: x - tf.reduce_mean(x, axis=0))],
+    ids=["in its loss", "in its output"],
+)
+def test_a_layer_that_looks_across_the_batch_brings_a_warning(tmp_path, make_layer):
+    model = keras.Sequential([keras.Input((5,)), layers.Dense(2), make_layer()])
+    with pytest.warns(UserWarning, match="as this model gives it, does not add up"):
         fit(tmp_path, model, arrays(8), micro_batch_size=2)
 
 

@@ -4,13 +4,16 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from hvdtrain.data.feed import Feed
 from hvdtrain.data.selection import nest
 from hvdtrain.engine.forward import forward
+from hvdtrain.engine.step import Step
 from hvdtrain.engine.task import Task
+from hvdtrain.internals.keras_internals import all_layers
 
 TRIAL_SAMPLES = 7
 WHOLE = [slice(0, TRIAL_SAMPLES)]
@@ -42,8 +45,20 @@ def warn_if_grouping_matters(
         )
 
 
+def may_depend_on_grouping(task: Task, step: Step) -> bool:
+    """And can be tried: code that calls back into Python may be recording what it sees."""
+    if any("PyFunc" in op for op in step.op_types):
+        return False
+    has_own_loss = not type(task).loss.__module__.startswith("hvdtrain.")
+    has_own_layers = any(
+        isinstance(layer, keras.layers.Lambda) or not type(layer).__module__.startswith("keras")
+        for layer in all_layers(task.model)
+    )
+    return has_own_loss or has_own_layers or step.gradients.has_added_losses
+
+
 def try_task_in_groups(task: Task, feed: Feed) -> None:
-    """For what only the whole model can show: a task's own loss, and what layers add to the loss."""
+    """For what only the whole model can show: a task's own loss, and what the user's layers do."""
     rows = feed.example(TRIAL_SAMPLES)
 
     def loss_of(groups: Grouping, seed: int = 0) -> float:
@@ -59,5 +74,5 @@ def try_task_in_groups(task: Task, feed: Feed) -> None:
         return np.nan if groups == WHOLE and loss != loss_of(groups, seed=1) else loss
 
     is_narrow = task.model.compute_dtype in ("float16", "bfloat16")
-    subject = "The loss, with what the model's layers add to it,"
+    subject = "The loss, as this model gives it,"
     warn_if_grouping_matters(subject, repeatable_loss_of, 5e-2 if is_narrow else 1e-3)

@@ -121,7 +121,7 @@ REPEATABLE = {
     "Reshape": case(SEQUENCE, "Reshape", (-1, 3)),
     "Resizing": case(IMAGE, "Resizing", 5, 4, crop_to_aspect_ratio=True),
     "ReversibleEmbedding": Case(VECTOR, tied, "int32"),
-    "STFTSpectrogram": case((32, 1), "STFTSpectrogram", "psd", 8, 4),
+    "STFTSpectrogram": case((32, 1), "STFTSpectrogram", "psd", 8, 4, window=None),
     "SimpleRNN": case(SEQUENCE, "SimpleRNN", 3, recurrent_regularizer="l2", **RECURRENT),
     "SimpleRNNCell": Case(SEQUENCE, lambda x: layers.RNN(layers.SimpleRNNCell(2, "relu"))(x)),
     "Softmax": case(SEQUENCE, "Softmax", axis=1),
