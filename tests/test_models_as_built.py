@@ -219,6 +219,20 @@ def test_a_layer_that_looks_across_the_batch_brings_a_warning(tmp_path, make_lay
         fit(tmp_path, model, arrays(8), micro_batch_size=2)
 
 
+def test_a_teacher_outside_the_model_must_be_frozen(tmp_path):
+    teacher = keras.Sequential([keras.Input((5,)), layers.Dense(2)])
+
+    class Distilling(hvdtrain.Task):
+        def loss(self, batch, training):
+            return tf.reduce_sum((self.model(batch["x"]) - teacher(batch["x"])) ** 2), batch["x"].shape[0]
+
+    task = Distilling(keras.Sequential([keras.Input((5,)), layers.Dense(2)]))
+    with pytest.raises(InputError, match="not part of the model"):
+        fit(tmp_path, task, arrays(4), loss=None)
+    teacher.trainable = False
+    assert fit(tmp_path, task, arrays(4), loss=None)[0]["status"] == "finished"
+
+
 def test_state_outside_the_weights_brings_a_warning(tmp_path):
     class Counting(layers.Layer):
         def __init__(self):

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
 
 from hvdtrain.engine.batches import BatchSignature
@@ -50,7 +51,9 @@ class Gradients:
     def __init__(self, task: Task, signature: BatchSignature, sync: SyncBatchNorm | None = None) -> None:
         self.signature = signature
         self.dtype = sum_dtype(task.model)
-        self.has_added_losses = False  # Whether layers add to the loss. Tracing finds out.
+        # Tracing finds these out.
+        self.has_added_losses = False
+        self.frozen: list[keras.Variable] = []  # Also those outside the model, such as a teacher's.
         self._task = task
         self._sync = sync
         self._traced: dict[int, Compiled] = {}
@@ -82,6 +85,7 @@ class Gradients:
             loss = _total_of(result, part_factors)
             scaled_loss = loss * (controls.loss_scale * controls.live)
         self.has_added_losses = bool(result.scope.losses)
+        self.frozen = list(result.scope.frozen.values())
         _warn_of_lost_assignments(result, self._task)
 
         trainable = {id(weight) for weight in model.trainable_weights}
@@ -128,14 +132,15 @@ def _warn_of_lost_assignments(result: ForwardResult, task: Task) -> None:
         )
 
 
-def require_known_state(task: Task, traced: Compiled, op_types: set[str]) -> None:
+def require_known_state(known_variables: list[keras.Variable], traced: Compiled, op_types: set[str]) -> None:
     """Look for state that a checkpoint would miss."""
-    known = {id(variable.value) for variable in task.model.variables}
+    known = {id(variable.value) for variable in known_variables}
     for variable in traced.concrete.trainable_variables:
         if id(variable) not in known:
             raise InputError(
                 f'model: the loss uses the variable "{variable.name}", which is not part of the model, '
-                "so it would be neither trained nor saved. Create it with add_weight on the model or a layer."
+                "so it would be neither trained nor saved. Create it with add_weight on the model or a "
+                "layer, or freeze it with trainable = False."
             )
     if any(op.startswith("Assign") for op in op_types):
         warnings.warn(

@@ -46,11 +46,14 @@ class PassScope(keras.StatelessScope):
         ]
         super().__init__(values, collect_losses=True)
         self.assigned: dict[int, keras.Variable] = {}  # By id, since variables compare by value.
+        self.frozen: dict[int, keras.Variable] = {}  # Those that were read and are not to be trained.
         self._seed = seed
         self._streams = _streams(task)
         self._trainable = {id(weight): weight.value for weight in task.model.trainable_weights}
 
     def get_current_value(self, variable: keras.Variable) -> Any:
+        if not variable.trainable:
+            self.frozen[id(variable)] = variable
         value = super().get_current_value(variable)
         if value is None and is_seed_state(variable):
             # A generator that no layer holds, such as a module's, gets a stream when it is first used.

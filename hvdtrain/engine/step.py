@@ -70,7 +70,7 @@ class Step:
         self.gradients = Gradients(task, BatchSignature(feed.fields), sync)
         usual_pass = self.gradients.traced(feed.share.largest_piece)
         self.op_types = usual_pass.op_types()
-        require_known_state(task, usual_pass, self.op_types)
+        require_known_state([*task.model.variables, *self.gradients.frozen], usual_pass, self.op_types)
         example = usual_pass.concrete.structured_outputs
         self._dtype = self.gradients.dtype.as_numpy_dtype
         self._loss_parts = len(example.part_weights[1:])  # 0 for the usual loss, which is all of a piece.
