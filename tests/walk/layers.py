@@ -220,7 +220,10 @@ LEFT_OUT = {
 
 def random_case(name):
     shape, arguments = RANDOM[name]
-    return case(shape, name, **arguments, seed=list(RANDOM).index(name) + 1, trains_inputs=False)
+    plain = case(shape, name, **arguments, seed=list(RANDOM).index(name) + 1, trains_inputs=False)
+    if name == "RandomCrop":  # Keras does not crop at all outside training, so the size changes.
+        return plain._replace(apply=lambda x: layers.GlobalMaxPooling2D()(plain.apply(x)))
+    return plain
 
 
 def data_for(cases, samples):
