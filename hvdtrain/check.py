@@ -3,11 +3,15 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
 
 from hvdtrain import build
 from hvdtrain.check_data import offer_to_task, survey
 from hvdtrain.checkpoint import resume
+from hvdtrain.checkpoint.definition import record
+from hvdtrain.checkpoint.manifest import Manifest
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.references import blamed_on
 from hvdtrain.config.settings import Config
@@ -16,12 +20,16 @@ from hvdtrain.data.feeds import TrainFeed
 from hvdtrain.data.loader import Loader
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.engine.batches import guard_with
+from hvdtrain.engine.evaluation import Evaluator
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.precision import precision
 from hvdtrain.engine.state import RunState
 from hvdtrain.engine.step import Step
 from hvdtrain.errors import InputError
 from hvdtrain.hooks.history import peak_memory
+from hvdtrain.hooks.validation import Validation
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.ownership import require_free_run_folder
 from hvdtrain.runs.reporter import Reporter
 
 Say = Callable[[str], None]
@@ -45,6 +53,33 @@ def _as_one_rank(config: Config, share: BatchShare) -> Config:
         "xla": config.xla is True,
     }
     return config.model_copy(update=changes)
+
+
+def _earlier_run(run_dir: str, cluster: Cluster, notes: Reporter) -> resume.Saved | None:
+    def look() -> dict[str, Any] | None:
+        require_free_run_folder(RunFolder(Path(run_dir)))
+        saved = resume.saved_in(run_dir, notes)
+        return saved.manifest.model_dump() if saved else None
+
+    content = cluster.from_chief(look)
+    return resume.Saved(Manifest.model_validate(content), None) if content else None
+
+
+def _check_resume(
+    saved: resume.Saved,
+    config: Config,
+    parts: build.Parts,
+    hooks: list[Hook],
+    cluster: Cluster,
+    notes: Reporter,
+) -> None:
+    now = record(config, parts.task, parts.optimizer, hooks, parts.splits, parts.feed, cluster).definition
+
+    def compare() -> None:
+        resume.require_resumable(saved, now, parts.task.model, config, notes)
+
+    cluster.from_chief(compare)
+    notes.note(f"{config.run_dir} holds this run, which will go on from step {saved.manifest.step:,}.")
 
 
 def _check_samples(parts: build.Parts, full: bool, say: Say) -> list[str]:
@@ -84,6 +119,16 @@ def _check_step(step: Step, say: Say) -> list[str]:
     return []
 
 
+def _check_validation(parts: build.Parts, cluster: Cluster) -> None:
+    """A run would meet a fault in a metric only after its first epoch."""
+    if feed := parts.splits.pass_feed("valid"):
+        with (
+            blamed_on("One batch of data.valid does not pass through the loss and metrics"),
+            closing(Evaluator(parts.task, feed, cluster, parts.feed.share.batch_size)) as evaluator,
+        ):
+            evaluator.try_batch()
+
+
 def _say_plan(config: Config, feed: TrainFeed, total_steps: int, say: Say) -> None:
     share = feed.share
     say(
@@ -105,17 +150,23 @@ def check(config: Config, cluster: Cluster, ranks: int, full: bool, say: Say) ->
     alone, notes = _as_one_rank(config, share), _Notes(say)
     with ExitStack() as cleanup, precision(config.precision):
         build.plugins(config.reporters, Reporter, "reporters")
-        parts = build.parts(
-            alone, cluster, notes, resume.assets(None, config.init_from, cluster), is_new_run=True
-        )
-        parts.variables.broadcast(cluster)
+        saved = _earlier_run(config.run_dir, cluster, notes)
+        assets = resume.assets(saved, config.init_from, cluster)
+        parts = build.parts(alone, cluster, notes, assets, saved is None, resume.schema(saved))
         own_hooks = build.plugins(config.hooks, Hook, "hooks")
+        if saved:
+            _check_resume(saved, config, parts, own_hooks, cluster, notes)
+        parts.variables.broadcast(cluster)
         run = build.run(alone, parts, RunState(), own_hooks, cluster, notes)
-        build.hooks(alone, parts, own_hooks, cluster, cleanup)
+        for hook in build.hooks(alone, parts, own_hooks, cluster, cleanup):
+            if isinstance(hook, Validation) and saved is None:
+                hook.require_direction()
         faults = _check_samples(parts, full, say)
         planned = TrainFeed(Loader(parts.feed.loader.dataset, config.data, config.seed, training=True), share)
         planned.require_room()
         faults = faults or _check_step(run.step, say)
+        if not faults:
+            _check_validation(parts, cluster)
         _say_plan(config, planned, run.total_steps, say)
     if faults:
         raise InputError("\n  ".join(faults) + " Mend the data or the model, or handle it in data.transform.")

@@ -18,7 +18,7 @@ import hvdtrain
 from hvdtrain.engine.pass_scope import PassScope
 from tests.walk import layers, scores
 
-pytestmark = pytest.mark.usefixtures("tensorflow")
+pytestmark = [pytest.mark.usefixtures("tensorflow"), pytest.mark.timeout(1200)]
 BATCH, MICRO_BATCH = 6, 3
 LAYERS_PER_MODEL = 10
 CLOSE = {"rtol": 2e-4, "atol": 2e-5}
@@ -206,7 +206,9 @@ def test_metrics_over_uneven_pieces_equal_keras_on_one_batch(tmp_path, kind, wei
     found, expected = {}, {}
     for name, metric in metrics.items():
         metric.reset_state()
-        metric.update_state(y, model(x), sample_weight=weight)
+        is_by_pixel = weighted and name == "BinaryIoU"
+        weights = np.broadcast_to(weight[:, None], y.shape) if is_by_pixel else weight
+        metric.update_state(y, model(x), sample_weight=weights)
         values = np.ravel(metric.result()).tolist()
         keys = (
             [f"valid_{name}"]

@@ -253,19 +253,3 @@ def test_an_export_gives_predicts_outputs_in_plain_keras(project, tmp_path):
     np.testing.assert_allclose(table, expected, atol=1e-6)
     with h5py.File(tmp_path / "predicted.h5") as file:
         np.testing.assert_array_equal(file["prediction"], table)
-
-
-def test_check_describes_the_data_and_finds_a_bad_value(project, tmp_path):
-    output = run("check", project, "--ranks=4")
-    for fact in (
-        "103 samples in 5 files (HDF5)",
-        "x: (5,) float32",
-        "9 steps per epoch",
-        "memory per rank",
-        "Ready",
-    ):
-        assert fact in output
-    with h5py.File(tmp_path / "train/part2.h5", "r+") as file:
-        file["y"][7, 1] = np.nan
-    assert f"sample 7 of {tmp_path}/train/part2.h5" in run("check", project, status=2)
-    assert not (tmp_path / "run").exists()

@@ -1,6 +1,7 @@
 """Loss and metrics over a whole data set, spread over the ranks and exact for uneven shards."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -41,10 +42,10 @@ def _scalars(name: str, result: Any) -> Iterator[tuple[str, float]]:
 
 
 class Evaluator:
-    def __init__(self, task: Task, feed: PassFeed, cluster: Cluster, batch_size: int | None = None) -> None:
+    def __init__(self, task: Task, feed: PassFeed, cluster: Cluster, batch_size: int) -> None:
         self.feed = feed
         # A loss that is a sum over the batch is scaled to a batch of the training's size.
-        self._global_samples = min(batch_size or feed.size, len(feed.loader.dataset))
+        self._global_samples = min(batch_size, len(feed.loader.dataset))
         self._task = task
         self._cluster = cluster
         self._signature = signature = BatchSignature(feed.loader.fields)
@@ -86,7 +87,12 @@ class Evaluator:
         return scores
 
     def score_names(self) -> list[str]:
-        return list(self._scores(_unflatten(np.ones(self._size), self._structure)))
+        with warnings.catch_warnings(action="ignore"):  # A metric may object to these made-up sums.
+            return list(self._scores(_unflatten(np.ones(self._size), self._structure)))
+
+    def try_batch(self) -> None:
+        samples = np.arange(min(self.feed.size, len(self.feed.loader.dataset)))
+        self._flat_sums(*self._signature.as_arguments(self.feed.loader.read(samples)))
 
     def direction_of(self, score: str) -> Literal["min", "max"] | None:
         """Which way a score is better, where the loss or the metric says so. Names alone prove nothing."""

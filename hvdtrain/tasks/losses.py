@@ -68,7 +68,7 @@ def _meaning_of(name: str, arguments: dict[str, Any]) -> OutputMeaning:
     kind: Any = None
     if "entropy" in name:
         kind = "binary" if name.startswith("binary") else "categorical"
-    if name.startswith("sparse"):
+    if name.startswith("sparse") or name == "categoricalgeneralizedcrossentropy":
         kind = "sparse_categorical"
     if name in ("hinge", "squaredhinge"):
         kind = "hinge"

@@ -120,6 +120,10 @@ class OutputMetric:
         for kept in masks:
             kept = tf.cast(kept, output.dtype)
             weight = kept if weight is None else kept * match_rank(tf.cast(weight, kept.dtype), kept)
+        if weight is not None and isinstance(self.metric, keras.metrics.IoU):
+            # It flattens the labels first, and then cannot spread a sample's weight over its pixels.
+            labels = target if self.metric.sparse_y_true else target[..., 0]
+            weight = tf.broadcast_to(match_rank(weight, labels), tf.shape(labels))
         self.metric.update_state(target, output, sample_weight=weight)
         if not self._is_tried:  # After an update, since a metric may make its variables in the first.
             self._is_tried = True
