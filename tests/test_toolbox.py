@@ -6,6 +6,7 @@ import h5py
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import hvdtrain
 from hvdtrain import InputError
@@ -13,7 +14,7 @@ from hvdtrain.engine import xla as xla_module
 from hvdtrain.runs.folder import RunFolder
 from tests.jobs import Job, rows, run
 from tests.scenarios import EachStep, arrays, flat_weights, linear
-from tests.toy import read_shards, train
+from tests.toy import fit, read_shards, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tensorflow")]
 PLAIN_KERAS = """
@@ -114,6 +115,25 @@ def test_xla_compiles_the_pass_and_gives_the_plain_result(project, tmp_path):
         assert compiled.found == [xla] * 4 and RunFolder(folder).attempts()[0]["xla"] is xla
         weights[xla] = flat_weights(hvdtrain.load_model(folder))
     assert weights[True] == pytest.approx(weights[False], abs=1e-5)
+
+
+def test_xla_takes_no_batch_for_a_constant_although_a_gradient_is_sparse(tmp_path):
+    """It would compile again at every step."""
+
+    def compiled_inputs(run):
+        traced = run.step.gradients.traced(4).concrete
+        packed = tf.function(lambda *values: run.step.updater.pack(traced(*values)), jit_compile=True)
+        arguments = [
+            tf.ones([size or 0 for size in spec.shape], spec.dtype) for spec in run.step.gradients.specs(4)
+        ]
+        return packed.experimental_get_compiler_ir(*arguments)("hlo").splitlines()[0]
+
+    model = keras.Sequential(
+        [keras.Input((7,), dtype="int32"), keras.layers.Embedding(9, 1), keras.layers.Flatten()]
+    )
+    header = EachStep(compiled_inputs)
+    fit(tmp_path, model, (np.ones((4, 7), np.int32), np.ones((4, 7))), hooks=[header])
+    assert "s32[4,7]" in header.found[0]
 
 
 @pytest.mark.parametrize("xla_is_faster", [False, True])

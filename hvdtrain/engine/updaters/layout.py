@@ -46,6 +46,14 @@ def shaped_like(flat: tf.Tensor, weights: Sequence[keras.Variable]) -> list[tf.T
     return pieces
 
 
+def _dense(gradient: Any, weight: keras.Variable) -> tf.Tensor:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    # Not by the gradient's own dense_shape. XLA needs a constant here, and to get that one out of the traced
+    # pass it would take the whole batch for a constant, and compile again at every step.
+    return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, weight.shape[0])
+
+
 def flattened(pieces: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
     dense = (tf.convert_to_tensor(piece) for piece in pieces)
     return tf.concat([tf.reshape(tf.cast(piece, dtype), [-1]) for piece in dense], axis=0)
@@ -81,7 +89,7 @@ class Layout:
         return self.gradient_size + _size_of(list(self.assigned.values())) + self.totals_size
 
     def pack(self, contribution: Contribution) -> tf.Tensor:
-        gradients = [contribution.gradients[place] for place in self.trained]
+        gradients = [_dense(contribution.gradients[place], weight) for place, weight in self.trained.items()]
         changes = [contribution.changes[place] for place in self.assigned]
         totals = [number for name in self.names for number in contribution.pairs[name]]
         totals += [contribution.samples, contribution.stop_votes]
