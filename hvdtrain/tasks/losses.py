@@ -18,6 +18,8 @@ from hvdtrain.tasks.stock import look_up, name_of, stock_name
 
 # The stock losses that may look at several samples at once.
 _ACROSS_SAMPLES = ("dice", "tversky", "circle")
+# In each trial sample. Samples that are alike would hide a ratio of sums, such as Dice.
+_SHARES_OF_ONES = (0.02, 0.98, 0.05, 0.95, 0.9, 0.1, 0.99)
 
 
 class OutputMeaning(NamedTuple):
@@ -51,8 +53,7 @@ def trial_values(target: tf.Tensor, output: tf.Tensor) -> tuple[tf.Tensor, tf.Te
     """Made-up samples that nearly any loss or metric takes: targets of 0 and 1, and outputs in between."""
     rng = np.random.default_rng(0)
     shapes = [(TRIAL_SAMPLES, *(size or 4 for size in like.shape[1:])) for like in (target, output)]
-    # Samples that are alike would hide a ratio of sums, such as Dice, behind the law of large numbers.
-    shares = np.linspace(0.1, 0.9, TRIAL_SAMPLES).reshape(-1, *[1] * (len(shapes[0]) - 1))
+    shares = np.resize(_SHARES_OF_ONES, TRIAL_SAMPLES).reshape(-1, *[1] * (len(shapes[0]) - 1))
     targets = rng.random(shapes[0], np.float32) < shares
     outputs = 0.05 + 0.9 * rng.random(shapes[1], np.float32)
     return tf.cast(targets, target.dtype), tf.cast(outputs, output.dtype)
