@@ -163,8 +163,3 @@ def write_predictions(
     """
     classes = Schema.from_json(schema).classes if schema else dataset.origin.schema.classes
     _write(path, _Predictions(pieces, fields, len(dataset), dataset, classes, logits))
-
-
-def write_outputs(path: Path | None, pieces: Iterable[Rows], fields: Mapping[str, Field], count: int) -> None:
-    """Like `write_predictions`, for outputs that belong to no data set."""
-    _write(path, _Predictions(pieces, fields, count))

@@ -49,6 +49,7 @@ class ModelInputs:
         self.has_preprocessor = (
             hasattr(model, "preprocess_samples") and getattr(model, "preprocessor", None) is not None
         )
+        self._has_embedding = any(isinstance(layer, keras.layers.Embedding) for layer in all_layers(model))
         self._keeps_integers = True
         self._has_warned = False
         if _rounds_ids(model) and isinstance(specs, tf.TensorSpec):
@@ -105,12 +106,9 @@ class ModelInputs:
             return stored
         if stored.is_complex:
             return stored
-        if self._keeps_integers and (stored.name in _WIDE_INTEGERS or self._has_embedding()):
+        if self._keeps_integers and (stored.name in _WIDE_INTEGERS or self._has_embedding):
             return stored
         return self._model.variable_dtype
-
-    def _has_embedding(self) -> bool:
-        return any(isinstance(layer, keras.layers.Embedding) for layer in all_layers(self._model))
 
     def __call__(self, x: Any) -> Any:
         if self.has_preprocessor:
@@ -142,14 +140,17 @@ class ModelInputs:
                     f"{id_count - 1}. Raise its input_dim, or mend the data."
                 )
             if declared is not None:
-                self._warn_of_lossy_cast(values, declared.dtype)
+                self._warn_of_lossy_cast(values, declared.dtype, are_ids=bool(id_count))
             elif not self._keeps_integers:
-                self._warn_of_lossy_cast(values, self._model.variable_dtype)
+                self._warn_of_lossy_cast(values, self._model.variable_dtype, are_ids=False)
+            elif self._has_embedding and values.dtype.kind == "f" and not (values % 1).any():
+                # A table's integers come as floats, which Keras casts to what the model computes in.
+                self._warn_of_lossy_cast(values, self._model.compute_dtype, are_ids=True)
         return None
 
-    def _warn_of_lossy_cast(self, values: np.ndarray, dtype: str) -> None:
+    def _warn_of_lossy_cast(self, values: np.ndarray, dtype: str, are_ids: bool) -> None:
         is_to_integers = "int" in dtype
-        can_be_ids = values.dtype.name in _WIDE_INTEGERS or is_to_integers
+        can_be_ids = are_ids or values.dtype.name in _WIDE_INTEGERS or is_to_integers
         if self._has_warned or not can_be_ids or values.dtype.name == dtype or dtype in ("bool", "string"):
             return
         is_too_large = max(values.max().item(), -values.min().item()) > largest_exact_integer(dtype)
