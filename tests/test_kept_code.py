@@ -14,6 +14,8 @@ from keras import layers
 
 import hvdtrain
 from hvdtrain import InputError
+from hvdtrain.checkpoint.code.capture_keras import KerasCapture
+from hvdtrain.checkpoint.code.rebuild import Rebuilder
 from hvdtrain.internals import keras_objects
 from tests import kept_models
 from tests.command_line import command
@@ -190,6 +192,21 @@ def test_every_way_of_init_from_gives_the_donors_outputs(tmp_path):
         model = fit(text_model(numbers), run, data=data, init_from=tmp_path / way, schedule={"value": 0})
         np.testing.assert_allclose(model(x), donor(x), atol=1e-6, err_msg=way)
     np.testing.assert_allclose(hvdtrain.load_model(tmp_path / "0")(x), donor(x), atol=1e-6)
+
+
+def test_a_subclass_of_sequential_and_a_text_layers_function_are_rebuilt():
+    class Words(keras.Sequential):
+        def __init__(self):
+            split = layers.TextVectorization(vocabulary=["a", "b"], standardize=lambda text: text + " b")
+            super().__init__([split, layers.Embedding(4, 2)])
+
+    model, texts = Words(), tf.constant(["a"])
+    expected = model(texts)
+    capture = KerasCapture(model)
+    rebuilt = Rebuilder(capture.graph, {}, "").rebuild(capture(model))
+    rebuilt.set_weights(model.get_weights())
+    np.testing.assert_array_equal(rebuilt(texts), expected)
+    assert expected.shape == (1, 2, 2)
 
 
 def test_keras_hands_over_the_objects_inside_a_config():

@@ -128,7 +128,8 @@ def _without_echoes(changes: Lines) -> list[str]:
     """One change may show under two keys, as in a setting and in the object that it made."""
     by_text: dict[tuple[str, str], str] = {}
     for key, line in changes.items():
-        by_text.setdefault((key.split(".")[key.startswith("layers.")], line.removeprefix(key)), line)
+        owner = key.removeprefix("layers.").partition(".")[0]
+        by_text.setdefault((owner, line.removeprefix(key)), line)
     lines = list(by_text.values())
     more = [f"and {len(lines) - _MOST_SHOWN} more"] if len(lines) > _MOST_SHOWN else []
     return lines[:_MOST_SHOWN] + more

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,17 +26,9 @@ _MOST_NODES = 300_000
 _MOST_ITEMS_APART = 200
 _LITERALS = (type(None), bool, int, str, bytes, complex, type(...))
 _MADE_BY_PYTHON = (
-    *(
-        "__dict__",
-        "__weakref__",
-        "__slots__",
-        "__slotnames__",
-        "__doc__",
-        "__annotations__",
-        "__firstlineno__",
-    ),
-    *("__static_attributes__", "__orig_bases__", "__parameters__", "__abstractmethods__", "_abc_impl"),
-    *("__dataclass_fields__", "__dataclass_params__", "__match_args__"),
+    *("__dict__", "__weakref__", "__slots__", "__slotnames__", "__doc__", "__annotations__"),
+    *("__firstlineno__", "__static_attributes__", "__orig_bases__", "__parameters__", "__match_args__"),
+    *("__abstractmethods__", "_abc_impl", "__dataclass_fields__", "__dataclass_params__"),
 )
 
 
@@ -101,6 +93,35 @@ def _is_generated(member: Any) -> bool:
     """By `dataclass` or `namedtuple`, which will make it again."""
     function = getattr(member, "__wrapped__", member)
     return not isinstance(function, FunctionType) or source_of(function) is None
+
+
+def _is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and "_fields" in vars(kind)
+
+
+def _written_members(kind: type) -> dict[str, Any]:
+    """Those that stand in the class's own text."""
+    members = {}
+    for name, member in vars(kind).items():
+        if _is_named_tuple(kind):
+            is_made = name.startswith("_") or _is_generated(member)
+        else:
+            is_made = "__dataclass_fields__" in vars(kind) and name.startswith("__") and _is_generated(member)
+        if not (is_made or name in _MADE_BY_PYTHON or isinstance(member, MemberDescriptorType)):
+            members[name] = member
+    return members
+
+
+def _dataclass_settings(kind: Any) -> dict[str, Any]:
+    if "__dataclass_fields__" not in vars(kind):
+        return {}
+    fields = {}
+    for field in dataclasses.fields(kind):
+        options = {name: getattr(field, name) for name in ("default", "default_factory", "init", "kw_only")}
+        fields[field.name] = {
+            name: value for name, value in options.items() if value is not dataclasses.MISSING
+        }
+    return {"(frozen)": kind.__dataclass_params__.frozen, "(fields)": fields}
 
 
 class Capture:
@@ -248,50 +269,27 @@ class Capture:
 
     def class_node(self, kind: type) -> Node:
         if issubclass(kind, enum.Enum):
-            base = next(
-                base for base in kind.__mro__ if issubclass(base, enum.Enum) and is_library_class(base)
-            )
-            values = {name: member.value for name, member in kind.__members__.items()}
-            return self.call(base, kind.__name__, values, type=str if issubclass(kind, str) else None)
-        members = {
-            name: member
-            for name, member in vars(kind).items()
-            if name not in _MADE_BY_PYTHON and not isinstance(member, MemberDescriptorType)
-        }
-        bases = self(kind.__bases__)
-        extra: dict[str, Any] = {}
-        if issubclass(kind, tuple) and "_fields" in members:
-            fields = self.call(
-                collections.namedtuple,
-                kind.__name__,
-                members["_fields"],
-                defaults=list(members["_field_defaults"].values()),
-            )
-            bases = self.add(Node("tuple", parts={"0": self.add(fields)}))
-            members = {
-                name: member
-                for name, member in members.items()
-                if name[0] != "_" and not _is_generated(member)
-            }
-        elif "__dataclass_fields__" in vars(kind):
-            members = {
-                name: member
-                for name, member in members.items()
-                if name[:2] != "__" or not _is_generated(member)
-            }
-            extra["(frozen)"] = vars(kind)["__dataclass_params__"].frozen
-            extra["(fields)"] = {
-                field.name: {
-                    option: getattr(field, option)
-                    for option in ("default", "default_factory", "init", "kw_only")
-                    if getattr(field, option) is not dataclasses.MISSING
-                }
-                for field in dataclasses.fields(cast(Any, kind))
-            }
+            return self._enum(kind)
+        members = _written_members(kind)
         library_bases = [base for base in kind.__mro__ if is_library_class(base)]
-        extra["(overrides)"] = [name for name in members if any(name in vars(base) for base in library_bases)]
-        extra["(module)"] = kind.__module__
-        return Node("class", kind.__name__, {"(bases)": bases} | self.parts(extra | members))
+        about = {
+            "(overrides)": [name for name in members if any(name in vars(base) for base in library_bases)],
+            "(module)": kind.__module__,
+        }
+        parts = {"(bases)": self._bases(kind)} | self.parts(about | _dataclass_settings(kind) | members)
+        return Node("class", kind.__name__, parts)
+
+    def _enum(self, kind: type[enum.Enum]) -> Node:
+        base = next(base for base in kind.__mro__ if issubclass(base, enum.Enum) and is_library_class(base))
+        values = {name: member.value for name, member in kind.__members__.items()}
+        return self.call(base, kind.__name__, values, type=str if issubclass(kind, str) else None)
+
+    def _bases(self, kind: Any) -> int:
+        if not _is_named_tuple(kind):
+            return self(kind.__bases__)
+        defaults = list(kind._field_defaults.values())
+        base = self.call(collections.namedtuple, kind.__name__, kind._fields, defaults=defaults)
+        return self.add(Node("tuple", parts={"0": self.add(base)}))
 
     def object_node(self, value: Any) -> Node:
         if value is os.environ:  # It may hold secrets.

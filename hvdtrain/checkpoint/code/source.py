@@ -87,9 +87,7 @@ def _is_compiled_from(file: _File, code: CodeType) -> bool:
     namesakes = [
         own for own in file.codes if (own.co_name, own.co_firstlineno) == (code.co_name, code.co_firstlineno)
     ]
-    is_rewritten = not all(
-        name.isidentifier() for name in names_in(code) if name.startswith("@")
-    )  # By pytest.
+    is_rewritten = any(name.startswith("@") for name in names_in(code))  # As pytest does to asserts.
     return any(is_rewritten or _ingredients(own) == _ingredients(code) for own in namesakes)
 
 
