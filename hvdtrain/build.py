@@ -1,6 +1,7 @@
 """The wiring: small functions, each from its part of the config to one object.
 
-The whole config comes no further than this. Nothing here writes to the run folder.
+Each part gets its own settings; only `Run` holds the whole config, for hooks to read. Nothing here writes to
+the run folder.
 """
 
 import warnings

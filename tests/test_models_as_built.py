@@ -146,10 +146,10 @@ def test_integer_pixels_reach_a_model_that_takes_floats_alone(tmp_path):
     class Halving(keras.Model):
         def __init__(self):
             super().__init__()
-            self.dense = layers.Dense(2)
+            self.dropout, self.dense = layers.Dropout(0.5), layers.Dense(2)
 
         def call(self, x):
-            return self.dense(x * 0.5)
+            return self.dense(self.dropout(x))
 
     assert fit(tmp_path, Halving, (np.ones((4, 5), np.int64), arrays(4)[1]))[0]["status"] == "finished"
 

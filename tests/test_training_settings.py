@@ -94,6 +94,53 @@ def test_metrics_named_by_a_word_fit_binary_logits(tmp_path):
     assert [found[name] for name in names] == pytest.approx([1, 1, 1, 1, 1, 2, found["loss"]])
 
 
+def own_logit_loss(target, output, from_logits):
+    return keras.losses.binary_crossentropy(target, output, from_logits)
+
+
+class Extended(keras.losses.BinaryCrossentropy):
+    def __call__(self, *arguments, **options):
+        return 2 * super().__call__(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("loss", "factor"), [({"name": own_logit_loss, "from_logits": True}, 1), (Extended(from_logits=True), 2)]
+)
+def test_they_fit_a_users_loss_on_logits_too(tmp_path, loss, factor):
+    x, y = np.array([[-2], [0.2], [0.4], [3]], np.float32), np.array([0, 1, 1, 1])
+    found = scores_of(tmp_path, x, y, loss=loss, metrics=["accuracy", "crossentropy"])
+    assert (found["accuracy"], found["loss"]) == pytest.approx((1, factor * found["crossentropy"]))
+
+
+def test_one_metric_object_on_two_outputs_scores_them_apart(tmp_path):
+    class Size(keras.metrics.Mean):
+        def update_state(self, target, output, sample_weight=None):
+            super().update_state(target)
+
+    def build():
+        inputs = keras.Input((5,))
+        return keras.Model(inputs, [layers.Dense(1, name=name)(inputs) for name in "ab"])
+
+    samples = (arrays(4)[0], [np.full(4, 1.0), np.full(4, 3.0)])
+    found = fit(tmp_path, build, {"train": samples, "valid": samples}, metrics=[Size(name="size")])[0][
+        "metrics"
+    ]
+    assert (found["valid_a_size"], found["valid_b_size"]) == (1, 3)
+
+
+def test_a_loss_for_each_sequence_counts_those_with_any_step(tmp_path):
+    def build():
+        return keras.Sequential(
+            [keras.Input((3,), dtype="int32"), layers.Embedding(3, 1, "ones", mask_zero=True)]
+        )
+
+    def per_sequence(target, output):
+        return target * tf.reduce_mean(output, [1, 2])
+
+    x, y = np.array([[1, 2, 0], [0, 0, 1], [0, 0, 0], [1, 1, 1]]), np.array([1.0, 2, 100, 6])
+    assert fit(tmp_path, build, (x, y), loss=per_sequence)[0]["metrics"]["train_loss"] == pytest.approx(3)
+
+
 def test_a_metric_object_that_misreads_logits_brings_a_warning(tmp_path):
     loss = keras.losses.BinaryCrossentropy(from_logits=True)
     with pytest.warns(UserWarning, match="takes probabilities, but the loss says"):

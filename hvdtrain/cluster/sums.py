@@ -6,7 +6,6 @@ Each rank adds up one slice of the vector for everyone, so it moves as many byte
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from hvdtrain.cluster.transport import Transport
@@ -82,9 +81,9 @@ def tree_sum(
     return _join_slices(transport, total, len(like))
 
 
-def bfloat16_sum(transport: Transport, values: np.ndarray) -> np.ndarray:
-    """Half the bytes, with float32's range. It adds in float32, so it rounds twice on any rank count."""
-    narrow = values.astype(ml_dtypes.bfloat16)
+def narrow_sum(transport: Transport, values: np.ndarray, wire_dtype: Any) -> np.ndarray:
+    """The values travel in a narrower dtype. It adds in float32, so it rounds twice on any rank count."""
+    narrow = values.astype(wire_dtype)
     rows = _exchange_slices(transport, [narrow], [1] * transport.size, narrow)
-    own = rows.astype(np.float32).sum(axis=0).astype(ml_dtypes.bfloat16)
+    own = rows.astype(np.float32).sum(axis=0).astype(wire_dtype)
     return _join_slices(transport, own, len(values)).astype(values.dtype)

@@ -30,7 +30,7 @@ class Controls(NamedTuple):
 
     global_samples: Any = 1
     loss_scale: Any = 1
-    live: Any = 1  # 0 for a batch that is not to count.
+    batch_counts: Any = 1  # 0 for a batch that is not to count.
     stop: Any = 0  # 1 if this rank votes to stop.
 
 
@@ -78,12 +78,12 @@ class Gradients:
     ) -> Contribution:
         model = self._task.model
         controls = Controls(*tf.unstack(control_vector))
-        batchnorm = self._sync.during_pass(controls.live) if self._sync else fused_batchnorm(model)
+        batchnorm = self._sync.during_pass(controls.batch_counts) if self._sync else fused_batchnorm(model)
         with batchnorm, tf.GradientTape() as tape:
             batch = self.signature.as_batch(values)
             result = forward(self._task, batch, seed, True, controls.global_samples)
             loss = _total_of(result, part_factors)
-            scaled_loss = loss * (controls.loss_scale * controls.live)
+            scaled_loss = loss * (controls.loss_scale * controls.batch_counts)
         self.has_added_losses = bool(result.scope.losses)
         self.frozen = list(result.scope.frozen.values())
         _warn_of_lost_assignments(result, self._task)
@@ -97,14 +97,14 @@ class Gradients:
         if not gradients:
             raise InputError("model: no trainable weight affects the loss. Is every layer frozen?")
 
-        samples = controls.live * values[0].shape[0]
+        samples = controls.batch_counts * values[0].shape[0]
         changes = {}
         for place, weight in enumerate(model.weights):
             if id(weight) in result.scope.assigned:
                 new_value = tf.cast(result.scope.get_current_value(weight), self.dtype)
                 changes[place] = (new_value - tf.cast(weight.value, self.dtype)) * samples
         pairs = {
-            name: (total * controls.live, weight * controls.live)
+            name: (total * controls.batch_counts, weight * controls.batch_counts)
             for name, (total, weight) in {"loss": (loss, result.weight), **result.terms}.items()
         }
         part_weights = []

@@ -73,7 +73,7 @@ class Step:
         require_known_state([*task.model.variables, *self.gradients.frozen], usual_pass, self.op_types)
         example = usual_pass.concrete.structured_outputs
         self._dtype = self.gradients.dtype.as_numpy_dtype
-        self._loss_parts = len(example.part_weights[1:])  # 0 for the usual loss, which is all of a piece.
+        self._loss_parts = len(example.part_weights[1:])  # 0 when the loss has one part.
         self._ones = tf.ones([self._loss_parts], self.gradients.dtype)
         kind = choose_updater(settings, cluster.size)
         self.updater = kind(example, task.model, optimizer, settings, cluster, feed.share)
@@ -110,17 +110,19 @@ class Step:
             yield Pass(rows, model_seed(self._seed, number, first_slot), controls)
             self.clock.charge("compute")
         if self._sync and not has_samples:  # The others wait for this rank inside their forward pass.
-            yield Pass(self.feed.example(1), model_seed(self._seed, number, 0), controls._replace(live=0))
+            yield Pass(
+                self.feed.example(1), model_seed(self._seed, number, 0), controls._replace(batch_counts=0)
+            )
 
     def _part_factors(self, passes: list[Pass]) -> list[float]:
-        """With these, one division by the loss's weight divides each of its parts by that part's own.
+        """For each part of the loss: the loss's global weight over the part's.
 
         It takes a look at all micro-batches first. TensorFlow prunes that down to the masks.
         """
         own = []
         for planned in passes:
             weights = self._call(self._weight_passes, _part_weights, False, planned, None)
-            own.append((weights.numpy() * planned.controls.live).tolist())
+            own.append((weights.numpy() * planned.controls.batch_counts).tolist())
         rows = [weights for rank in self._cluster.gather(own) for weights in rank]
         # fsum gives the same bits in any order.
         loss_weight, *part_weights = (math.fsum(column) for column in zip(*rows, strict=True))

@@ -19,11 +19,11 @@ class SyncBatchNorm:
         self._cluster = cluster
         self._earlier: list[tf.Tensor] = []
 
-    def during_pass(self, live: tf.Tensor) -> AbstractContextManager[None]:
-        """`live` is 0 on a rank that has no samples and only takes part in the sums, and else 1."""
+    def during_pass(self, batch_counts: tf.Tensor) -> AbstractContextManager[None]:
+        """`batch_counts` is 1, or 0 on a rank without samples, which only takes part in the sums."""
         self._earlier = []
         return moments_replaced(
-            {layer: partial(self._moments, batchnorm_axes(layer), live) for layer in self.layers}
+            {layer: partial(self._moments, batchnorm_axes(layer), batch_counts) for layer in self.layers}
         )
 
     def _sum(self, values: tf.Tensor) -> tf.Tensor:
@@ -34,7 +34,7 @@ class SyncBatchNorm:
         return total
 
     def _moments(
-        self, axes: tuple[int, ...], live: tf.Tensor, inputs: tf.Tensor, mask: Any
+        self, axes: tuple[int, ...], batch_counts: tf.Tensor, inputs: tf.Tensor, mask: Any
     ) -> tuple[tf.Tensor, tf.Tensor]:
         if mask is None:
             mean, variance = tf.nn.moments(inputs, axes)
@@ -44,9 +44,11 @@ class SyncBatchNorm:
             mean, variance = tf.nn.weighted_moments(inputs, axes, present)
             count = tf.reduce_sum(present, axes)
         # In float64, where the mean of squares less the squared mean does not cancel.
-        mean, variance, count, live = (tf.cast(value, tf.float64) for value in (mean, variance, count, live))
+        mean, variance, count, batch_counts = (
+            tf.cast(value, tf.float64) for value in (mean, variance, count, batch_counts)
+        )
         summed = tf.custom_gradient(lambda values: (self._sum(values), self._sum))
-        own_sums = live * count * tf.stack([tf.ones_like(mean), mean, variance + mean**2])
+        own_sums = batch_counts * count * tf.stack([tf.ones_like(mean), mean, variance + mean**2])
         count, total, squares = tf.unstack(summed(own_sums))
         mean = total / count
         return tf.cast(mean, inputs.dtype), tf.cast(tf.maximum(squares / count - mean**2, 0), inputs.dtype)

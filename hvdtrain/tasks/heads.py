@@ -114,25 +114,25 @@ class Head:
         return self._loss(*self._comparable(target, output), weight, mask_of(output))
 
     def update_metrics(
-        self, target: tf.Tensor, output: tf.Tensor, weight: tf.Tensor | None
+        self, target: tf.Tensor, output: tf.Tensor, weight: tf.Tensor | None, in_use: Sequence[keras.Metric]
     ) -> dict[str, keras.Metric]:
-        """Returns them under the names that they are logged by."""
+        """Returns them under their logged names. `in_use` are those of the outputs before it."""
         mask = mask_of(output)
         target, output = self._comparable(target, output)
         if not self._metrics:
-            self._make_metrics(target, output)
+            self._make_metrics(target, output, in_use)
         for metric in self._metrics.values():
             metric.update(target, output, weight, mask)
         return {name: metric.metric for name, metric in self._metrics.items()}
 
-    def _make_metrics(self, target: tf.Tensor, output: tf.Tensor) -> None:
+    def _make_metrics(self, target: tf.Tensor, output: tf.Tensor, in_use: Sequence[keras.Metric]) -> None:
         seen: Counter[str] = Counter()
         for setting in self._metric_settings:
             stem = f"{self._name}_{name_of(setting)}" if self._name else name_of(setting)
             name = f"{stem}_{seen[stem]}" if seen[stem] else stem
             seen[stem] += 1
             with tf.init_scope():
-                self._metrics[name] = OutputMetric(setting, self._meaning, target, output)
+                self._metrics[name] = OutputMetric(setting, self._meaning, target, output, in_use)
 
     def first_bad_sample(self, labels: np.ndarray) -> tuple[int, str] | None:
         """TensorFlow would end with a long trace, and XLA would give NaN."""

@@ -1,5 +1,6 @@
 """A Keras loss, as a sum and a weight."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -14,10 +15,10 @@ from hvdtrain.engine.objective import Part
 from hvdtrain.errors import InputError
 from hvdtrain.internals.keras_internals import loss_arguments, mask_of
 from hvdtrain.internals.tensorflow_internals import Compiled
-from hvdtrain.tasks.stock import look_up, name_of, stock_name
+from hvdtrain.tasks.stock import look_up, name_of, stock_ancestor_name, stock_name
 
 # The stock losses that may look at several samples at once.
-_ACROSS_SAMPLES = ("dice", "tversky", "circle")
+ACROSS_SAMPLES = ("dice", "tversky", "circle")
 # In each trial sample. Samples that are alike would hide a ratio of sums, such as Dice.
 _SHARES_OF_ONES = (0.02, 0.98, 0.05, 0.95, 0.9, 0.1, 0.99)
 
@@ -42,8 +43,8 @@ def align(target: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
 
 def match_rank(factor: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     """A mask or weights, shaped to multiply the values from their first axis on."""
-    if factor.shape.rank > values.shape.rank:
-        return tf.squeeze(factor, -1)
+    while factor.shape.rank > values.shape.rank:
+        factor = tf.reduce_max(factor, axis=-1)  # A sequence's one value counts if any of its steps does.
     while factor.shape.rank < values.shape.rank:
         factor = factor[..., None]
     return factor
@@ -82,15 +83,18 @@ class SummedLoss:
         found = look_up(keras.losses, setting, "loss")
         self.name = name_of(setting)
         self._per_sample: Callable[..., Any] = found
+        self._own_call = None  # A Loss's own __call__, which gives one number.
         self._is_sum = False
         arguments = found.keywords if isinstance(found, partial) else {}
-        if isinstance(found, keras.Loss) and type(found).__call__ is keras.Loss.__call__:
+        if isinstance(found, keras.Loss):
             self._per_sample = found.call
             self._is_sum = found.reduction == "sum"
-            arguments = loss_arguments(found)
+            arguments = {"from_logits": getattr(found, "from_logits", False)} | loss_arguments(found)
+            if type(found).__call__ is not keras.Loss.__call__:
+                self._own_call = found
         self._stock_name = stock_name(found)
-        self.meaning = _meaning_of(self._stock_name, arguments)
-        self.takes_class_numbers = self.meaning.kind == "sparse_categorical"
+        self.meaning = _meaning_of(stock_ancestor_name(found), arguments)
+        self.takes_class_numbers = bool(self._stock_name) and self.meaning.kind == "sparse_categorical"
         self.needs_probabilities = "entropy" in self._stock_name and not self.meaning.from_logits
 
     def _require_like_shapes(self, target: tf.Tensor, output: tf.Tensor) -> None:
@@ -105,7 +109,11 @@ class SummedLoss:
 
     def __call__(self, target: tf.Tensor, output: tf.Tensor, weight: tf.Tensor | None, mask: Any) -> Part:
         self._require_like_shapes(target, output)
-        values = self._per_sample(target, output)
+        if self._own_call and weight is not None:
+            text = f"loss: with data.weight, {self.name}'s `call` is used and not its own `__call__`."
+            warnings.warn(text, stacklevel=2)
+        compute = self._own_call if self._own_call and weight is None else self._per_sample
+        values = compute(target, output)
         if isinstance(values, tuple):
             return Part(*values)
         samples = tf.shape(output)[0]
@@ -116,6 +124,11 @@ class SummedLoss:
                     "sample."
                 )
             return Part(values * tf.cast(samples, values.dtype), samples)
+        if weight is not None and weight.shape[values.shape.rank :].num_elements() not in (1, None):
+            text = (
+                f"loss: {self.name} gives fewer values than data.weight has, so each gets its largest weight."
+            )
+            warnings.warn(text, stacklevel=2)
         factors = [factor for factor in (mask, mask_of(values), weight) if factor is not None]
         weights = tf.ones_like(values)
         for factor in factors:
@@ -127,7 +140,7 @@ class SummedLoss:
 
     def try_in_groups(self, target: tf.Tensor, output: tf.Tensor) -> None:
         """Warn if the loss looks at several samples at once. The arguments give shapes and dtypes."""
-        if self._stock_name and self._stock_name not in _ACROSS_SAMPLES:
+        if self._stock_name and self._stock_name not in ACROSS_SAMPLES:
             return
 
         def loss_of(groups: Grouping) -> float:

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from hvdtrain.config.settings import Named
 from hvdtrain.engine.grouping import Grouping, warn_if_grouping_matters
-from hvdtrain.tasks.losses import OutputMeaning, has_side_effects, match_rank, trial_values
-from hvdtrain.tasks.stock import is_word, look_up, name_of, stock_name
+from hvdtrain.errors import one_line
+from hvdtrain.tasks.losses import ACROSS_SAMPLES, OutputMeaning, has_side_effects, match_rank, trial_values
+from hvdtrain.tasks.stock import is_keras_name, look_up, name_of, stock_name
 
 _WANTS_PROBABILITIES = re.compile(
     "auc|precision|recall|sensitivity|specificity|positives|negatives|binaryaccuracy|binaryiou|f1score|fbeta"
@@ -33,7 +34,7 @@ def _kind_by_shapes(target: tf.Tensor, output: tf.Tensor) -> str:
 
 def _made_specific(setting: Named, meaning: OutputMeaning, target: tf.Tensor, output: tf.Tensor) -> Named:
     """`accuracy` and `crossentropy` each stand for three metrics."""
-    measure = _GENERAL_WORDS.get(setting.name.lower()) if is_word(setting) else None
+    measure = _GENERAL_WORDS.get(setting.name.lower()) if is_keras_name(setting) else None
     if measure is None:
         return setting
     kind = meaning.kind if meaning.kind not in (None, "hinge") else _kind_by_shapes(target, output)
@@ -56,51 +57,79 @@ def _per_sample(function: Callable[..., Any]) -> Callable[..., Any]:
     return values_of
 
 
-class OutputMetric:
-    """`target` and `output` give shapes and dtypes. A metric that is given as an object is used as it is."""
+def _copy_of(metric: keras.Metric, name: str) -> keras.Metric:
+    try:
+        return type(metric).from_config(metric.get_config())
+    except Exception as error:
+        warnings.warn(
+            f"metrics: {name} cannot be copied ({one_line(error)}), so it pools several outputs. Give each "
+            "output an object of its own: metrics={OUTPUT: [...]}.",
+            stacklevel=2,
+        )
+        return metric
 
-    def __init__(self, setting: Named, meaning: OutputMeaning, target: tf.Tensor, output: tf.Tensor) -> None:
+
+def _kind_of_logits(meaning: OutputMeaning, target: tf.Tensor, output: tf.Tensor) -> str | None:
+    """A user's loss does not say. Columns of 0 and 1 stay open: they may be classes or labels."""
+    by_shapes = _kind_by_shapes(target, output)
+    return meaning.kind or (None if by_shapes == "categorical" else by_shapes)
+
+
+class OutputMetric:
+    """`target` and `output` give shapes and dtypes. `in_use` are the metrics of the other outputs.
+
+    A metric that is given as an object gets the outputs as they are.
+    """
+
+    def __init__(
+        self,
+        setting: Named,
+        meaning: OutputMeaning,
+        target: tf.Tensor,
+        output: tf.Tensor,
+        in_use: Sequence[keras.Metric],
+    ) -> None:
         self._name = name_of(setting)
-        self._meaning = meaning if is_word(setting) else OutputMeaning(None, False, -1, None)
+        self._meaning = meaning if is_keras_name(setting) else OutputMeaning(None, False, -1, None)
+        if "axis" in setting.arguments:
+            self._meaning = self._meaning._replace(axis=-1)
         setting = _made_specific(setting, meaning, target, output)
         found = look_up(keras.metrics, setting, "metrics")
         self._stock_name = stock_name(found)
-        if "axis" in setting.arguments:
-            self._meaning = self._meaning._replace(axis=-1)
-        arguments = setting.arguments
-        if self._stock_name and isinstance(found, keras.Metric):
-            arguments = found.get_config()
-
-        gives_scores = meaning.from_logits or (
-            meaning.kind == "hinge" and self._stock_name == "binaryaccuracy"
-        )
-        is_misled = (
-            gives_scores
-            and _WANTS_PROBABILITIES.search(self._stock_name)
-            and not _is_set_for_logits(arguments)
-        )
-        self._needs_probabilities = bool(is_misled) and is_word(setting)
-        if is_misled and not is_word(setting):
-            warnings.warn(
-                f"metrics: {self._name} takes probabilities, but the loss says that the model gives logits. "
-                "Name the metric by a word, which converts them, or set its from_logits or threshold.",
-                stacklevel=2,
-            )
-        if self._needs_probabilities and "crossentropy" in self._stock_name:  # It is exact for large logits.
-            found = look_up(
-                keras.metrics,
-                Named(name=setting.name, **setting.arguments | {"from_logits": True}),
-                "metrics",
-            )
-            self._needs_probabilities = False
+        self._to_probabilities: Callable[[tf.Tensor], tf.Tensor] | None = None
+        if self._would_misread_logits(found, setting, meaning):
+            found = self._fitted_to_logits(found, setting, _kind_of_logits(meaning, target, output))
 
         if not isinstance(found, keras.Metric):
             function = found.call if isinstance(found, keras.Loss) else found
             found = keras.metrics.MeanMetricWrapper(_per_sample(function), name="metric")
-        elif found is setting.name and self._stock_name:
-            found = type(found).from_config(found.get_config())  # It may serve several outputs.
+        elif any(found is other for other in in_use):
+            found = _copy_of(found, self._name)
         self.metric: keras.Metric = found
-        self._is_tried = bool(self._stock_name) and self._stock_name not in ("dice", "tversky", "circle")
+        self._is_tried = bool(self._stock_name) and self._stock_name not in ACROSS_SAMPLES
+
+    def _would_misread_logits(self, found: Any, setting: Named, meaning: OutputMeaning) -> bool:
+        gets_margins = meaning.kind == "hinge" and self._stock_name == "binaryaccuracy"
+        if not (meaning.from_logits or gets_margins) or not _WANTS_PROBABILITIES.search(self._stock_name):
+            return False
+        return not _is_set_for_logits(
+            found.get_config() if isinstance(found, keras.Metric) else setting.arguments
+        )
+
+    def _fitted_to_logits(self, found: Any, setting: Named, kind: str | None) -> Any:
+        if is_keras_name(setting) and "crossentropy" in self._stock_name:  # It is exact for large logits.
+            for_logits = Named(name=setting.name, **setting.arguments | {"from_logits": True})
+            return look_up(keras.metrics, for_logits, "metrics")
+        if is_keras_name(setting) and kind is not None:
+            self._to_probabilities = tf.sigmoid if kind in ("binary", "hinge") else tf.nn.softmax
+        else:
+            warnings.warn(
+                f"metrics: {self._name} takes probabilities, but the loss says that the model gives logits. "
+                "Set its from_logits or threshold. Metrics that are named by a word get them converted, "
+                "where the loss is one of Keras's.",
+                stacklevel=2,
+            )
+        return found
 
     def update(self, target: tf.Tensor, output: tf.Tensor, weight: tf.Tensor | None, mask: Any) -> None:
         meaning = self._meaning
@@ -108,9 +137,9 @@ class OutputMetric:
             if target.shape.rank == output.shape.rank:
                 target = keras.ops.moveaxis(target, meaning.axis, -1)
             output = keras.ops.moveaxis(output, meaning.axis, -1)
-        if self._needs_probabilities:
-            output = tf.sigmoid(output) if meaning.kind in ("binary", "hinge") else tf.nn.softmax(output)
-        if self._needs_probabilities and meaning.kind == "hinge":
+        if self._to_probabilities:
+            output = self._to_probabilities(output)
+        if self._to_probabilities and meaning.kind == "hinge":
             target = tf.cast(target > 0, output.dtype)
         masks = [] if mask is None else [mask]
         if meaning.ignore_class is not None:

@@ -91,6 +91,9 @@ class ModelInputs:
         zeros = tf.nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), self.specs)
         try:
             self._model(self(zeros), training=False)
+            if is_undecided:
+                with keras.StatelessScope():  # Dropout, for one, minds integers only in training.
+                    self._model(self(zeros), training=True)
         except Exception:
             if not is_undecided:
                 raise

@@ -10,7 +10,7 @@ from hvdtrain.config.settings import Named
 from hvdtrain.errors import InputError, did_you_mean
 
 
-def is_word(setting: Named) -> bool:
+def is_keras_name(setting: Named) -> bool:
     """Whether it names something of Keras's."""
     return isinstance(setting.name, str) and not is_reference(setting.name)
 
@@ -28,7 +28,7 @@ def _from_keras(module: Any, name: str, key: str) -> Any:
 
 def look_up(module: Any, setting: Named, key: str) -> Any:
     """With its arguments applied. `module` is keras.losses or keras.metrics."""
-    found = _from_keras(module, setting.name, key) if is_word(setting) else resolve(setting.name, key)
+    found = _from_keras(module, setting.name, key) if is_keras_name(setting) else resolve(setting.name, key)
     if isinstance(found, type):
         return construct(found, setting.arguments, key)
     if not callable(found):
@@ -58,3 +58,10 @@ def stock_name(found: Any) -> str:
     if name.endswith("wrapper"):  # Around a function that may be anyone's.
         return ""
     return name
+
+
+def stock_ancestor_name(found: Any) -> str:
+    """For an object of the user's class, the name of the class of Keras's that it extends."""
+    if not isinstance(found, keras.Loss | keras.Metric):
+        return stock_name(found)
+    return stock_name(next(kind for kind in type(found).__mro__ if kind.__module__.startswith("keras.")))

@@ -56,9 +56,13 @@ class Supervised(Task):
             self._make_heads(targets, outputs)
         parts = {name: head.loss(targets[name], outputs[name], weight) for name, head in self._heads.items()}
         if not training:
+            metric_weight = weight if self.weighted_metrics else None
+            updated: dict[str, keras.Metric] = {}
             for name, head in self._heads.items():
-                metric_weight = weight if self.weighted_metrics else None
-                self.metrics.update(head.update_metrics(targets[name], outputs[name], metric_weight))
+                updated |= head.update_metrics(
+                    targets[name], outputs[name], metric_weight, [*updated.values()]
+                )
+            self.metrics.update(updated)
         return _combined(parts, tf.shape(next(iter(targets.values())))[0], weight)
 
     def _make_heads(self, targets: dict[str, Any], outputs: dict[str, Any]) -> None:
@@ -120,7 +124,7 @@ def _combined(parts: dict[str, Part], samples: tf.Tensor, weight: tf.Tensor | No
         if not part.is_sum:
             return part.total, part.weight
         return LossInParts.of((part.total * tf.cast(samples, part.total.dtype), samples), [part])
-    # One weight must serve the gradient: the samples', with each output scaled by its values per sample.
+    # The sum of the outputs' means, times the samples' weight.
     dtype = next(iter(parts.values())).total.dtype
     count = tf.cast(samples if weight is None else tf.reduce_sum(weight), dtype)
     total = 0

@@ -2,29 +2,25 @@
 
 import bisect
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from hvdtrain.data.formats.arrow_columns import as_numbers, choose_arrow_columns, label_column, require_filled
 from hvdtrain.data.formats.info import FileInfo, FileSource, Probe
 from hvdtrain.data.formats.tables import (
     LONGEST_IN_FLOAT,
     assemble,
-    choose_columns,
     integer_dtype,
     long_integer_keys,
     names_in,
     number_labels,
     require_few_classes,
 )
-from hvdtrain.data.schema import Columns
-from hvdtrain.data.selection import Selection, leaves
 from hvdtrain.data.source import Rows, field_of
 from hvdtrain.errors import InputError
 
@@ -55,43 +51,6 @@ def _opened(path: str) -> Iterator[pq.ParquetFile]:
         raise InputError(f"{path} is damaged ({str(error).strip()}). Copy or write it again.") from None
 
 
-def _is_text(kind: pa.DataType) -> bool:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
-
-
-def _require_filled(column: pa.Array, what: str, first_row: int, per_row: int = 1) -> None:
-    if column.null_count:
-        row = first_row + pc.index(column.is_null(), True).as_py() // per_row
-        raise InputError(f"{what} is empty in row {row} (counting from 0). Fill or drop that row.")
-
-
-def _numbers(column: pa.Array, what: str, first_row: int, decimals_as: str) -> np.ndarray:
-    """A column of numbers, or of nested lists of equal length, as an array."""
-    shape = [len(column)]
-    while True:
-        _require_filled(column, what, first_row, math.prod(shape[1:]))
-        if isinstance(column, pa.ExtensionArray):
-            column = column.storage
-        if not hasattr(column.type, "value_field"):
-            break
-        lengths = pc.list_value_length(column).to_numpy()
-        if (lengths != lengths[0]).any():
-            raise InputError(f"{what} has lists of different lengths from row {first_row} on. Pad them.")
-        shape.append(int(lengths[0]))
-        column = column.flatten()
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    if pa.types.is_decimal(column.type):
-        column = column.cast(decimals_as)
-    kind = column.type
-    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
-        raise InputError(
-            f"{what} holds {column.type}, not numbers. List the input columns in data.x without it."
-        )
-    return column.to_numpy(zero_copy_only=False).reshape(shape)
-
-
 def _statistics(file: pq.ParquetFile, names: list[str]) -> Iterator[tuple[int, str, pq.Statistics]]:
     """By row group and column. Arrow aborts the process if it is asked for those of an encrypted column."""
     for _ in itertools.islice(file.iter_batches(1, columns=names, use_threads=False), 1):
@@ -115,7 +74,7 @@ def _survey(file: pq.ParquetFile, names: list[str], edges: list[int], path: str)
     for group, name, statistics in _statistics(file, names):
         if statistics.null_count:
             cells = file.read_row_group(group, [name])[name].combine_chunks()
-            _require_filled(cells, f'{path}: column "{name}"', edges[group])
+            require_filled(cells, f'{path}: column "{name}"', edges[group])
         kind = schema.field(name).type
         is_whole = pa.types.is_integer(kind) or (pa.types.is_decimal(kind) and kind.scale == 0)
         if is_whole and statistics.has_min_max:
@@ -125,43 +84,6 @@ def _survey(file: pq.ParquetFile, names: list[str], edges: list[int], path: str)
         for name, ends in ranges.items()
         if max(map(abs, ends)) > LONGEST_IN_FLOAT and (dtype := integer_dtype(min(ends), max(ends)))
     }
-
-
-def _choose_columns(schema: pa.Schema, path: str, selection: Selection) -> tuple[Columns, list[str]]:
-    """With warnings. pandas stores its row index as columns, which are no inputs unless they are named."""
-    index = {name for name in schema.names if name.startswith("__index_level_")}
-    named_index = set()
-    if not selection.has_first_rules:
-        listed = (schema.pandas_metadata or {}).get("index_columns", [])
-        named_index = {name for name in listed if isinstance(name, str)} - index
-    config = selection.config
-    asked_for = set(leaves([config.x, config.y or "y", config.weight]))
-    left_out = (index | named_index) - asked_for
-    columns = choose_columns([name for name in schema.names if name not in left_out], path, selection)
-    warnings: list[str] = []
-    if config.x is None:
-        warnings += (
-            f'"{name}" is the index of a pandas table, so it is no input. To use it, list it in data.x.'
-            for name in sorted(named_index & left_out)
-        )
-    for name in names_in(columns):
-        kind = schema.field(name).type
-        if isinstance(kind, pa.FixedShapeTensorType) and len(kind.shape) > 1:
-            warnings.append(
-                f'the tensors of shape {kind.shape} in "{name}" are read flat, in their stored order. '
-                "Reshape them in the model or in data.transform."
-            )
-    return columns, warnings
-
-
-def _label_column(schema: pa.Schema, columns: Columns, selection: Selection) -> str | None:
-    target = columns.get("y")
-    if not isinstance(target, str):
-        return None
-    kind = schema.field(target).type
-    if _is_text(kind) or (selection.text_targets and pa.types.is_integer(kind)):
-        return target
-    return None
 
 
 def _labels(file: pq.ParquetFile, label: str, path: str) -> list[str]:
@@ -193,10 +115,10 @@ class ParquetFile(FileSource[ParquetLayout]):
         path, selection = probe.path, probe.selection
         with _opened(path) as file:
             schema = file.schema_arrow
-            columns, warnings = _choose_columns(schema, path, selection)
+            columns, warnings = choose_arrow_columns(schema, path, selection)
             sizes = [file.metadata.row_group(number).num_rows for number in range(file.num_row_groups)]
             edges = list(itertools.accumulate(sizes, initial=0))
-            layout = ParquetLayout(edges, _label_column(schema, columns, selection))
+            layout = ParquetLayout(edges, label_column(schema, columns, selection))
             chunks = sorted(set(edges) - {edges[-1]})
             info = FileInfo(edges[-1], {}, layout, chunks, columns=columns, warnings=warnings)
             if info.length == 0:
@@ -223,11 +145,11 @@ class ParquetFile(FileSource[ParquetLayout]):
         for name in names_in(self.info.columns):
             what = f'{self.path}: column "{name}"'
             if name == self.layout.label:
-                _require_filled(batch[name], what, first_row)
+                require_filled(batch[name], what, first_row)
                 values[name] = number_labels(batch[name].cast(pa.string()).to_pylist(), self.class_numbers)
             else:
                 decimals_as = self.layout.long_decimals.get(name, "float64")
-                values[name] = _numbers(batch[name], what, first_row, decimals_as)
+                values[name] = as_numbers(batch[name], what, first_row, decimals_as)
         return values
 
     def _rows(self, batch: pa.RecordBatch, first_row: int) -> Rows:

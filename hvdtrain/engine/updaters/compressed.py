@@ -2,16 +2,17 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from hvdtrain.cluster.sums import bfloat16_sum
+from hvdtrain.cluster.sums import narrow_sum
 from hvdtrain.engine.updaters.plain import Updater, on_host
 
 
 class CompressedUpdater(Updater):
-    """The gradients travel at half their width. Statistics and losses keep theirs."""
+    """The gradients travel at half their width, with float32's range. Statistics and losses stay wide."""
 
     def add_ranks(self, own: Any, stop: bool, samples: int) -> Any:
         backend = self.cluster.backend
         gradients, rest = np.split(on_host(own), [self.layout.gradient_size])
-        return np.concatenate([bfloat16_sum(backend, gradients), backend.sum(rest)])
+        return np.concatenate([narrow_sum(backend, gradients, ml_dtypes.bfloat16), backend.sum(rest)])
