@@ -62,12 +62,12 @@ def try_task_in_groups(task: Task, feed: Feed) -> None:
     rows = feed.example(TRIAL_SAMPLES)
 
     def loss_of(groups: Grouping, seed: int = 0) -> float:
-        sums = 0
+        pieces = []
         for group in groups:
             batch = nest({key: tf.constant(values[group]) for key, values in rows.items()})
             result = forward(task, batch, tf.constant([seed, 0], tf.int64), False, TRIAL_SAMPLES)
-            sums += np.array(result.parts, np.float64)
-        return sum(total / weight for total, weight in np.array(sums) if weight)
+            pieces.append(np.array(result.parts, np.float64))
+        return sum(total / weight for total, weight in np.sum(pieces, axis=0) if weight)
 
     def repeatable_loss_of(groups: Grouping) -> float:
         loss = loss_of(groups)

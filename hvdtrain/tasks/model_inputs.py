@@ -69,7 +69,7 @@ class ModelInputs:
             return inputs if len(inputs) == len(unknown) else unknown
         by_name = {tensor.name: tensor for tensor in inputs}
         if not isinstance(self._model, keras.Sequential) and isinstance(self._model.input, Mapping):
-            by_name = self._model.input
+            by_name = dict(self._model.input)
         return [by_name.get(name) for name in sorted(self.specs)]
 
     def _id_count(self, declared: Any) -> int | None:

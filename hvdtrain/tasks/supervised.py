@@ -68,7 +68,7 @@ class Supervised(Task):
     def _make_heads(self, targets: dict[str, Any], outputs: dict[str, Any]) -> None:
         warn_of_keras_loop(self.model)
         self._output_names = list(outputs)
-        known = set()
+        known: set[str] = set()
         for name, target in targets.items():
             # A lone output is logged without a name, but settings may use its layer's.
             aliases = [name, *getattr(self.model, "output_names", ())] if name == LONE else [name]
