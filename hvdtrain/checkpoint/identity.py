@@ -12,7 +12,7 @@ from hvdtrain.checkpoint.code.capture_keras import KerasCapture
 from hvdtrain.checkpoint.code.describe import Describer
 from hvdtrain.config.settings import flatten
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.from_files import describe
+from hvdtrain.data.source import describe
 from hvdtrain.engine.naming import named_layers, named_weights
 from hvdtrain.engine.task import Task
 
