@@ -1,10 +1,15 @@
 """A checkpoint keeps the code that made it, and every command opens it."""
 
+import argparse
+import collections
 import json
 import linecache
+import re
 import shutil
+import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -113,6 +118,7 @@ def build():
     "models/sizes.py": "WIDTH = 3",
     "parts.py": """
 from pathlib import Path
+from types import SimpleNamespace
 
 def scale(sample, rng, training):
     from factors import FACTOR
@@ -207,6 +213,27 @@ def test_a_subclass_of_sequential_and_a_text_layers_function_are_rebuilt():
     rebuilt.set_weights(model.get_weights())
     np.testing.assert_array_equal(rebuilt(texts), expected)
     assert expected.shape == (1, 2, 2)
+
+
+def kept(value):
+    capture = KerasCapture()
+    return Rebuilder(capture.graph, {}, "").rebuild(capture(value))
+
+
+def test_values_of_the_listed_kinds_come_back_equal():
+    values = [Path("a/b"), slice(1, 9), range(3), re.compile("a+"), np.dtype(">i2"), tf.float16, np.sqrt]
+    values += [collections.OrderedDict(a=1), collections.Counter("aab"), collections.deque([1], 3)]
+    values += [SimpleNamespace(a=1), argparse.Namespace(rate=0.1), tf.TensorShape([None, 2]), signal.SIGINT]
+    assert kept(values) == values
+
+
+def test_no_object_is_asked_how_to_serialise_itself():
+    class Opaque(bytearray):
+        def __reduce_ex__(self, protocol):
+            pytest.fail("That is pickle's way.")
+
+    with pytest.raises(Exception, match="a checkpoint cannot keep"):
+        kept([Opaque(b"a")])[0].hex()
 
 
 def test_keras_hands_over_the_objects_inside_a_config():

@@ -22,8 +22,6 @@ from hvdtrain.data.staging import stage
 from hvdtrain.errors import InputError
 from hvdtrain.system.ranks import Ranks
 
-__all__ = ["describe", "open_files"]
-
 
 def _first_with_numeric_targets(index: Index) -> str | None:
     for info, path in zip(index.infos, index.first_paths, strict=True):

@@ -1,7 +1,6 @@
 """From live Python objects to the graph. What cannot be captured becomes a `missing` node, never an error."""
 
 import collections
-import copyreg
 import dataclasses
 import enum
 import functools
@@ -18,6 +17,7 @@ import numpy as np
 
 from hvdtrain.checkpoint.code.graph import Graph, Kind, Node
 from hvdtrain.checkpoint.code.source import bytecode_digest, names_in, source_of, used_values
+from hvdtrain.checkpoint.code.values import attributes_of, recipe_of
 from hvdtrain.config.user_modules import MODULE_PREFIX, is_library_file
 
 # Every checkpoint holds the graph, so it takes in constants but not data sets.
@@ -309,26 +309,11 @@ class Capture:
             for name in ("python_function", "py_func", "__wrapped__"):
                 if isinstance(getattr(value, name, None), FunctionType | MethodType):
                     return self.node_of(getattr(value, name))
-        return self._as_copy_does(value)
+        if recipe := recipe_of(value):
+            node = self.call(*recipe)
+            node.text = type(value).__name__
+            return node
+        return self.instance(value, attributes_of(value))
 
     def instance(self, value: Any, attributes: Mapping[str, Any]) -> Node:
         return Node("instance", parts=self.parts({"(class)": type(value), **attributes}))
-
-    def _as_copy_does(self, value: Any) -> Node:
-        """Any other object says how it is made, through the protocol of the standard `copy` module."""
-        own_way = copyreg.dispatch_table.get(type(value))
-        recipe: Any = own_way(value) if own_way else value.__reduce_ex__(4)
-        if isinstance(recipe, str):
-            return Node("import", f"{getattr(value, '__module__', 'numpy')}:{recipe}")
-        padded: Any = (*recipe, None, None, None)
-        maker, arguments, state, items, pairs = padded[:5]
-        if isinstance(state, tuple) and not hasattr(value, "__setstate__"):  # It has slots.
-            state = (state[0] or {}) | state[1]
-        is_bare = maker.__name__ == "__newobj__" and len(arguments) == 1 and items is None and pairs is None
-        if is_bare and not hasattr(value, "__setstate__"):
-            return self.instance(value, state or {})
-        node = self.call(maker, *arguments)
-        node.text = type(value).__name__
-        further = {"(state)": state, "(items)": items and list(items), "(pairs)": pairs and list(pairs)}
-        node.parts |= self.parts({name: part for name, part in further.items() if part is not None})
-        return node

@@ -250,10 +250,7 @@ class Describer:
             self._visit(f"{key}.class", node.parts["(maker)"])
         for name, part in node.parts.items():
             inner = self._nodes[part]
-            if name == "(state)" and inner.kind == "dict":
-                is_namespace = node.text in _BARE_BASES
-                self._attributes(key, Node("instance", parts=inner.parts), counts_all=not is_namespace)
-            elif name == "(arguments)":
+            if name == "(arguments)":
                 self._visit_parts(key, inner.parts)
             elif name != "(maker)":
                 self._visit(f"{key}.{name.strip('()')}", part)

@@ -19,7 +19,7 @@ Kind = Literal[
     "function",  # The text is its source, and the parts are the names that it uses.
     "bytecode",  # A function without source. The text is a digest, then the names in it.
     "class",
-    "call",  # What calling (maker) gives, with any further (state).
+    "call",  # What calling (maker) gives.
     "instance",  # Of (class), with its attributes.
     "reference",  # What a FILE.py:callable stood for.
     "configured",  # A Keras object, by its class and config.

@@ -249,14 +249,6 @@ class Rebuilder:
         )
         self._bind()
         made = self._made[number] = maker(*arguments, **keywords)
-        if "(state)" in node.parts and hasattr(made, "__setstate__"):
-            made.__setstate__(self._part(node, "(state)"))
-        elif "(state)" in node.parts:
-            vars(made).update(self._part(node, "(state)"))
-        for item in self._part(node, "(items)", ()):
-            made.append(item)
-        for key, item in self._part(node, "(pairs)", ()):
-            made[key] = item
         return made
 
     def _instance(self, number: int, node: Node) -> Any:
