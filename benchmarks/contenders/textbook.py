@@ -1,4 +1,4 @@
-"""Horovod's own TensorFlow 2 recipe, changed only as far as Keras 3 demands. One batch, held in memory."""
+"""Horovod's own TensorFlow 2 recipe. One batch, held in memory."""
 
 import horovod.tensorflow as hvd
 import keras
@@ -11,15 +11,15 @@ from benchmarks.workloads import WORKLOADS, compete, milliseconds_per_step, samp
 def measure(name: str) -> float:
     model, loss, optimizer = keras_models.build(name), keras_models.loss(name), keras.optimizers.Adam()
     optimizer.build(model.trainable_weights)
-    weights = [weight.value for weight in model.trainable_weights]
-    hvd.broadcast_variables([variable.value for variable in (*model.weights, *optimizer.variables)], 0)
+    weights = model.trainable_weights
+    hvd.broadcast_variables([*model.weights, *optimizer.variables], 0)
     batch = [tf.constant(part) for part in samples(name, WORKLOADS[name].batch_per_rank, hvd.rank())]
 
     @tf.function
     def step(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
             value = loss(y, model(x, training=True))
-        optimizer.apply(hvd.DistributedGradientTape(tape).gradient(value, weights), model.trainable_weights)
+        optimizer.apply(hvd.DistributedGradientTape(tape).gradient(value, weights), weights)
         return value
 
     return milliseconds_per_step(name, lambda: step(*batch))
