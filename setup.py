@@ -46,6 +46,7 @@ setup(
             "import-linter>=2.18,<3",
             "mypy>=2.5,<2.6",
             "netCDF4>=1.7,<2",
+            "pandas>=2.2,<4",
             "pytest>=9,<10",
             "pytest-timeout>=2.4,<3",
             "pyyaml>=6,<7",

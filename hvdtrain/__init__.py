@@ -8,11 +8,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hvdtrain.data.sharded import Sharded
     from hvdtrain.data.source import Arrays, Field, Source
     from hvdtrain.engine.hook import Hook
     from hvdtrain.engine.run import Run
     from hvdtrain.engine.task import Task
-    from hvdtrain.errors import InputError, RunError
+    from hvdtrain.errors import InputError, RunError, Stopped
+    from hvdtrain.fit_api import fit
     from hvdtrain.inference import evaluate, export, load_model, predict, sample
     from hvdtrain.runs.reporter import Reporter, RunInfo
     from hvdtrain.sweep.sweep import Sweep
@@ -34,13 +36,16 @@ __all__ = [
     "Run",
     "RunError",
     "RunInfo",
+    "Sharded",
     "Source",
+    "Stopped",
     "Supervised",
     "Sweep",
     "Task",
     "Trainer",
     "evaluate",
     "export",
+    "fit",
     "init",
     "load_model",
     "predict",
@@ -49,7 +54,9 @@ __all__ = [
 _HOMES = {
     "inference": ("evaluate", "export", "load_model", "predict", "sample"),
     "trainer": ("Trainer", "init"),
-    "errors": ("InputError", "RunError"),
+    "errors": ("InputError", "RunError", "Stopped"),
+    "fit_api": ("fit",),
+    "data.sharded": ("Sharded",),
     "runs.reporter": ("Reporter", "RunInfo"),
     "data.source": ("Arrays", "Field", "Source"),
     "engine.hook": ("Hook",),

@@ -42,7 +42,7 @@ from hvdtrain.runs.timing import Seconds, bottleneck, mean_split
 class Attempt:
     """Every rank calls it alike, and rank 0 alone writes. As a context, it records an error as a failure."""
 
-    def __init__(self, config: Config, cluster: Cluster, started: float) -> None:
+    def __init__(self, config: Config, cluster: Cluster, started: float, shows_model: bool = True) -> None:
         self._config = config
         self._cluster = cluster
         self._started = started
@@ -57,7 +57,7 @@ class Attempt:
         self._run: Run | None = None  # Set while the folder records this attempt as under way.
         self.reporter = FanOut([], [])
         if cluster.rank == 0:
-            self.reporter.essential.append(Console(self._folder.log_file, config.verbosity))
+            self.reporter.essential.append(Console(self._folder.log_file, config.verbosity, shows_model))
 
     def __enter__(self) -> Self:
         return self
@@ -139,9 +139,10 @@ class Attempt:
     def _record_start(self, run: Run) -> None:
         cluster, progress = self._cluster, run.progress
         settings = self._config.plain()
+        total_steps = run.total_steps if run.order.knows_length or self._config.steps else 0
         facts = {
             "step": progress.step,
-            "total_steps": run.total_steps,
+            "total_steps": total_steps,
             "world_size": cluster.size,
             "backend": self._backend(),
             "hosts": sorted(set(cluster.hosts)),
@@ -155,7 +156,7 @@ class Attempt:
             run_dir=self._folder.path,
             config=settings,
             step=progress.step,
-            total_steps=run.total_steps,
+            total_steps=total_steps,
             total_epochs=progress.epoch + math.ceil(steps_from_epoch_start / run.order.steps_per_epoch),
             world_size=cluster.size,
             backend=self._backend(),
@@ -176,6 +177,8 @@ class Attempt:
         saved_hooks = list(hooks)
 
         def contents(run: Run, permanent: bool) -> Contents:
+            for hook in saved_hooks:
+                hook.before_save()
             manifest = manifest_of(recorded.definition, run.state, saved_hooks, self._seconds(), permanent)
             return Contents(variables.snapshot(), manifest, recorded.code)
 

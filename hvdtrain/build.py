@@ -4,19 +4,29 @@ Each part gets its own settings; only `Run` holds the whole config, for hooks to
 the run folder.
 """
 
+import math
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 
+from hvdtrain.callbacks.caller import Callback
+from hvdtrain.callbacks.choice import make_callbacks, settings_of
+from hvdtrain.callbacks.events import Callbacks
+from hvdtrain.callbacks.logs import TrainingLogs
+from hvdtrain.callbacks.memory import names_of
+from hvdtrain.checkpoint import definition
 from hvdtrain.checkpoint.fine_tuning import freeze, load_initial_weights
+from hvdtrain.checkpoint.identity import describe_data
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.references import blamed_on, construct, resolve
+from hvdtrain.config.schedule import ScheduleConfig
 from hvdtrain.config.settings import Config, Named
 from hvdtrain.data.feeds import TrainFeed
 from hvdtrain.data.shares import BatchShare
@@ -33,9 +43,10 @@ from hvdtrain.engine.optimizers import (
     has_final_weights,
     make_optimizer,
     rated_optimizers,
+    steered_optimizers,
     take_loss_scale,
 )
-from hvdtrain.engine.precision import computes_in_float16
+from hvdtrain.engine.precision import computes_in_float16, precision
 from hvdtrain.engine.prediction import Predictor
 from hvdtrain.engine.run import Run
 from hvdtrain.engine.state import RunState
@@ -50,13 +61,20 @@ from hvdtrain.errors import InputError
 from hvdtrain.hooks.drift import DriftCheck
 from hvdtrain.hooks.final_weights import FinalWeights
 from hvdtrain.hooks.history import EpochSummary, TrainingRows
+from hvdtrain.hooks.plateau import Plateau
 from hvdtrain.hooks.profiling import Profiling
 from hvdtrain.hooks.tester import Tester
-from hvdtrain.hooks.validation import Validation
+from hvdtrain.hooks.validation import Validation, direction_by_name
 from hvdtrain.internals.keras_internals import all_layers
 from hvdtrain.runs.reporter import Reporter
 from hvdtrain.system.ranks import Ranks
-from hvdtrain.tasks.choice import build_model, make_task, set_loss_and_metrics
+from hvdtrain.tasks.choice import (
+    build_model,
+    make_task,
+    set_class_weights,
+    set_loss_and_metrics,
+    set_loss_weights,
+)
 from hvdtrain.tasks.supervised import gives_logits
 
 T = TypeVar("T")
@@ -76,12 +94,23 @@ class Parts:
     optimizer: keras.Optimizer
     default_rates: list[float]  # The optimizers' own, before a checkpoint or a step changes them.
     variables: Variables
+    callbacks: list[Callback]
+
+
+def scope(config: Config) -> AbstractContextManager[None]:
+    """What holds while the model is built and trained."""
+    return precision(config.precision)
+
+
+def first_state() -> RunState:
+    return RunState()
 
 
 def task(config: Config, assets: Mapping[str, Any]) -> Task:
     keras.utils.set_random_seed(config.seed)
     made = make_task(config.model, config.model_args, config.precision)
     set_loss_and_metrics(made, config.loss, config.metrics, config.data.weighted_metrics)
+    set_loss_weights(made, config.loss_weights)
     made.assets.update(assets)
     return made
 
@@ -107,6 +136,17 @@ def require_batch_fits(config: Config, ranks: int) -> None:
         )
 
 
+def require_determinism(config: Config, cluster: Cluster, reporter: Reporter) -> None:
+    if config.deterministic and tf.config.get_visible_devices("GPU"):
+        tf.config.experimental.enable_op_determinism()
+    if config.exact and cluster.threads != config.thread_count:
+        reporter.note(
+            "exact: TensorFlow had started with another thread count, which changes the bits. Call "
+            "hvdtrain.init(threads=1) first.",
+            warning=True,
+        )
+
+
 def parts(
     config: Config,
     cluster: Cluster,
@@ -117,11 +157,11 @@ def parts(
 ) -> Parts:
     """The variables have their first values on rank 0 alone, until they are broadcast."""
     require_batch_fits(config, cluster.size)
-    if config.deterministic and tf.config.get_visible_devices("GPU"):
-        tf.config.experimental.enable_op_determinism()
+    require_determinism(config, cluster, reporter)
     own_task = task(config, assets)
     own_splits = splits(config, own_task, cluster, schema)
     feed = own_splits.train_feed()
+    set_class_weights(own_task, config.class_weight, own_splits.schema.get("classes", []))
     build_model(own_task, feed.fields)
     model = own_task.model
     require_trainable_in_pieces(model, is_new_run)
@@ -130,21 +170,30 @@ def parts(
         if is_new_run:
             cluster.from_chief(lambda: load_initial_weights(init_from, model, reporter))
     optimizer = make_optimizer(config.optimizer, model)
-    default_rates = [current_rate(inner) for inner in rated_optimizers(optimizer)]
-    if len(default_rates) > 1 and (config.schedule.value is not None or config.schedule.values):
+    default_rates = rates_to_start_from(config.schedule, optimizer)
+    variables = Variables(model, {MAIN_OPTIMIZER: optimizer})
+    _remark_on_data(feed, own_splits.schema.get("classes", []), reporter)
+    callbacks = make_callbacks(config.callbacks)
+    return Parts(own_task, own_splits, feed, optimizer, default_rates, variables, callbacks)
+
+
+def rates_to_start_from(schedule: ScheduleConfig, optimizer: keras.Optimizer) -> list[float]:
+    steered = steered_optimizers(optimizer)
+    if len(steered) < len(rated_optimizers(optimizer)) and schedule != ScheduleConfig():
+        raise InputError("schedule: the optimizer already follows a Keras schedule. Remove one of the two.")
+    if len(steered) > 1 and (schedule.value is not None or schedule.values):
         raise InputError(
             "schedule: the optimizers of a MultiOptimizer each have their own rate, so give no value here. "
             "A warm-up or a cosine then shapes each of them."
         )
-    variables = Variables(model, {MAIN_OPTIMIZER: optimizer})
-    _remark_on_data(feed, own_splits.schema.get("classes", []), reporter)
-    if config.exact and cluster.threads != config.thread_count:
-        reporter.note(
-            "exact: TensorFlow had started with another thread count, which changes the bits. Call "
-            "hvdtrain.init(threads=1) first.",
-            warning=True,
-        )
-    return Parts(own_task, own_splits, feed, optimizer, default_rates, variables)
+    return [current_rate(inner) for inner in steered]
+
+
+def record(config: Config, parts: Parts, own_hooks: list[Hook], cluster: Cluster) -> definition.Recorded:
+    steering = {name: settings_of(callback) for name, callback in names_of(parts.callbacks).items()}
+    return definition.record(
+        config, parts.task, parts.optimizer, own_hooks, steering, parts.splits, parts.feed, cluster
+    )
 
 
 def _remark_on_data(feed: TrainFeed, classes: list[str], reporter: Reporter) -> None:
@@ -177,7 +226,7 @@ def _blamed_on_model(parts: Parts) -> Any:
     return blamed_on(f"A batch of {describe(parts.feed.fields)} does not pass through the model and loss")
 
 
-def _sync_batchnorm(
+def sync_batchnorm(
     for_all: bool, model: keras.Model, share: BatchShare, cluster: Cluster
 ) -> SyncBatchNorm | None:
     layers = [
@@ -224,30 +273,45 @@ def _uses_xla(
     return wins
 
 
+def update_settings(config: Config, own_hooks: list[Hook], steers_rates: bool = True) -> UpdateSettings:
+    edits = [hook.gradients for hook in own_hooks if type(hook).gradients is not Hook.gradients]
+    return UpdateSettings(config.clip_norm, edits, config.exact, config.compression, steers_rates)
+
+
+def tune(
+    step: Step,
+    model: keras.Model,
+    xla: str | bool,
+    fixed_scale: float,
+    state: RunState,
+    cluster: Cluster,
+    reporter: Reporter,
+) -> None:
+    """Choose XLA and the loss scale, or go on with the choices that `state` holds."""
+    step.xla = state.xla = _uses_xla(xla, state.xla, step, cluster, reporter)
+    step.loss_scale = state.loss_scale = _loss_scale(fixed_scale, state.loss_scale, model, step, cluster)
+
+
 def run(
     config: Config, parts: Parts, state: RunState, own_hooks: list[Hook], cluster: Cluster, reporter: Reporter
 ) -> Run:
     """Traces the step, so the variables should have their values."""
-    edits = [hook.gradients for hook in own_hooks if type(hook).gradients is not Hook.gradients]
-    settings = UpdateSettings(config.clip_norm, edits, config.exact, config.compression)
-    sync = _sync_batchnorm(config.sync_batchnorm, parts.task.model, parts.feed.share, cluster)
+    settings = update_settings(config, own_hooks)
+    sync = sync_batchnorm(config.sync_batchnorm, parts.task.model, parts.feed.share, cluster)
     fixed_scale = take_loss_scale(parts.optimizer)
     with _blamed_on_model(parts):
         step = Step(parts.task, parts.optimizer, parts.feed, cluster, settings, config.seed, sync)
     guard_with(parts.task, parts.feed.loader)
     if parts.feed.share.largest_piece < config.batch_size and may_depend_on_grouping(parts.task, step):
         try_task_in_groups(parts.task, parts.feed)
-    step.xla = state.xla = _uses_xla(config.xla, state.xla, step, cluster, reporter)
-    step.loss_scale = state.loss_scale = _loss_scale(
-        fixed_scale, state.loss_scale, parts.task.model, step, cluster
-    )
+    tune(step, parts.task.model, config.xla, fixed_scale, state, cluster, reporter)
     return Run(config, parts.task, parts.optimizer, cluster, step, reporter, state)
 
 
 def learning_rate(config: Config, parts: Parts, run: Run) -> LearningRates:
     return LearningRates(
         config.schedule,
-        rated_optimizers(parts.optimizer),
+        steered_optimizers(parts.optimizer),
         parts.default_rates,
         run.state,
         config.batch_size,
@@ -266,12 +330,49 @@ def _evaluator(split: str, parts: Parts, cluster: Cluster, cleanup: ExitStack) -
         )
 
 
-def _validation(config: Config, evaluator: Evaluator | None) -> Validation | None:
-    if evaluator:
-        return Validation(evaluator, config.validation.every, config.best, config.early_stopping)
+def require_no_validation_settings(config: Config, remedy: str) -> None:
     if config.early_stopping or config.validation.every:
-        raise InputError("early_stopping and validation.every need data.valid or data.valid_fraction.")
-    return None
+        raise InputError(f"early_stopping and validation.every need {remedy}.")
+    if config.schedule.name == "plateau":
+        raise InputError(f"schedule: a plateau is one of the validation's scores, so it needs {remedy}.")
+
+
+def _validation(
+    config: Config, evaluator: Evaluator | None, callbacks: Callbacks | None
+) -> Validation | None:
+    if evaluator is None:
+        require_no_validation_settings(config, "data.valid or data.valid_fraction")
+        return None
+    return Validation(
+        evaluator,
+        partial(describe_data, evaluator.feed.loader.dataset),
+        config.validation.every,
+        config.best,
+        config.early_stopping,
+        callbacks.around_validation if callbacks else None,
+    )
+
+
+def _callbacks(
+    config: Config, parts: Parts, logs: TrainingLogs, cluster: Cluster, cleanup: ExitStack
+) -> Callbacks:
+    model, feed = parts.task.model, parts.feed
+    cleanup.callback(setattr, model, "optimizer", getattr(model, "optimizer", None))
+    model.optimizer = parts.optimizer  # Where callbacks look for it.
+    for callback in parts.callbacks:
+        # Keras asks the compiled metrics which way is better, and this model has none.
+        if getattr(callback, "mode", None) == "auto" and hasattr(callback, "monitor"):
+            callback.mode = direction_by_name(callback.monitor) or "auto"
+    epochs = config.epochs or math.ceil((config.steps or 0) / feed.steps_per_epoch)
+    params = {"verbose": 0, "epochs": epochs, "steps": feed.steps_per_epoch}
+    rates = [inner.learning_rate for inner in steered_optimizers(parts.optimizer)]
+    callbacks = Callbacks(parts.callbacks, params, logs, parts.variables, rates, cluster)
+    if callbacks.caller.wants_test_batches:
+        warnings.warn(
+            "callbacks: on_test_batch_begin and on_test_batch_end are called only by hvdtrain.fit.",
+            stacklevel=2,
+        )
+    return cleanup.enter_context(closing(callbacks))
 
 
 def _tester(config: Config, parts: Parts, evaluator: Evaluator | None, cluster: Cluster) -> Tester | None:
@@ -289,15 +390,29 @@ def hooks(
     config: Config, parts: Parts, own_hooks: list[Hook], cluster: Cluster, cleanup: ExitStack
 ) -> list[Hook]:
     """What runs after each step, in this order, before the run decides whether to stop and to save."""
-    drift_every = config.watchdog.drift_every
+    logs = TrainingLogs()
+    callbacks = _callbacks(config, parts, logs, cluster, cleanup) if parts.callbacks else None
+    validation = _validation(config, _evaluator("valid", parts, cluster, cleanup), callbacks)
     chosen = [
-        FinalWeights(parts.variables) if has_final_weights(parts.optimizer) else None,
+        FinalWeights(parts.variables) if callbacks or has_final_weights(parts.optimizer) else None,
+        *([logs, callbacks.batch_ends] if callbacks else []),
         TrainingRows(config.log_every),
-        _validation(config, _evaluator("valid", parts, cluster, cleanup)),
+        validation,
+        Plateau(config.schedule, validation) if validation and config.schedule.name == "plateau" else None,
+        callbacks,
         EpochSummary(),
         _tester(config, parts, _evaluator("test", parts, cluster, cleanup), cluster),
         *own_hooks,
-        DriftCheck(parts.variables, drift_every) if drift_every and cluster.size > 1 else None,
+        *watching_hooks(config, parts.variables, cluster),
+    ]
+    return [hook for hook in chosen if hook is not None]
+
+
+def watching_hooks(config: Config, variables: Variables, cluster: Cluster) -> list[Hook]:
+    """The last of every run's hooks."""
+    drift_every = config.watchdog.drift_every
+    chosen = [
+        DriftCheck(variables, drift_every) if drift_every and cluster.size > 1 else None,
         Profiling(config.profile, Path(config.run_dir, "profile")) if config.profile else None,
     ]
     return [hook for hook in chosen if hook is not None]

@@ -10,7 +10,6 @@ from typing import Any
 from hvdtrain import build
 from hvdtrain.check_data import offer_to_task, survey
 from hvdtrain.checkpoint import resume
-from hvdtrain.checkpoint.definition import record
 from hvdtrain.checkpoint.manifest import Manifest
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.references import blamed_on
@@ -73,7 +72,7 @@ def _check_resume(
     cluster: Cluster,
     notes: Reporter,
 ) -> None:
-    now = record(config, parts.task, parts.optimizer, hooks, parts.splits, parts.feed, cluster).definition
+    now = build.record(config, parts, hooks, cluster).definition
 
     def compare() -> None:
         resume.require_resumable(saved, now, parts.task.model, config, notes)
@@ -164,6 +163,7 @@ def check(config: Config, cluster: Cluster, ranks: int, full: bool, say: Say) ->
         faults = _check_samples(parts, full, say)
         planned = TrainFeed(Loader(parts.feed.loader.dataset, config.data, config.seed, training=True), share)
         planned.require_room()
+        assert isinstance(run.step, Step)
         faults = faults or _check_step(run.step, say)
         if not faults:
             _check_validation(parts, cluster)

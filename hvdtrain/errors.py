@@ -21,6 +21,13 @@ class InputError(RunError):
     exit_status = EXIT_BAD_INPUT
 
 
+class Stopped(SystemExit):
+    """`fit` has saved and stopped, so the script must not go on. Uncaught, it ends Python with status 75."""
+
+    def __init__(self) -> None:
+        super().__init__(EXIT_RESUMABLE)
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence (with a leading space) that suggests the closest choice, or nothing."""
     by_lower = {choice.lower(): choice for choice in choices}

@@ -4,6 +4,8 @@ import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
 
+import keras
+
 from hvdtrain.config.references import blamed_on
 from hvdtrain.engine.task import Task
 from hvdtrain.errors import InputError
@@ -30,10 +32,27 @@ def export_to(run: Restored, path: Path) -> Path:
     return path
 
 
+def _inner_models(model: keras.Model) -> dict[str, keras.Model]:
+    """Of one that only trains them and cannot be called itself, such as a GAN."""
+    if type(model).call is not keras.Model.call:
+        return {}
+    return {name: held for name, held in vars(model).items() if isinstance(held, keras.Model)}
+
+
+def _export_each(run: Restored, models: dict[str, keras.Model], folder: Path) -> list[Path]:
+    paths = {folder / f"{name}.keras": model for name, model in models.items()}
+    outputs = {path: _claim(run, path) for path in paths}
+    for path, model in paths.items():
+        _write(Task(model), outputs[path])
+    return list(paths)
+
+
 def export_both(run: Restored, folder: Path) -> list[Path]:
     """Where Keras can write only one of the two, as for a layer without a config, that one will do."""
     outputs = {path: _claim(run, path) for path in (folder / "model.keras", folder / "saved_model")}
     task = run.task(run.config())
+    if inner := _inner_models(task.model):
+        return _export_each(run, inner, folder)
     written = []
     failures = []
     for path, output in outputs.items():

@@ -3,6 +3,7 @@
 Each function sets TensorFlow up before it imports the module that does the work.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -52,6 +53,25 @@ def _with_data(overrides: ByName, data: Any, split: str) -> dict[str, Any]:
     return changed
 
 
+def _open_with_data(
+    run_dir: Place,
+    checkpoint: str | int,
+    model: Any,
+    custom_objects: ByName,
+    overrides: ByName,
+    data: Any,
+    split: str,
+    cluster: Cluster,
+) -> tuple["Restored", Any]:
+    """Also returns the data if it is for Keras to take, as a fit's is, and otherwise None."""
+    from hvdtrain.fitting.inputs.files import are_files
+
+    run = _open(run_dir, checkpoint, model, custom_objects, overrides, cluster)
+    if run.is_of_fit and data is not None and not are_files(data):
+        return run, data
+    return dataclasses.replace(run, overrides=_with_data(run.overrides, data, split)), None
+
+
 def load_model(
     run_dir: Place, checkpoint: str | int = "last", *, model: Any = None, custom_objects: ByName = None
 ) -> "keras.Model":
@@ -76,8 +96,13 @@ def evaluate(
     """The loss and metrics on `data`, or on the run's own `split`, under keys such as `valid_loss`."""
     cluster = connect(None)
     from hvdtrain import passes
+    from hvdtrain.fitting import finished
 
-    run = _open(run_dir, checkpoint, model, custom_objects, _with_data(overrides, data, split), cluster)
+    run, for_keras = _open_with_data(
+        run_dir, checkpoint, model, custom_objects, overrides, data, split, cluster
+    )
+    if run.is_of_fit:
+        return finished.evaluate(run, for_keras, split, cluster)
     return passes.evaluate(run, split, cluster)
 
 
@@ -95,8 +120,13 @@ def predict(
     """Write the model's outputs, in input order, to an HDF5, .npy or CSV file. Returns their number."""
     cluster = connect(None)
     from hvdtrain import passes
+    from hvdtrain.fitting import finished
 
-    run = _open(run_dir, checkpoint, model, custom_objects, _with_data(overrides, data, split), cluster)
+    run, for_keras = _open_with_data(
+        run_dir, checkpoint, model, custom_objects, overrides, data, split, cluster
+    )
+    if for_keras is not None:
+        return finished.predict(run, for_keras, Path(output), cluster)
     return passes.predict(run, split, Path(output), cluster)
 
 

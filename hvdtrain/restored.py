@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import keras
+import tensorflow as tf
 
 from hvdtrain import build
 from hvdtrain.checkpoint.changes import model_changes
@@ -29,7 +30,8 @@ from hvdtrain.errors import InputError
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.ownership.outputs import Output, OutputKind, claim_output
 from hvdtrain.runs.sources import map_code, use_kept_sources
-from hvdtrain.tasks.choice import build_model
+from hvdtrain.tasks.choice import build_model, make_task
+from hvdtrain.tasks.fitted import Fitted
 from hvdtrain.tasks.supervised import Supervised
 
 _GIVE_MODEL = "From Python, pass the model as model=, or its classes and functions as custom_objects=."
@@ -146,12 +148,15 @@ class Restored:
         definition = self.manifest.definition
         task = build.task(config, definition.assets)
         build_model(task, definition.fields)
-        if list(describe_weights(task.model).values()) != list(definition.identity.weights.values()):
+        self._require_same_weights(task.model)
+        return task
+
+    def _require_same_weights(self, model: keras.Model) -> None:
+        if list(describe_weights(model).values()) != list(self.manifest.definition.identity.weights.values()):
             raise InputError(
                 f"The model's weights are not those of step {self.manifest.step}. Has its code or model_args "
                 "changed?"
             )
-        return task
 
     def _from_kept_objects(self, config: Config) -> Task:
         if any(key.startswith("model_args") for key in self.overrides):
@@ -187,12 +192,40 @@ class Restored:
             warnings.warn(f"The kept code builds another model than it did: {changed[0]}.", stacklevel=1)
         return task
 
+    @property
+    def is_of_fit(self) -> bool:
+        return self.manifest.definition.fit is not None
+
+    def _of_fit(self, config: Config) -> Task:
+        fit = self.manifest.definition.fit or {}
+        if not _is_from_python(config.model):
+            model = make_task(config.model, config.model_args, config.precision).model
+        elif self.code:
+            model = self._rebuilt("model", _GIVE_MODEL)
+        else:
+            raise InputError(f"This checkpoint lacks the script's model. {_GIVE_MODEL}")
+        task = Fitted(model, fit["x"])
+        if not model.weights and task.specs:
+            model(tf.nest.map_structure(lambda spec: tf.zeros([1, *spec.shape[1:]], spec.dtype), task.specs))
+        self._require_same_weights(model)
+        return task
+
+    def compile(self, model: keras.Model) -> None:
+        """As the script of a fit did, but for the optimizer. A model that the user passes stays as it is."""
+        if not model.compiled:
+            remedy = "From Python, pass the compiled model as model=."
+            if self.code is None:
+                raise InputError(f"This checkpoint lacks the script's loss. {remedy}")
+            keras.Model.compile(model, optimizer=None, jit_compile=False, **self._rebuilt("compile", remedy))
+
     def task(self, config: Config, cluster: Cluster | None = None) -> Task:
         is_overridden = any(
             key.partition(".")[0] in ("model", "model_args", "precision") for key in self.overrides
         )
         with precision(config.precision):
-            if _is_from_python(config.model):
+            if self.is_of_fit:
+                task = self._of_fit(config)
+            elif _is_from_python(config.model):
                 task = self._from_kept_objects(config)
             elif self.code and "model" in self.code.roots and not is_overridden:
                 task = self._from_kept_files(config)

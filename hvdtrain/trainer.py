@@ -25,6 +25,8 @@ class Trainer:
     `data` is a config's `data` section, or just the training data. The settings are a config's other keys.
     """
 
+    _shows_model = True
+
     def __init__(self, model: Any, data: Any = None, **settings: Any) -> None:
         is_section = isinstance(data, Mapping) and ("train" in data or "x" not in data)
         self._config = Config.parse(
@@ -50,43 +52,51 @@ class Trainer:
         config = self._config
         started = self._started or time.monotonic()
         with ExitStack() as cleanup:
-            cleanup.callback(clear_stop)
+            cleanup.callback(self._forget_stop)
             cleanup.callback(catch_signals(config.stop.signals))
             if config.profile:
                 allow_timeline()
             cluster = connect(config.backend, config.thread_count)
             return self._train_on(cluster, started, cleanup)
 
+    def _forget_stop(self) -> None:
+        clear_stop()
+
+    def _wiring(self) -> Any:
+        """What makes the run's parts: the functions of `build`, or those of `fit` under the same names."""
+        from hvdtrain import build
+
+        return build
+
     def _train_on(self, cluster: Cluster, started: float, cleanup: ExitStack) -> dict[str, Any]:
         # These import TensorFlow, which `connect` had to set up first.
-        from hvdtrain import build
         from hvdtrain.attempt import Attempt
+        from hvdtrain.build import plugins
         from hvdtrain.checkpoint import resume
-        from hvdtrain.checkpoint.definition import record
         from hvdtrain.engine.hook import Hook
         from hvdtrain.engine.loop import train_until_end
-        from hvdtrain.engine.precision import precision
         from hvdtrain.hooks.validation import prepare_validation
 
-        config = self._config
-        attempt = Attempt(config, cluster, started)
-        with cluster.watched(config.watchdog, attempt.record_failure), precision(config.precision), attempt:
+        config, build = self._config, self._wiring()
+        attempt = Attempt(config, cluster, started, self._shows_model)
+        with cluster.watched(config.watchdog, attempt.record_failure), build.scope(config), attempt:
             # Build. Only rank 0 opens the run folder; the others learn what they need from it.
             saved = attempt.open_folder()
             assets = resume.assets(saved, config.init_from, cluster)
             parts = build.parts(
                 config, cluster, attempt.reporter, assets, saved is None, resume.schema(saved)
             )
-            own_hooks = build.plugins(config.hooks, Hook, "hooks")
+            own_hooks = plugins(config.hooks, Hook, "hooks")
             self.model = parts.task.model
 
             # Resume, if there is a checkpoint.
-            recorded = record(
-                config, parts.task, parts.optimizer, own_hooks, parts.splits, parts.feed, cluster
-            )
-            state, scores_changed = resume.restore(
-                saved, recorded.definition, parts.variables, config, cluster, attempt.reporter
-            )
+            recorded = build.record(config, parts, own_hooks, cluster)
+            state, scores_changed = build.first_state(), False
+            if saved:
+                state, scores_changed = resume.restore(
+                    saved, recorded.definition, parts.variables, config, cluster, attempt.reporter
+                )
+            parts.feed.take_over(state.progress, state.places)
             parts.feed.start(state.progress.epoch, state.progress.epoch_step)  # Reads while we trace.
             cleanup.callback(parts.feed.close)
             parts.variables.broadcast(cluster)
@@ -98,9 +108,10 @@ class Trainer:
                 return earlier_result
 
             # Loop.
+            rates = build.learning_rate(config, parts, run)
             attempt.begin(run)
             hooks += attempt.closing_hooks(parts.variables, recorded, hooks, cleanup)
-            train_until_end(run, hooks, build.learning_rate(config, parts, run), config.max_skipped)
+            train_until_end(run, hooks, rates, config.max_skipped)
 
             # Finish.
             return attempt.finish(run)

@@ -145,7 +145,8 @@ def test_adams_slots_and_update_step():
     optimizer.apply([tf.ones(1)], [weight])
     assert [float(slot[0]) for slot in internals.adam_slots(optimizer, weight)] == [0.5, 0.25]
     calls = []
-    internals.replace_update_step(optimizer, lambda gradients, weights, rate: calls.append(gradients[0]))
+    updates = {optimizer: lambda gradients, weights, rate: calls.append(gradients[0])}
     before = float(weight[0])
-    optimizer.apply([tf.constant([9.0])], [weight])
+    with internals.update_steps_replaced(updates):
+        optimizer.apply([tf.constant([9.0])], [weight])
     assert (calls, float(weight[0]), int(optimizer.iterations)) == ([2], before, 2)

@@ -1,7 +1,7 @@
 """What every checkpoint of an attempt records alike: its settings, its identity and its code."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,20 +22,22 @@ from hvdtrain.engine.task import Task
 from hvdtrain.errors import InputError, one_line
 from hvdtrain.runs.sources import source_files
 
+CallbackSettings = Mapping[str, Mapping[str, Any]]  # Under each callback's name.
+
 
 class Recorded(NamedTuple):
     definition: Definition
     code: bytes  # Rank 0 alone, which compares and saves, has this and the full identity.
 
 
-def _resolved(setting: Any) -> Any:
+def resolved(setting: Any) -> Any:
     """The setting in plain containers, with the object of each reference."""
     if isinstance(setting, Named):
         setting = dict(setting)
     if type(setting) is dict:
-        return {name: _resolved(item) for name, item in setting.items()}
+        return {name: resolved(item) for name, item in setting.items()}
     if type(setting) in (list, tuple):
-        return type(setting)(map(_resolved, setting))
+        return type(setting)(map(resolved, setting))
     if not is_reference(setting):
         return setting
     try:
@@ -58,12 +60,10 @@ def _code_settings(task: Task, transform: Any) -> dict[str, Any]:
     settings = {"data.transform": transform}
     if hasattr(task, "loss_setting"):
         settings |= {"loss": task.loss_setting, "metrics": getattr(task, "metric_settings", [])}
-    return {key: _in_one_form(_resolved(setting)) for key, setting in settings.items()}
+    return {key: _in_one_form(resolved(setting)) for key, setting in settings.items()}
 
 
-def _optimizer_lines(
-    objects: identity.Objects, optimizer: keras.Optimizer, sets_rate: bool
-) -> dict[str, str]:
+def optimizer_lines(objects: identity.Objects, optimizer: keras.Optimizer, sets_rate: bool) -> dict[str, str]:
     rated = rated_optimizers(optimizer)
     lines = objects.one("optimizer", rated[0] if len(rated) == 1 else rated)
     if sets_rate:
@@ -86,7 +86,7 @@ def _metric_lines(objects: identity.Objects, metrics: Any) -> dict[str, str]:
     return lines | {"metrics": ", ".join(names) or "none"}
 
 
-def _remarks(config: Config) -> dict[str, str]:
+def remarks_on(config: Config) -> dict[str, str]:
     """These change nothing about the steps to come, or only what the user may well intend."""
     remarks = {"init_from": Path(config.init_from.path).name} if config.init_from else {}
     if config.schedule.name == "cosine" and config.schedule.end is None:
@@ -95,8 +95,44 @@ def _remarks(config: Config) -> dict[str, str]:
     return remarks
 
 
+def add_steering(
+    known: Identity, objects: identity.Objects, hooks: Sequence[Hook], callbacks: CallbackSettings
+) -> None:
+    editors = [hook for hook in hooks if type(hook).gradients is not Hook.gradients]
+    known.objects |= objects.one("hooks", editors)
+    known.objects["hooks"] = f"{len(editors)} that change gradients"
+    for name, settings in callbacks.items():
+        for key, value in settings.items():
+            known.remarks |= objects.one(f"callbacks.{name}.{key}", value)
+    known.remarks["callbacks"] = ", ".join(callbacks) or "none"
+
+
+def ending_of(config: Config, callbacks: CallbackSettings) -> list[Any]:
+    """The settings by which a run may end early."""
+    early_stopping = config.early_stopping.model_dump() if config.early_stopping else None
+    stoppers = [settings for name, settings in callbacks.items() if name.startswith("EarlyStopping")]
+    return [early_stopping, config.best.model_dump(), *stoppers]
+
+
+def kept_or_warned(keep: Callable[[], KeptCode]) -> bytes:
+    try:
+        return keep().to_bytes()
+    except Exception as error:  # Users' objects can be anything, and the run matters more.
+        warnings.warn(
+            f"The checkpoints cannot keep this run's code ({one_line(error)}), so a resume may miss a "
+            "change in it.",
+            stacklevel=1,
+        )
+        return b""
+
+
 def _add_objects(
-    known: Identity, config: Config, task: Task, optimizer: keras.Optimizer, hooks: Sequence[Hook]
+    known: Identity,
+    config: Config,
+    task: Task,
+    optimizer: keras.Optimizer,
+    hooks: Sequence[Hook],
+    callbacks: CallbackSettings,
 ) -> KeptCode:
     """Describe the run's objects in `known`, and return those that a checkpoint keeps."""
     objects = identity.Objects(task.model)
@@ -111,15 +147,13 @@ def _add_objects(
     for key in ("data.transform", "loss"):
         known.objects |= objects.one(key, settings.get(key))
     sets_rate = config.schedule.value is not None or bool(config.schedule.values)
-    known.objects |= _optimizer_lines(objects, optimizer, sets_rate)
-    editors = [hook for hook in hooks if type(hook).gradients is not Hook.gradients]
-    known.objects |= objects.one("hooks", editors)
-    known.objects["hooks"] = f"{len(editors)} that change gradients"
+    known.objects |= optimizer_lines(objects, optimizer, sets_rate)
+    add_steering(known, objects, hooks, callbacks)
     known.scoring |= _metric_lines(objects, settings.get("metrics", []))
-    return KeptCode(_read(source_files(config.plain())), objects.capture.graph, roots)
+    return KeptCode(read_files(source_files(config.plain())), objects.capture.graph, roots)
 
 
-def _read(files: Mapping[Path, Path]) -> dict[str, bytes]:
+def read_files(files: Mapping[Path, Path]) -> dict[str, bytes]:
     return {place.as_posix(): file.read_bytes() for place, file in files.items()}
 
 
@@ -128,6 +162,7 @@ def record(
     task: Task,
     optimizer: keras.Optimizer,
     hooks: Sequence[Hook],
+    callbacks: CallbackSettings,
     splits: Splits,
     feed: TrainFeed,
     cluster: Cluster,
@@ -141,7 +176,7 @@ def record(
         optimizer_state=f"{type(optimizer).__name__} with {len(optimizer.variables)} variables",
         objects=identity.describe_selection(settings["data"], splits.schema.get("classes", [])),
         scoring={"data.weighted_metrics": str(config.data.weighted_metrics)},
-        remarks=_remarks(config),
+        remarks=remarks_on(config),
     )
     code = []
 
@@ -149,23 +184,15 @@ def record(
         known.data["train"] = identity.describe_data(feed.loader.dataset)
         known.objects |= identity.describe_arrays("data.train's values", config.data.train)
         known.scoring |= identity.describe_arrays("data.valid's values", config.data.valid)
-        try:
-            code.append(_add_objects(known, config, task, optimizer, hooks).to_bytes())
-        except Exception as error:  # Users' objects can be anything, and the run matters more.
-            warnings.warn(
-                f"The checkpoints cannot keep this run's code ({one_line(error)}), so a resume may miss a "
-                "change in it.",
-                stacklevel=1,
-            )
+        code.append(kept_or_warned(lambda: _add_objects(known, config, task, optimizer, hooks, callbacks)))
 
     cluster.from_chief(complete_on_rank_0)
-    early_stopping = config.early_stopping.model_dump() if config.early_stopping else None
     definition = Definition(
         config=settings,
         identity=known,
         fields=feed.fields,
         data_schema=splits.schema,
         assets=task.assets,
-        ending=[early_stopping, config.best.model_dump()],
+        ending=ending_of(config, callbacks),
     )
     return Recorded(definition, b"".join(code))

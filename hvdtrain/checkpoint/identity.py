@@ -19,7 +19,11 @@ from hvdtrain.engine.task import Task
 WHOLE_MODEL = ""  # Among the names of its layers.
 _DEFINING = (
     *("seed", "model_args", "loss", "batch_size", "optimizer", "schedule", "clip_norm", "precision", "exact"),
-    *("sync_batchnorm", "compression"),
+    *("sync_batchnorm", "compression", "loss_weights", "class_weight"),
+)
+_SHOWN_AS_SETTINGS = tuple(
+    f"task.{name}"
+    for name in ("loss_setting", "metric_settings", "weighted_metrics", "loss_weights", "class_weights")
 )
 _DEFINING_DATA = ("shuffle", "window", "transform")
 
@@ -89,11 +93,7 @@ class Objects:
 
     def task(self, task: Task) -> dict[str, str]:
         lines = self.one("task", task)
-        return {
-            key: text
-            for key, text in lines.items()
-            if not key.startswith(("task.loss_setting", "task.metric_settings", "task.weighted_metrics"))
-        }
+        return {key: text for key, text in lines.items() if not key.startswith(_SHOWN_AS_SETTINGS)}
 
     def one(self, key: str, value: Any) -> dict[str, str]:
         return {key + inner: text for inner, text in self._describe({key: value})[key].items()}

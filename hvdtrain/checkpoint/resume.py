@@ -117,11 +117,11 @@ def require_resumable(
 
 class Resumed(NamedTuple):
     state: RunState
-    scores_changed: bool = False  # Then earlier validations cannot be compared with later ones.
+    scores_changed: bool  # Then earlier validations cannot be compared with later ones.
 
 
 def restore(
-    saved: Saved | None,
+    saved: Saved,
     definition: Definition,
     variables: Variables,
     config: Config,
@@ -129,8 +129,6 @@ def restore(
     reporter: Reporter,
 ) -> Resumed:
     """The state to go on from. Rank 0's variables get their saved values."""
-    if saved is None:
-        return Resumed(RunState())
     earlier = saved.manifest.definition
 
     def restore_on_rank_0() -> list[bool]:

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 _DEMO_DATA = Path("runs/demo-data")
 
 
+def is_script(word: str | Path) -> bool:
+    return str(word).endswith(".py") and ("=" not in str(word) or Path(word).is_file())
+
+
 def _overrides(arguments: list[str]) -> dict[str, Any]:
     from hvdtrain.config.overrides import parse_overrides
 
@@ -46,6 +50,10 @@ def _training_config(options: Namespace) -> tuple["Config", bool]:
 
 
 def train(options: Namespace) -> int:
+    if options.script:
+        from hvdtrain.cli.script import train_script
+
+        return train_script(options)
     from hvdtrain.cluster.startup import join
     from hvdtrain.system.stop_request import catch_signals
     from hvdtrain.trainer import Trainer
@@ -71,6 +79,10 @@ def check(options: Namespace) -> int:
     from hvdtrain.cluster.startup import connect
     from hvdtrain.config.loading import load_config
 
+    if is_script(options.config):
+        raise InputError(
+            f"check takes a config. To try a script, run a step of it: stop.step=1 {options.config}"
+        )
     config = load_config(options.config, _overrides(options.overrides))
     cluster = connect(None, config.thread_count)
     from hvdtrain.check import check

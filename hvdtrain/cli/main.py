@@ -48,6 +48,10 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         options = parse(sys.argv[1:] if arguments is None else arguments)
         options.started = started
+        if options.script and arguments is None:
+            from hvdtrain.cli.script import start_again_with_fixed_hashes
+
+            start_again_with_fixed_hashes()
         if options.command not in ("train", "supervise"):
             restore_signals()
         return options.run(options)

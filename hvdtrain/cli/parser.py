@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import hvdtrain
 from hvdtrain.cli import commands
+from hvdtrain.cli.commands import is_script
 from hvdtrain.errors import InputError, did_you_mean
 
 
@@ -64,8 +65,15 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
             command.add_argument("--checkpoint", default="last", help="last (the default), best, or a step")
         return command
 
-    train = add("train", "train or resume; the default command; without a config, the demo", overrides=True)
-    train.usage = "%(prog)s [CONFIG.yaml] [KEY=VALUE ...] [--accept-changes]"
+    train = add(
+        "train",
+        "train or resume a config or a Keras script; the default command; alone, the demo",
+        overrides=True,
+    )
+    train.usage = (
+        "%(prog)s [CONFIG.yaml] [KEY=VALUE ...] [--accept-changes]\n"
+        "       %(prog)s [KEY=VALUE ...] [--accept-changes] SCRIPT.py [ITS ARGUMENTS]"
+    )
     train.add_argument(
         "--accept-changes", action="store_true", help="resume although settings or data have changed"
     )
@@ -105,7 +113,12 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
         "-o", "--output", type=Path, help="default: in the folder, or for several in the current one"
     )
     add("sweep", "run or resume a sweep", "config", overrides=True)
-    submit = add("submit", "send a run or a sweep to SLURM", "config", overrides=True)
+    submit = add(
+        "submit",
+        "send a config, a sweep or a script (its arguments after --) to SLURM",
+        "config",
+        overrides=True,
+    )
     _add_submit_options(submit)
     supervise = add(
         "supervise", "in a batch job: run the COMMAND after --, and requeue if the run can go on", "run_dir"
@@ -136,8 +149,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
             )
         arguments = ["train", *arguments]
     command, *words = arguments
-    supervised: list[str] = []
-    if command == "supervise" and "--" in words:
+    rest: list[str] = []
+    script: list[str] = []
+    if command in ("supervise", "submit") and "--" in words:
         end = words.index("--")
-        words, supervised = words[:end], words[end + 1 :]
-    return known[command].parse_intermixed_args(words, argparse.Namespace(rest=supervised))
+        words, rest = words[:end], words[end + 1 :]
+    elif command == "train":
+        start = next((place for place, word in enumerate(words) if is_script(word)), len(words))
+        words, script = words[:start], words[start:]
+    return known[command].parse_intermixed_args(words, argparse.Namespace(rest=rest, script=script))

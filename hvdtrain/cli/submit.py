@@ -3,6 +3,9 @@
 from argparse import Namespace
 from pathlib import Path
 
+from hvdtrain.cli.commands import is_script
+from hvdtrain.cli.script import script_settings
+from hvdtrain.config.for_fit import checked_settings, default_run_dir
 from hvdtrain.config.loading import load_config
 from hvdtrain.config.overrides import parse_overrides
 from hvdtrain.config.references import split_file_reference
@@ -87,10 +90,23 @@ def _submit_run(options: Namespace) -> None:
     _send(text, folder, options)
 
 
+def _submit_script(options: Namespace) -> None:
+    settings = script_settings(options.config, options.overrides)
+    checked_settings(settings)
+    folder = Path(settings.get("run_dir") or default_run_dir(options.config))
+    require_free_run_folder(RunFolder(folder))
+    words = [*options.overrides, str(options.config.absolute()), *options.rest]
+    _send(script.run_script(_resources(options, 1), folder, words), folder, options)
+
+
 def submit(options: Namespace) -> int:
     if not options.dry_run:
         script.require_sbatch()
-    if "base" in read_yaml(options.config):
+    if is_script(options.config):
+        _submit_script(options)
+    elif options.rest:
+        raise InputError("Only a script takes arguments after --.")
+    elif "base" in read_yaml(options.config):
         _submit_sweep(options)
     else:
         _submit_run(options)

@@ -1,8 +1,10 @@
 """Rank, size and collectives, whatever is behind them."""
 
+import itertools
 import json
+import math
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -98,6 +100,27 @@ class Cluster(Ranks):
             counts = self._byte_counts(content)
             joined = self.control.all_gather(content, counts)
         return [json.loads(piece.tobytes()) for piece in np.split(joined, np.cumsum(counts)[:-1])]
+
+    def scatter(
+        self, header: Sequence[int], messages: Sequence[Sequence[np.ndarray]]
+    ) -> tuple[list[int], np.ndarray]:
+        """Rank 0's numbers, and its pieces of bytes for this rank, joined.
+
+        The other ranks pass as many numbers, and no messages.
+        """
+        sizes = [sum(map(len, pieces)) for pieces in messages] or [0] * self.size
+        numbers = self.broadcast_array(np.array([*header, *sizes], np.int64)).tolist()
+        content = np.concatenate([np.empty(0, np.uint8), *itertools.chain(*messages)])
+        received = [numbers[len(header) + self.rank]] + [0] * (self.size - 1)
+        with self.waiting():
+            return numbers[: len(header)], self.control.all_to_all(content, sizes, received)
+
+    def concatenate(self, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """All ranks' rows in rank order, on every rank. `counts` says how many each has."""
+        row_bytes = rows.itemsize * math.prod(rows.shape[1:])
+        with self.waiting():
+            joined = self.control.all_gather(rows.ravel().view(np.uint8), (counts * row_bytes).tolist())
+        return joined.view(rows.dtype).reshape(-1, *rows.shape[1:])
 
     def concatenate_on_chief(self, rows: np.ndarray) -> np.ndarray:
         """All ranks' rows in rank order on rank 0, and no rows elsewhere."""

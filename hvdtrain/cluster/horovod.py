@@ -106,6 +106,10 @@ class HorovodTransport(Transport):
             self._reducers[key] = Compiled(self._reduce_with_tape, [spec])
         return self._reducers[key](flat)
 
+    def sum_in_graph(self, flat: Any, name: str) -> Any:
+        # Without the scope, since the ranks may be running different traces.
+        return self._hvd.mpi_ops._allreduce(flat, op=self._hvd.Sum, name=name, ignore_name_scope=True)
+
     def broadcast(self, content: np.ndarray) -> np.ndarray:
         return self._on_host("broadcast", content, root_rank=0, name="broadcast") if len(content) else content
 

@@ -82,6 +82,12 @@ class MpiTransport(Transport):
             )
         return self._gradients
 
+    def sum_in_graph(self, flat: Any, name: str) -> Any:
+        import tensorflow as tf
+
+        # It has state, so TensorFlow keeps such ops in the order in which they were written.
+        return tf.ensure_shape(tf.numpy_function(self.sum, [flat], flat.dtype, stateful=True), flat.shape)
+
     def broadcast(self, content: np.ndarray) -> np.ndarray:
         result = np.array(content)
         for start in range(0, len(result), _MOST_BYTES):

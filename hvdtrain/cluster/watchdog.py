@@ -8,6 +8,7 @@ import atexit
 import dataclasses
 import json
 import os
+import queue
 import resource
 import secrets
 import selectors
@@ -72,6 +73,9 @@ class Watchdog:
         self.on_failure: Callable[[Failure], None] | None = None
         self.ticks = 0
         self.waiting = False  # Whether the main thread is in a collective.
+        self.news: queue.SimpleQueue[Any] = queue.SimpleQueue()  # What rank 0 has told this rank.
+        self.phase = 0  # A count that the main thread keeps. The others learn rank 0's from its beats.
+        self.chief_phase = 0
         self._rank = ranks.rank
         self._abort = abort
         self._hosts = hosts
@@ -153,7 +157,7 @@ class Watchdog:
             if now - beaten >= _BEAT_SECONDS:
                 beaten = now
                 for line in self._lines.values():
-                    line.send(ticks=self.ticks, waiting=self.waiting)
+                    line.send(ticks=self.ticks, waiting=self.waiting, phase=self.phase)
                 self._check_silence()
                 self._check_stall()
 
@@ -170,6 +174,10 @@ class Watchdog:
         for message in messages or ():
             if "ticks" in message:
                 line.ticks, line.waiting = message["ticks"], message["waiting"]
+                if line.rank == 0:
+                    self.chief_phase = message["phase"]
+            elif "news" in message:
+                self.news.put(message["news"])
             elif "failure" in message:
                 self._end_soon(Failure(**message["failure"]))
             elif "exit" in message:
@@ -209,6 +217,15 @@ class Watchdog:
         """On another thread, so that the beats go on while rank 0 says its last words."""
         if not self._ending.locked():
             threading.Thread(target=self._end, args=(failure,), daemon=True).start()
+
+    def tell_all(self, news: Any) -> None:
+        """From rank 0. Unlike a collective, it needs nobody to be listening."""
+        for line in list(self._lines.values()):
+            line.send(news=news)
+
+    @property
+    def hears_chief(self) -> bool:
+        return 0 in self._lines
 
     def fail(self, failure: Failure) -> NoReturn:
         """End the job for a failure of this rank."""

@@ -62,6 +62,7 @@ class DataConfig(Section):
     readers: Annotated[Count, Field(le=1024)] = 4
     cache: Bytes = 0
     stage: str | None = None
+    replay: bool = True  # Whether a resumed `fit` reads past what its pipeline had already given.
     csv: CsvConfig = CsvConfig()
     image: ImageConfig = ImageConfig()
     features: dict[str, FeatureConfig] = Field(default_factory=dict)

@@ -17,7 +17,7 @@ from hvdtrain.errors import InputError
 
 _PATTERN_KEYS = ("data.train", "data.valid", "data.test")
 _PATH_KEYS = ("run_dir", "init_from", "init_from.path", "checkpoint.permanent.archive", "notify.mail.ca_file")
-_NAMED_KEYS = ("loss", "metrics", "optimizer", "hooks", "reporters")
+_NAMED_KEYS = ("loss", "metrics", "optimizer", "hooks", "callbacks", "reporters")
 _SHORTHAND = {"init_from": "path"} | dict.fromkeys(_NAMED_KEYS, "name")
 
 

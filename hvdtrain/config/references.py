@@ -11,7 +11,10 @@ from typing import Any
 from hvdtrain.config.user_modules import is_importable, is_library_file, load_file, module_file
 from hvdtrain.errors import InputError, RunError, did_you_mean, one_line
 
-_CODE_KEYS = ("model", "data.transform", "loss", "metrics", "optimizer", "hooks", "reporters")
+_CODE_KEYS = (
+    *("model", "data.transform", "loss", "metrics", "optimizer", "optimizer.learning_rate", "schedule"),
+    *("hooks", "callbacks", "reporters"),
+)
 
 
 def split_file_reference(reference: str) -> tuple[Path, str] | None:

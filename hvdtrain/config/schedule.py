@@ -4,7 +4,7 @@ import bisect
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -12,7 +12,7 @@ from hvdtrain.config.section import Amount, Count, Section
 
 
 class ScheduleConfig(Section):
-    name: Literal["constant", "piecewise", "cosine"] = "constant"
+    name: Literal["constant", "piecewise", "cosine", "plateau"] = "constant"
     unit: Literal["steps", "epochs", "tokens"] = "steps"
     value: Amount | None = None
     values: list[Amount] = Field(default_factory=list)
@@ -22,6 +22,9 @@ class ScheduleConfig(Section):
     end: Amount | None = None
     scale: Literal["linear", "sqrt"] | None = None
     base_batch_size: Count | None = None
+    factor: Annotated[float, Field(gt=0, lt=1)] | None = None
+    patience: Count | None = None
+    min_delta: Amount | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -37,8 +40,10 @@ class ScheduleConfig(Section):
                 raise ValueError("piecewise takes `values`, not `value`")
         elif self.values or self.boundaries:
             raise ValueError(f"{self.name} takes one `value`; `values` and `boundaries` need name: piecewise")
-        if self.name != "cosine" and (self.floor or self.end is not None):
+        if self.name != "cosine" and (self.end is not None or (self.floor and self.name != "plateau")):
             raise ValueError("`floor` and `end` need name: cosine")
+        if self.name != "plateau" and (self.factor or self.patience or self.min_delta is not None):
+            raise ValueError("`factor`, `patience` and `min_delta` need name: plateau")
         if self.name == "cosine" and self.unit == "tokens" and self.end is None:
             raise ValueError("a cosine counted in tokens needs `end`, the token count of the floor")
         if (self.scale is None) != (self.base_batch_size is None):
@@ -63,8 +68,11 @@ class Schedule:
             return 1.0
         return (done - warmup) / (end - warmup)
 
-    def rate(self, done: float, stride: float) -> float:
-        """The rate of the update that starts after `done` units and covers `stride` more."""
+    def rate(self, done: float, stride: float, cut: float = 1.0) -> float:
+        """The rate of the update that starts after `done` units and covers `stride` more.
+
+        `cut` is the product of the factors of all plateaus so far.
+        """
         config = self.config
         rate = self.default_value if config.value is None else config.value
         if config.name == "piecewise":
@@ -72,6 +80,8 @@ class Schedule:
         elif config.name == "cosine":
             share = self._share_of_decay(done)
             rate = config.floor + (rate - config.floor) * (1 + math.cos(math.pi * share)) / 2
+        elif config.name == "plateau":
+            rate = max(rate * cut, min(rate, config.floor))
         if done + stride < config.warmup:
             rate *= (done + stride) / config.warmup
         if config.base_batch_size:

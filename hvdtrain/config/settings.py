@@ -184,6 +184,8 @@ class Config(Section):
     model: Any
     model_args: dict[str, Any] = Field(default_factory=dict)
     loss: Named | None = None
+    loss_weights: dict[str, float] | list[float] | None = None
+    class_weight: dict[str, Amount] | None = None
     metrics: Annotated[list[Named], AsList] = Field(default_factory=list)
     data: DataConfig = DataConfig()
     batch_size: Annotated[Count, Field(le=MOST_BATCH_SIZE)]
@@ -203,6 +205,7 @@ class Config(Section):
     stop: StopConfig = StopConfig()
     accept_changes: bool = False
     hooks: Annotated[list[Named], AsList] = Field(default_factory=list)
+    callbacks: Annotated[list[Named], AsList] = Field(default_factory=list)
     reporters: Annotated[list[Named], AsList] = Field(default_factory=list)
     log_every: Count = 10
     verbosity: Literal["quiet", "normal", "verbose"] = "normal"
@@ -219,6 +222,20 @@ class Config(Section):
     threads: Annotated[Count, Field(le=MOST_THREADS)] | None = None
     watchdog: WatchdogConfig = WatchdogConfig()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _keras_schedule_to_optimizer(cls, values: Any) -> Any:
+        """Keras's schedules are the optimizer's to follow."""
+        schedule = values.get("schedule") if isinstance(values, dict) else None
+        name = schedule.get("name") if isinstance(schedule, dict) else schedule
+        if not (callable(name) or (isinstance(name, str) and (name[:1].isupper() or ":" in name))):
+            return values
+        optimizer = dict(Named.model_validate(values.get("optimizer", {})))
+        if "learning_rate" in optimizer:
+            raise ValueError("optimizer.learning_rate and the schedule both give the rate. Remove one")
+        rate = schedule if isinstance(schedule, dict) else {"name": schedule}
+        return values | {"optimizer": optimizer | {"learning_rate": rate}, "schedule": {}}
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if (self.epochs is None) == (self.steps is None):
@@ -232,6 +249,15 @@ class Config(Section):
         ):
             raise ValueError("optimizer.learning_rate and the schedule both give the rate. Remove one")
         return self
+
+    @field_validator("class_weight", mode="before")
+    @classmethod
+    def _by_class(cls, weights: Any) -> Any:
+        if isinstance(weights, list | tuple):
+            weights = dict(enumerate(weights))
+        return (
+            {str(name): weight for name, weight in weights.items()} if isinstance(weights, dict) else weights
+        )
 
     @field_validator("optimizer")
     @classmethod

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.data.source import Field, Rows
+from hvdtrain.runs.progress import Progress
 
 
 class MicroBatch(NamedTuple):
@@ -16,12 +17,15 @@ class MicroBatch(NamedTuple):
 class StepData(NamedTuple):
     samples: int  # In the global batch. An epoch's last may be short.
     micro_batches: Iterator[MicroBatch]  # This rank's, which may be none. Use them all before the next step.
+    ends_epoch: bool = False
+    ends_data: bool = False  # No further epoch can be read, as from a generator.
 
 
 class Feed(ABC):
     """The batches of a run, as one rank gets them."""
 
     share: BatchShare
+    knows_length = True  # If not, `steps_per_epoch` is only the least that there will be.
 
     @property
     @abstractmethod
@@ -35,6 +39,9 @@ class Feed(ABC):
     @abstractmethod
     def example(self, size: int) -> Rows:
         """A batch of real values that is not trained on, for trying the step out."""
+
+    def take_over(self, progress: Progress, places: dict[str, Any]) -> None:  # noqa: B027
+        """Before `start`. `places` is saved with the run, for a feed whose place `progress` does not tell."""
 
     @abstractmethod
     def start(self, epoch: int, epoch_step: int) -> None:

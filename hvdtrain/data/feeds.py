@@ -110,7 +110,8 @@ class TrainFeed(Feed):
         samples = self.order.batch_length(self._epoch_step)
         self._epoch_step = (self._epoch_step + 1) % self.steps_per_epoch
         pieces = self.share.pieces(samples)
-        return StepData(samples, (MicroBatch(next(self._batches), piece.start) for piece in pieces))
+        micro_batches = (MicroBatch(next(self._batches), piece.start) for piece in pieces)
+        return StepData(samples, micro_batches, ends_epoch=self._epoch_step == 0)
 
     def close(self) -> None:
         self._batches.close()

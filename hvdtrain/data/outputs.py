@@ -148,6 +148,11 @@ def _write(path: Path | None, predictions: _Predictions) -> None:
         _WRITERS[path.suffix.lower()](draft, predictions)
 
 
+def write_rows(path: Path, rows: Rows, fields: Mapping[str, Field]) -> None:
+    """Outputs that are all in memory."""
+    _write(path, _Predictions([rows], fields, len(next(iter(rows.values())))))
+
+
 def write_predictions(
     path: Path | None,
     pieces: Iterable[Rows],

@@ -17,6 +17,8 @@ class Purpose(enum.IntEnum):
     SPLIT = 4
     TRANSFORM = 5
     MODEL = 6
+    FIT = 7
+    EPOCH_HOOK = 8
 
 
 def derive(*parts: int) -> int:

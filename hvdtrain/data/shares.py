@@ -1,7 +1,8 @@
 """How a global batch is shared among ranks and cut into micro-batches."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from hvdtrain.system.ranks import even_part
 
@@ -26,6 +27,10 @@ class BatchShare:
         """The most samples in a forward pass of any rank."""
         most = self.batch_size if self.exact else math.ceil(self.batch_size / self.ranks)
         return min(self.micro_batch_size or most, most)
+
+    def holding(self, samples: int) -> Self:
+        """For a batch that may be larger than the usual one, as from a pipeline that groups by length."""
+        return self if samples <= self.batch_size else replace(self, batch_size=samples)
 
     def pieces(self, batch_length: int) -> list[range]:
         """This rank's micro-batches of a batch that may be short. There may be none."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -13,9 +13,39 @@ from hvdtrain.data.source import Field, Rows
 from hvdtrain.engine.task import Task
 
 
+class Signature(Protocol):
+    """The first argument has a row for each sample."""
+
+    def as_arguments(self, rows: Rows) -> list[np.ndarray]: ...
+
+    def shape_key(self, arguments: Sequence[np.ndarray]) -> Any:
+        """Batches with one key share a trace."""
+
+    def usual_key(self, size: int) -> Any:
+        """Of so many samples that are shaped like the first ones."""
+
+    def specs(self, key: Any, /) -> list[tf.TensorSpec]: ...
+
+    def as_batch(self, arguments: Sequence[tf.Tensor]) -> Any: ...
+
+
+def samples_in(arguments: Sequence[tf.Tensor]) -> Any:
+    """A number where the trace knows it, and otherwise a tensor."""
+    known = arguments[0].shape[0]
+    return tf.shape(arguments[0])[0] if known is None else known
+
+
 @dataclass(frozen=True)
 class BatchSignature:
+    """For samples of one shape."""
+
     fields: Mapping[str, Field]
+
+    def shape_key(self, arguments: Sequence[np.ndarray]) -> int:
+        return len(arguments[0])
+
+    def usual_key(self, size: int) -> int:
+        return size
 
     def specs(self, size: int | None) -> list[tf.TensorSpec]:
         return [tf.TensorSpec((size, *field.shape), field.dtype) for field in self.fields.values()]

@@ -16,6 +16,11 @@ class Clock:
         self.seconds[part] += now - self._last
         self._last = now
 
+    def move(self, seconds: float, charged_to: str, part: str) -> None:
+        """For time that was measured inside one call."""
+        self.seconds[charged_to] -= seconds
+        self.seconds[part] += seconds
+
     def skip(self) -> None:
         """Leave out the time since the last charge, as for start-up and compilation."""
         self._last = time.perf_counter()

@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -39,6 +39,24 @@ def _scalars(name: str, result: Any) -> Iterator[tuple[str, float]]:
     else:
         for index, value in enumerate(values):
             yield f"{name}_{index}", float(value)
+
+
+def flat_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
+    """With one number under each name."""
+    flat: dict[str, Any] = {}
+    for name, value in scores.items():
+        flat |= {name: value} if isinstance(value, int | float) else dict(_scalars(name, value))
+    return flat
+
+
+class Scorer(Protocol):
+    """What hooks need of an evaluation. Every rank calls it."""
+
+    def score_names(self) -> list[str]: ...
+
+    def direction_of(self, score: str) -> Literal["min", "max"] | None: ...
+
+    def __call__(self) -> dict[str, Any]: ...
 
 
 class Evaluator:

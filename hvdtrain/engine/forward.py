@@ -17,6 +17,7 @@ class ForwardResult(NamedTuple):
     weight: tf.Tensor  # The one that the task gave for the whole loss.
     terms: dict[str, Pair]  # Only to be logged.
     scope: PassScope  # It holds what the pass would have assigned, as BatchNorm does.
+    divisors: Sequence[tf.Tensor] = ()  # Of the means within a loss that has applied the part factors itself.
 
 
 def sum_dtype(model: keras.Model) -> tf.DType:

@@ -1,12 +1,14 @@
 """TensorFlow's one-kernel Adam: Keras's formula, faster than XLA's and with nothing to compile."""
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from hvdtrain.internals.keras_internals import adam_slots, replace_update_step
+from hvdtrain.internals.keras_internals import adam_slots, update_steps_replaced
 
 
 def _kernel_settings(optimizer: keras.optimizers.Adam, rate: Any, dtype: str) -> dict[str, tf.Tensor]:
@@ -27,6 +29,9 @@ def _update(optimizer: keras.optimizers.Adam, gradients: list[Any], weights: lis
     dtypes = {weight.dtype for weight in weights}
     settings = {dtype: _kernel_settings(optimizer, rate, dtype) for dtype in dtypes}
     for gradient, weight in zip(gradients, weights, strict=True):
+        if isinstance(gradient, tf.IndexedSlices):
+            optimizer.update_step(gradient, weight.value, rate)
+            continue
         momentum, velocity = adam_slots(optimizer, weight)
         tf.raw_ops.ResourceApplyAdam(
             var=weight.value.handle,
@@ -37,9 +42,11 @@ def _update(optimizer: keras.optimizers.Adam, gradients: list[Any], weights: lis
         )
 
 
-def fuse_adam(optimizer: keras.Optimizer) -> bool:
-    """Returns whether the kernel fits this optimizer, which then uses it."""
-    if type(optimizer) not in (keras.optimizers.Adam, keras.optimizers.AdamW) or optimizer.amsgrad:
-        return False
-    replace_update_step(optimizer, partial(_update, optimizer))
-    return True
+def suits_kernel(optimizer: keras.Optimizer) -> bool:
+    return type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW) and not optimizer.amsgrad
+
+
+def fused_adam(optimizers: Sequence[keras.Optimizer]) -> AbstractContextManager[None]:
+    """Only while an update is traced, so that the user's optimizer stays plain Keras."""
+    suited = filter(suits_kernel, optimizers)
+    return update_steps_replaced({optimizer: partial(_update, optimizer) for optimizer in suited})

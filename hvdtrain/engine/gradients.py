@@ -1,12 +1,13 @@
 """The forward and backward pass of one micro-batch, traced into what it contributes to an update."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from hvdtrain.engine.batches import BatchSignature
+from hvdtrain.engine.batches import Signature, samples_in
 from hvdtrain.engine.forward import ForwardResult, forward, sum_dtype
 from hvdtrain.engine.fused_batchnorm import fused_batchnorm
 from hvdtrain.engine.objective import Pair
@@ -39,6 +40,7 @@ class Contribution(NamedTuple):
 
     gradients: dict[int, Any]  # Of the weights that the loss depends on. An embedding's is sparse.
     changes: dict[int, tf.Tensor]  # Of the weights that the pass assigns, times the samples.
+    tallies: dict[int, tf.Tensor]  # What the pass adds to running metrics, by their place in `tallied`.
     pairs: dict[str, Pair]
     samples: tf.Tensor
     stop_votes: tf.Tensor
@@ -46,32 +48,53 @@ class Contribution(NamedTuple):
 
 
 class Gradients:
-    """Traced once for each micro-batch size that occurs; there are at most a few."""
+    """Traced once for each shape key that occurs; there are at most a few."""
 
-    def __init__(self, task: Task, signature: BatchSignature, sync: SyncBatchNorm | None = None) -> None:
+    def __init__(self, task: Task, signature: Signature, sync: SyncBatchNorm | None = None) -> None:
         self.signature = signature
         self.dtype = sum_dtype(task.model)
+        self.tallied: list[keras.Variable] = []  # The state of metrics that run during training.
         # Tracing finds these out.
+        self.by_rows: set[int] | None = None  # The places of the gradients that are to stay sparse.
         self.has_added_losses = False
         self.frozen: list[keras.Variable] = []  # Also those outside the model, such as a teacher's.
         self._task = task
         self._sync = sync
-        self._traced: dict[int, Compiled] = {}
+        self._traced: dict[Any, Compiled] = {}
 
-    def specs(self, size: int) -> list[tf.TensorSpec]:
+    def specs(self, key: Any) -> list[tf.TensorSpec]:
         """Of the seed, the controls, the factor for each part of the loss, and the batch."""
         controls = tf.TensorSpec([len(Controls._fields)], self.dtype)
         return [
             tf.TensorSpec([2], tf.int64),
             controls,
             tf.TensorSpec([None], self.dtype),
-            *self.signature.specs(size),
+            *self.signature.specs(key),
         ]
 
-    def traced(self, size: int) -> Compiled:
-        if size not in self._traced:
-            self._traced[size] = Compiled(self._contribution, self.specs(size))
-        return self._traced[size]
+    def traced(self, key: Any) -> Compiled:
+        if key not in self._traced:
+            self._traced[key] = Compiled(self._contribution, self.specs(key))
+        return self._traced[key]
+
+    def require_known_state(self, traced: Compiled) -> None:
+        """Refuse a variable that would be neither trained nor saved."""
+        known = {id(variable.value) for variable in [*self._task.model.variables, *self.frozen]}
+        for variable in traced.concrete.trainable_variables:
+            if id(variable) not in known:
+                raise InputError(
+                    f'model: the loss uses the variable "{variable.name}", which is not part of the model, '
+                    "so it would be neither trained nor saved. Create it with add_weight on the model or a "
+                    "layer, or freeze it with trainable = False."
+                )
+
+    def _stays_sparse(self, gradient: Any, weight: keras.Variable) -> bool:
+        return False
+
+    def _forward(
+        self, values: Sequence[tf.Tensor], seed: tf.Tensor, controls: Controls, part_factors: tf.Tensor
+    ) -> ForwardResult:
+        return forward(self._task, self.signature.as_batch(values), seed, True, controls.global_samples)
 
     def _contribution(
         self, seed: tf.Tensor, control_vector: tf.Tensor, part_factors: tf.Tensor, *values: tf.Tensor
@@ -80,13 +103,12 @@ class Gradients:
         controls = Controls(*tf.unstack(control_vector))
         batchnorm = self._sync.during_pass(controls.batch_counts) if self._sync else fused_batchnorm(model)
         with batchnorm, tf.GradientTape() as tape:
-            batch = self.signature.as_batch(values)
-            result = forward(self._task, batch, seed, True, controls.global_samples)
+            result = self._forward(values, seed, controls, part_factors)
             loss = _total_of(result, part_factors)
             scaled_loss = loss * (controls.loss_scale * controls.batch_counts)
         self.has_added_losses = bool(result.scope.losses)
         self.frozen = list(result.scope.frozen.values())
-        _warn_of_lost_assignments(result, self._task)
+        _warn_of_lost_assignments(result, self._task, self.tallied)
 
         trainable = {id(weight) for weight in model.trainable_weights}
         sources = {
@@ -97,20 +119,34 @@ class Gradients:
         if not gradients:
             raise InputError("model: no trainable weight affects the loss. Is every layer frozen?")
 
-        samples = controls.batch_counts * values[0].shape[0]
-        changes = {}
-        for place, weight in enumerate(model.weights):
-            if id(weight) in result.scope.assigned:
-                new_value = tf.cast(result.scope.get_current_value(weight), self.dtype)
-                changes[place] = (new_value - tf.cast(weight.value, self.dtype)) * samples
+        if self.by_rows is None:
+            weights = model.weights
+            self.by_rows = {
+                place for place, found in gradients.items() if self._stays_sparse(found, weights[place])
+            }
+
+        samples = controls.batch_counts * tf.cast(samples_in(values), self.dtype)
+        changes = {place: change * samples for place, change in self._changes(model.weights, result).items()}
+        tallies = {
+            place: tf.math.multiply_no_nan(change, controls.batch_counts)
+            for place, change in self._changes(self.tallied, result).items()
+        }
         pairs = {
             name: (total * controls.batch_counts, weight * controls.batch_counts)
             for name, (total, weight) in {"loss": (loss, result.weight), **result.terms}.items()
         }
-        part_weights = []
-        if len(result.parts) > 1:
-            part_weights = [result.weight, *(weight for _, weight in result.parts)]
-        return Contribution(gradients, changes, pairs, samples, controls.stop, part_weights)
+        divisors = [weight for _, weight in result.parts] if len(result.parts) > 1 else list(result.divisors)
+        part_weights = [result.weight, *divisors] if divisors else []
+        return Contribution(gradients, changes, tallies, pairs, samples, controls.stop, part_weights)
+
+    def _changes(self, variables: Sequence[keras.Variable], result: ForwardResult) -> dict[int, tf.Tensor]:
+        """Of those that the pass assigned, by their place."""
+        changes = {}
+        for place, variable in enumerate(variables):
+            if id(variable) in result.scope.assigned:
+                new_value = tf.cast(result.scope.get_current_value(variable), self.dtype)
+                changes[place] = new_value - tf.cast(variable.value, self.dtype)
+        return changes
 
 
 def _total_of(result: ForwardResult, part_factors: tf.Tensor) -> tf.Tensor:
@@ -121,9 +157,9 @@ def _total_of(result: ForwardResult, part_factors: tf.Tensor) -> tf.Tensor:
     return tf.add_n([total * part_factors[index] for index, total in enumerate(totals)])
 
 
-def _warn_of_lost_assignments(result: ForwardResult, task: Task) -> None:
+def _warn_of_lost_assignments(result: ForwardResult, task: Task, tallied: list[keras.Variable]) -> None:
     metrics = [*task.metrics.values(), *task.model.metrics]
-    kept = [*task.model.weights, *(variable for metric in metrics for variable in metric.variables)]
+    kept = [*task.model.weights, *tallied, *(variable for metric in metrics for variable in metric.variables)]
     for key in result.scope.assigned.keys() - {id(variable) for variable in kept}:
         warnings.warn(
             f'The model assigns to "{result.scope.assigned[key].path}", which is not among its weights, so '
@@ -132,22 +168,17 @@ def _warn_of_lost_assignments(result: ForwardResult, task: Task) -> None:
         )
 
 
-def require_known_state(known_variables: list[keras.Variable], traced: Compiled, op_types: set[str]) -> None:
-    """Look for state that a checkpoint would miss."""
-    known = {id(variable.value) for variable in known_variables}
-    for variable in traced.concrete.trainable_variables:
-        if id(variable) not in known:
-            raise InputError(
-                f'model: the loss uses the variable "{variable.name}", which is not part of the model, '
-                "so it would be neither trained nor saved. Create it with add_weight on the model or a "
-                "layer, or freeze it with trainable = False."
-            )
+def warn_of_unsaved_state(op_types: set[str]) -> None:
     if any(op.startswith("Assign") for op in op_types):
         warnings.warn(
             "The model assigns to a tf.Variable, which is neither saved nor shared between the ranks. Create "
             "it with add_weight, and assign to that.",
             stacklevel=2,
         )
+    warn_of_unsaved_draws(op_types)
+
+
+def warn_of_unsaved_draws(op_types: set[str]) -> None:
     if op_types & _STATEFUL_RANDOM:
         warnings.warn(
             "The model draws from tf.random, whose state cannot be restored, so a resumed run will "

@@ -13,7 +13,7 @@ from hvdtrain.internals.keras_internals import after_assignment, has_plain_rate
 
 
 class LearningRates:
-    """One for each optimizer. `defaults` are the rates that the optimizers were made with."""
+    """One for each optimizer that the run steers. `defaults` are the rates that the optimizers were made with."""
 
     def __init__(
         self,
@@ -48,7 +48,8 @@ class LearningRates:
             done = progress.tokens
             stride = progress.tokens / progress.step if progress.step else self._batch_size
             length = 0  # Not known beforehand, so such a schedule names its end.
-        return Schedule(self._schedule, self._defaults[index], self._batch_size, length).rate(done, stride)
+        schedule = Schedule(self._schedule, self._defaults[index], self._batch_size, length)
+        return schedule.rate(done, stride, self._state.rate_factor)
 
     def _note_assignment(self, index: int) -> None:
         rate = current_rate(self._optimizers[index])

@@ -15,6 +15,8 @@ def train_until_end(run: Run, hooks: Sequence[Hook], rates: LearningRates, max_s
         hook.start(run)
     run.step.clock.skip()
     while not (run.is_finished or run.stopped_because):
+        for hook in hooks:
+            hook.before_step(run)
         _take_step(run, rates)
         _require_finite_updates(run, max_skipped)
         for hook in hooks:
@@ -26,11 +28,20 @@ def train_until_end(run: Run, hooks: Sequence[Hook], rates: LearningRates, max_s
 
 
 def _take_step(run: Run, rates: LearningRates) -> None:
-    feed, progress = run.step.feed, run.progress
-    data = feed.next_step()
+    progress, clock = run.progress, run.step.clock
+    clock.charge("other")
+    data = run.step.feed.next_step()
+    clock.charge("data")
     run.outcome = run.step(progress.step, data, rates.for_next_step(), stop=stop_reason() is not None)
-    _, loss_weight = run.outcome.pairs["loss"]
-    progress.advance(data.samples, loss_weight, not run.outcome.applied, feed.steps_per_epoch)
+    _, loss_weight = run.outcome.pairs.get("loss", (0, data.samples))
+    progress.advance(data.samples, loss_weight, not run.outcome.applied, data.ends_epoch)
+    if data.ends_data and not run.is_finished:
+        run.finish("the generator is exhausted")
+        run.reporter.note(
+            f"The generator is exhausted, so training ends after epoch {progress.epoch}. To go over the data "
+            "again, let it loop for ever and give steps_per_epoch.",
+            warning=True,
+        )
     if run.outcome.stop:
         run.stopped_because = next(reason for reason in run.cluster.gather(stop_reason()) if reason)
 

@@ -1,5 +1,6 @@
 """From the `optimizer` setting to a built Keras optimizer."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -24,6 +25,23 @@ def _stock_class(name: str) -> Any:
     return known[name.lower()]
 
 
+def keras_schedule(setting: Named) -> Any:
+    """By its class's name, or by the user's code that makes one."""
+    schedules = vars(keras.optimizers.schedules)
+    known = {name: kind for name, kind in schedules.items() if isinstance(kind, type)}
+    if isinstance(setting.name, str) and not is_reference(setting.name):
+        if setting.name not in known:
+            hint = did_you_mean(setting.name, known)
+            raise InputError(f'schedule: Keras has no schedule "{setting.name}".{hint}')
+        return construct(known[setting.name], setting.arguments, "schedule")
+    given = resolve(setting.name, "schedule")
+    if not isinstance(given, keras.optimizers.schedules.LearningRateSchedule):
+        given = construct(given, setting.arguments, "schedule")
+    if not isinstance(given, keras.optimizers.schedules.LearningRateSchedule):
+        raise InputError(f"schedule: {setting.name} should be a Keras LearningRateSchedule, or return one.")
+    return given
+
+
 def _keras_arguments(setting: Named) -> dict[str, Any]:
     arguments = setting.arguments
     arguments.pop("decay_all", None)
@@ -37,6 +55,8 @@ def _keras_arguments(setting: Named) -> dict[str, Any]:
         raise InputError("optimizer.lr: unknown key. Use optimizer.learning_rate, or schedule.value.")
     if isinstance(arguments.get("learning_rate"), int):
         arguments["learning_rate"] = float(arguments["learning_rate"])
+    elif isinstance(rate := arguments.get("learning_rate"), dict) or is_reference(rate):
+        arguments["learning_rate"] = keras_schedule(Named.model_validate(rate))
     return arguments
 
 
@@ -74,8 +94,6 @@ def _require_supported(optimizer: Any) -> None:
         raise InputError(
             "optimizer.gradient_accumulation_steps: use micro_batch_size, which keeps schedules right."
         )
-    if not has_plain_rate(optimizer):
-        raise InputError("optimizer: give the learning rate's course as `schedule`, not as a Keras schedule.")
 
 
 def make_optimizer(setting: Named, model: keras.Model) -> keras.Optimizer:
@@ -109,6 +127,11 @@ def rated_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     return [optimizer]
 
 
+def steered_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Those whose rate can be set, as opposed to following a Keras schedule."""
+    return list(filter(has_plain_rate, rated_optimizers(optimizer)))
+
+
 def current_rate(optimizer: keras.Optimizer) -> float:
     """As it was written: 0.001, and not its float32 neighbour."""
     return float(str(optimizer.learning_rate.numpy()))
@@ -130,14 +153,17 @@ def has_final_weights(optimizer: keras.Optimizer) -> bool:
     )
 
 
+def set_rates(optimizers: Sequence[keras.Optimizer], rates: Sequence[Any]) -> None:
+    for optimizer, rate in zip(optimizers, rates, strict=True):
+        # Through the value, since the Keras variable's own assign is watched for the hooks' sake.
+        optimizer.learning_rate.value.assign(tf.cast(rate, optimizer.learning_rate.dtype))
+
+
 def apply_gradients(
-    optimizer: keras.Optimizer, gradients: list[tf.Tensor], weights: list[keras.Variable], rates: list[Any]
+    optimizer: keras.Optimizer, gradients: list[tf.Tensor], weights: list[keras.Variable]
 ) -> None:
     """`weights` may be fewer than those that the optimizer was built for."""
     rated = rated_optimizers(optimizer)
-    for inner, rate in zip(rated, rates, strict=True):
-        # Through the value, since the Keras variable's own assign is watched for the hooks' sake.
-        inner.learning_rate.value.assign(tf.cast(rate, inner.learning_rate.dtype))
     if rated == [optimizer]:
         optimizer.apply(gradients, weights)
         return

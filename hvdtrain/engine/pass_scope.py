@@ -17,7 +17,12 @@ from hvdtrain.internals.keras_internals import (
 _DRAWS_PER_STREAM = 1 << 20
 
 
-def _streams(task: Task) -> dict[int, int]:
+def stream_state(seed: tf.Tensor, stream: int) -> tf.Tensor:
+    """A generator counts its draws in the second number."""
+    return tf.add(seed, [0, stream * _DRAWS_PER_STREAM])
+
+
+def stream_numbers(task: Task) -> dict[int, int]:
     """The number of each generator's stream, by the id of its state.
 
     Generators that were given one seed draw the same numbers, which keeps an image and its mask in step.
@@ -48,7 +53,7 @@ class PassScope(keras.StatelessScope):
         self.assigned: dict[int, keras.Variable] = {}  # By id, since variables compare by value.
         self.frozen: dict[int, keras.Variable] = {}  # Those that were read and are not to be trained.
         self._seed = seed
-        self._streams = _streams(task)
+        self._streams = stream_numbers(task)
         self._trainable = {id(weight): weight.value for weight in task.model.trainable_weights}
 
     def get_current_value(self, variable: keras.Variable) -> Any:
@@ -58,8 +63,7 @@ class PassScope(keras.StatelessScope):
         if value is None and is_seed_state(variable):
             # A generator that no layer holds, such as a module's, gets a stream when it is first used.
             stream = self._streams.setdefault(id(variable), len(self._streams))
-            # A generator counts its draws in the second number.
-            value = tf.cast(tf.add(self._seed, [0, stream * _DRAWS_PER_STREAM]), variable.dtype)
+            value = tf.cast(stream_state(self._seed, stream), variable.dtype)
             super().add_update((variable, value))
         return value
 

@@ -16,7 +16,7 @@ from hvdtrain.engine.task import Task
 from hvdtrain.internals.tensorflow_internals import Compiled
 
 
-def _named(outputs: Any) -> dict[str, tf.Tensor]:
+def named_outputs(outputs: Any) -> dict[str, tf.Tensor]:
     if isinstance(outputs, list | tuple):
         outputs = {f"prediction_{index}": output for index, output in enumerate(outputs)}
     named = outputs if isinstance(outputs, Mapping) else {"prediction": outputs}
@@ -35,7 +35,7 @@ class Predictor:
         self._cluster = cluster
         self._signature = signature = BatchSignature(feed.loader.fields)
         self._compiled = Compiled(
-            lambda *values: _named(task.predict(signature.as_batch(values))), signature.specs(None)
+            lambda *values: named_outputs(task.predict(signature.as_batch(values))), signature.specs(None)
         )
         guard_with(task, feed.loader)
         first = self._predict(feed.loader.read(np.array([0])))

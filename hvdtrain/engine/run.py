@@ -10,7 +10,7 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.settings import Config
 from hvdtrain.data.feed import Feed
 from hvdtrain.engine.state import RunState
-from hvdtrain.engine.step import Outcome, Step
+from hvdtrain.engine.step import Outcome, Stepper
 from hvdtrain.engine.task import Task
 from hvdtrain.runs.progress import Progress
 from hvdtrain.runs.reporter import Reporter
@@ -39,7 +39,7 @@ class Run:
     task: Task
     optimizer: keras.Optimizer
     cluster: Cluster
-    step: Step
+    step: Stepper
     reporter: Reporter
     state: RunState
 
@@ -73,7 +73,11 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        return self.finished_because is not None or self.progress.step >= self.total_steps
+        if self.finished_because is not None:
+            return True
+        if self.config.epochs is None:
+            return self.progress.step >= self.total_steps
+        return self.progress.epoch >= self.config.epochs
 
     def finish(self, reason: str) -> None:
         """End the run after this step, as finished. Call it on all ranks."""

@@ -27,3 +27,5 @@ class RunState:
     loss_scale: LossScale | None = None
     xla: bool | None = None  # The first attempt's choice, which later ones keep.
     assigned_rates: dict[int, AssignedRate] = field(default_factory=dict)  # By the optimizer's number.
+    rate_factor: float = 1.0  # What a plateau schedule has cut the rate to.
+    places: dict[str, Any] = field(default_factory=dict)  # Where the pipelines of a `fit` stand.

@@ -1,6 +1,7 @@
 """One update: the one path for every feed, backend, precision and degree of accumulation."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,13 +15,14 @@ from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.data.source import Rows
 from hvdtrain.engine.batches import BatchSignature
 from hvdtrain.engine.clock import Clock
-from hvdtrain.engine.gradients import Contribution, Controls, Gradients, require_known_state
+from hvdtrain.engine.gradients import Contribution, Controls, Gradients, warn_of_unsaved_state
 from hvdtrain.engine.loss_scale import LossScale
 from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
 from hvdtrain.engine.task import Task
 from hvdtrain.engine.updaters.choice import choose_updater
-from hvdtrain.engine.updaters.layout import Totals
-from hvdtrain.engine.updaters.plain import Update, UpdateSettings
+from hvdtrain.engine.updaters.layout import Layout, Totals
+from hvdtrain.engine.updaters.plain import Update, Updater, UpdateSettings
+from hvdtrain.engine.updaters.rows import WithRows
 from hvdtrain.internals.tensorflow_internals import Compiled
 
 
@@ -46,7 +48,21 @@ def model_seed(seed: int, step: int, slot: int) -> np.ndarray:
     return np.array([key >> 34, key % 2**30], np.int64)
 
 
-class Step:
+class Stepper(ABC):
+    """What the loop and the hooks know of a step."""
+
+    def __init__(self, feed: Feed) -> None:
+        self.feed = feed
+        self.clock = Clock()
+        self.loss_scale = LossScale()
+        self.xla = False
+
+    @abstractmethod
+    def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Outcome:
+        """`rates` are for the optimizers that the run steers."""
+
+
+class Step(Stepper):
     def __init__(
         self,
         task: Task,
@@ -56,30 +72,32 @@ class Step:
         settings: UpdateSettings,
         seed: int = 0,
         sync: SyncBatchNorm | None = None,
+        gradients: Gradients | None = None,
     ) -> None:
-        self.clock = Clock()
-        self.loss_scale = LossScale()
-        self.xla = False
-        self.feed = feed
+        super().__init__(feed)
         self._cluster = cluster
         self._seed = seed
         self._sync = sync
-        self._packed_passes: dict[tuple[int, bool], Compiled] = {}
-        self._weight_passes: dict[tuple[int, bool], Compiled] = {}
+        self._packed_passes: dict[tuple[Any, bool], Compiled] = {}
+        self._weight_passes: dict[tuple[Any, bool], Compiled] = {}
 
-        self.gradients = Gradients(task, BatchSignature(feed.fields), sync)
-        usual_pass = self.gradients.traced(feed.share.largest_piece)
+        self.gradients = gradients or Gradients(task, BatchSignature(feed.fields), sync)
+        signature = self.gradients.signature
+        usual_pass = self.gradients.traced(signature.usual_key(feed.share.largest_piece))
         self.op_types = usual_pass.op_types()
-        require_known_state([*task.model.variables, *self.gradients.frozen], usual_pass, self.op_types)
+        self.gradients.require_known_state(usual_pass)
+        warn_of_unsaved_state(self.op_types)
         example = usual_pass.concrete.structured_outputs
         self._dtype = self.gradients.dtype.as_numpy_dtype
         self._loss_parts = len(example.part_weights[1:])  # 0 when the loss has one part.
         self._ones = tf.ones([self._loss_parts], self.gradients.dtype)
         kind = choose_updater(settings, cluster.size)
-        self.updater = kind(example, task.model, optimizer, settings, cluster, feed.share)
+        layout = Layout.of(example, task.model.weights, self.gradients.tallied, self.gradients.by_rows or ())
+        flat = kind(layout, optimizer, settings, cluster, feed.share)
+        self.updater: Updater | WithRows = WithRows(flat) if layout.by_rows else flat
 
     def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Outcome:
-        own = self.updater.add_own(self._passes(number, data, stop), stop)
+        own = self.updater.add_own(self._passes(number, data, stop), stop, data.samples)
         self.clock.charge("compute")
         with self._cluster.waiting():
             summed = self.updater.add_ranks(own, stop, data.samples)
@@ -88,7 +106,7 @@ class Step:
         self.loss_scale.observe(update.applied)
         self.clock.charge("compute")
         totals = update.totals
-        return Outcome(totals.pairs, rates[0], update.gradient_norm, update.applied, totals.stop_votes > 0)
+        return Outcome(totals.pairs, update.rate, update.gradient_norm, update.applied, totals.stop_votes > 0)
 
     def _passes(self, number: int, data: StepData, stop: bool) -> Iterator[Any]:
         passes: Iterable[Pass] = self._planned_passes(number, data, stop)
@@ -148,22 +166,24 @@ class Step:
 
     def _call(
         self,
-        compiled: dict[tuple[int, bool], Compiled],
+        compiled: dict[tuple[Any, bool], Compiled],
         finish: Callable[[Contribution], Any],
         xla: bool,
         planned: Pass,
         part_factors: Sequence[float] | None,
     ) -> Any:
-        """The pass, followed by `finish`, as one function that is compiled once for each size."""
+        """The pass, followed by `finish`, as one function that is compiled once for each shape key."""
         arguments = self.gradients.signature.as_arguments(planned.rows)
-        size = len(arguments[0])
-        if (size, xla) not in compiled:
-            traced = self.gradients.traced(size).concrete
-            specs = self.gradients.specs(size)
-            compiled[size, xla] = Compiled(lambda *values: finish(traced(*values)), specs, xla)
+        key = self.gradients.signature.shape_key(arguments)
+        if (key, xla) not in compiled:
+            traced = self.gradients.traced(key).concrete
+            specs = self.gradients.specs(key)
+            # XLA would compile an open shape anew for each value that it takes.
+            uses_xla = xla and all(spec.shape.is_fully_defined() for spec in specs[-len(arguments) :])
+            compiled[key, xla] = Compiled(lambda *values: finish(traced(*values)), specs, uses_xla)
         controls = np.array(planned.controls, self._dtype)
         factors = self._ones if part_factors is None else np.array(part_factors, self._dtype)
-        return compiled[size, xla](planned.seed, controls, factors, *arguments)
+        return compiled[key, xla](planned.seed, controls, factors, *arguments)
 
 
 def _part_weights(contribution: Contribution) -> tf.Tensor:

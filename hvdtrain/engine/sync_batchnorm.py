@@ -38,7 +38,7 @@ class SyncBatchNorm:
     ) -> tuple[tf.Tensor, tf.Tensor]:
         if mask is None:
             mean, variance = tf.nn.moments(inputs, axes)
-            count = tf.fill(mean.shape, inputs.shape.num_elements() // mean.shape[0])
+            count = tf.fill(mean.shape, tf.size(inputs, tf.int64) // mean.shape[0])
         else:
             present = tf.broadcast_to(tf.cast(mask, inputs.dtype)[..., None], inputs.shape)
             mean, variance = tf.nn.weighted_moments(inputs, axes, present)

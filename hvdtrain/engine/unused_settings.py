@@ -24,13 +24,13 @@ def warn_of_keras_loop(model: keras.Model) -> None:
         warnings.warn(
             f"{type(model).__name__} overrides {' and '.join(overridden)}, which `model.fit` would call and "
             "Trainer does not: it calls the model and the `loss` setting. To keep that code, train with "
-            "`fit` on Horovod, or move it into a hvdtrain.Task.",
+            "hvdtrain.fit.",
             stacklevel=2,
         )
     elif model.compiled:
         warnings.warn(
             "The model is compiled, but its optimizer, loss and metrics are not used: those of the run's "
-            "settings are.",
+            "settings are. hvdtrain.fit uses the model's.",
             stacklevel=2,
         )
 

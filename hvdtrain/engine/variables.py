@@ -1,12 +1,14 @@
 """Every variable of a run under a name, for broadcast, save and restore alike.
 
 The names are `model/LAYER/WEIGHT` and `optimizers/NAME/INDEX`. Where they apply, `tables` holds the
-vocabularies of lookup layers, and `unfinalized/LAYER/WEIGHT` the trained weight behind a final average.
+vocabularies of lookup layers, and `unfinalized/LAYER/WEIGHT` the trained weight behind a final one.
+`others/INDEX` is further state of a `fit`, such as its metrics', and `attached/NAME` a callback's array.
 """
 
 import hashlib
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import keras
 import numpy as np
@@ -21,6 +23,8 @@ OPTIMIZERS = "optimizers/"
 MAIN_OPTIMIZER = "main"
 TABLES = "tables"
 _UNFINALIZED = "unfinalized/"
+_OTHERS = "others/"
+_ATTACHED = "attached/"
 
 
 def _bytes_of(variable: keras.Variable) -> np.ndarray:
@@ -37,13 +41,20 @@ def weights_sha256(model: keras.Model) -> str:
 class Variables:
     """Listed by us, since tf.train.Checkpoint(model=...) silently omits layers that are kept in a list."""
 
-    def __init__(self, model: keras.Model, optimizers: Mapping[str, keras.Optimizer] | None = None) -> None:
+    def __init__(
+        self,
+        model: keras.Model,
+        optimizers: Mapping[str, keras.Optimizer] | None = None,
+        others: Sequence[tf.Variable] = (),
+    ) -> None:
         self.model = model
         self.weights = named_weights(model)
-        self.by_name = {MODEL + name: weight for name, weight in self.weights.items()}
+        self.by_name = {MODEL + name: weight.value for name, weight in self.weights.items()}
         for name, optimizer in (optimizers or {}).items():
             for index, variable in enumerate(optimizer.variables):
-                self.by_name[f"{OPTIMIZERS}{name}/{index}"] = variable
+                self.by_name[f"{OPTIMIZERS}{name}/{index}"] = variable.value
+        self.by_name |= {f"{_OTHERS}{index}": variable for index, variable in enumerate(others)}
+        self.attached: dict[str, np.ndarray] = {}  # Rank 0's. They come and go between checkpoints.
         self._tables = derived_state.tables_of(model)
         self._unfinalized: dict[str, tf.Tensor] = {}
 
@@ -66,8 +77,11 @@ class Variables:
     def restore(self, saved: Mapping[str, np.ndarray]) -> None:
         """To go on training from a checkpoint."""
         for name, variable in self.by_name.items():
-            variable.value.assign(saved[name], read_value=False)
+            variable.assign(saved[name], read_value=False)
         self._restore_derived(saved)
+        self.attached = {
+            name.removeprefix(_ATTACHED): saved[name] for name in saved if name.startswith(_ATTACHED)
+        }
         self._unfinalized = {
             name.removeprefix(_UNFINALIZED): tf.constant(saved[name])
             for name in saved
@@ -78,19 +92,26 @@ class Variables:
         """Give every rank the values of rank 0."""
         if cluster.size > 1:
             for variable in self.by_name.values():
-                variable.value.assign(cluster.broadcast_array(np.asarray(variable.value)), read_value=False)
+                variable.assign(cluster.broadcast_array(np.asarray(variable)), read_value=False)
             self._set_tables(cluster.broadcast(self._tables))
         derived_state.refresh_from_weights(self.model)
 
-    def finalize(self, optimizer: keras.Optimizer) -> None:
-        """Let the optimizer set the final weights, and keep the trained ones to go on from."""
-        trainable = {id(weight) for weight in self.model.trainable_weights}
-        self._unfinalized = {
-            name: tf.identity(weight.value)
-            for name, weight in self.weights.items()
-            if id(weight) in trainable
-        }
-        optimizer.finalize_variable_values(self.model.trainable_weights)
+    @contextmanager
+    def finalizing(self) -> Iterator[None]:
+        """For code that sets the final weights. The trained ones that it replaces are kept, to go on from."""
+        trained = {name: tf.identity(weight.value) for name, weight in self.weights.items()}
+        yield
+        for name, value in trained.items():
+            if not np.array_equal(value, self.weights[name].value):
+                self._unfinalized.setdefault(name, value)
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """What the code inside assigns is undone."""
+        before = {name: tf.identity(variable) for name, variable in self.by_name.items()}
+        yield
+        for name, value in before.items():
+            self.by_name[name].assign(value, read_value=False)
 
     def undo_finalize(self) -> bool:
         """Returns whether there was anything to undo."""
@@ -102,7 +123,8 @@ class Variables:
     def snapshot(self) -> dict[str, tf.Tensor]:
         """The values now. On a CPU nothing is copied: TensorFlow copies a variable on its next write."""
         with tf.device("CPU"):
-            values = {name: tf.identity(variable.value) for name, variable in self.by_name.items()}
+            values = {name: tf.identity(variable) for name, variable in self.by_name.items()}
+            values |= {_ATTACHED + name: tf.constant(array) for name, array in self.attached.items()}
             values |= {_UNFINALIZED + name: tf.identity(value) for name, value in self._unfinalized.items()}
             if self._tables:
                 values[TABLES] = tf.constant(derived_state.as_bytes(self._tables))

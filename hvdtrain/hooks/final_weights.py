@@ -17,4 +17,6 @@ class FinalWeights(Hook):
             self._variables.broadcast(run.cluster)
 
     def at_end(self, run: Run) -> None:
-        self._variables.finalize(run.optimizer)
+        if run.optimizer is not None:
+            with self._variables.finalizing():
+                run.optimizer.finalize_variable_values(run.model.trainable_weights)

@@ -41,13 +41,15 @@ class _Interval(Hook):
     def _report(self, run: Run, values: dict[str, Any], own_seconds: Seconds) -> None:
         raise NotImplementedError
 
+    def _scores(self, run: Run) -> dict[str, Any]:
+        return {"train_loss": None} | {f"train_{name}": mean for name, mean in self._tally.means().items()}
+
     def _flush(self, run: Run) -> None:
         own_seconds = run.step.clock.since(self._since.seconds)
         means = run.cluster.sum([own_seconds[part] for part in PARTS]) / run.cluster.size
         seconds = dict(zip(PARTS, means.tolist(), strict=True))
         training_seconds = sum(seconds.values()) - seconds["evaluation"]
-        values = {"lr": run.outcome.rate, "train_loss": None}
-        values |= {f"train_{name}": mean for name, mean in self._tally.means().items()}
+        values = {"lr": run.outcome.rate} | self._scores(run)
         values["samples_per_second"] = (run.progress.samples - self._since.samples) / training_seconds
         values |= {f"{part}_seconds": round(seconds[part], 6) for part in PARTS}
         self._report(run, values, own_seconds)

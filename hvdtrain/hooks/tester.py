@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hvdtrain.engine.evaluation import Evaluator
+from hvdtrain.engine.evaluation import Scorer, flat_scores
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.prediction import Predictor
 from hvdtrain.engine.run import Run
@@ -11,7 +11,7 @@ from hvdtrain.system.files import write_json
 
 class Tester(Hook):
     def __init__(
-        self, evaluator: Evaluator | None, predictor: Predictor | None, every: int | None, run_dir: Path
+        self, evaluator: Scorer | None, predictor: Predictor | None, every: int | None, run_dir: Path
     ) -> None:
         self._evaluator = evaluator
         self._predictor = predictor
@@ -33,7 +33,7 @@ class Tester(Hook):
         writes = run.cluster.rank == 0
         if writes:
             folder.mkdir(parents=True, exist_ok=True)
-        scores = self._evaluator() if self._evaluator else {}
+        scores = flat_scores(self._evaluator()) if self._evaluator else {}
         if self._predictor:
             self._predictor.write(folder / "predictions.h5" if writes else None)
         if writes:

@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from hvdtrain.checkpoint.identity import describe_data
 from hvdtrain.checkpoint.manifest import BEFORE_CLOSING
 from hvdtrain.config.settings import BestConfig, EarlyStoppingConfig
-from hvdtrain.engine.evaluation import Evaluator
+from hvdtrain.engine.evaluation import Scorer, flat_scores
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.run import Run
 from hvdtrain.errors import InputError, did_you_mean
@@ -53,23 +53,37 @@ def direction_by_name(name: str) -> str | None:
 
 
 class Validation(Hook):
-    """A run that ends between two validations gets a closing one, which counts only while it stays ended."""
+    """A run that ends between two validations gets a closing one, which counts only while it stays ended.
+
+    `describe_data` runs on rank 0. `around` is given the evaluation to run, and returns its scores.
+    """
 
     def __init__(
-        self, evaluator: Evaluator, every: int | None, best: BestConfig, stopping: EarlyStoppingConfig | None
+        self,
+        evaluator: Scorer,
+        describe_data: Callable[[], str],
+        every: int | None,
+        best: BestConfig,
+        stopping: EarlyStoppingConfig | None,
+        around: Callable[[Scorer], dict[str, Any]] | None = None,
     ) -> None:
         self._evaluator = evaluator
+        self._describe_data = describe_data
+        self._around = around
         self._every = every
         self._stopping = stopping
         score = best.metric.removeprefix("valid_")
         self._metric = f"valid_{score}"
-        known = [f"valid_{name}" for name in evaluator.score_names()]
-        if self._metric not in known:
-            hint = did_you_mean(self._metric, known) or f" There are: {', '.join(known)}."
-            raise InputError(f'best.metric: nothing is called "{best.metric}".{hint}')
+        self._require_score(best.metric)
         self._direction: str | None = best.mode
         if best.mode == "auto":
             self._direction = evaluator.direction_of(score) or direction_by_name(score)
+
+    def _require_score(self, metric: str) -> None:
+        known = [f"valid_{name}" for name in self._evaluator.score_names()]
+        if self._metric not in known:
+            hint = did_you_mean(self._metric, known) or f" There are: {', '.join(known)}."
+            raise InputError(f'best.metric: nothing is called "{metric}".{hint}')
 
     def require_direction(self) -> str:
         if self._direction is None:
@@ -95,7 +109,7 @@ class Validation(Hook):
             state.update(waited=before["waited"], to_beat=before["to_beat"])
             run.best = before["best"]
             run.finished_because = before["finished_because"]
-        data = run.cluster.from_chief(lambda: describe_data(self._evaluator.feed.loader.dataset))
+        data = run.cluster.from_chief(self._describe_data)
         if state.get("data", data) != data:
             run.reporter.note(f"Going on with other data.valid: {state['data']} -> {data}.", warning=True)
             scores_changed = True
@@ -126,11 +140,11 @@ class Validation(Hook):
             f"The best step is the one with the {extreme} {self._metric} (best.mode: {self._direction})."
         )
 
-    def _is_due(self, run: Run) -> bool:
+    def is_due(self, run: Run) -> bool:
         return run.progress.step % self._every == 0 if self._every else run.progress.epoch_ended
 
     def after_step(self, run: Run) -> None:
-        if self._is_due(run) or run.is_finished:
+        if self.is_due(run) or run.is_finished:
             self._validate(run)
 
     def at_end(self, run: Run) -> None:
@@ -139,23 +153,24 @@ class Validation(Hook):
 
     def _validate(self, run: Run) -> None:
         run.step.clock.charge("other")
+        found = flat_scores(self._around(self._evaluator) if self._around else self._evaluator())
         # Rank 0's values, so that no rounding can make the ranks decide differently.
-        scores = run.cluster.broadcast({f"valid_{name}": value for name, value in self._evaluator().items()})
+        scores = run.cluster.broadcast({f"valid_{name}": value for name, value in found.items()})
         run.step.clock.charge("evaluation")
         run.validated_step = run.progress.step
         run.metrics |= scores
         run.log(scores)
-        if not self._is_due(run):
+        if not self.is_due(run):
             self.state[BEFORE_CLOSING] = {
                 "waited": self.state["waited"],
                 "to_beat": self.state["to_beat"],
                 "best": run.best,
                 "finished_because": run.finished_because,
             }
-        self._judge(run, scores[self._metric])
+        self._judge(run, scores)
 
-    def _judge(self, run: Run, value: float) -> None:
-        state, stopping = self.state, self._stopping
+    def _judge(self, run: Run, scores: dict[str, float]) -> None:
+        state, stopping, value = self.state, self._stopping, scores[self._metric]
         score = self._sign * value
         if math.isfinite(score) and (run.best is None or score < self._sign * run.best["value"]):
             run.best = {"step": run.progress.step, "metric": self._metric, "value": value}

@@ -66,7 +66,7 @@ def global_seed_generator() -> keras.random.SeedGenerator:
 
 
 @contextmanager
-def _methods_replaced(name: str, replacements: Mapping[keras.Layer, Callable[..., Any]]) -> Iterator[None]:
+def _methods_replaced(name: str, replacements: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     # Through vars(), since a layer's __setattr__ would track the replacement as part of the layer.
     for layer, replacement in replacements.items():
         vars(layer)[name] = replacement
@@ -124,6 +124,11 @@ def optimizer_map_of(optimizer: keras.optimizers.MultiOptimizer) -> Callable[[An
     return optimizer._optimizer_map
 
 
+def weights_of(optimizer: keras.Optimizer) -> list[Any]:
+    """Those that it was built for."""
+    return optimizer._trainable_variables
+
+
 def has_plain_rate(optimizer: keras.Optimizer) -> bool:
     """Whether its rate is a variable, as opposed to a schedule or a function."""
     return isinstance(optimizer._learning_rate, keras.Variable)
@@ -147,6 +152,69 @@ def adam_slots(optimizer: keras.optimizers.Adam, weight: Any) -> tuple[keras.Var
     return optimizer._momentums[index], optimizer._velocities[index]
 
 
-def replace_update_step(optimizer: keras.Optimizer, update: Callable[..., None]) -> None:
-    """Have `apply` call `update(gradients, weights, rate)`, after its clipping and weight decay."""
-    vars(optimizer)["_backend_update_step"] = update
+def update_steps_replaced(updates: Mapping[keras.Optimizer, Callable[..., None]]) -> Any:
+    """A context in which `apply` calls `update(gradients, weights, rate)`, after its clipping and decay."""
+    return _methods_replaced("_backend_update_step", updates)
+
+
+# Keras's `fit`
+
+
+def class_with_fit() -> Any:
+    """The base of all models that defines it. A subclass's own `fit` ends by calling this one."""
+    return keras.src.backend.tensorflow.trainer.Trainer
+
+
+def training_outputs(model: keras.Model, x: Any, training: bool) -> Any:
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def tracked_loss(model: keras.Model, data: Any, training: bool, samples: Any) -> tf.Tensor:
+    """The forward half of Keras's own `train_step`: the loss, with all metrics updated."""
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+    outputs = training_outputs(model, x, training)
+    loss = model._compute_loss(x=x, y=y, y_pred=outputs, sample_weight=sample_weight, training=training)
+    model._loss_tracker.update_state(loss, sample_weight=samples)
+    if model._compile_metrics is not None:
+        model._compile_metrics.update_state(y, outputs, sample_weight)
+    return loss
+
+
+def output_loss_trackers(model: keras.Model) -> list[keras.Metric]:
+    """One for each output, where there are several."""
+    return model._compile_loss.metrics if model._compile_loss is not None else []
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """What `compile` was given about the loss and the metrics."""
+    given = model._compile_config.config
+    return {name: given[name] for name in ("loss", "loss_weights", "metrics", "weighted_metrics")}
+
+
+def compiled_metrics(model: keras.Model) -> list[keras.Metric]:
+    """Each under the name that it has in the logs."""
+    compiled = model._compile_metrics
+    return compiled.metrics if compiled is not None and compiled.built else []
+
+
+def loss_reduction() -> tuple[Any, str]:
+    """The module and name of the function through which every Loss weights, masks and reduces its values."""
+    return keras.src.losses.loss, "reduce_weighted_values"
+
+
+def masked_weights(sample_weight: Any, mask: Any, dtype: Any) -> tf.Tensor:
+    """The product of the two, either of which may be None."""
+    mask = None if mask is None else tf.cast(mask, dtype)
+    return tf.cast(keras.src.losses.loss.apply_mask(sample_weight, mask, dtype, "sum"), dtype)
+
+
+def stored(variable: Any) -> tf.Variable:
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def is_seed_variable(variable: tf.Variable) -> bool:
+    return "seed_generator_state" in variable.name
+
+
+def is_metric_variable(variable: tf.Variable) -> bool:
+    return variable.synchronization == tf.VariableSynchronization.ON_READ

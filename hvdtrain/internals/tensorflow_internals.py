@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context, record
+from tensorflow.python.framework import auto_control_deps_utils
 
 
 def as_tensor(value: Any) -> tf.Tensor:
@@ -36,6 +38,35 @@ class Compiled:
         for called in graph.library.function:
             kinds.update(node.op for node in called.node_def)
         return kinds
+
+    def written_variables(self) -> list[tf.Variable]:
+        graph = self.concrete.graph
+        read_only = set(auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph))
+        first = len(graph.inputs) - len(self._captured)
+        written = {id(handle) for place, handle in enumerate(self._captured, first) if place not in read_only}
+        return [variable for variable in self.concrete.variables if id(variable.handle) in written]
+
+
+TracedFunction = tf.__internal__.function.Function  # The class of what `tf.function` returns.
+
+
+def untraced_copy(function: Any) -> Any:
+    """A `tf.function` of the same code, without the traces that it has cached, and without XLA."""
+    return tf.function(function.python_function, function.input_signature, function._autograph)
+
+
+def is_in_loop_or_under_tape() -> bool:
+    """Whether a gradient taken now is one of many, as for each sample, or is itself to be differentiated."""
+    graph_name = getattr(tf.compat.v1.get_default_graph(), "name", "")
+    is_in_loop = not tf.executing_eagerly() and (
+        "while_body" in graph_name or "loop_fn" in graph_name or graph_name == "f"
+    )
+    return is_in_loop or record.could_possibly_record()
+
+
+def global_seed() -> int:
+    """What `tf.random.set_seed` or `keras.utils.set_random_seed` was last given, or 0."""
+    return context.global_seed() or 0
 
 
 def listed_variable_key(list_name: str, index: int) -> str:

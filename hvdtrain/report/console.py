@@ -22,7 +22,8 @@ _LAUNCHER_TAG_COLUMNS = 16  # horovodrun puts a tag before each write.
 
 
 class Console(Reporter):
-    def __init__(self, log_file: Path, verbosity: str) -> None:
+    def __init__(self, log_file: Path, verbosity: str, shows_model: bool = True) -> None:
+        self._shows_model = shows_model
         self._log_file = log_file
         self._verbosity = verbosity
         self._unlogged: list[str] | None = []  # The log is opened only once the run is sure to start.
@@ -59,16 +60,19 @@ class Console(Reporter):
         with suppress(OSError), self._log_file.open("a", encoding="utf-8") as log:
             log.writelines(self._unlogged or [])
         self._unlogged = None
-        self._say(info.model_summary, shown=info.step == 0)
+        self._say(info.model_summary, shown=self._shows_model and info.step == 0)
         lead = f"Resuming from step {info.step:,} of" if info.step else "Training for"
+        length = counted(info.total_epochs, "epoch")
+        if info.total_steps:
+            length = f"{counted(info.total_steps, 'step')} ({length})"
         self._say(
-            f"{lead} {counted(info.total_steps, 'step')} ({counted(info.total_epochs, 'epoch')}) on "
+            f"{lead} {length} on "
             f"{counted(info.world_size, 'rank')}, backend {info.backend}, global batch "
             f"{info.config['batch_size']}"
         )
         if self._verbosity != "quiet" and (width := terminal_width()):
             self._bar = tqdm(
-                total=info.total_steps,
+                total=info.total_steps or None,
                 initial=info.step,
                 unit="step",
                 file=sys.stdout,
@@ -77,7 +81,8 @@ class Console(Reporter):
             )
 
     def row(self, row: dict[str, Any]) -> None:
-        line = f"step {row['step']:,}/{self._info.total_steps:,}  {scores_text(row)}".rstrip()
+        of_all = f"/{self._info.total_steps:,}" if self._info.total_steps else ""
+        line = f"step {row['step']:,}{of_all}  {scores_text(row)}".rstrip()
         if is_training_row(row) and "samples_per_second" in row:  # A hook may log an "lr" too.
             self._show_progress(row, line)
         elif "test_folder" in row:

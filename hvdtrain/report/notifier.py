@@ -53,7 +53,8 @@ class Notifier(Reporter):
 
     def row(self, row: dict[str, Any]) -> None:
         self._latest |= row
-        position = f"step {row['step']:,} of {self._info.total_steps:,}"
+        of_all = f" of {self._info.total_steps:,}" if self._info.total_steps else ""
+        position = f"step {row['step']:,}{of_all}"
         if "test_folder" in row and "test" in self._config.when:
             self._post(f"tested at {position}", scores_text(row))
         elif self._is_due(row["step"]):

@@ -95,8 +95,13 @@ def runs_in(places: list[Path]) -> list[RunFolder]:
         if is_sweep(path):
             runs += [trial.folder for task in summarise(path) for trial in task.trials]
         else:
-            runs.append(RunFolder(path))
+            runs += RunFolder(path).fits()
     return runs
+
+
+def _fits_in(path: Path) -> list[RunFolder]:
+    latest = RunFolder.existing(path)
+    return RunFolder(path).fits() if path.is_dir() else [latest]
 
 
 def render_report(places: list[Path]) -> str:
@@ -104,9 +109,9 @@ def render_report(places: list[Path]) -> str:
     tasks = [task for path in paths if is_sweep(path) for task in summarise(path)]
     runs = _trial_runs(tasks)
     parent = os.path.commonpath([path.parent for path in paths])
-    singles = [path for path in paths if not is_sweep(path)]
-    for index, path in enumerate(singles, len(tasks)):
-        runs.append(_ShownRun.read(str(path.relative_to(parent)), RunFolder.existing(path), colour(index)))
+    singles = [folder for path in paths if not is_sweep(path) for folder in _fits_in(path)]
+    for index, folder in enumerate(singles, len(tasks)):
+        runs.append(_ShownRun.read(os.path.relpath(folder.path, parent), folder, colour(index)))
 
     scores = list(dict.fromkeys(key for run in runs for key in run.history.curves if is_score(key)))
     compared = [key for key in scores if any(task.values(key) for task in tasks)]

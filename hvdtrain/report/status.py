@@ -68,7 +68,7 @@ def _latest_scores(folder: RunFolder, recent: list[Row]) -> dict[str, Any]:
 def _seconds_left(recent: list[Row], attempt: Attempt, step: int) -> float | None:
     rows = [row for row in recent if is_training_row(row) and row["step"] > attempt.step and "time" in row]
     rows = rows[-_ROWS_FOR_THE_PACE:]
-    if not rows or rows[-1]["step"] <= rows[0]["step"]:
+    if not (rows and attempt.total_steps) or rows[-1]["step"] <= rows[0]["step"]:
         return None
     per_step = (rows[-1]["time"] - rows[0]["time"]) / (rows[-1]["step"] - rows[0]["step"])
     return per_step * (attempt.total_steps - step)

@@ -1,5 +1,6 @@
 """The files of a run. docs/run-folder.md describes the format."""
 
+import itertools
 import os
 import re
 import warnings
@@ -44,12 +45,26 @@ class RunFolder:
 
     @classmethod
     def existing(cls, path: str | Path) -> Self:
+        """Of a script with several fits, the latest; `fit-1` inside it names the first."""
         folder = cls(Path(path).absolute())
+        if folder.path.name == "fit-1" and not folder.path.exists():
+            folder = cls(folder.path.parent)
+        else:
+            folder = folder.fits()[-1]
         if not folder.is_run():
             raise InputError(f"{path} is not a run folder: it has no run.json. Give a config's run_dir.")
         if not folder.has_record():
             warnings.warn(folder.damage_warning(), stacklevel=1)
         return folder
+
+    def fit(self, number: int) -> Self:
+        """The folder of a script's fit, counted from 1."""
+        return self if number == 1 else type(self)(self.path / f"fit-{number}")
+
+    def fits(self) -> list[Self]:
+        """This folder, and those of the later fits that have started."""
+        later = map(self.fit, itertools.count(2))
+        return [self, *itertools.takewhile(lambda folder: folder.record_file.is_file(), later)]
 
     @property
     def record_file(self) -> Path:
@@ -69,7 +84,8 @@ class RunFolder:
 
     @property
     def stop_file(self) -> Path:
-        return self.path / "STOP"
+        is_later_fit = re.fullmatch(r"fit-\d+", self.path.name) and RunFolder(self.path.parent).is_run()
+        return (self.path.parent if is_later_fit else self.path) / "STOP"
 
     @property
     def log_file(self) -> Path:

@@ -122,11 +122,11 @@ class Metrics:
     def last_logged_steps(self) -> range | None:
         """The steps over which the last training row's scores are means."""
         rows = self.newest_first(holding=b'"train_loss"')
-        steps = [row["step"] for row in itertools.islice(rows, 2)]
-        if not steps:
+        last, *earlier = list(itertools.islice(rows, 2)) or [{}]
+        if not last:
             return None
-        previous = steps[1] if len(steps) == 2 else 0
-        return range(previous + 1, steps[0] + 1)
+        previous = earlier[0]["step"] if earlier else 0
+        return range(last.get("first_step", previous + 1), last["step"] + 1)
 
     def rewind(self, step: int) -> None:
         """Drop the rows of steps that will be run again, so that the history reads as one run."""

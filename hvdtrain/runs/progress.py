@@ -15,14 +15,14 @@ class Progress:
     skipped: int = 0
     skipped_in_a_row: int = 0
 
-    def advance(self, samples: int, tokens: float, skipped: bool, steps_per_epoch: int) -> None:
+    def advance(self, samples: int, tokens: float, skipped: bool, ends_epoch: bool) -> None:
         self.step += 1
         self.samples += samples
         self.tokens += tokens
         self.skipped += skipped
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
         self.epoch_step += 1
-        if self.epoch_step == steps_per_epoch:
+        if ends_epoch:
             self.epoch, self.epoch_step = self.epoch + 1, 0
 
     @property

@@ -10,7 +10,7 @@ class RunInfo:
     run_dir: Path
     config: dict[str, Any]
     step: int  # The step that this attempt starts from; above 0 on a resume.
-    total_steps: int
+    total_steps: int  # 0 while the length of an epoch is not known.
     total_epochs: int
     world_size: int
     backend: str

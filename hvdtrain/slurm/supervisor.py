@@ -80,20 +80,24 @@ def _count_start(run_dir: Path, job: str | None, step: int) -> int:
     return fruitless
 
 
-def _exit_status(status: int, result: Result | None) -> int:
-    """The run's own, which launchers do not always pass on."""
-    if result and result.status == "finished":
+def _exit_status(status: int, result: Result | None, is_cancelled: bool) -> int:
+    """The run's own, which launchers do not always pass on. A script can still fail after its last fit."""
+    if result and result.status == "finished" and is_cancelled:
         return EXIT_FINISHED
     if result and result.status == "interrupted":
         return EXIT_RESUMABLE
     return status if status >= 0 else EXIT_FAILED
 
 
+def _saved_steps(folder: RunFolder) -> int:
+    return sum(max(fit.checkpoint_steps(), default=0) for fit in folder.fits())
+
+
 def supervise(run_dir: Path, command: list[str], retries: int) -> int:
     folder = RunFolder(run_dir)
     job = _job_name()
-    step = max(folder.checkpoint_steps(), default=0)
-    earlier_result = folder.last_result()
+    step = _saved_steps(folder)
+    earlier_result = folder.fits()[-1].last_result()
     fruitless = _count_start(run_dir, job, step)
     if fruitless > retries:
         print(f"Giving up: {fruitless} starts in a row brought no new checkpoint.", flush=True)
@@ -101,10 +105,10 @@ def supervise(run_dir: Path, command: list[str], retries: int) -> int:
 
     status, is_cancelled = _run(command)
 
-    result = folder.last_result()
+    result = folder.fits()[-1].last_result()
     if result == earlier_result:
         result = None
-    has_progressed = max(folder.checkpoint_steps(), default=0) > step
+    has_progressed = _saved_steps(folder) > step
     decision = verdict(status, result, has_progressed, retries if has_progressed else retries - fruitless)
     if is_cancelled:
         decision = Verdict(False, "the job was cancelled")
@@ -113,4 +117,4 @@ def supervise(run_dir: Path, command: list[str], retries: int) -> int:
     print(f"{'Requeueing' if decision.requeue else 'Not requeueing'}: {decision.why}.", flush=True)
     if decision.requeue and subprocess.run(["scontrol", "requeue", str(job)]).returncode:
         print("SLURM refused to requeue. Submit the job again to resume.", flush=True)
-    return _exit_status(status, result)
+    return _exit_status(status, result, is_cancelled)

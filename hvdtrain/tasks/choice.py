@@ -12,6 +12,7 @@ from hvdtrain.data.source import Field
 from hvdtrain.engine.precision import apply_precision
 from hvdtrain.engine.task import Task
 from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.tasks.class_weights import by_number
 from hvdtrain.tasks.supervised import Supervised
 
 BUILT_IN = {
@@ -59,6 +60,22 @@ def set_loss_and_metrics(
             f"loss, metrics, data.weighted_metrics: the task {type(task).__name__} brings its own. Remove "
             "these keys."
         )
+
+
+def set_loss_weights(task: Task, loss_weights: Mapping[str, float] | list[float] | None) -> None:
+    if loss_weights is not None:
+        _supervised(task, "loss_weights").loss_weights = loss_weights
+
+
+def set_class_weights(task: Task, class_weight: Mapping[str, float] | None, classes: list[str]) -> None:
+    if class_weight:
+        _supervised(task, "class_weight").class_weights = by_number(class_weight, classes)
+
+
+def _supervised(task: Task, key: str) -> Supervised:
+    if not isinstance(task, Supervised):
+        raise InputError(f"{key}: the task {type(task).__name__} brings its own loss. Remove this key.")
+    return task
 
 
 def build_model(task: Task, fields: Mapping[str, Field]) -> None:

@@ -39,16 +39,18 @@ def _rounds_ids(model: keras.Model) -> bool:
     return is_embedding and first.input_dim > largest_exact_integer(first.compute_dtype)
 
 
+def has_preprocessor(model: keras.Model) -> bool:
+    """keras-hub's tasks apply theirs in fit and predict, but not when they are called."""
+    return hasattr(model, "preprocess_samples") and getattr(model, "preprocessor", None) is not None
+
+
 class ModelInputs:
     """`specs` are of one sample, as a batch of one. It builds the model if that is still to do."""
 
     def __init__(self, model: keras.Model, specs: Any) -> None:
         self._model = model
         self.specs = specs
-        # keras-hub's tasks apply theirs in fit and predict, but not when they are called.
-        self.has_preprocessor = (
-            hasattr(model, "preprocess_samples") and getattr(model, "preprocessor", None) is not None
-        )
+        self.has_preprocessor = has_preprocessor(model)
         self._has_embedding = any(isinstance(layer, keras.layers.Embedding) for layer in all_layers(model))
         self._keeps_integers = True
         self._has_warned = False

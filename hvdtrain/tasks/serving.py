@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from hvdtrain.engine.task import Task
 from hvdtrain.internals.keras_internals import declares_inputs, export_signature
-from hvdtrain.tasks.model_inputs import ModelInputs
+from hvdtrain.tasks.fitted import Fitted
+from hvdtrain.tasks.model_inputs import ModelInputs, has_preprocessor
 
 
 def _signatures(model: keras.Model, inputs: ModelInputs | None) -> list[list[Any]]:
@@ -29,6 +30,23 @@ def _signatures(model: keras.Model, inputs: ModelInputs | None) -> list[list[Any
     return signatures
 
 
+def _with_open_sizes(spec: tf.TensorSpec) -> tf.TensorSpec:
+    """A model may take any length or image size, but hardly any number of features."""
+    kept = list(spec.shape[-1:]) if spec.dtype.is_floating and spec.shape.rank > 1 else []
+    return tf.TensorSpec([None] * (spec.shape.rank - len(kept)) + kept, spec.dtype)
+
+
+def _signatures_of_fit(task: Fitted) -> list[list[Any]]:
+    model = task.model
+    if has_preprocessor(model):
+        if hasattr(model.preprocessor, "tokenizer"):
+            return [[tf.TensorSpec([None], tf.string)]]
+        return [[tf.TensorSpec([None] * 4, dtype)] for dtype in (tf.float32, tf.uint8)]
+    if declares_inputs(model) or not task.specs:
+        return [export_signature(model)]
+    return [[tf.nest.map_structure(_with_open_sizes, task.specs)], [task.specs]]
+
+
 def write_saved_model(task: Task, path: Path) -> None:
     model = task.model
     inputs: ModelInputs | None = getattr(task, "model_inputs", None)
@@ -36,12 +54,14 @@ def write_saved_model(task: Task, path: Path) -> None:
     @tf.autograph.experimental.do_not_convert
     def serve(*arguments: Any) -> Any:
         x = arguments[0] if len(arguments) == 1 else list(arguments)
+        if isinstance(task, Fitted):
+            return task.outputs_for(x)
         # Keras's own export leaves `training` unset, which its augmenting layers take for True.
         return model(inputs(x) if inputs else x, training=False)
 
     archive = keras.export.ExportArchive()
     archive.track(model)
-    signatures = _signatures(model, inputs)
+    signatures = _signatures_of_fit(task) if isinstance(task, Fitted) else _signatures(model, inputs)
     if len(signatures) == 1:
         archive.add_endpoint("serve", serve, signatures[0])
     else:

@@ -14,8 +14,9 @@ from hvdtrain.engine.task import Task
 from hvdtrain.engine.unused_settings import warn_of_keras_loop
 from hvdtrain.errors import InputError
 from hvdtrain.internals.keras_internals import child_layers
+from hvdtrain.tasks.class_weights import weights_of
 from hvdtrain.tasks.heads import LONE, Head, by_name, loss_for, metrics_for, outputs_named_in, targets_by_name
-from hvdtrain.tasks.losses import SummedLoss
+from hvdtrain.tasks.losses import SummedLoss, match_rank
 from hvdtrain.tasks.model_inputs import ModelInputs
 
 
@@ -23,6 +24,8 @@ class Supervised(Task):
     """With several outputs the loss is the sum of their means. `loss` and `metrics` may go by output."""
 
     weighted_metrics = True  # Whether the samples' weights count in the metrics too.
+    loss_weights: Mapping[str, float] | Sequence[float] | None = None
+    class_weights: Mapping[int, float] | None = None
 
     def __init__(
         self, model: keras.Model | None = None, loss: Any = None, metrics: Sequence[Any] = ()
@@ -54,6 +57,8 @@ class Supervised(Task):
         targets = targets_by_name(y, list(outputs))
         if not self._heads:
             self._make_heads(targets, outputs)
+        if training and self.class_weights:
+            weight = self._with_class_weights(weight, targets, outputs)
         parts = {name: head.loss(targets[name], outputs[name], weight) for name, head in self._heads.items()}
         if not training:
             metric_weight = weight if self.weighted_metrics else None
@@ -63,7 +68,33 @@ class Supervised(Task):
                     targets[name], outputs[name], metric_weight, [*updated.values()]
                 )
             self.metrics.update(updated)
-        return _combined(parts, tf.shape(next(iter(targets.values())))[0], weight)
+        return _combined(parts, self._factors(), tf.shape(next(iter(targets.values())))[0], weight)
+
+    def _with_class_weights(self, weight: Any, targets: dict[str, Any], outputs: dict[str, Any]) -> tf.Tensor:
+        assert self.class_weights is not None
+        if len(targets) > 1:
+            raise InputError("class_weight needs a model with one target. Use data.weight instead.")
+        ((name, labels),) = targets.items()
+        by_class = weights_of(labels, outputs[name], self.class_weights)
+        return by_class if weight is None else by_class * match_rank(tf.cast(weight, tf.float32), by_class)
+
+    def _factors(self) -> dict[str, float]:
+        """For each output's loss."""
+        names, given = list(self._heads), self.loss_weights
+        if given is None:
+            return {}
+        if not isinstance(given, Mapping):
+            if len(given) != len(names):
+                raise InputError(
+                    f"loss_weights: there are {len(given)}, for {len(names)} outputs with a target."
+                )
+            return dict(zip(names, given, strict=True))
+        known = list(getattr(self.model, "output_names", ())) if names == [LONE] else names
+        if unknown := given.keys() - set(known):
+            raise InputError(
+                f'loss_weights: "{min(unknown)}" is no output with a target. There are: {", ".join(known)}.'
+            )
+        return {name: given.get(alias, 1.0) for name, alias in zip(names, known, strict=False)}
 
     def _make_heads(self, targets: dict[str, Any], outputs: dict[str, Any]) -> None:
         warn_of_keras_loop(self.model)
@@ -118,7 +149,11 @@ def gives_logits(task: Task) -> bool:
         return False
 
 
-def _combined(parts: dict[str, Part], samples: tf.Tensor, weight: tf.Tensor | None) -> tuple[Any, ...]:
+def _combined(
+    parts: dict[str, Part], factors: dict[str, float], samples: tf.Tensor, weight: tf.Tensor | None
+) -> tuple[Any, ...]:
+    terms = {f"{name}_loss": (part.total, part.weight) for name, part in parts.items()}  # Without factors.
+    parts = parts | {name: parts[name]._replace(total=parts[name].total * factors[name]) for name in factors}
     if len(parts) == 1:
         (part,) = parts.values()
         if not part.is_sum:
@@ -131,7 +166,7 @@ def _combined(parts: dict[str, Part], samples: tf.Tensor, weight: tf.Tensor | No
     for part in parts.values():
         value = part.total if part.is_sum else tf.math.divide_no_nan(part.total, tf.cast(part.weight, dtype))
         total += value * count
-    result = (total, count, {f"{name}_loss": (part.total, part.weight) for name, part in parts.items()})
+    result = (total, count, terms)
     if all(is_fixed_by_shapes(part.weight) and not part.is_sum for part in parts.values()):
         return result
     return LossInParts.of(result, list(parts.values()))

@@ -18,8 +18,9 @@ class ExactUpdater(Updater):
 
     def _covers_of(self, samples: int) -> list[list[tuple[int, int]]]:
         """The subtrees that each rank holds."""
-        all_leaves = math.ceil(self.share.batch_size / self.share.largest_piece)
-        filled_leaves = math.ceil(samples / self.share.largest_piece)
+        share = self.share.holding(samples)
+        all_leaves = math.ceil(share.batch_size / share.largest_piece)
+        filled_leaves = math.ceil(samples / share.largest_piece)
         covers = []
         for rank in range(self.cluster.size):
             owned = even_part(all_leaves, self.cluster.size, rank)
@@ -30,8 +31,9 @@ class ExactUpdater(Updater):
     def _usual_covers(self) -> list[list[tuple[int, int]]]:
         return self._covers_of(self.share.batch_size)
 
-    def add_own(self, vectors: Iterable[tf.Tensor], stop: bool) -> Any:
-        first = self.share.slots.start // self.share.largest_piece
+    def add_own(self, vectors: Iterable[tf.Tensor], stop: bool, samples: int) -> Any:
+        share = self.share.holding(samples)
+        first = share.slots.start // share.largest_piece
         # NumPy adds here as it does across ranks; TensorFlow would flush tiny values to zero.
         with np.errstate(all="ignore"):
             leaves = (Subtree(leaf, 1, on_host(vector)) for leaf, vector in enumerate(vectors, first))

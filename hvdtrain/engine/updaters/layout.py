@@ -1,11 +1,11 @@
 """The flat vector in which a contribution travels, so that one addition sums all of it.
 
-| gradients | changes of statistics | sum, weight | sum, weight | ... | samples | stop votes |
-                                    |<------------------------ totals ---------------------->|
+| gradients | changes of statistics | tallies | sum, weight | sum, weight | ... | samples | stop votes |
+                                              |<------------------------ totals ---------------------->|
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -27,6 +27,7 @@ class Totals(NamedTuple):
 class Sections(NamedTuple):
     gradients: tf.Tensor
     changes: tf.Tensor
+    tallies: tf.Tensor
     totals: tf.Tensor
 
 
@@ -46,7 +47,7 @@ def shaped_like(flat: tf.Tensor, weights: Sequence[keras.Variable]) -> list[tf.T
     return pieces
 
 
-def _dense(gradient: Any, weight: keras.Variable) -> tf.Tensor:
+def dense(gradient: Any, weight: keras.Variable) -> tf.Tensor:
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
     # Not by the gradient's own dense_shape. XLA needs a constant here, and to get that one out of the traced
@@ -55,23 +56,43 @@ def _dense(gradient: Any, weight: keras.Variable) -> tf.Tensor:
 
 
 def flattened(pieces: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
-    dense = (tf.convert_to_tensor(piece) for piece in pieces)
-    return tf.concat([tf.reshape(tf.cast(piece, dtype), [-1]) for piece in dense], axis=0)
+    tensors = (tf.convert_to_tensor(piece) for piece in pieces)
+    return tf.concat([tf.reshape(tf.cast(piece, dtype), [-1]) for piece in tensors], axis=0)
+
+
+def add_changes(changes: tf.Tensor, variables: Sequence[Any]) -> None:
+    """A section of a vector, onto Keras's or TensorFlow's variables."""
+    for variable, change in zip(variables, shaped_like(changes, variables), strict=True):
+        stored = variable.value if isinstance(variable, keras.Variable) else variable
+        if not stored.dtype.is_floating:
+            change = tf.round(change)
+        stored.assign_add(tf.cast(change, stored.dtype), read_value=False)
 
 
 @dataclass(frozen=True)
 class Layout:
     trained: dict[int, keras.Variable]  # The weights that get a gradient, by their place in the model.
+    by_rows: dict[int, keras.Variable]  # Those whose gradient travels beside the vector instead.
     assigned: dict[int, keras.Variable]
+    tallied: dict[int, keras.Variable]  # The state of running metrics.
     names: list[str]  # "loss", then its named terms.
     dtype: tf.DType
 
     @classmethod
-    def of(cls, contribution: Contribution, model: keras.Model) -> Self:
-        weights = model.weights
+    def of(
+        cls,
+        contribution: Contribution,
+        weights: Sequence[keras.Variable],
+        tallied: Sequence[keras.Variable],
+        by_rows: Collection[int],
+    ) -> Self:
         return cls(
-            trained={place: weights[place] for place in sorted(contribution.gradients)},
+            trained={
+                place: weights[place] for place in sorted(contribution.gradients) if place not in by_rows
+            },
+            by_rows={place: weights[place] for place in sorted(by_rows)},
             assigned={place: weights[place] for place in sorted(contribution.changes)},
+            tallied={place: tallied[place] for place in sorted(contribution.tallies)},
             names=list(contribution.pairs),
             dtype=contribution.samples.dtype,
         )
@@ -81,19 +102,24 @@ class Layout:
         return _size_of(list(self.trained.values()))
 
     @cached_property
+    def _tallies_start(self) -> int:
+        return self.gradient_size + _size_of(list(self.assigned.values()))
+
+    @cached_property
     def totals_size(self) -> int:
         return 2 * len(self.names) + 2
 
     @cached_property
     def size(self) -> int:
-        return self.gradient_size + _size_of(list(self.assigned.values())) + self.totals_size
+        return self._tallies_start + _size_of(list(self.tallied.values())) + self.totals_size
 
     def pack(self, contribution: Contribution) -> tf.Tensor:
-        gradients = [_dense(contribution.gradients[place], weight) for place, weight in self.trained.items()]
+        gradients = [dense(contribution.gradients[place], weight) for place, weight in self.trained.items()]
         changes = [contribution.changes[place] for place in self.assigned]
+        tallies = [contribution.tallies[place] for place in self.tallied]
         totals = [number for name in self.names for number in contribution.pairs[name]]
         totals += [contribution.samples, contribution.stop_votes]
-        return flattened([*gradients, *changes, tf.stack(totals)], self.dtype)
+        return flattened([*gradients, *changes, *tallies, tf.stack(totals)], self.dtype)
 
     def vote_alone(self, stop: bool) -> tf.Tensor:
         """The vector of a rank that has no samples."""
@@ -105,7 +131,8 @@ class Layout:
     def sections(self, vector: tf.Tensor) -> Sections:
         return Sections(
             gradients=tf.slice(vector, [0], [self.gradient_size]),
-            changes=vector[self.gradient_size : -self.totals_size],
+            changes=vector[self.gradient_size : self._tallies_start],
+            tallies=vector[self._tallies_start : -self.totals_size],
             totals=vector[-self.totals_size :],
         )
 

@@ -1,0 +1,125 @@
+"""Calling the callbacks on every rank, and bringing the ranks to one decision afterwards."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stdout
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+
+from hvdtrain.callbacks.files import files_written_once
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.once import once_on
+
+Callback: TypeAlias = keras.callbacks.Callback
+
+# They only write or send, so rank 0 alone has them.
+_WRITERS = (
+    keras.callbacks.CSVLogger,
+    keras.callbacks.TensorBoard,
+    keras.callbacks.RemoteMonitor,
+    keras.callbacks.ProgbarLogger,
+    keras.callbacks.OrbaxCheckpoint,
+)
+_TRAIN_BATCH = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+_TEST_BATCH = ("on_test_batch_begin", "on_test_batch_end")
+
+
+def _listens(callback: Callback, events: Sequence[str]) -> bool:
+    if type(callback) is keras.callbacks.ModelCheckpoint and callback.save_freq == "epoch":
+        return False
+    return any(
+        event in vars(callback) or getattr(type(callback), event) is not getattr(Callback, event)
+        for event in events
+    )
+
+
+def _runs_users_code(callback: Callback) -> bool:
+    is_stock = type(callback).__module__.startswith("keras.")
+    return not is_stock or isinstance(callback, keras.callbacks.LambdaCallback)
+
+
+def without_backups(callbacks: Sequence[Callback]) -> list[Callback]:
+    kept = [callback for callback in callbacks if not isinstance(callback, keras.callbacks.BackupAndRestore)]
+    if len(kept) < len(callbacks):
+        warnings.warn("BackupAndRestore is left out: the run folder does its work.", stacklevel=2)
+    return kept
+
+
+class Caller:
+    """`rates` are the variables of the optimizers' learning rates."""
+
+    def __init__(
+        self, callbacks: Sequence[Callback], model: keras.Model, rates: Sequence[Any], cluster: Cluster
+    ) -> None:
+        self.callbacks = [
+            callback for callback in callbacks if cluster.rank == 0 or not isinstance(callback, _WRITERS)
+        ]
+        self.writers = [callback for callback in self.callbacks if isinstance(callback, _WRITERS)]
+        self._model = model
+        self._rates = rates
+        self._cluster = cluster
+        self._once = once_on(cluster)
+        users = list(filter(_runs_users_code, callbacks))
+        # Over all ranks, since a script may give some of them more callbacks than others.
+        needs = cluster.max(
+            [
+                any(_listens(callback, _TRAIN_BATCH) for callback in callbacks),
+                any(_listens(callback, _TRAIN_BATCH) for callback in users),
+                any(_listens(callback, _TEST_BATCH) for callback in users),
+            ]
+        )
+        self.wants_train_batches, self._decides_after_batches, self.wants_test_batches = map(bool, needs)
+
+    def _call(self, callback: Callback, event: str, arguments: Sequence[Any], logs: Any) -> None:
+        if event in _TRAIN_BATCH or event in _TEST_BATCH:  # As Keras passes them.
+            getattr(callback, event)(*arguments, logs=logs)
+        else:
+            getattr(callback, event)(*arguments, logs)
+
+    def call(self, event: str, *arguments: Any, logs: dict[str, Any] | None = None) -> None:
+        """Every rank calls it alike."""
+        logs = {} if logs is None else logs
+        for callback in self.callbacks:
+            if self._cluster.size == 1 or callback in self.writers:
+                self._call(callback, event, arguments, logs)
+                continue
+            with ExitStack() as manners:
+                if self._cluster.rank != 0:
+                    manners.enter_context(redirect_stdout(_Silence()))
+                if _runs_users_code(callback):
+                    manners.enter_context(files_written_once(self._once))
+                self._call(callback, event, arguments, logs)
+        self._once.move_on()
+        self._cluster.tick()
+        if self._decides_after_batches or event not in _TRAIN_BATCH:
+            self._agree()
+
+    def _agree(self) -> None:
+        """Any rank may stop the training. The learning rates are rank 0's."""
+        cluster, model = self._cluster, self._model
+        if cluster.size == 1:
+            return
+        own_rates = [float(rate.numpy()) for rate in self._rates]
+        offered = own_rates if cluster.rank == 0 else [-math.inf] * len(own_rates)
+        stops, stops_evaluating, *rates = cluster.max([model.stop_training, model.stop_evaluating, *offered])
+        if stops:
+            model.stop_training = True
+        if stops_evaluating:
+            model.stop_evaluating = True
+        for variable, own, rate in zip(self._rates, own_rates, rates, strict=True):
+            if own != rate:
+                variable.assign(np.array(rate, variable.dtype))
+
+
+class _Silence:
+    def write(self, text: str) -> int:
+        return len(text)
+
+    def flush(self) -> None:
+        pass
+
+    def isatty(self) -> bool:
+        return False

@@ -1,0 +1,118 @@
+"""What callbacks have noted in their attributes, as JSON and arrays for a checkpoint."""
+
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.checkpoint.code.capture import array_name
+
+_MOST_VALUES_IN_JSON = 256
+# Keras turns its sign on first use, along with a function that cannot be saved.
+_NOT_SAVED = ("min_delta", "params", "_model")
+
+
+class _NotPlainError(Exception):
+    pass
+
+
+def names_of(callbacks: Sequence[keras.callbacks.Callback]) -> dict[str, keras.callbacks.Callback]:
+    seen: Counter[str] = Counter()
+    named = {}
+    for callback in callbacks:
+        name = type(callback).__name__
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name}_{seen[name]}"] = callback
+    return named
+
+
+class Memory:
+    """Only attributes that change after it is made are saved, so a user's new `patience` holds on a resume."""
+
+    def __init__(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
+        self._callbacks = names_of(callbacks)
+        self._arrays: dict[str, np.ndarray] = {}
+        self._at_first = {name: self._attributes(callback) for name, callback in self._callbacks.items()}
+        self._restored: set[tuple[str, str]] = set()
+
+    def _encoded(self, value: Any) -> Any:
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, np.number | np.bool_):
+            return value.item()
+        if isinstance(value, list | deque):
+            return [self._encoded(item) for item in value]
+        if type(value) is tuple:
+            return {"tuple": [self._encoded(item) for item in value]}
+        if isinstance(value, dict):
+            return {"dict": [[self._encoded(key), self._encoded(item)] for key, item in value.items()]}
+        if not isinstance(value, np.ndarray | tf.Tensor | tf.Variable | keras.Variable):
+            raise _NotPlainError
+        array = np.asarray(value)
+        if array.dtype.kind not in "biuf":
+            raise _NotPlainError
+        if array.size <= _MOST_VALUES_IN_JSON:
+            return {"values": array.ravel().tolist(), "dtype": array.dtype.name, "shape": list(array.shape)}
+        self._arrays[array_name(array)] = array
+        return {"array": array_name(array)}
+
+    def _attributes(self, callback: keras.callbacks.Callback) -> dict[str, Any]:
+        found = {}
+        for name, value in vars(callback).items():
+            with suppress(_NotPlainError):
+                if name not in _NOT_SAVED:
+                    found[name] = self._encoded(value)
+        return found
+
+    def save(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """The attributes by callback, and the arrays that they name."""
+        self._arrays = {}
+        changed: dict[str, Any] = {}
+        for name, callback in self._callbacks.items():
+            at_first = self._at_first[name]
+            changed[name] = {
+                key: value
+                for key, value in self._attributes(callback).items()
+                if key not in at_first or at_first[key] != value or (name, key) in self._restored
+            }
+        text = str(changed)
+        return changed, {name: array for name, array in self._arrays.items() if name in text}
+
+    def restore(self, saved: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+        for name, callback in self._callbacks.items():
+            for key, value in saved.get(name, {}).items():
+                _set(callback, key, _decoded(value, arrays))
+                self._restored.add((name, key))
+
+
+def _decoded(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    if isinstance(value, list):
+        return [_decoded(item, arrays) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "tuple" in value:
+        return tuple(_decoded(value["tuple"], arrays))
+    if "dict" in value:
+        return dict(_decoded(value["dict"], arrays))
+    if "array" in value:
+        return arrays[value["array"]].copy()
+    return np.array(value["values"], value["dtype"]).reshape(value["shape"])
+
+
+def _set(callback: keras.callbacks.Callback, name: str, value: Any) -> None:
+    """In place where that can be, since the script or the loss may hold the same object."""
+    held = vars(callback).get(name)
+    if isinstance(held, tf.Variable | keras.Variable):
+        held.assign(value)
+    elif isinstance(held, list | deque) and isinstance(value, list):
+        held.clear()
+        held.extend(value)
+    elif isinstance(held, dict) and isinstance(value, dict):
+        held.clear()
+        held.update(value)
+    else:
+        setattr(callback, name, value)

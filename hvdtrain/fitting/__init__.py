@@ -1,0 +1,1 @@
+"""Keras's `fit`, with its arguments, data and `train_step`, adapted to the Trainer."""

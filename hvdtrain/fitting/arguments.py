@@ -1,0 +1,160 @@
+"""A call of `Model.fit`, and the data that it opens."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import keras
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.config.data import DataConfig
+from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.shares import BatchShare
+from hvdtrain.data.splits import Splits
+from hvdtrain.errors import InputError
+from hvdtrain.fitting.inputs.arrays import ArrayInput, are_arrays, split_off_end, whole_batch
+from hvdtrain.fitting.inputs.base import Input
+from hvdtrain.fitting.inputs.choice import open_input
+from hvdtrain.fitting.inputs.files import FileInput, are_files
+from hvdtrain.fitting.inputs.reading import Reading
+from hvdtrain.internals.keras_internals import declares_inputs
+from hvdtrain.tasks.model_inputs import has_preprocessor
+
+_COUNTS = ("batch_size", "steps_per_epoch", "validation_steps", "validation_batch_size")
+
+
+@dataclass
+class FitArguments:
+    x: Any = None
+    y: Any = None
+    batch_size: int | None = None
+    epochs: int = 1
+    verbose: int | str = "auto"
+    callbacks: Any = None
+    validation_split: float = 0.0
+    validation_data: Any = None
+    shuffle: bool | str = True
+    class_weight: Mapping[Any, float] | None = None
+    sample_weight: Any = None
+    initial_epoch: int = 0
+    steps_per_epoch: int | None = None
+    validation_steps: int | None = None
+    validation_batch_size: int | None = None
+    validation_freq: int | list[int] = 1
+
+    def __post_init__(self) -> None:
+        for name in _COUNTS:
+            value = getattr(self, name)
+            if value and (value < 0 or value != int(value)):
+                raise InputError(f"{name}: expected a positive whole number, but got {value!r}.")
+            setattr(self, name, int(value) if value else None)
+        frequency = self.validation_freq
+        if not (isinstance(frequency, list) or (isinstance(frequency, int) and frequency > 0)):
+            raise InputError(
+                f"validation_freq: expected a number or a list of epochs, but got {frequency!r}."
+            )
+
+    def given(self) -> dict[str, Any]:
+        """Those that are not left at their defaults."""
+        values = {
+            field.name: (getattr(self, field.name), field.default) for field in dataclasses.fields(self)
+        }
+        return {
+            name: value
+            for name, (value, default) in values.items()
+            if type(value) is not type(default) or value != default
+        }
+
+    def validates_after(self, epoch_number: int) -> bool:
+        if isinstance(self.validation_freq, list):
+            return epoch_number in self.validation_freq
+        return epoch_number % self.validation_freq == 0
+
+
+class Inputs(NamedTuple):
+    train: Input
+    valid: Input | None
+    test: Input | None
+    schema: dict[str, Any]  # The classes and columns of files.
+
+
+def reading_for(model: keras.Model, key: str, cluster: Cluster, data: DataConfig, seed: int) -> Reading:
+    input_axes = None
+    if declares_inputs(model) and len(model.inputs) == 1:
+        input_axes = len(model.inputs[0].shape)
+    preprocess = model.preprocess_samples if has_preprocessor(model) else None
+    return Reading(key, cluster, data, seed, input_axes=input_axes, preprocess=preprocess)
+
+
+def open_for_scores(given: Any, reading: Reading) -> Input:
+    """Arrays come as (x, y) or (x, y, sample_weight)."""
+    is_several = isinstance(given, tuple) or (isinstance(given, list) and are_arrays(given))
+    x, y, weight = keras.utils.unpack_x_y_sample_weight(given) if is_several else (given, None, None)
+    return open_input(x, y, weight, reading)
+
+
+def _either(argument: Any, setting: Any, names: str) -> Any:
+    if argument is not None and setting is not None:
+        raise InputError(f"{names} both give the data. Remove one.")
+    return setting if argument is None else argument
+
+
+def open_inputs(
+    model: keras.Model, arguments: FitArguments, data: DataConfig, seed: int, cluster: Cluster
+) -> Inputs:
+    x, y, weight = _either(arguments.x, data.train, "x and data.train"), arguments.y, arguments.sample_weight
+    if x is None:
+        raise InputError("x: give the training data.")
+    if arguments.x is None and isinstance(x, tuple):
+        x, y, weight = keras.utils.unpack_x_y_sample_weight(x)
+    valid = _either(arguments.validation_data, data.valid, "validation_data and data.valid")
+    fraction = (arguments.validation_split or data.valid_fraction) if valid is None else None
+
+    reading = partial(dataclasses.replace, reading_for(model, "x", cluster, data, seed))
+    training = reading(
+        batch_size=arguments.batch_size,
+        steps=arguments.steps_per_epoch,
+        # Keras's "batch" only shuffles within each batch.
+        shuffle=bool(arguments.shuffle) and arguments.shuffle != "batch" and data.shuffle,
+        class_weight=arguments.class_weight,
+        is_training=True,
+    )
+    scoring_size = arguments.validation_batch_size or arguments.batch_size
+    validation = reading(key="validation_data", batch_size=scoring_size, steps=arguments.validation_steps)
+
+    given = {"train": x, "valid": valid, "test": data.test}
+    files = {split: value if are_files(value) else None for split, value in given.items()}
+    if data.transform is not None and not any(files.values()):
+        raise InputError("data.transform applies to files and sources. Map it over the pipeline instead.")
+    file_config = DataConfig.parse(
+        dict(data) | files | {"valid_fraction": fraction if files["train"] else None}
+    )
+    splits = Splits(file_config, seed, BatchShare(1), cluster)
+
+    def opened(split: str, how: Reading) -> Input | None:
+        dataset: Dataset | None = None
+        if files[split] or (split == "valid" and file_config.valid_fraction):
+            dataset = splits.dataset(split)
+        if dataset is not None:
+            return FileInput(dataset, how)
+        return None if given[split] is None else open_for_scores(given[split], how)
+
+    held_out = None
+    if files["train"]:
+        if y is not None or weight is not None:
+            raise InputError("y: files bring their own targets. Name them with data={'y': NAME}.")
+        train = opened("train", training)
+    elif fraction:
+        if not are_arrays(x):
+            raise InputError(f"validation_split needs arrays or files, not a {type(x).__name__}.")
+        kept, end = split_off_end(whole_batch(x, y, weight, "x"), fraction)
+        train, held_out = ArrayInput(kept, training), ArrayInput(end, validation)
+    else:
+        train = open_input(x, y, weight, training)
+    assert train is not None
+    valid_input = held_out or opened("valid", validation)
+    return Inputs(
+        train, valid_input, opened("test", reading(key="data.test", batch_size=scoring_size)), splits.schema
+    )

@@ -1,0 +1,210 @@
+"""A batch as users give it, which is any nest of arrays, and as the engine takes it, which is a flat list."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.data.source import Rows
+from hvdtrain.errors import InputError
+
+Batch = Any  # x, (x,), (x, y) or (x, y, sample_weight), each of them an array or a nest of arrays.
+Leaves = list[Any]  # Its arrays. Ragged and sparse ones are TensorFlow's.
+Shape = tuple[int | None, ...]
+
+_SINGLE_VALUES = (str, bytes, int, float, np.generic)
+
+
+def _as_array(value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind not in "USO" or isinstance(value, tf.Tensor):
+        return array
+    items = array.ravel().tolist()
+    if not all(isinstance(item, str | bytes) for item in items):
+        odd = next(item for item in items if not isinstance(item, str | bytes))
+        raise InputError(
+            f"fit: an array of Python objects may hold only text, but this one holds {odd!r:.60}. Convert "
+            "numbers with astype, pad lists to one length, and fill in missing text."
+        )
+    texts = [item.encode() if isinstance(item, str) else item for item in items]
+    return np.array(texts, object).reshape(array.shape)
+
+
+def standardized(batch: Batch) -> Batch:
+    """With tuples for lists, as Keras gives it to `train_step`, NumPy's arrays, and text as bytes."""
+    if isinstance(batch, Mapping):
+        return {key: standardized(value) for key, value in batch.items()}
+    is_list_of_values = isinstance(batch, list) and all(isinstance(item, _SINGLE_VALUES) for item in batch)
+    if isinstance(batch, list | tuple) and not is_list_of_values:
+        items = [standardized(item) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else tuple(items)
+    if batch is None or isinstance(batch, tf.RaggedTensor | tf.SparseTensor):
+        return batch
+    if hasattr(batch, "tocoo"):  # SciPy's.
+        entries = batch.tocoo()
+        places = np.stack([entries.row, entries.col], axis=1)
+        return tf.sparse.reorder(tf.SparseTensor(places, entries.data, entries.shape))
+    return _as_array(batch)
+
+
+def rows_in(leaf: Any) -> int | None:
+    """None for a single value, which belongs to the whole batch."""
+    if isinstance(leaf, tf.RaggedTensor):
+        return int(leaf.nrows())
+    return leaf.shape[0] if len(leaf.shape) else None
+
+
+def samples_of(leaves: Leaves) -> int:
+    return next((count for count in map(rows_in, leaves) if count is not None), 1)
+
+
+def cut(leaf: Any, piece: range) -> Any:
+    if isinstance(leaf, tf.SparseTensor):
+        start = [piece.start] + [0] * (leaf.shape.rank - 1)
+        return tf.sparse.slice(leaf, start, [len(piece), *leaf.shape[1:]])
+    return leaf[piece.start : piece.stop] if len(leaf.shape) else leaf
+
+
+def _open_spec(leaf: Any) -> Any:
+    """Of a ragged or sparse tensor, for any number of samples."""
+    shape = [None, *leaf.shape[1:]]
+    if isinstance(leaf, tf.SparseTensor):
+        return tf.SparseTensorSpec(shape, leaf.dtype)
+    shape[: leaf.ragged_rank + 1] = [None] * (leaf.ragged_rank + 1)
+    return tf.RaggedTensorSpec(shape, leaf.dtype, leaf.ragged_rank, leaf.row_splits.dtype)
+
+
+def _with_known_sizes(leaf: Any, spec: Any) -> Any:
+    """Ops on a sparse tensor learn its shape from the values of its `dense_shape`."""
+    if not isinstance(leaf, tf.SparseTensor):
+        return leaf
+    return tf.SparseTensor(leaf.indices, leaf.values, tf.stack([leaf.dense_shape[0], *spec.shape[1:]]))
+
+
+class _Slot(NamedTuple):
+    """One argument of a traced step."""
+
+    dtype: np.dtype
+    shape: Shape  # In the first batch.
+    is_per_sample: bool
+
+
+class BatchLayout:
+    """What all batches share with the first. Their rows begin with an empty one for each sample."""
+
+    def __init__(self, first: Batch, key: str) -> None:
+        self._key = key
+        self._first = first
+        self.example = self.leaves(first)
+        if not self.example:
+            raise InputError(f"{key}: its first batch holds no arrays.")
+        self.is_separable = self.can_separate(self.example)
+        self._specs = [None if isinstance(leaf, np.ndarray) else _open_spec(leaf) for leaf in self.example]
+        self.slots = [_Slot(np.dtype("uint8"), (None, 0), True)]
+        for leaf, spec in zip(self.example, self._specs, strict=True):
+            if spec is None:
+                self.slots.append(_Slot(leaf.dtype, leaf.shape, self.is_separable and leaf.ndim > 0))
+                continue
+            for part in tf.nest.flatten(spec, expand_composites=True):
+                self.slots.append(_Slot(np.dtype(part.dtype.as_numpy_dtype), tuple(part.shape), False))
+        self.names = [str(place) for place in range(len(self.slots))]
+
+    def __str__(self) -> str:
+        def text(leaf: Any) -> str:
+            dtype = tf.as_dtype(leaf.dtype).name
+            return f"{dtype} of {len(leaf.shape)} axes"
+
+        return ", ".join(map(text, self.example))
+
+    def leaves(self, batch: Batch) -> Leaves:
+        try:
+            tf.nest.assert_same_structure(self._first, batch)
+        except (ValueError, TypeError):
+            now, first = (tf.nest.map_structure(lambda leaf: "*", nest) for nest in (batch, self._first))
+            raise InputError(
+                f"{self._key}: a batch is made up as {now}, but the first was {first}."
+            ) from None
+        return [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
+
+    def nested(self, leaves: Sequence[Any]) -> Batch:
+        given = iter(leaves)
+        return tf.nest.map_structure(lambda leaf: None if leaf is None else next(given), self._first)
+
+    @staticmethod
+    def can_separate(leaves: Leaves) -> bool:
+        """Whether all arrays have a row for each sample. Those of a batch of graphs, for one, do not."""
+        return len(set(map(rows_in, leaves)) - {None}) == 1
+
+    def cut(self, leaves: Leaves, piece: range) -> Leaves:
+        if len(piece) == samples_of(leaves):
+            return leaves
+        if not self.can_separate(leaves):
+            raise InputError(
+                f"{self._key}: the arrays of a batch have {list(map(rows_in, leaves))} rows, so it cannot be "
+                "shared among ranks. Give each a row for each sample."
+            )
+        return [cut(leaf, piece) for leaf in leaves]
+
+    def rows(self, leaves: Leaves) -> Rows:
+        arrays = [np.empty((samples_of(leaves), 0), np.uint8)]
+        for leaf, spec in zip(leaves, self._specs, strict=True):
+            if spec is None:
+                arrays.append(leaf)
+            elif spec.is_compatible_with(leaf):
+                arrays += map(np.asarray, tf.nest.flatten(leaf, expand_composites=True))
+            else:
+                raise InputError(f"{self._key}: a batch holds {leaf.shape}, where the first held {spec}.")
+        return dict(zip(self.names, map(self._fitted, arrays, self.slots), strict=True))
+
+    def _fitted(self, array: np.ndarray, slot: _Slot) -> np.ndarray:
+        if array.dtype == slot.dtype and array.ndim == len(slot.shape):
+            return array
+        is_text = "O" in (array.dtype.kind, slot.dtype.kind)
+        if array.ndim == len(slot.shape) and not is_text:
+            cast = array.astype(slot.dtype)
+            if slot.dtype.kind == "f" or np.array_equal(cast, array):
+                return cast
+        raise InputError(
+            f"{self._key}: a batch holds {array.shape} {array.dtype}, where the first held {slot.shape} "
+            f"{slot.dtype}. Give all batches the same dtypes and numbers of axes."
+        )
+
+    def as_batch(self, arguments: Sequence[tf.Tensor]) -> Batch:
+        specs = [tf.TensorSpec(None) if spec is None else spec for spec in self._specs]
+        leaves = tf.nest.pack_sequence_as(specs, list(arguments[1:]), expand_composites=True)
+        return self.nested(list(map(_with_known_sizes, leaves, specs)))
+
+
+class OpenSignature:
+    """An axis is fixed in a trace where it is as in the first batch, and open where it is not.
+
+    So a batch's trace, on which the last bits depend, does not depend on which batches came before it.
+    """
+
+    def __init__(self, layout: BatchLayout, usual_sizes: Collection[int]) -> None:
+        self._slots = layout.slots
+        self._usual_sizes = usual_sizes
+        self._key_of = cache(self._key_of_shapes)
+        self.as_batch = layout.as_batch
+
+    def as_arguments(self, rows: Rows) -> list[np.ndarray]:
+        return list(rows.values())
+
+    def _key_of_shapes(self, shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
+        samples = shapes[0][0] if shapes[0][0] in self._usual_sizes else None
+        key = []
+        for shape, slot in zip(shapes, self._slots, strict=True):
+            fixed = [size if size == first else None for size, first in zip(shape, slot.shape, strict=True)]
+            key.append((samples, *fixed[1:]) if slot.is_per_sample else tuple(fixed))
+        return tuple(key)
+
+    def shape_key(self, arguments: Sequence[np.ndarray]) -> tuple[Shape, ...]:
+        return self._key_of(tuple(argument.shape for argument in arguments))
+
+    def usual_key(self, size: int) -> tuple[Shape, ...]:
+        return tuple((size, *slot.shape[1:]) if slot.is_per_sample else slot.shape for slot in self._slots)
+
+    def specs(self, key: tuple[Shape, ...]) -> list[tf.TensorSpec]:
+        return [tf.TensorSpec(shape, slot.dtype) for shape, slot in zip(key, self._slots, strict=True)]

@@ -1,0 +1,92 @@
+"""Evaluating, and predicting with, the model of a fit's checkpoint."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain import build
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.config.references import blamed_on
+from hvdtrain.data.outputs import require_writable, write_rows
+from hvdtrain.data.source import field_of
+from hvdtrain.engine.evaluation import flat_scores
+from hvdtrain.engine.prediction import named_outputs
+from hvdtrain.errors import InputError
+from hvdtrain.fitting.arguments import open_for_scores, reading_for
+from hvdtrain.fitting.inputs.base import Input
+from hvdtrain.fitting.inputs.files import FileInput
+from hvdtrain.fitting.validation import KerasEvaluator
+from hvdtrain.internals.keras_internals import class_with_fit
+from hvdtrain.restored import Restored
+from hvdtrain.system.patching import wrapped
+
+
+def _as_keras_takes_it(data: Any) -> Any:
+    """The Trainer's way to name arrays works too."""
+    if isinstance(data, dict) and "x" in data and data.keys() <= {"x", "y", "weight"}:
+        return keras.utils.pack_x_y_sample_weight(data["x"], data.get("y"), data.get("weight"))
+    return data
+
+
+def evaluate(run: Restored, data: Any, split: str, cluster: Cluster) -> dict[str, float]:
+    """`data` is what came from Python, if anything did. Files are in the run's overrides."""
+    config = run.config(reads_data=data is None)
+    with cluster.watched(config.watchdog):
+        task = run.task(config, cluster)
+        model = task.model
+        run.compile(model)
+        reading = reading_for(model, "data", cluster, config.data, config.seed)
+        reading = dataclasses.replace(reading, batch_size=config.batch_size)
+
+        def scores_on(opened: Input) -> dict[str, float]:
+            with blamed_on("The data does not pass through the model and loss"):
+                evaluator = KerasEvaluator(task, opened, None, {}, cluster)
+            return flat_scores(evaluator())
+
+        def instead_of_keras(original: Any, model: keras.Model, x: Any, y: Any = None, **more: Any) -> Any:
+            return scores_on(open_for_scores((x, y, more.get("sample_weight")), reading))
+
+        if data is None:
+            dataset = build.splits(config, task, cluster, run.manifest.definition.data_schema).dataset(split)
+            if dataset is None:
+                raise InputError(
+                    f"The run has no data.{split}. Give the data with --data, or choose another --split."
+                )
+            scores = scores_on(FileInput(dataset, reading))
+        else:
+            data = _as_keras_takes_it(data)
+            x, y, weight = (
+                keras.utils.unpack_x_y_sample_weight(data) if isinstance(data, tuple) else (data, None, None)
+            )
+            with wrapped(
+                class_with_fit(), "evaluate", instead_of_keras
+            ):  # A model's own may prepare the data.
+                scores = model.evaluate(x, y=y, sample_weight=weight)
+    return {"step": run.manifest.step} | {f"{split}_{name}": value for name, value in scores.items()}
+
+
+def predict(run: Restored, data: Any, path: Path, cluster: Cluster) -> int:
+    """For data from Python. Files take the way of any other run's."""
+    config = run.config()
+    model = run.task(config, cluster).model
+    data = _as_keras_takes_it(data)
+
+    def on_rank_0() -> int:
+        output = run.claim(path, "file")
+        with blamed_on("The data does not pass through the model"):
+            outputs = model.predict(data[0] if isinstance(data, tuple) else data, verbose=0)
+        rows = {
+            name: np.asarray(values)
+            for name, values in named_outputs(tf.nest.map_structure(tf.constant, outputs)).items()
+        }
+        fields = {name: field_of(values.shape[1:], values.dtype) for name, values in rows.items()}
+        require_writable(path, fields)
+        with output.writing() as draft:
+            write_rows(draft, rows, fields)
+        return len(next(iter(rows.values())))
+
+    return cluster.from_chief(on_rank_0)

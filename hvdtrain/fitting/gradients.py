@@ -1,0 +1,73 @@
+"""The pass of a model that keeps Keras's own `train_step`, for the engine's step."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.engine.batches import samples_in
+from hvdtrain.engine.forward import ForwardResult
+from hvdtrain.engine.gradients import Controls, Gradients
+from hvdtrain.engine.pass_scope import PassScope
+from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
+from hvdtrain.engine.task import Task
+from hvdtrain.fitting.feed import EpochFeed
+from hvdtrain.fitting.lookups import goes_by_rows
+from hvdtrain.fitting.tracing import draw_apart_from_other_ranks
+from hvdtrain.fitting.whole_batch import Piece, as_piece_of_batch
+from hvdtrain.internals.keras_internals import tracked_loss
+from hvdtrain.internals.tensorflow_internals import Compiled
+
+
+class CompiledGradients(Gradients):
+    """The loss and the metrics are those of `compile`, and Keras's own code computes them."""
+
+    def __init__(
+        self,
+        task: Task,
+        feed: EpochFeed,
+        sync: SyncBatchNorm | None,
+        seed: int,
+        cluster: Cluster,
+        takes_rows: bool,
+    ) -> None:
+        super().__init__(task, feed.signature, sync)
+        self.tallied = list({id(variable): variable for variable in task.model.metrics_variables}.values())
+        self._draw_apart = partial(draw_apart_from_other_ranks, seed, cluster)
+        self._takes_rows = takes_rows  # Hooks that change gradients get them dense.
+        self._pieces = feed.data.batch_size / feed.share.largest_piece
+        self._warns = cluster.rank == 0
+        self._cuts_batches = feed.division.cuts_batches
+        self._usual_samples = feed.data.batch_size
+
+    def require_known_state(self, traced: Compiled) -> None:
+        """Keras leaves variables outside the model as they are, and checkpoints hold them."""
+
+    def _stays_sparse(self, gradient: Any, weight: keras.Variable) -> bool:
+        return self._takes_rows and goes_by_rows(gradient, weight, self._pieces, self._warns)
+
+    def _forward(
+        self, values: Sequence[tf.Tensor], seed: tf.Tensor, controls: Controls, part_factors: tf.Tensor
+    ) -> ForwardResult:
+        model = self._task.model
+        samples = tf.cast(samples_in(values), self.dtype)
+        divisors: list[tf.Tensor] = []
+
+        def factor_of(divisor: tf.Tensor) -> tf.Tensor:
+            divisors.append(divisor)
+            return part_factors[len(divisors) - 1]
+
+        self._draw_apart()
+        piece = Piece(samples, controls.global_samples, factor_of, self._usual_samples)
+        with (
+            PassScope(self._task, seed) as scope,
+            as_piece_of_batch(piece, model) if self._cuts_batches else nullcontext(),
+        ):
+            loss = tf.cast(tracked_loss(model, self.signature.as_batch(values), True, samples), self.dtype)
+        # Keras takes the gradient of the sum where the loss is not reduced.
+        total = loss * samples if loss.shape.rank == 0 else tf.reduce_sum(loss) * controls.global_samples
+        return ForwardResult([(total, samples)], samples, {}, scope, divisors)

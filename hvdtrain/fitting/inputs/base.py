@@ -1,0 +1,131 @@
+"""What every kind of data offers."""
+
+import random
+import zlib
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.data.feed import MicroBatch
+from hvdtrain.data.source import Rows
+from hvdtrain.fitting.batch import BatchLayout, Leaves
+from hvdtrain.fitting.division import Division
+
+T = TypeVar("T")
+
+_JOBS_AHEAD = 3
+
+
+class Span(NamedTuple):
+    """The batches of an epoch, or what is left of them. It ends early where the pass over the data ends."""
+
+    epoch: int  # How many this data has been through.
+    number: int  # Of the pass.
+    first: int
+    limit: int | None
+    digests: list[int] | None = None  # Of the batch before the first, as an earlier attempt read it.
+
+    def stop(self, length: int) -> int:
+        return length if self.limit is None else min(length, self.first + self.limit)
+
+
+class Share(NamedTuple):
+    """This rank's part of a global batch."""
+
+    samples: int
+    micro_batches: list[MicroBatch]
+    ends_pass: bool
+    digests: list[int] | None = None
+
+
+class Input(ABC):
+    """Every rank calls its methods alike, and draws its iterators to their end."""
+
+    layout: BatchLayout
+    batch_size: int
+    length: int | None = None  # The batches of a pass, where that is known.
+    is_endless = False
+    can_restart = True
+    has_fixed_shapes = True
+    parts = 1  # More where each rank reads its own.
+
+    @abstractmethod
+    def describe(self) -> str:
+        """What a resume compares. Rank 0 alone calls it."""
+
+    @abstractmethod
+    def shares(self, span: Span, division: Division) -> Generator[Share, None, None]:
+        """For training."""
+
+    @abstractmethod
+    def dealt(self, span: Span, takers: int) -> Iterator[Rows]:
+        """For validation: whole batches, dealt out to so many ranks. Rank 0 gets the last."""
+
+    def usual_sizes(self, division: Division) -> list[int]:
+        """Of the micro-batches of a full batch, the largest first."""
+        ranks = range(division.share.ranks)
+        return sorted({len(piece) for rank in ranks for piece in division.pieces(self.batch_size, rank)})[
+            ::-1
+        ]
+
+    def end_epoch(self, span: Span) -> None:  # noqa: B027
+        """After the last batch of a span that was read to its end."""
+
+    def end_fit(self, span: Span) -> None:  # noqa: B027
+        """Leave the data as training up to `span` leaves it, also if an earlier attempt did the training."""
+
+    def close(self) -> None:  # noqa: B027
+        """Stop reading."""
+
+
+def read_ahead(jobs: Iterable[Callable[[], T]], workers: int = 1) -> Generator[T, None, None]:
+    """Their results, in order. Once it is closed, no job is running."""
+    pool = ThreadPoolExecutor(workers, "reader")
+    started: deque[Future[T]] = deque()
+    try:
+        for job in jobs:
+            started.append(pool.submit(job))
+            if len(started) >= _JOBS_AHEAD + workers:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def seed_globally(key: int) -> None:
+    """Users' code draws from these, and is to draw the same on any rank and after a resume."""
+    random.seed(key)
+    np.random.seed(key % 2**32)
+
+
+@contextmanager
+def global_generators_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def digest(leaf: Any) -> int:
+    checksum = 0
+    for part in map(np.asarray, tf.nest.flatten(leaf, expand_composites=True)):
+        content = b"\0".join(part.ravel()) if part.dtype == object else part.tobytes()
+        checksum = zlib.crc32(content, checksum)
+    return checksum
+
+
+def quick_digests(leaves: Leaves) -> list[int]:
+    """For each array of a batch, from a few of its values."""
+    return [
+        digest(leaf.flat[:: max(1, leaf.size // 509) | 1] if isinstance(leaf, np.ndarray) else leaf.values)
+        for leaf in leaves
+    ]

@@ -1,0 +1,79 @@
+"""Data in which any sample can be read by its number, so that each rank reads its own alone."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from hvdtrain.data.feed import MicroBatch
+from hvdtrain.data.seeds import Purpose, derive, scramble
+from hvdtrain.data.source import Rows
+from hvdtrain.errors import InputError
+from hvdtrain.fitting.batch import Batch, BatchLayout, Leaves
+from hvdtrain.fitting.division import Division
+from hvdtrain.fitting.inputs.base import Input, Share, Span, global_generators_kept, read_ahead
+from hvdtrain.fitting.inputs.reading import Reading
+
+T = TypeVar("T")
+
+_KERAS_BATCH_SIZE = 32
+
+
+class BySample(Input):
+    length: int
+    is_slow = True  # Whether reading ahead on a thread pays.
+
+    def __init__(self, samples: int, reading: Reading) -> None:
+        if samples == 0:
+            raise InputError(f"{reading.key} holds no samples.")
+        self._samples = samples
+        self._reading = reading
+        usual = math.ceil(samples / reading.steps) if reading.steps else _KERAS_BATCH_SIZE
+        self.batch_size = min(reading.batch_size or usual, samples)
+        self.length = math.ceil(samples / self.batch_size)
+        with global_generators_kept():
+            self.layout = BatchLayout(self._batch(np.arange(self.batch_size), 0), reading.key)
+
+    @abstractmethod
+    def _batch(self, samples: np.ndarray, pass_number: int) -> Batch: ...
+
+    def _leaves(self, samples: np.ndarray, pass_number: int) -> Leaves:
+        return self.layout.leaves(self._batch(samples, pass_number))
+
+    def _order(self, pass_number: int) -> np.ndarray:
+        stored = np.arange(self._samples)
+        if not self._reading.shuffle:
+            return stored
+        return np.argsort(scramble(derive(self._reading.seed, Purpose.BLOCKS, pass_number), stored))
+
+    def _results(self, jobs: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
+        if not (self.is_slow and self._reading.data.prefetch):
+            yield from (job() for job in jobs)
+        else:
+            yield from read_ahead(jobs)
+
+    def shares(self, span: Span, division: Division) -> Generator[Share, None, None]:
+        order, size, rank = self._order(span.number), self.batch_size, self._reading.cluster.rank
+
+        def read(step: int) -> Share:
+            batch = order[step * size : (step + 1) * size]
+            micro_batches = []
+            for piece in division.pieces(len(batch), rank):
+                leaves = self._leaves(batch[piece.start : piece.stop], span.number)
+                micro_batches.append(MicroBatch(self.layout.rows(leaves), piece.start))
+            return Share(len(batch), micro_batches, ends_pass=step == self.length - 1)
+
+        return self._results(partial(read, step) for step in range(span.first, span.stop(self.length)))
+
+    def dealt(self, span: Span, takers: int) -> Iterator[Rows]:
+        size, rank, count = self.batch_size, self._reading.cluster.rank, span.stop(self.length)
+
+        def read(step: int) -> Rows:
+            samples = np.arange(step * size, min((step + 1) * size, self._samples))
+            return self.layout.rows(self._leaves(samples, 0))
+
+        own = [step for step in range(count) if (count - 1 - step) % takers == rank]
+        return self._results(partial(read, step) for step in own)

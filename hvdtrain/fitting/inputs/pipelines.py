@@ -1,0 +1,191 @@
+"""Pipelines of global batches. Rank 0 alone reads, and sends each rank its share.
+
+So it does not matter how the other ranks' copies would shuffle, or where they would end.
+"""
+
+import itertools
+import warnings
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+
+import numpy as np
+
+from hvdtrain.data.feed import MicroBatch
+from hvdtrain.data.source import Rows
+from hvdtrain.errors import InputError
+from hvdtrain.fitting.batch import BatchLayout, Leaves, samples_of, standardized
+from hvdtrain.fitting.division import Division
+from hvdtrain.fitting.inputs import wire
+from hvdtrain.fitting.inputs.base import Input, Share, Span, quick_digests
+from hvdtrain.fitting.inputs.comparison import require_same_samples
+from hvdtrain.fitting.inputs.readers import Reader
+from hvdtrain.fitting.inputs.reading import Reading
+
+
+class FromReader(Input):
+    def __init__(self, reader: Reader, reading: Reading) -> None:
+        empty = [
+            rank for rank, is_empty in enumerate(reading.cluster.gather(reader.first is None)) if is_empty
+        ]
+        if empty:
+            where = f" on rank {empty[0]}" if reading.cluster.size > 1 else ""
+            raise InputError(f"{reading.key} gives no batches{where}.")
+        self._reader = reader
+        self._reading = reading
+        self._cluster = reading.cluster
+        self.layout = BatchLayout(reader.first, reading.key)
+        self.is_endless = reader.is_endless
+        self.can_restart = reader.can_restart
+        self.has_fixed_shapes = reader.has_fixed_shapes
+
+    def end_epoch(self, span: Span) -> None:
+        self._reader.end_epoch(span)
+
+    def end_fit(self, span: Span) -> None:
+        self._reader.end_fit(span)
+
+    def _micro_batches(
+        self, leaves: Leaves, pieces: Sequence[range], first_slot: int = 0
+    ) -> list[MicroBatch]:
+        layout = self.layout
+        return [
+            MicroBatch(layout.rows(layout.cut(leaves, piece)), first_slot + piece.start) for piece in pieces
+        ]
+
+
+class PipelineInput(FromReader):
+    def __init__(self, reader: Reader, reading: Reading) -> None:
+        super().__init__(reader, reading)
+        self.length = reader.length
+        reading.require_same_on_all_ranks(self.describe())
+        require_same_samples(reader, self.layout, reading)
+        self._adopt_first_batch_of_rank_0()
+        self.batch_size = samples_of(self.layout.example)
+        if (
+            reading.batch_size not in (None, self.batch_size)
+            and reading.is_training
+            and not self._cluster.rank
+        ):
+            warnings.warn(
+                f"batch_size={reading.batch_size} is not used, as in Keras: the batches of {reading.key} are "
+                f"taken as they come, and the first has {self.batch_size} samples.",
+                stacklevel=1,
+            )
+
+    def _adopt_first_batch_of_rank_0(self) -> None:
+        """Its shapes decide how steps are traced, which must be alike on all ranks."""
+        layout = self.layout
+        first = [MicroBatch(layout.rows(layout.example), 0)]
+        _, (received,) = self._scatter([], [first] * self._cluster.size if self._cluster.rank == 0 else [])
+        self.layout = BatchLayout(
+            standardized(layout.as_batch(list(received.rows.values()))), self._reading.key
+        )
+
+    def describe(self) -> str:
+        if self.length is None:
+            return f"{'endless ' if self.is_endless else ''}batches of {self.layout}"
+        return f"{self.length:,} batches of {self.layout}"
+
+    def _scatter(
+        self, header: Sequence[int], by_rank: Sequence[list[MicroBatch]]
+    ) -> tuple[Sequence[int], list[MicroBatch]]:
+        """Rank 0 gives the micro-batches of every rank."""
+        if self._cluster.size == 1:
+            return header, by_rank[0]
+        if self._cluster.rank == 0:
+            self._cluster.scatter(header, [[], *map(wire.encoded, by_rank[1:])])
+            return header, by_rank[0]
+        header, content = self._cluster.scatter(header, [])
+        return header, wire.decoded(content, self.layout)
+
+    def shares(self, span: Span, division: Division) -> Generator[Share, None, None]:
+        self._reader.begin_epoch(span)
+        while self._cluster.rank != 0:
+            (samples, ends_pass), own = self._scatter([0, 0], [])
+            if samples < 0:
+                return
+            yield Share(samples, own, bool(ends_pass))
+        with closing(self._reader.read(span)) as batches:
+            for batch, ends_pass in batches:
+                leaves = self.layout.leaves(batch)
+                samples = samples_of(leaves)
+                if samples == 0:
+                    raise InputError(
+                        f"{self._reading.key} has a batch without samples. Is its length too great?"
+                    )
+                ranks = range(self._cluster.size)
+                by_rank = [self._micro_batches(leaves, division.pieces(samples, rank)) for rank in ranks]
+                _, own = self._scatter([samples, ends_pass], by_rank)
+                yield Share(samples, own, ends_pass, quick_digests(leaves))
+        self._scatter([-1, 0], [[]] * self._cluster.size)
+
+    def _rounds(self, span: Span, takers: int) -> Iterator[list[list[MicroBatch]]]:
+        """A batch for each taker. Rank 0 gets the last of each round."""
+        with closing(self._reader.read(span)) as batches:
+            whole = ([MicroBatch(self.layout.rows(self.layout.leaves(batch)), 0)] for batch, _ in batches)
+            while taken := list(itertools.islice(whole, takers)):
+                yield taken[::-1] + [[]] * (self._cluster.size - len(taken))
+
+    def dealt(self, span: Span, takers: int) -> Iterator[Rows]:
+        self._reader.begin_epoch(span)
+        if takers == 1:
+            rounds = self._rounds(span, 1) if self._cluster.rank == 0 else iter(())
+            yield from (by_rank[0][0].rows for by_rank in rounds)
+        elif self._cluster.rank == 0:
+            for by_rank in self._rounds(span, takers):
+                yield self._scatter([True], by_rank)[1][0].rows
+            self._scatter([False], [[]] * self._cluster.size)
+        else:
+            while (received := self._scatter([False], []))[0][0]:
+                yield from (micro_batch.rows for micro_batch in received[1])
+
+
+class ShardedInput(FromReader):
+    """Each rank reads a pipeline of its own. A step takes a batch from every rank that still has one."""
+
+    def __init__(self, reader: Reader, reading: Reading) -> None:
+        super().__init__(reader, reading)
+        cluster = self._cluster
+        if len(kinds := set(cluster.gather(str(self.layout)))) > 1:
+            raise InputError(
+                f"{reading.key}: the ranks' parts give unlike batches: {' and '.join(sorted(kinds))}."
+            )
+        self.parts = cluster.size
+        lengths = cluster.gather(reader.length)
+        self.length = None if None in lengths else max(lengths)
+        self.is_endless = any(cluster.gather(reader.is_endless))
+        self.batch_size = sum(cluster.gather(samples_of(self.layout.example)))
+
+    def describe(self) -> str:
+        return f"each rank's own batches of {self.layout}"
+
+    def _pieces(self, samples: int, division: Division) -> list[range]:
+        size = division.share.micro_batch_size or samples
+        return [range(start, min(start + size, samples)) for start in range(0, samples, size)]
+
+    def usual_sizes(self, division: Division) -> list[int]:
+        return sorted({len(piece) for piece in self._pieces(samples_of(self.layout.example), division)})[::-1]
+
+    def shares(self, span: Span, division: Division) -> Generator[Share, None, None]:
+        cluster = self._cluster
+        self._reader.begin_epoch(span)
+        with closing(self._reader.read(span)) as batches:
+            while True:
+                batch, ends_pass = next(batches, (None, True))
+                leaves = [] if batch is None else self.layout.leaves(batch)
+                # Each rank's samples, and then how many ranks have more.
+                counts = np.zeros(cluster.size + 1)
+                counts[[cluster.rank, -1]] = samples_of(leaves) if leaves else 0, not ends_pass
+                *samples, going_on = map(int, cluster.sum(counts))
+                if not any(samples):
+                    return
+                own = samples[cluster.rank]
+                pieces = self._pieces(own, division) if own else []
+                micro_batches = self._micro_batches(leaves, pieces, sum(samples[: cluster.rank]))
+                # A checkpoint holds rank 0's digests, which say nothing of the others' batches.
+                digests = quick_digests(leaves) if cluster.rank == 0 else None
+                yield Share(sum(samples), micro_batches, not going_on, digests)
+
+    def dealt(self, span: Span, takers: int) -> Iterator[Rows]:
+        self._reader.begin_epoch(span)
+        return (self.layout.rows(self.layout.leaves(batch)) for batch, _ in self._reader.read(span))

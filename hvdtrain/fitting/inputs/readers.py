@@ -1,0 +1,286 @@
+"""One process's reading of a pipeline, which gives whole batches."""
+
+import copy
+import itertools
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from functools import lru_cache, partial
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.data.seeds import Purpose, derive, scramble
+from hvdtrain.errors import InputError
+from hvdtrain.fitting.batch import Batch
+from hvdtrain.fitting.inputs.base import (
+    Span,
+    global_generators_kept,
+    quick_digests,
+    read_ahead,
+    seed_globally,
+)
+from hvdtrain.fitting.inputs.reading import Reading
+from hvdtrain.system.launcher import usable_cores
+
+_END = object()
+_NOTABLE_REPLAY = 10_000
+
+
+class Reader(ABC):
+    first: Batch  # None if there is none.
+    length: int | None = None
+    is_endless = False
+    can_restart = True
+    has_fixed_shapes = False
+
+    @abstractmethod
+    def read(self, span: Span) -> Generator[tuple[Batch, bool], None, None]:
+        """Each batch, and whether it ends the pass."""
+
+    @abstractmethod
+    def extra_pass(self) -> Iterable[Batch]:
+        """For a look at the data."""
+
+    def begin_epoch(self, span: Span) -> None:  # noqa: B027
+        """On every rank, as the two below, whether it reads or not."""
+
+    def end_epoch(self, span: Span) -> None: ...  # noqa: B027
+
+    def end_fit(self, span: Span) -> None: ...  # noqa: B027
+
+
+def _own_copy(batch: Batch) -> Batch:
+    """Users' code may fill the same arrays again while the batch waits."""
+    return tf.nest.map_structure(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, batch)
+
+
+class IndexedReader(Reader):
+    """A PyDataset, or any object whose `__getitem__` gives a batch."""
+
+    def __init__(self, data: Any, reading: Reading) -> None:
+        self._data = data
+        self._reading = reading
+        self._hooks_called = 0
+        self._looks = 0
+        self.length = self._current_length()
+        self.is_endless = self.length is None
+        self._workers = max(1, data.workers) if isinstance(data, keras.utils.PyDataset) else 1
+        with global_generators_kept():
+            self.first = self._batch(0, 0) if self.length != 0 else None
+
+    def _current_length(self) -> int | None:
+        return self._data.num_batches if hasattr(self._data, "num_batches") else len(self._data)
+
+    def _batch(self, pass_number: int, index: int) -> Batch:
+        seed_globally(derive(self._reading.seed, Purpose.TRANSFORM, pass_number, index))
+        return _own_copy(self._reading.prepared(self._data[index]))
+
+    def _call_hooks(self, count: int) -> None:
+        """Up to so many of them. Keras calls `on_epoch_end` first, and from then on the two in turn."""
+        for number in range(self._hooks_called, count):
+            with global_generators_kept():
+                seed_globally(derive(self._reading.seed, Purpose.EPOCH_HOOK, number))
+                getattr(self._data, "on_epoch_begin" if number % 2 else "on_epoch_end", lambda: None)()
+            self._hooks_called = number + 1
+
+    def begin_epoch(self, span: Span) -> None:
+        self._call_hooks(2 * span.epoch + 2)
+
+    def end_epoch(self, span: Span) -> None:
+        self._call_hooks(2 * span.epoch + 3)
+
+    def end_fit(self, span: Span) -> None:
+        self._call_hooks(2 * span.epoch + 1)
+
+    def read(self, span: Span) -> Generator[tuple[Batch, bool], None, None]:
+        length = self._current_length()
+        if length is None:
+            assert span.limit is not None
+            order: Any = range(span.first + span.limit)
+        elif self._reading.shuffle:
+            keys = scramble(derive(self._reading.seed, Purpose.BLOCKS, span.number), np.arange(length))
+            order = np.argsort(keys).tolist()
+        else:
+            order = range(length)
+        steps = range(span.first, span.stop(len(order)))
+        jobs = (partial(self._batch, span.number, order[step]) for step in steps)
+        batches = read_ahead(jobs, self._workers) if self._reading.data.prefetch else (job() for job in jobs)
+        with global_generators_kept(), closing(batches):
+            for step, batch in zip(steps, batches, strict=True):
+                yield batch, step + 1 == length
+
+    def extra_pass(self) -> Iterable[Batch]:
+        # With other seeds each time, so that what is random shows.
+        self._looks += 1
+        with global_generators_kept():
+            yield from (self._batch(-self._looks, index) for index in range(self.length or 0))
+
+
+class _Cursor:
+    """An iterator that knows how far it has come, and whether there is more."""
+
+    def __init__(self, batches: Iterator[Batch]) -> None:
+        self._batches = batches
+        self._held: list[Batch] = []
+        self.position = 0
+        self.origin = 0  # Where the fit under way began, in a generator that several share.
+
+    def peek(self) -> Batch:
+        if not self._held:
+            self._held.append(next(self._batches, _END))
+        return self._held[0]
+
+    def take(self) -> Batch:
+        self.peek()
+        self.position += 1
+        return self._held.pop()
+
+
+def _next_copy(iterator: Iterator[Batch]) -> Batch:
+    batch = next(iterator, _END)
+    return batch if batch is _END else copy.deepcopy(batch)
+
+
+def _on_a_thread(iterator: Iterator[Batch]) -> Iterator[Batch]:
+    return read_ahead(itertools.repeat(partial(_next_copy, iterator)))
+
+
+@lru_cache(maxsize=8)
+def _cursor_of(generator: Iterator[Batch], prefetch: bool) -> _Cursor:
+    """One for all fits that draw from a generator, or the batches read ahead would be lost between them."""
+    return _Cursor(_on_a_thread(generator) if prefetch else iter(partial(_next_copy, generator), None))
+
+
+class StreamReader(Reader):
+    """Batches that come only one after the other. A resume reads past those that were trained on."""
+
+    def __init__(self, open_pass: Callable[[], Iterator[Batch]], reading: Reading) -> None:
+        self._open_pass = open_pass
+        self._reading = reading
+        self._number = 0
+        self._cursor = self._first_cursor()
+        first = self._cursor.peek()
+        self.first = None if first is _END else reading.prepared(first)
+
+    def _first_cursor(self) -> _Cursor:
+        return _Cursor(self._open_pass())
+
+    def _next_cursor(self) -> _Cursor:
+        return _Cursor(self._open_pass())
+
+    def _go_to_pass(self, span: Span) -> None:
+        if self.can_restart and (self._number != span.number or self._cursor.position > span.first):
+            # One for each pass, since a pipeline's shuffling follows the number of its iterators.
+            for _ in range(max(1, span.number - self._number)):
+                self._cursor = self._next_cursor()
+            self._number = span.number
+
+    def _read_past(self, span: Span) -> None:
+        cursor, reading = self._cursor, self._reading
+        target = cursor.origin + span.first
+        if cursor.position >= target or not reading.data.replay:
+            cursor.position = target
+            return
+        if target - cursor.position > _NOTABLE_REPLAY:
+            warnings.warn(
+                f"{reading.key}: reading past the {target - cursor.position:,} batches that were trained on. "
+                "If the pipeline draws at random for ever, data.replay=false spares that.",
+                stacklevel=1,
+            )
+        while cursor.position < target and cursor.peek() is not _END:
+            last = cursor.take()
+            reading.cluster.tick()
+        if cursor.position == target and span.digests:
+            leaves = [leaf for leaf in tf.nest.flatten(reading.prepared(last)) if leaf is not None]
+            # One array that is the same will do: images may be augmented anew, while their labels stay.
+            if not any(now == then for now, then in zip(quick_digests(leaves), span.digests, strict=False)):
+                warnings.warn(
+                    f"{reading.key}: the pipeline gives other batches than before the stop, so the epoch under "
+                    "way may see some samples twice and miss others. Seed its shuffling to avoid that.",
+                    stacklevel=1,
+                )
+
+    def read(self, span: Span) -> Generator[tuple[Batch, bool], None, None]:
+        self._go_to_pass(span)
+        self._read_past(span)
+        cursor = self._cursor
+        for _ in itertools.repeat(None) if span.limit is None else range(span.limit):
+            if cursor.peek() is _END:
+                return
+            batch = self._reading.prepared(cursor.take())
+            if self.length is None and not self.is_endless:
+                yield batch, cursor.peek() is _END
+            else:
+                yield batch, cursor.position == self.length
+
+    def extra_pass(self) -> Iterable[Batch]:
+        return map(
+            self._reading.prepared, itertools.takewhile(lambda batch: batch is not _END, self._open_pass())
+        )
+
+    def end_fit(self, span: Span) -> None:
+        if span.number > self._number + 1:
+            self._go_to_pass(span._replace(number=span.number - 1))
+
+
+class GeneratorReader(StreamReader):
+    can_restart = False
+
+    def __init__(self, generator: Any, reading: Reading) -> None:
+        self._generator = generator
+        super().__init__(lambda: generator, reading)
+
+    def _first_cursor(self) -> _Cursor:
+        return _cursor_of(self._generator, self._reading.data.prefetch)
+
+    def end_fit(self, span: Span) -> None:
+        self._cursor.origin += span.first
+
+
+class IterableReader(StreamReader):
+    """Such as a PyTorch DataLoader."""
+
+    def __init__(self, data: Iterable[Batch], reading: Reading) -> None:
+        super().__init__(lambda: _on_a_thread(iter(data)) if reading.data.prefetch else iter(data), reading)
+
+
+def _is_fixed(spec: Any) -> bool:
+    """Apart from the number of samples."""
+    return isinstance(spec, tf.TensorSpec) and bool(spec.shape.rank) and spec.shape[1:].is_fully_defined()
+
+
+class DatasetReader(StreamReader):
+    def __init__(self, dataset: tf.data.Dataset, reading: Reading) -> None:
+        cardinality = int(dataset.cardinality())
+        self.length = cardinality if cardinality >= 0 else None
+        self.is_endless = cardinality == tf.data.INFINITE_CARDINALITY
+        self.has_fixed_shapes = all(map(_is_fixed, tf.nest.flatten(dataset.element_spec)))
+        if not dataset.options().threading.private_threadpool_size:
+            # It would otherwise share the one thread on which the step's ops take turns.
+            options = tf.data.Options()
+            options.threading.private_threadpool_size = len(usable_cores())
+            dataset = dataset.with_options(options)
+        super().__init__(partial(iter, dataset.prefetch(2) if reading.data.prefetch else dataset), reading)
+
+    def _next_cursor(self) -> _Cursor:
+        if self.length and self._reading.is_training and not self._reading.steps:
+            self._open_pass()  # Keras makes one that it never uses, and seeded shuffles are to match its.
+        return _Cursor(self._open_pass())
+
+
+def kept_in_memory(generator: Iterator[Batch], reading: Reading) -> list[Batch]:
+    """For validation, which goes over the same batches again and again."""
+    batches, size = [], 0
+    for batch in generator:
+        batches.append(_own_copy(reading.prepared(batch)))
+        size += sum(getattr(leaf, "nbytes", 0) + 1024 for leaf in tf.nest.flatten(batches[-1]))
+        if size > reading.data.memory:
+            raise InputError(
+                f"{reading.key}: the generator gives more than fits in data.memory. If it is endless, give "
+                "validation_steps; otherwise make it a keras.utils.PyDataset."
+            )
+    return batches

@@ -1,0 +1,65 @@
+"""The arguments of `fit` that say how one of its data sets is read."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.config.data import DataConfig
+from hvdtrain.errors import InputError
+from hvdtrain.fitting.batch import Batch, standardized
+
+
+@dataclass(frozen=True)
+class Reading:
+    key: str  # The argument's name, for messages.
+    cluster: Cluster
+    data: DataConfig
+    seed: int
+    batch_size: int | None = None
+    steps: int | None = None
+    shuffle: bool = False
+    class_weight: Mapping[Any, float] | None = None
+    is_training: bool = False
+    input_axes: int | None = None  # Of a batch of the model's first input, where it declares that.
+    preprocess: Callable[..., Batch] | None = None  # For files, which a model's own `fit` cannot prepare.
+
+    def prepared(self, batch: Batch) -> Batch:
+        batch = standardized(batch)
+        if not self.class_weight:
+            return batch
+        x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
+        if weight is not None:
+            raise InputError("class_weight: the samples already have weights. Give one of the two.")
+        if not isinstance(y, np.ndarray):
+            raise InputError("class_weight needs one array of labels as y.")
+        return x, y, _weights_of(y, self.class_weight)
+
+    def require_same_on_all_ranks(self, description: str) -> None:
+        descriptions = self.cluster.gather(description)
+        for rank, own in enumerate(descriptions):
+            if own != descriptions[0]:
+                raise self.different_data(f"Rank 0 has {descriptions[0]}, and rank {rank} has {own}.")
+
+    def different_data(self, evidence: str) -> InputError:
+        return InputError(
+            f"{self.key}: the ranks hold different data. {evidence} Every rank must pass all of it: seed "
+            "whatever draws or splits it (np.random.default_rng needs a seed of its own), and sort lists of "
+            "files. To give each rank its own part, use hvdtrain.Sharded."
+        )
+
+
+def _weights_of(labels: np.ndarray, class_weight: Mapping[Any, float]) -> np.ndarray:
+    if labels.ndim > 1:
+        labels = labels.argmax(axis=-1) if labels.shape[-1] > 1 else labels[..., 0]
+    classes = np.round(labels.astype(np.float64))
+    weights = np.ones(classes.shape, keras.config.floatx())
+    for number, weight in class_weight.items():
+        try:
+            weights[classes == int(number)] = weight
+        except ValueError:
+            raise InputError(f"class_weight: expected the numbers of classes, but got {number!r}.") from None
+    return weights

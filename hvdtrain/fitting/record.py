@@ -1,0 +1,125 @@
+"""What the checkpoints of a fit record: what a resume compares, and what brings the model back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.callbacks.choice import settings_of
+from hvdtrain.callbacks.memory import names_of
+from hvdtrain.checkpoint import definition, identity
+from hvdtrain.checkpoint.code.kept import KeptCode
+from hvdtrain.checkpoint.manifest import Definition, Identity
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.config.settings import Config
+from hvdtrain.engine.hook import Hook
+from hvdtrain.fitting.arguments import FitArguments, Inputs
+from hvdtrain.fitting.batch import BatchLayout
+from hvdtrain.fitting.discovery import Findings
+from hvdtrain.internals.keras_internals import compile_arguments
+from hvdtrain.runs.sources import source_files
+
+
+@dataclass(frozen=True)
+class Background:
+    """What led up to a fit."""
+
+    script: Path | None = None
+    script_arguments: Sequence[str] = field(default_factory=list)
+    earlier_weights: str | None = None  # The digest with which the fit before it ended.
+
+
+def _input_specs(layout: BatchLayout) -> Any:
+    """Of the first batch's x, in JSON's types. None where an export could not use them."""
+
+    def spec(leaf: Any) -> str:
+        return f"{tf.as_dtype(leaf.dtype).name} {' '.join(map(str, leaf.shape[1:]))}".strip()
+
+    x, _, _ = keras.utils.unpack_x_y_sample_weight(layout.nested(layout.example))
+    leaves = tf.nest.flatten(x)
+    if not all(hasattr(leaf, "ndim") and not isinstance(leaf, tf.SparseTensor) for leaf in leaves):
+        return None
+    return tf.nest.map_structure(spec, x)
+
+
+def _add_objects(
+    known: Identity,
+    model: keras.Model,
+    findings: Findings,
+    hooks: Sequence[Hook],
+    callbacks: definition.CallbackSettings,
+    config: Config,
+    script: Path | None,
+) -> KeptCode:
+    objects = identity.Objects(model)
+    compiled = compile_arguments(model)
+    transform = definition.resolved(config.data.transform)
+    roots = objects.capture.parts({"model": model, "compile": compiled, "data.transform": transform})
+    known.model = objects.model()
+    known.objects |= objects.one("loss", compiled["loss"]) | objects.one("data.transform", transform)
+    known.objects["loss_weights"] = str(compiled["loss_weights"])
+    for index, optimizer in enumerate(findings.optimizers):
+        known.objects |= objects.one(f"optimizer_{index}" if index else "optimizer", optimizer)
+    for key in ("metrics", "weighted_metrics"):
+        known.scoring |= objects.one(key, compiled[key])
+    definition.add_steering(known, objects, hooks, callbacks)
+    files = source_files(config.plain()) | ({Path(script.name): script} if script else {})
+    return KeptCode(definition.read_files(files), objects.capture.graph, roots)
+
+
+def record_fit(
+    config: Config,
+    model: keras.Model,
+    arguments: FitArguments,
+    inputs: Inputs,
+    findings: Findings,
+    hooks: Sequence[Hook],
+    callbacks: Sequence[keras.callbacks.Callback],
+    background: Background,
+    cluster: Cluster,
+) -> definition.Recorded:
+    settings = config.plain()
+    states = [
+        f"{type(found).__name__} with {len(found.variables)} variables" for found in findings.optimizers
+    ]
+    shapes = " ".join(str(tuple(variable.shape)) for variable in findings.others(model))
+    defining: dict[str, Any] = {
+        "data.shuffle": bool(arguments.shuffle) and config.data.shuffle,
+        "steps_per_epoch": arguments.steps_per_epoch,
+        "class_weight": arguments.class_weight
+        and str(sorted(map(str, dict(arguments.class_weight).items()))),
+        "the weights after the fit before": background.earlier_weights,
+    }
+    known = Identity(
+        settings=identity.defining_settings(settings, config.thread_count) | defining,
+        data={},
+        weights=identity.describe_weights(model),
+        optimizer_state=f"{', '.join(states)}, and metrics and other state of {shapes or 'nothing'}",
+        remarks=definition.remarks_on(config)
+        | {"the script's arguments": " ".join(background.script_arguments) or "none"},
+    )
+    steering = {name: settings_of(callback) for name, callback in names_of(callbacks).items()}
+    code = []
+
+    def complete_on_rank_0() -> None:
+        known.data["train"] = inputs.train.describe()
+        code.append(
+            definition.kept_or_warned(
+                lambda: _add_objects(known, model, findings, hooks, steering, config, background.script)
+            )
+        )
+
+    cluster.from_chief(complete_on_rank_0)
+    made = Definition(
+        config=settings,
+        identity=known,
+        fields={},
+        data_schema=inputs.schema,
+        assets={},
+        fit={"x": _input_specs(inputs.train.layout)},
+        ending=cluster.broadcast(definition.ending_of(config, steering)),
+    )
+    return definition.Recorded(made, b"".join(code))

@@ -1,0 +1,177 @@
+"""Running a Keras script on every rank, as `python SCRIPT` would, with `model.fit` replaced."""
+
+import builtins
+import os
+import runpy
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.callbacks.files import files_written_once, models_written_once
+from hvdtrain.checkpoint.code.capture import is_library_module
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.once import once_on
+from hvdtrain.config.settings import Config
+from hvdtrain.engine.precision import precision
+from hvdtrain.errors import EXIT_FINISHED, EXIT_RESUMABLE, InputError, RunError, Stopped
+from hvdtrain.fitting.sequence import Script, fits_replaced, has_fitted
+from hvdtrain.system.patching import wrapped
+
+_KNOW_OF_RANKS = ("horovod", "mpi4py", "hvdtrain")
+_RANK_0_MAY_LAG_SECONDS = 20
+# TensorFlow takes them only before it starts, and each rank has been given its GPU and cores by then.
+_DEVICE_SETTERS = [
+    (tf.config, "set_visible_devices"),
+    (tf.config.experimental, "set_visible_devices"),
+    (tf.config.experimental, "set_memory_growth"),
+    (tf.config.threading, "set_intra_op_parallelism_threads"),
+    (tf.config.threading, "set_inter_op_parallelism_threads"),
+]
+
+
+def _leave_devices(original: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+    warnings.warn(
+        f"The script's call of {original.__name__} is left out: each rank already has its GPU and its cores. "
+        "Use the setting `threads`, or CUDA_VISIBLE_DEVICES.",
+        stacklevel=1,
+    )
+
+
+def _stop_now(number: int, frame: FrameType | None) -> None:
+    raise Stopped
+
+
+class _SharedFiles:
+    """Outside its fits, a script's files are written once, and rank 0 prepares the data before the others start.
+
+    A script that knows of ranks may wait for them in its own way, so it is left to itself.
+    """
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._once = once_on(cluster)
+        self._is_on = cluster.size > 1
+        self._patches = ExitStack()
+        self.was_stopped = False
+
+    def begin(self) -> None:
+        self._once.wait_for_rank_0()
+        self._patch()
+
+    def _patch(self) -> None:
+        if self._is_on:
+            self._patches.enter_context(files_written_once(self._once))
+
+    def close(self) -> None:
+        self._patches.close()
+        self._once.move_on()
+
+    def note_import(self, original: Callable[..., Any], name: str, *more: Any, **keywords: Any) -> Any:
+        package = name.partition(".")[0]
+        if package in (*_KNOW_OF_RANKS, "tf_keras") and more and more[0]:
+            importer = more[0].get("__name__") or ""
+            if not is_library_module(importer):
+                self._note_users_import(package)
+        return original(name, *more, **keywords)
+
+    def _note_users_import(self, package: str) -> None:
+        if package == "tf_keras":
+            raise InputError(_KERAS_2)
+        if self._is_on:
+            self._is_on = False
+            self.close()
+
+    @contextmanager
+    def around_fit(self) -> Iterator[None]:
+        if self.was_stopped:  # The script has caught the stop.
+            raise Stopped
+        if (backend := os.environ.get("KERAS_BACKEND", "tensorflow")) != "tensorflow":
+            warnings.warn(f"The script asks for Keras on {backend}, but runs on TensorFlow.", stacklevel=1)
+        self._patches.close()
+        try:
+            yield
+        except Stopped:
+            self.was_stopped = True
+            raise
+        finally:
+            self._patch()
+
+
+_KERAS_2 = (
+    "The script uses Keras 2 (tf_keras), whose fit cannot be replaced. Move it to Keras 3, or use Horovod's "
+    "DistributedOptimizer in it."
+)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Also what its child processes and C libraries print. Errors still reach the user, through rank 0."""
+    sys.stdout.flush()
+    with Path(os.devnull).open("w") as nowhere, redirect_stderr(nowhere):
+        os.dup2(nowhere.fileno(), 1)
+        yield
+
+
+def _exit_status(leaving: SystemExit, cluster: Cluster) -> int:
+    if leaving.code in (None, EXIT_FINISHED, EXIT_RESUMABLE) or cluster.size == 1:
+        raise leaving
+    if cluster.rank != 0:  # Rank 0 has likely met the same fault, and is the one that can be heard.
+        time.sleep(_RANK_0_MAY_LAG_SECONDS)
+    error = RunError(f"the script ended with {leaving.code!r}.")
+    error.exit_status = leaving.code if isinstance(leaving.code, int) else error.exit_status
+    raise error
+
+
+def run_script(
+    path: Path,
+    arguments: list[str],
+    settings: dict[str, Any],
+    config: Config,
+    cluster: Cluster,
+    started: float,
+) -> int:
+    """`config` holds the settings, checked."""
+    if os.environ.get("TF_USE_LEGACY_KERAS", "0").lower() in ("1", "true"):
+        raise InputError(_KERAS_2)
+    files = _SharedFiles(cluster)
+    sys.argv = [str(path), *arguments]
+    sys.path[0] = str(path.resolve().parent)
+    keras.utils.set_random_seed(config.seed)
+    # Between fits there is nothing to save. The signals of `stop.signals` wait for the next one.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _stop_now)
+
+    with ExitStack() as patches:
+        if cluster.rank != 0:
+            patches.enter_context(_silenced())
+        if "precision" in settings:
+            patches.enter_context(precision(config.precision))
+        for owner, name in _DEVICE_SETTERS:
+            patches.enter_context(wrapped(owner, name, _leave_devices))
+        patches.enter_context(wrapped(builtins, "__import__", files.note_import))
+        patches.enter_context(models_written_once(once_on(cluster)))
+        patches.enter_context(
+            fits_replaced(Script(path.absolute(), arguments, settings, started, files.around_fit))
+        )
+        patches.callback(files.close)
+        try:
+            files.begin()
+            runpy.run_path(str(path), run_name="__main__")
+        except SystemExit as leaving:
+            return _exit_status(leaving, cluster)
+    if not has_fitted():
+        warnings.warn(
+            f"{path} never called model.fit, so there is no run, and each rank worked alone. A training loop "
+            "of your own needs Horovod's DistributedGradientTape.",
+            stacklevel=1,
+        )
+    return EXIT_RESUMABLE if files.was_stopped else EXIT_FINISHED

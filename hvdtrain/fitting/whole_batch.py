@@ -1,0 +1,69 @@
+"""Making Keras's losses and means on a piece of a batch add up to those of the whole batch.
+
+A step averages the pieces by their samples. That is right for a plain mean over samples, and these are not one.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.internals.keras_internals import loss_reduction, masked_weights, output_loss_trackers
+from hvdtrain.system.patching import wrapped
+
+
+@dataclass(frozen=True)
+class Piece:
+    samples: tf.Tensor
+    whole_samples: tf.Tensor
+    # For this piece's part of a divisor: the whole batch's samples over the whole divisor.
+    factor_of: Callable[[tf.Tensor], tf.Tensor]
+    usual_samples: int  # Of a full batch.
+
+    def reduced_loss(
+        self,
+        original: Callable[..., tf.Tensor],
+        values: Any,
+        sample_weight: Any = None,
+        mask: Any = None,
+        reduction: str | None = "sum_over_batch_size",
+        dtype: Any = None,
+    ) -> tf.Tensor:
+        loss = original(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype)
+        if reduction in (None, "none") or tf.convert_to_tensor(values).shape.rank == 0:
+            return loss
+        if reduction == "sum":
+            return loss * tf.cast(self.whole_samples / self.samples, loss.dtype)
+        weights = sample_weight if reduction == "mean_with_sample_weight" else None
+        if weights is None and mask is None:
+            return loss
+        divisor = tf.stop_gradient(tf.reduce_sum(masked_weights(weights, mask, self.samples.dtype.name)))
+        return loss * tf.cast(divisor * self.factor_of(divisor) / self.samples, loss.dtype)
+
+    def weight_of_mean(self, is_output_loss: bool) -> tf.Tensor:
+        """Keras counts a number that stands for a batch as one."""
+        share = self.samples / self.whole_samples
+        if not is_output_loss:
+            return share
+        # It weights an output's loss by the batch's size, but does not know that of a short batch.
+        return tf.where(self.whole_samples == self.usual_samples, self.samples, share)
+
+
+@contextmanager
+def as_piece_of_batch(piece: Piece, model: keras.Model) -> Iterator[None]:
+    def update_mean(
+        original: Callable[..., None], metric: keras.Metric, values: Any, sample_weight: Any = None
+    ) -> None:
+        is_output_loss = any(metric is tracker for tracker in output_loss_trackers(model))
+        if (sample_weight is None or is_output_loss) and tf.convert_to_tensor(values).shape.rank == 0:
+            sample_weight = tf.cast(piece.weight_of_mean(is_output_loss), metric.dtype)
+        original(metric, values, sample_weight)
+
+    with (
+        wrapped(*loss_reduction(), piece.reduced_loss),
+        wrapped(keras.metrics.Mean, "update_state", update_mean),
+    ):
+        yield

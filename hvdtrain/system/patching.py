@@ -1,0 +1,54 @@
+"""Replacing another library's functions for a while."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any
+
+Wrapper = Callable[..., Any]  # It gets the original function, and then that function's arguments.
+
+
+@contextmanager
+def wrapped(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
+    """A module's function or a class's method goes through `wrapper`."""
+    original = getattr(owner, name)
+    is_inherited = isinstance(owner, type) and name not in vars(owner)
+
+    @wraps(original)
+    def replacement(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(original, *arguments, **keywords)
+
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if is_inherited:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+def _with_descendants(base: type) -> set[type]:
+    return {base}.union(*map(_with_descendants, base.__subclasses__()))
+
+
+@contextmanager
+def wrapped_in_subclasses(base: type, name: str, wrapper: Wrapper) -> Iterator[None]:
+    """Every override of a method goes through `wrapper`, but not the calls that it makes in turn."""
+    is_inside = False
+
+    def outermost(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        nonlocal is_inside
+        if is_inside:
+            return original(*arguments, **keywords)
+        is_inside = True
+        try:
+            return wrapper(original, *arguments, **keywords)
+        finally:
+            is_inside = False
+
+    with ExitStack() as patches:
+        for kind in _with_descendants(base):
+            if kind is base or name in vars(kind):
+                patches.enter_context(wrapped(kind, name, outermost))
+        yield
