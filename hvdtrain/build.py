@@ -273,9 +273,9 @@ def _uses_xla(
     return wins
 
 
-def update_settings(config: Config, own_hooks: list[Hook], steers_rates: bool = True) -> UpdateSettings:
+def update_settings(config: Config, own_hooks: list[Hook]) -> UpdateSettings:
     edits = [hook.gradients for hook in own_hooks if type(hook).gradients is not Hook.gradients]
-    return UpdateSettings(config.clip_norm, edits, config.exact, config.compression, steers_rates)
+    return UpdateSettings(config.clip_norm, edits, config.exact, config.compression)
 
 
 def tune(

@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras import layers
 
 import hvdtrain
+from hvdtrain.cluster.startup import current
 
 CASES = {}
 
@@ -179,7 +180,8 @@ def ragged_and_sparse_tensors():
             self.dense = layers.Dense(1)
 
         def call(self, x):
-            return self.dense(tf.concat([tf.reduce_sum(x[0], axis=1)[:, None], tf.sparse.to_dense(x[1])], 1))
+            joined = tf.concat([tf.reduce_sum(x[0], axis=1)[:, None], tf.sparse.to_dense(x[1])], 1)
+            return self.dense(tf.ensure_shape(joined, [None, 5]))
 
     rng = np.random.default_rng(0)
     ragged = tf.ragged.constant([rng.random(rng.integers(0, 4)).tolist() for _ in range(30)])
@@ -225,7 +227,7 @@ def an_object_that_gives_batches():
 def files_and_a_source(folder):
     (x, y), valid = arrays(), arrays(20, 1)
     for number, rows in enumerate((slice(0, 11), slice(11, 30))):
-        if hvdtrain.init().rank == 0 and not (folder / f"{number}.h5").exists():
+        if current().rank == 0 and not (folder / f"{number}.h5").exists():
             with h5py.File(folder / f"{number}.h5", "w") as file:
                 file["features"], file["y"] = x[rows], y[rows]
     source = hvdtrain.Arrays({"features": valid[0], "y": valid[1]})
@@ -241,7 +243,7 @@ def parts_that_end_unevenly():
     def part(rank, ranks):
         return batches((20, 9, 4)[rank], 3, seed=rank)
 
-    ranks = hvdtrain.init().size
+    ranks = current().size
     steps = itertools.zip_longest(*(part(rank, ranks) for rank in range(ranks)))
     joined = [tuple(map(np.concatenate, zip(*filter(None, step), strict=True))) for step in steps]
 
@@ -419,7 +421,7 @@ def a_metric_that_is_a_maximum():
 
     x, y = arrays()
     arguments = {"x": x, "y": y, "batch_size": 7, "validation_data": arrays(20, 1)}
-    return classifier(metrics=[Largest()]), arguments | {"differs": ["largest"]}
+    return classifier(metrics=[Largest()]), arguments
 
 
 # Callbacks
@@ -468,12 +470,12 @@ def a_callback_that_ends_an_epoch_early():
 
         def on_train_batch_end(self, batch, logs=None):
             self.seen += 1
-            if self.seen == 8 and hvdtrain.init().rank in (self.rank, None):
+            if self.seen == 8 and current().rank in (self.rank, None):
                 self.model.stop_training = True
 
     x, y = arrays()
     ours, theirs = Ending(), Ending()
-    ours.rank, theirs.rank = hvdtrain.init().size - 1, hvdtrain.init().rank
+    ours.rank, theirs.rank = current().size - 1, current().rank
     arguments = {"validation_data": arrays(20, 1), "callbacks": [ours], "for_keras": {"callbacks": [theirs]}}
     return classifier(), {"x": x, "y": y, "batch_size": 7, **arguments}
 

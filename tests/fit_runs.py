@@ -18,7 +18,12 @@ import pytest
 
 from tests.fit_cases import CASES
 
-_OURS_ALONE = ("for_keras", "data", "stop_at", "differs")
+_OURS_ALONE = ("for_keras", "data", "stop_at")
+
+
+class KindOfStep(hvdtrain.Hook):
+    def start(self, run):
+        self.state["name"] = type(run.step).__name__
 
 
 def made(name, folder):
@@ -43,7 +48,9 @@ def by_keras(name, folder):
 def by_us(name, folder, run, **settings):
     model, arguments = made(name, folder)
     own = {key: value for key, value in arguments.items() if key == "data" or key not in _OURS_ALONE}
-    return outcome(model, hvdtrain.fit(model, **own, run_dir=folder / run, tensorboard=False, **settings))
+    kind = KindOfStep()
+    history = hvdtrain.fit(model, **own, run_dir=folder / run, tensorboard=False, hooks=[kind], **settings)
+    return outcome(model, history) | {"step": kind.state["name"]}
 
 
 def findings(name, folder, **settings):
@@ -58,7 +65,7 @@ def findings(name, folder, **settings):
         found["resumed"] = by_us(name, folder, "stopped", **settings)
         found["again"] = by_us(name, folder, "stopped", **settings)
     found["warnings"] = sorted({str(warning.message) for warning in caught})
-    if not name.startswith("random") and hvdtrain.init().rank == 0:
+    if not name.startswith("random") and hvdtrain.init(settings["backend"]).rank == 0:
         found["keras"] = by_keras(name, folder)
     return found
 

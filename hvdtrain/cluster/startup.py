@@ -127,7 +127,10 @@ def connect(backend: str | None = "auto", threads: int | None = None) -> Cluster
             threads = threads or _core_share(cluster.control, cluster.local_size)
             cluster.threads = start_tensorflow(threads, cluster.local_rank, cluster.local_size)
             _has_tensorflow = True
-        if backend not in (None, cluster.backend.name):
+        is_chosen = backend == cluster.backend.name or (
+            backend == "auto" and cluster.backend.name == "horovod"
+        )
+        if backend is not None and not is_chosen:
             cluster.backend = _choose_backend(cluster, backend)
     return cluster
 

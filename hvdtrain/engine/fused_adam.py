@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from hvdtrain.internals.keras_internals import adam_slots, update_steps_replaced
@@ -25,9 +26,20 @@ def _kernel_settings(optimizer: keras.optimizers.Adam, rate: Any, dtype: str) ->
     }
 
 
-def _update(optimizer: keras.optimizers.Adam, gradients: list[Any], weights: list[Any], rate: Any) -> None:
+def _rounding_correction(optimizer: keras.optimizers.Adam) -> tf.Tensor:
+    """The kernel takes 1 - beta_2 after rounding to float32, and Keras before: steps differ by 6e-6."""
+    step = tf.cast(optimizer.iterations, tf.float64) + 1
+    in_kernel, in_keras = float(np.float32(optimizer.beta_2)), float(optimizer.beta_2)
+    return tf.sqrt((1 - tf.pow(np.float64(in_kernel), step)) / (1 - tf.pow(np.float64(in_keras), step)))
+
+
+def _update(
+    optimizer: keras.optimizers.Adam, corrects: bool, gradients: list[Any], weights: list[Any], rate: Any
+) -> None:
     dtypes = {weight.dtype for weight in weights}
     settings = {dtype: _kernel_settings(optimizer, rate, dtype) for dtype in dtypes}
+    if corrects and "float32" in settings and isinstance(optimizer.beta_2, float):
+        settings["float32"]["lr"] *= tf.cast(_rounding_correction(optimizer), tf.float32)
     for gradient, weight in zip(gradients, weights, strict=True):
         if isinstance(gradient, tf.IndexedSlices):
             optimizer.update_step(gradient, weight.value, rate)
@@ -46,7 +58,9 @@ def suits_kernel(optimizer: keras.Optimizer) -> bool:
     return type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW) and not optimizer.amsgrad
 
 
-def fused_adam(optimizers: Sequence[keras.Optimizer]) -> AbstractContextManager[None]:
+def fused_adam(optimizers: Sequence[keras.Optimizer], rounds_as_keras: bool) -> AbstractContextManager[None]:
     """Only while an update is traced, so that the user's optimizer stays plain Keras."""
     suited = filter(suits_kernel, optimizers)
-    return update_steps_replaced({optimizer: partial(_update, optimizer) for optimizer in suited})
+    return update_steps_replaced(
+        {optimizer: partial(_update, optimizer, rounds_as_keras) for optimizer in suited}
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
@@ -23,6 +23,8 @@ from hvdtrain.internals.keras_internals import (
 )
 from hvdtrain.internals.tensorflow_internals import Compiled, as_tensor
 from hvdtrain.system.patching import wrapped, wrapped_in_subclasses
+
+OWN_STEP = ("train_step", "compute_metrics")
 
 
 def overrides(model: keras.Model, *methods: str) -> bool:
@@ -138,12 +140,21 @@ def _without_tracing(model: keras.Model, layout: BatchLayout) -> Findings:
     return findings
 
 
+def with_gradients(findings: Findings, model: keras.Model, layout: BatchLayout, warns: bool) -> Findings:
+    """For Keras's own `train_step`, of which `discover` has seen the forward pass alone."""
+    if model.run_eagerly or overrides(model, *OWN_STEP):
+        return findings
+    found = Findings()
+    _traced_without_updates(model.train_step, layout, found, warns)
+    return replace(findings, by_rows=found.by_rows)
+
+
 def discover(model: keras.Model, layout: BatchLayout, warns: bool) -> Findings:
     """On a whole batch, as Keras would call it. No variable changes."""
     if model.run_eagerly:
         return _without_tracing(model, layout)
     findings = Findings()
-    if overrides(model, "train_step", "compute_metrics"):
+    if overrides(model, *OWN_STEP):
         traced = _traced_without_updates(model.train_step, layout, findings, warns)
     else:  # The forward pass shows all that there is to find.
         traced = _traced_without_updates(

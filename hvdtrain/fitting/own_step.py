@@ -136,7 +136,7 @@ class OwnStep(Stepper):
             if self._sync:
                 patches.enter_context(self._sync.during_pass(counts))
             if self._findings.trains_keras_variables_only and not tf.executing_eagerly():
-                patches.enter_context(fused_adam(self._findings.optimizers))
+                patches.enter_context(fused_adam(self._findings.optimizers, rounds_as_keras=True))
             draw_apart_from_other_ranks(self._seed, self._cluster)
             logs = flat_logs(self._model.train_step(self.feed.signature.as_batch(values)))
         # Values for each sample differ in number from rank to rank.

@@ -2,9 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 
 import keras
 
@@ -17,9 +15,10 @@ from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.optimizers import steered_optimizers, take_loss_scale
 from hvdtrain.engine.state import RunState
 from hvdtrain.engine.step import Step, Stepper
+from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
 from hvdtrain.engine.task import Task
 from hvdtrain.errors import InputError, one_line
-from hvdtrain.fitting.discovery import Findings, overrides
+from hvdtrain.fitting.discovery import OWN_STEP, Findings, overrides, with_gradients
 from hvdtrain.fitting.feed import EpochFeed
 from hvdtrain.fitting.gradients import CompiledGradients
 from hvdtrain.fitting.own_step import OwnStep
@@ -38,7 +37,7 @@ def _why_run_as_it_is(model: keras.Model, findings: Findings) -> str | None:
     """What keeps a model from the engine's own step, which is a pure pass and then an update."""
     weights = {id(stored(weight)) for weight in model.weights}
     reasons = {
-        "its own train_step or compute_metrics": overrides(model, "train_step", "compute_metrics"),
+        "its own train_step or compute_metrics": overrides(model, *OWN_STEP),
         "run_eagerly": model.run_eagerly,
         "a LossScaleOptimizer": isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer),
         "a tf.function inside it": findings.has_own_functions,
@@ -69,8 +68,11 @@ class StepMaker:
         self._findings = findings
         self._feed = feed
         self._cluster = cluster
+        self._failures: list[Exception] = []
         self._steered = steered_by_schedule(config, findings)
-        self._settings = build.update_settings(config, own_hooks, steers_rates=bool(self._steered))
+        self._settings = replace(
+            build.update_settings(config, own_hooks), steers_rates=bool(self._steered), rounds_as_keras=True
+        )
 
     def _engine_settings_in_use(self) -> list[str]:
         config = self._config
@@ -84,115 +86,118 @@ class StepMaker:
         }
         return [name for name, value in in_use.items() if value]
 
-    def _sync(self) -> build.SyncBatchNorm | None:
-        feed = self._feed
-        if feed.division.is_whole:
+    def _sync(self) -> SyncBatchNorm | None:
+        division = self._feed.division
+        if division.is_whole:
             return None
         return build.sync_batchnorm(
-            self._config.sync_batchnorm, self._task.model, feed.division.share, self._cluster
+            self._config.sync_batchnorm, self._task.model, division.share, self._cluster
         )
 
-    def _engine_step(self, state: RunState, reporter: Reporter) -> Step:
-        config, feed, model = self._config, self._feed, self._task.model
-        settings = replace(self._settings, exact=config.exact and not feed.division.is_whole)
-        sync = self._sync()
-        with ExitStack() as while_tracing:
-            while_tracing.callback(
-                setattr, model.optimizer, "loss_scale_factor", model.optimizer.loss_scale_factor
-            )
-            fixed_scale = take_loss_scale(model.optimizer)
-            gradients = CompiledGradients(
-                self._task, feed, sync, config.seed, self._cluster, not settings.edits
-            )
-            step = Step(
-                self._task, model.optimizer, feed, self._cluster, settings, config.seed, sync, gradients
-            )
-        self._tune = partial(self._tune_engine_step, step, fixed_scale, state, reporter)
-        return step
-
-    def _tune_engine_step(self, step: Step, fixed_scale: float, state: RunState, reporter: Reporter) -> None:
-        xla = self._config.xla
-        if xla == "auto" and (self._task.model.jit_compile or not self._feed.data.has_fixed_shapes):
-            xla = bool(self._task.model.jit_compile) and self._sync_is_off()
-        build.tune(step, self._task.model, xla, fixed_scale, state, self._cluster, reporter)
-
-    def _sync_is_off(self) -> bool:
-        return self._sync() is None
+    def _engine_step(self) -> Step:
+        config, feed, optimizer = self._config, self._feed, self._task.model.optimizer
+        settings, sync = self._settings, self._sync()
+        gradients = CompiledGradients(self._task, feed, sync, config.seed, self._cluster, not settings.edits)
+        factor = optimizer.loss_scale_factor
+        take_loss_scale(optimizer)
+        try:
+            return Step(self._task, optimizer, feed, self._cluster, settings, config.seed, sync, gradients)
+        finally:
+            optimizer.loss_scale_factor = factor  # The optimizer is the user's.
 
     def _own_step(self) -> OwnStep:
-        step = OwnStep(
-            self._task,
-            self._findings,
-            self._steered,
-            self._feed,
-            self._cluster,
-            self._config.seed,
-            self._sync(),
-        )
-        self._tune = partial(warn_of_unsaved_draws, self._findings.op_types)
-        return step
+        cluster, feed = self._cluster, self._feed
+        findings = self._findings
+        if cluster.size > 1:
+            findings = with_gradients(findings, self._task.model, feed.data.layout, warns=cluster.rank == 0)
+        return OwnStep(self._task, findings, self._steered, feed, cluster, self._config.seed, self._sync())
 
-    def _first_that_traces(self, makers: list[Callable[[], Stepper]]) -> Stepper | Exception:
-        """On all ranks. If none does, this rank's last error."""
-        failure: Exception = InputError("the step cannot be traced on another rank")
+    def _first_that_traces(self, makers: list[Callable[[], Stepper]]) -> Stepper | None:
+        """On all ranks."""
         for make in makers:
+            step = None
             try:
                 step = make()
             except Exception as error:
-                failure, step = error, None
+                self._failures.append(error)
             if all(self._cluster.gather(step is not None)):
-                assert step is not None
                 return step
-        return failure
-
-    def make(self, state: RunState, reporter: Reporter) -> Stepper:
-        model, feed = self._task.model, self._feed
-        reason, in_use = _why_run_as_it_is(model, self._findings), self._engine_settings_in_use()
-        if reason and in_use:
-            raise InputError(
-                f"{in_use[0]}: a model with {reason} has its step run as it is, once on each rank, which leaves "
-                "no room for this setting. Remove it."
-            )
-        makers: list[Callable[[], Stepper]] = []
-        if not reason:
-            makers.append(partial(self._engine_step, state, reporter))
-        if not in_use:  # Also for what a pure pass cannot trace, such as dropout inside tf.cond.
-            makers.append(self._own_step)
-
-        made: Stepper | Exception
-        if not feed.division.cuts_batches:
-            made = self._first_that_traces(makers)
-        else:
-            made = self._obstacle_to_sharing() or self._first_that_traces(makers)
-            if isinstance(made, Exception):
-                made = self._on_whole_batches(made, makers)
-        if isinstance(made, Exception):
-            raise made
-        self._tune()
-        return made
-
-    def _obstacle_to_sharing(self) -> Exception | None:
-        if self._feed.data.parts > 1:
-            return None
-        if not self._feed.data.layout.is_separable:
-            return InputError("its arrays differ in their number of rows")
-        if _has_stateful_layer(self._task.model):
-            return InputError("a stateful layer keeps a state for each of its rows")
         return None
 
-    def _on_whole_batches(
-        self, obstacle: Exception, makers: list[Callable[[], Stepper]]
-    ) -> Stepper | Exception:
+    def _makers(self) -> list[Callable[[], Stepper]]:
+        reason, in_use = _why_run_as_it_is(self._task.model, self._findings), self._engine_settings_in_use()
+        if reason and in_use:
+            raise InputError(
+                f"{in_use[0]}: a model with {reason} has its step run as it is, once on each rank, which "
+                "leaves no room for this setting. Remove it."
+            )
+        if reason:
+            return [self._own_step]
+        # A pure pass cannot trace everything, such as dropout inside tf.cond.
+        return [self._engine_step] if in_use else [self._engine_step, self._own_step]
+
+    def _obstacle_to_sharing(self) -> str | None:
         feed = self._feed
-        if feed.data.parts > 1 or (self._config.micro_batch_size and not self._config.exact):
-            return obstacle
+        if feed.data.parts > 1 or not feed.division.cuts_batches:
+            return None
+        if not feed.data.layout.is_separable:
+            return "its arrays differ in their number of rows"
+        if _has_stateful_layer(self._task.model):
+            return "a stateful layer keeps a state for each of its rows"
+        return None
+
+    def _last_failure(self) -> Exception:
+        return self._failures[-1] if self._failures else InputError("another rank cannot trace its share")
+
+    def _on_whole_batches(self, obstacle: str, makers: list[Callable[[], Stepper]]) -> Stepper:
+        feed = self._feed
+        if feed.data.parts > 1 or not feed.division.cuts_batches:
+            raise self._last_failure()
+        if self._config.micro_batch_size:
+            raise InputError(f"micro_batch_size: a batch cannot be cut into pieces ({obstacle}). Remove it.")
         feed.divide(replace(feed.division, is_whole=True))
-        made = self._first_that_traces(makers)
-        if isinstance(made, Stepper) and self._cluster.rank == 0:
+        self._failures.clear()
+        if (step := self._first_that_traces(makers)) is None:
+            raise self._last_failure()
+        if self._cluster.rank == 0:
             warnings.warn(
-                f"A batch cannot be shared among the ranks ({one_line(obstacle)}). Rank 0 takes each one whole, "
-                "so the result is Keras's but training is no faster. If the model or its train_step has the "
+                f"A batch cannot be shared among the ranks ({obstacle}). Rank 0 takes each one whole, so "
+                "the result is Keras's but training is no faster. If the model or its train_step has the "
                 "batch size as a constant, take it from the data instead: keras.ops.shape(x)[0].",
                 stacklevel=1,
             )
-        return made
+        return step
+
+    def _xla_setting(self) -> str | bool:
+        if self._config.xla != "auto":
+            return self._config.xla
+        if self._task.model.jit_compile:
+            return not any("PyFunc" in op for op in self._findings.op_types) and self._sync() is None
+        return "auto" if self._feed.data.has_fixed_shapes else False
+
+    def make(self, state: RunState, reporter: Reporter) -> Stepper:
+        makers, obstacle = self._makers(), self._obstacle_to_sharing()
+        step = None if obstacle else self._first_that_traces(makers)
+        step = step or self._on_whole_batches(obstacle or one_line(self._last_failure()), makers)
+        model = self._task.model
+        if isinstance(step, Step):
+            fixed_scale = float(model.optimizer.loss_scale_factor or 1)
+            build.tune(step, model, self._xla_setting(), fixed_scale, state, self._cluster, reporter)
+            return step
+        warn_of_unsaved_draws(self._findings.op_types)
+        if self._failures:
+            reporter.note(
+                f"Keras's train_step is run as it is, since ours fails: {one_line(self._failures[0])}"
+            )
+        if self._findings.assigned and self._feed.division.cuts_batches:
+            _remark_on_assigned(model, self._findings, reporter)
+        return step
+
+
+def _remark_on_assigned(model: keras.Model, findings: Findings, reporter: Reporter) -> None:
+    """A mean is right for statistics, counters and moving averages, and wrong for a queue of samples."""
+    paths = {id(stored(variable)): variable.path for variable in model.variables}
+    names = [paths.get(id(variable), variable.name) for variable in findings.assigned]
+    if names := [name for name in names if not name.endswith(("moving_mean", "moving_variance"))]:
+        more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+        reporter.note(f"The step assigns to {names[0]}{more}. Each takes the mean of the ranks' values.")

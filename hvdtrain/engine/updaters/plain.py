@@ -26,6 +26,7 @@ class UpdateSettings:
     exact: bool = False
     compression: str | None = None
     steers_rates: bool = True  # If not, the optimizers keep the rates that they have.
+    rounds_as_keras: bool = False  # For `fit`. A config's run keeps the bits that it has always had.
 
 
 class Update(NamedTuple):
@@ -75,7 +76,7 @@ class Updater:
         specs = [tf.TensorSpec([size], layout.dtype) for size in (layout.size, 1 + self.rate_count)]
         for weight in layout.by_rows.values():
             specs += [tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, *weight.shape[1:]], layout.dtype)]
-        with fused_adam(self._rated):
+        with fused_adam(self._rated, settings.rounds_as_keras):
             self._compiled_update = Compiled(self._update, specs)
 
     def pack(self, contribution: Contribution) -> Any:
@@ -142,7 +143,7 @@ class Updater:
         gradients = [tf.cast(piece, weight.dtype) for piece, weight in pieces]
         for weight, (numbers, values) in zip(self.layout.by_rows.values(), rows, strict=True):
             gradients.append(
-                tf.IndexedSlices(tf.cast(values, weight.dtype), numbers, tf.constant(weight.shape, tf.int64))
+                tf.IndexedSlices(tf.cast(values, weight.dtype), numbers, tf.shape(weight, tf.int64))
             )
             trained.append(weight)
         set_rates(self._steered, rates)

@@ -60,6 +60,8 @@ class PipelineInput(FromReader):
         reading.require_same_on_all_ranks(self.describe())
         require_same_samples(reader, self.layout, reading)
         self._adopt_first_batch_of_rank_0()
+        if self._cluster.rank != 0:
+            reader.stand_by()
         self.batch_size = samples_of(self.layout.example)
         if (
             reading.batch_size not in (None, self.batch_size)

@@ -2,7 +2,9 @@
 
 import copy
 import itertools
+import threading
 import warnings
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
@@ -44,6 +46,9 @@ class Reader(ABC):
     @abstractmethod
     def extra_pass(self) -> Iterable[Batch]:
         """For a look at the data."""
+
+    def stand_by(self) -> None:  # noqa: B027
+        """On a rank that will not read."""
 
     def begin_epoch(self, span: Span) -> None:  # noqa: B027
         """On every rank, as the two below, whether it reads or not."""
@@ -253,6 +258,20 @@ def _is_fixed(spec: Any) -> bool:
     return isinstance(spec, tf.TensorSpec) and bool(spec.shape.rank) and spec.shape[1:].is_fully_defined()
 
 
+def _let_go(held: list[Any]) -> None:
+    """An iterator that is dropped before its end waits for its autotuner to wake, for up to a minute."""
+    threading.Thread(target=held.clear, name="dropping an iterator", daemon=True).start()
+
+
+class _DatasetPass(Iterator[Batch]):
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        self._held = [iter(dataset)]
+        weakref.finalize(self, _let_go, self._held)
+
+    def __next__(self) -> Batch:
+        return next(self._held[0])
+
+
 class DatasetReader(StreamReader):
     def __init__(self, dataset: tf.data.Dataset, reading: Reading) -> None:
         cardinality = int(dataset.cardinality())
@@ -264,7 +283,12 @@ class DatasetReader(StreamReader):
             options = tf.data.Options()
             options.threading.private_threadpool_size = len(usable_cores())
             dataset = dataset.with_options(options)
-        super().__init__(partial(iter, dataset.prefetch(2) if reading.data.prefetch else dataset), reading)
+        super().__init__(
+            partial(_DatasetPass, dataset.prefetch(2) if reading.data.prefetch else dataset), reading
+        )
+
+    def stand_by(self) -> None:
+        self._cursor = _Cursor(iter(()))  # Frees its buffers.
 
     def _next_cursor(self) -> _Cursor:
         if self.length and self._reading.is_training and not self._reading.steps:
