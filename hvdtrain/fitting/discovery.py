@@ -162,7 +162,7 @@ def discover(model: keras.Model, layout: BatchLayout, warns: bool) -> Findings:
         )
         if model.optimizer is not None:
             findings.add_optimizer(model.optimizer, model.trainable_weights)
-    findings.variables = _unique([*model.metrics_variables, *traced.concrete.variables, *findings.variables])
+    findings.variables = _unique([*model.metrics_variables, *traced.variables(), *findings.variables])
     findings.written = traced.written_variables()
     findings.op_types = traced.op_types()
     return findings

@@ -65,7 +65,7 @@ class KerasEvaluator:
         self._functions: dict[Any, Callable[..., Any]] = {}
         self._seeds = Seeds(task, [])
         usual = self._function_for(self._signature.usual_key(first_size))
-        found = list(usual.concrete.variables) if isinstance(usual, Compiled) else []
+        found = usual.variables() if isinstance(usual, Compiled) else []
         if self._seeds.lacks_any(seeds := list(filter(is_seed_variable, found))):
             self._seeds, self._functions = Seeds(task, seeds), {}
         metrics = [*map(stored, model.metrics_variables), *filter(is_metric_variable, found)]

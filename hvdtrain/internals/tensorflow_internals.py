@@ -39,12 +39,17 @@ class Compiled:
             kinds.update(node.op for node in called.node_def)
         return kinds
 
+    def variables(self) -> list[tf.Variable]:
+        """In the order of their first use. TensorFlow's own list differs from process to process."""
+        by_handle = {id(variable.handle): variable for variable in self.concrete.variables}
+        return [by_handle[id(handle)] for handle in self._captured if id(handle) in by_handle]
+
     def written_variables(self) -> list[tf.Variable]:
         graph = self.concrete.graph
         read_only = set(auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph))
         first = len(graph.inputs) - len(self._captured)
         written = {id(handle) for place, handle in enumerate(self._captured, first) if place not in read_only}
-        return [variable for variable in self.concrete.variables if id(variable.handle) in written]
+        return [variable for variable in self.variables() if id(variable.handle) in written]
 
 
 TracedFunction = tf.__internal__.function.Function  # The class of what `tf.function` returns.
