@@ -386,9 +386,10 @@ def run_eagerly():
 @case
 def loss_scaling_and_synchronized_batchnorm():
     x, y = arrays()
-    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1), 2.0**127, 2)
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1), dynamic_growth_steps=2)
     model = classifier(optimizer, between=[layers.BatchNormalization(momentum=0.5, synchronized=True)])
-    return model, {"x": 100 * x, "y": y, "batch_size": 8}
+    overflows_on_one_rank = np.where(np.arange(30) == 12, 1e37, 1)
+    return model, {"x": x, "y": y, "sample_weight": overflows_on_one_rank, "batch_size": 8}
 
 
 @case

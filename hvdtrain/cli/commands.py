@@ -156,7 +156,10 @@ def _run_status(path: Path, as_json: bool) -> str:
         if as_json:
             return to_json({"status": "submitted"})
         return f"{path}: submitted, and not training yet. See squeue and its slurm-*.log."
-    found = run_status(RunFolder.existing(path))
+    folder = RunFolder.existing(path)
+    found = run_status(folder)
+    if folder.path.parent == path.absolute():  # A script's later fit.
+        path /= folder.path.name
     return to_json(found.to_json(), indent=2) if as_json else f"{path}: {status_text(found)}"
 
 

@@ -111,7 +111,8 @@ def warn_of_scores_across_samples(
     if names:
         warnings.warn(
             f"In training, {', '.join(names)} depends on which samples share a pass, and so on the number of "
-            "ranks: it looks across the batch, as a contrastive loss, BatchNorm or a sum over samples does. It "
-            "is taken for each rank's share and then averaged. Validation keeps its batches whole.",
+            "ranks: it looks across the batch, as a contrastive loss, BatchNorm or a maximum does. A loss is "
+            "taken for each rank's share and averaged, and the state of a metric is added up. Validation "
+            "gives Keras's values.",
             stacklevel=1,
         )
