@@ -45,6 +45,6 @@ def fit(
         settings["run_dir"] = run_dir
     config = checked_settings(settings)
     connect(None, config.thread_count)
-    from hvdtrain.fitting.sequence import fit_model  # It imports TensorFlow, which had to be set up first.
+    from hvdtrain.fitting.replacement import fit_model  # It imports TensorFlow, which had to be set up first.
 
     return fit_model(model, arguments, settings)

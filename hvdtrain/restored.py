@@ -22,7 +22,8 @@ from hvdtrain.checkpoint.store import find_checkpoint
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.loading import apply_overrides
 from hvdtrain.config.references import blamed_on, is_reference
-from hvdtrain.config.settings import PYTHON_OBJECT, Config
+from hvdtrain.config.section import PYTHON_OBJECT
+from hvdtrain.config.settings import Config
 from hvdtrain.engine.precision import precision
 from hvdtrain.engine.task import Task
 from hvdtrain.engine.variables import Variables

@@ -365,6 +365,7 @@ def its_own_compute_loss():
         def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
             penalty = tf.reduce_mean(y_pred**2)
             self.penalty.update_state(penalty)
+            self.add_loss(y_pred[:, 0] / 10)  # Keras sums it over the samples.
             return super().compute_loss(x, y, y_pred, sample_weight) + penalty
 
     x, y = arrays()
@@ -495,7 +496,8 @@ class Augmenting(Rolling):
 
 
 def noisy_classifier():
-    return classifier(between=[layers.Dropout(0.3), layers.BatchNormalization()])
+    noise = layers.Lambda(lambda hidden: hidden + tf.random.uniform(tf.shape(hidden)), lambda shape: shape)
+    return classifier(between=[layers.Dropout(0.3), noise, layers.BatchNormalization()])
 
 
 @case
@@ -513,7 +515,7 @@ def random_py_dataset():
 def random_gan():
     class Drawing(Gan):
         def noise(self, given):
-            return keras.random.normal(tf.shape(given), seed=outside) + keras.random.normal(tf.shape(given))
+            return keras.random.normal(tf.shape(given), seed=outside) + tf.random.normal(tf.shape(given))
 
     outside = keras.random.SeedGenerator(1)
     model = Drawing()

@@ -28,6 +28,7 @@ def test_the_readmes_model_and_config(tmp_path):
 
 
 def test_the_python_api_on_two_ranks(tmp_path):
-    (tmp_path / "script.py").write_text("\n".join(blocks("docs/python-api.md", "python")))
+    code = blocks("docs/scripts.md", "python") + blocks("docs/python-api.md", "python")
+    (tmp_path / "script.py").write_text("\n".join(code))
     Job([*launcher(2), sys.executable, "script.py"], cwd=tmp_path).wait(0)
-    assert [result(folder)["status"] for folder in (tmp_path / "runs").iterdir()] == ["finished"] * 3
+    assert [result(folder)["status"] for folder in (tmp_path / "runs").iterdir()] == ["finished"] * 4

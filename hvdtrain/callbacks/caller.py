@@ -1,5 +1,6 @@
 """Calling the callbacks on every rank, and bringing the ranks to one decision afterwards."""
 
+import io
 import math
 import warnings
 from collections.abc import Sequence
@@ -88,7 +89,7 @@ class Caller:
                 continue
             with ExitStack() as manners:
                 if self._cluster.rank != 0:
-                    manners.enter_context(redirect_stdout(_Silence()))
+                    manners.enter_context(redirect_stdout(io.StringIO()))
                 if _runs_users_code(callback):
                     manners.enter_context(files_written_once(self._once))
                 self._call(callback, event, arguments, logs)
@@ -112,14 +113,3 @@ class Caller:
         for variable, own, rate in zip(self._rates, own_rates, rates, strict=True):
             if own != rate:
                 variable.assign(np.array(rate, variable.dtype))
-
-
-class _Silence:
-    def write(self, text: str) -> int:
-        return len(text)
-
-    def flush(self) -> None:
-        pass
-
-    def isatty(self) -> bool:
-        return False

@@ -23,12 +23,12 @@ def _stock_class(name: str) -> Any:
 def _made(entry: Named) -> Callback:
     is_stock = isinstance(entry.name, str) and not is_reference(entry.name)
     made = _stock_class(entry.name) if is_stock else resolve(entry.name, "callbacks")
-    if callable(made) and not isinstance(made, Callback):
+    if callable(made) and not isinstance(made, keras.callbacks.Callback):
         arguments = entry.arguments
         if made is keras.callbacks.LearningRateScheduler and is_reference(arguments.get("schedule")):
             arguments["schedule"] = resolve(arguments["schedule"], "callbacks")
         made = construct(made, arguments, "callbacks")
-    if not isinstance(made, Callback):
+    if not isinstance(made, keras.callbacks.Callback):
         raise InputError(f"callbacks: {entry.name} should be a keras.callbacks.Callback, or return one.")
     return made
 

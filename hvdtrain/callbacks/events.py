@@ -1,6 +1,7 @@
 """The hooks that turn a run's steps into the events of Keras's `fit`."""
 
 import copy
+import io
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, redirect_stdout
 from typing import Any
@@ -77,7 +78,7 @@ class Callbacks(Hook):
         assigned_rates = copy.deepcopy(run.state.assigned_rates)
         with ExitStack() as quietly:
             quietly.enter_context(self._variables.unchanged())
-            quietly.enter_context(redirect_stdout(None))
+            quietly.enter_context(redirect_stdout(io.StringIO()))
             for name, logger in self._csv_loggers().items():
                 if (size := self.state["csv_sizes"].get(name)) is not None:
                     quietly.enter_context(csv_log.going_on(logger, size, progress.epoch))

@@ -31,7 +31,7 @@ def names_of(callbacks: Sequence[keras.callbacks.Callback]) -> dict[str, keras.c
 
 
 class Memory:
-    """Only attributes that change after it is made are saved, so a user's new `patience` holds on a resume."""
+    """Only attributes that change after it is made are saved, so a new `patience` holds on a resume."""
 
     def __init__(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
         self._callbacks = names_of(callbacks)

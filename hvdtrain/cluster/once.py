@@ -1,8 +1,8 @@
 """Letting rank 0 alone do what every rank's code asks for, such as writing a file.
 
 It uses no collective, since the code may also be asking on some ranks only, or for a file of each rank's own.
-Rank 0 does the deed and then tells the others. One that asks for the same deed waits for that word, and so can
-go on to read the file. If rank 0 moves on without it, the deed is that rank's own.
+Rank 0 does the deed and then tells the others. One that asks for the same deed waits for that word, and so
+can go on to read the file. If rank 0 moves on without it, the deed is that rank's own.
 """
 
 import queue

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from hvdtrain.config.section import Bytes, Count, Section
+from hvdtrain.config.section import PYTHON_OBJECT, Bytes, Count, Section
 
 Side = Annotated[Count, Field(le=65_536)]
 
@@ -81,6 +81,8 @@ class DataConfig(Section):
             raise ValueError("expected files. To hold out a share of the training data, use valid_fraction")
         if isinstance(value, list | tuple) and all(isinstance(item, str | os.PathLike) for item in value):
             return [str(Path(item).absolute()) for item in value]
+        if isinstance(value, str) and value.startswith(PYTHON_OBJECT):
+            return value
         return str(Path(value).absolute()) if isinstance(value, str | os.PathLike) else value
 
     @model_validator(mode="after")

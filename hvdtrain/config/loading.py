@@ -10,7 +10,8 @@ from typing import Any
 from hvdtrain.config.limits import require_within_limits
 from hvdtrain.config.overrides import require_shallow_key
 from hvdtrain.config.references import anchored, is_code_key
-from hvdtrain.config.settings import PYTHON_OBJECT, Config, expand_home
+from hvdtrain.config.section import PYTHON_OBJECT
+from hvdtrain.config.settings import Config, expand_home
 from hvdtrain.config.text_keys import takes_text
 from hvdtrain.config.yaml_file import read_yaml
 from hvdtrain.errors import InputError

@@ -12,6 +12,8 @@ from hvdtrain.config.limits import require_within_limits
 from hvdtrain.config.units import parse_duration, parse_size
 from hvdtrain.errors import InputError, did_you_mean
 
+PYTHON_OBJECT = "<python> "  # In a saved config, before the name of an object that it cannot hold.
+
 _MOST_FAULTS_SHOWN = 20
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200

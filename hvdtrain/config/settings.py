@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_
 from hvdtrain.config.data import DataConfig
 from hvdtrain.config.limits import MOST_BATCH_SIZE, MOST_THREADS
 from hvdtrain.config.schedule import ScheduleConfig
-from hvdtrain.config.section import Amount, AsList, Count, Seconds, Section
+from hvdtrain.config.section import PYTHON_OBJECT, Amount, AsList, Count, Seconds, Section
 from hvdtrain.config.units import parse_duration
 
 
@@ -274,9 +274,6 @@ class Config(Section):
     def plain(self) -> dict[str, Any]:
         """The settings as YAML and JSON can hold them; a Python object is named, not stored."""
         return {name: plain(value) for name, value in self}
-
-
-PYTHON_OBJECT = "<python> "
 
 
 def plain(value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hvdtrain.config.data import DataConfig
 from hvdtrain.config.references import blamed_on
-from hvdtrain.config.settings import PYTHON_OBJECT
+from hvdtrain.config.section import PYTHON_OBJECT
 from hvdtrain.data.cache import Cache
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.feeds import PassFeed, TrainFeed

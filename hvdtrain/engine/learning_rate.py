@@ -13,7 +13,7 @@ from hvdtrain.internals.keras_internals import after_assignment, has_plain_rate
 
 
 class LearningRates:
-    """One for each optimizer that the run steers. `defaults` are the rates that the optimizers were made with."""
+    """One for each optimizer that the run steers. `defaults` are the rates that they were made with."""
 
     def __init__(
         self,

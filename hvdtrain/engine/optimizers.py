@@ -121,7 +121,9 @@ def make_optimizer(setting: Named, model: keras.Model) -> keras.Optimizer:
 
 
 def rated_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
-    """Those that have a learning rate: the optimizer itself, or the ones that a MultiOptimizer uses."""
+    """Those that have a learning rate: the optimizer itself, or the ones that it wraps."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return rated_optimizers(optimizer.inner_optimizer)
     if isinstance(optimizer, keras.optimizers.MultiOptimizer):
         return [inner for inner in optimizer.optimizers if inner.built]
     return [optimizer]

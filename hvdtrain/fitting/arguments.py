@@ -22,6 +22,7 @@ from hvdtrain.fitting.inputs.reading import Reading
 from hvdtrain.internals.keras_internals import declares_inputs
 from hvdtrain.tasks.model_inputs import has_preprocessor
 
+_FOR_ANY_DATA = {"train", "valid", "test", "valid_fraction", "shuffle", "prefetch", "replay", "memory"}
 _COUNTS = ("batch_size", "steps_per_epoch", "validation_steps", "validation_batch_size")
 
 
@@ -126,8 +127,10 @@ def open_inputs(
 
     given = {"train": x, "valid": valid, "test": data.test}
     files = {split: value if are_files(value) else None for split, value in given.items()}
-    if data.transform is not None and not any(files.values()):
-        raise InputError("data.transform applies to files and sources. Map it over the pipeline instead.")
+    if (for_files := data.model_fields_set - _FOR_ANY_DATA) and not any(files.values()):
+        raise InputError(
+            f"data.{min(for_files)} applies to files and sources, and this fit has none. Remove it."
+        )
     file_config = DataConfig.parse(
         dict(data) | files | {"valid_fraction": fraction if files["train"] else None}
     )

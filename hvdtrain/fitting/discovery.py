@@ -1,4 +1,4 @@
-"""A first look at a model's step. It builds what is not built yet, and finds the state that a run must keep."""
+"""A first look at a model's step. It builds what is not built yet, and finds the state to be saved."""
 
 from collections.abc import Callable
 from contextlib import suppress

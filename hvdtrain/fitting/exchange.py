@@ -11,7 +11,7 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.engine.updaters.layout import dense, flattened, shaped_like
 from hvdtrain.fitting.discovery import Findings
 from hvdtrain.internals.keras_internals import stored, weights_of
-from hvdtrain.internals.tensorflow_internals import is_in_loop_or_under_tape
+from hvdtrain.internals.tensorflow_internals import is_in_loop, is_under_tape
 from hvdtrain.system.patching import wrapped, wrapped_in_subclasses
 
 
@@ -97,7 +97,8 @@ class Exchange:
         """Where the user clips or scales gradients, those must already be the whole batch's."""
         gradients = original(tape, target, sources, *more, **keywords)
         weights = tf.nest.flatten(sources)
-        if not all(map(_is_variable, weights)) or is_in_loop_or_under_tape():
+        # Not one of many, as for each sample, nor one that is itself to be differentiated.
+        if not all(map(_is_variable, weights)) or is_in_loop() or is_under_tape():
             return gradients
         return tf.nest.pack_sequence_as(gradients, self._averaged(tf.nest.flatten(gradients), weights))
 

@@ -61,9 +61,7 @@ class EpochFeed(Feed):
         place = self._place = places.setdefault("train", self._place)
         if place.setdefault("parts", self.data.parts) != self.data.parts:
             if self._rank == 0 and (progress.epoch_step or place["first"]):
-                warnings.warn(
-                    "The parts are now shared among other ranks, so the pass starts again.", stacklevel=1
-                )
+                warnings.warn("The data has another number of parts, so its pass starts again.", stacklevel=1)
             progress.epoch_step = 0
             place.update(parts=self.data.parts, first=0, length=None)
         if progress.epoch_step == 0 and place["first"] == 0:
@@ -86,8 +84,8 @@ class EpochFeed(Feed):
         share = next(self._shares, None)
         if share is None:
             raise InputError(
-                f"x gives no more batches, after {self._done:,} in this epoch. It must give all of them again "
-                "for each epoch, and after a resume."
+                f"x gives no more batches, after {self._done:,} in this epoch. It must give all of them "
+                "again for each epoch, and after a resume."
             )
         self._done += 1
         self._place["digests"] = share.digests
@@ -103,8 +101,8 @@ class EpochFeed(Feed):
         self.data.end_epoch(self._span())
         if ends_pass and self._steps and self._done < self._steps and self._rank == 0:
             warnings.warn(
-                f"x runs out before steps_per_epoch={self._steps} is reached. As in Keras, such an epoch ends "
-                "there, and the next starts the data again.",
+                f"x runs out before steps_per_epoch={self._steps} is reached. As in Keras, such an epoch "
+                "ends there, and the next starts the data again.",
                 stacklevel=1,
             )
         place["epoch"] += 1

@@ -15,9 +15,9 @@ from hvdtrain.engine.gradients import Controls, Gradients
 from hvdtrain.engine.pass_scope import PassScope
 from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
 from hvdtrain.engine.task import Task
+from hvdtrain.fitting.draws import drawn_from
 from hvdtrain.fitting.feed import EpochFeed
 from hvdtrain.fitting.lookups import goes_by_rows
-from hvdtrain.fitting.tracing import draw_apart_from_other_ranks
 from hvdtrain.fitting.whole_batch import Piece, as_piece_of_batch
 from hvdtrain.internals.keras_internals import tracked_loss
 from hvdtrain.internals.tensorflow_internals import Compiled
@@ -37,7 +37,7 @@ class CompiledGradients(Gradients):
     ) -> None:
         super().__init__(task, feed.signature, sync)
         self.tallied = list({id(variable): variable for variable in task.model.metrics_variables}.values())
-        self._draw_apart = partial(draw_apart_from_other_ranks, seed, cluster)
+        self._drawn_from = partial(drawn_from, run_seed=seed, rank=cluster.rank)
         self._takes_rows = takes_rows  # Hooks that change gradients get them dense.
         self._pieces = feed.data.batch_size / feed.share.largest_piece
         self._warns = cluster.rank == 0
@@ -61,10 +61,10 @@ class CompiledGradients(Gradients):
             divisors.append(divisor)
             return part_factors[len(divisors) - 1]
 
-        self._draw_apart()
         piece = Piece(samples, controls.global_samples, factor_of, self._usual_samples)
         with (
             PassScope(self._task, seed) as scope,
+            self._drawn_from(seed),
             as_piece_of_batch(piece, model) if self._cuts_batches else nullcontext(),
         ):
             loss = tf.cast(tracked_loss(model, self.signature.as_batch(values), True, samples), self.dtype)

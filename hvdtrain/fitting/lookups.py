@@ -1,7 +1,7 @@
 """Which embeddings' gradients reach the optimizer as rows, one for each lookup.
 
-Keras on TensorFlow does not add up the rows of an id that a batch holds several times: Adam and its like square
-each one. To give its result, the rows of all ranks are put end to end instead of being summed.
+Keras on TensorFlow does not add up the rows of an id that a batch holds several times: Adam and its like
+square each one. To give its result, the rows of all ranks are put end to end instead of being summed.
 """
 
 import math
@@ -48,9 +48,9 @@ def goes_by_rows(gradient: Any, weight: Any, pieces: float, warns: bool) -> bool
         return True
     if warns:
         warnings.warn(
-            f"A batch looks up {rows:,} rows of {getattr(weight, 'path', weight.name)}, too many to send one by "
-            "one, so those of an id are added up first. That is Keras's result on JAX and PyTorch; on "
-            "TensorFlow its adaptive optimizers square each lookup by itself.",
+            f"A batch looks up {rows:,} rows of {getattr(weight, 'path', weight.name)}, too many to send "
+            "one by one, so those of an id are added up first, as for a dense gradient. On TensorFlow, "
+            "Keras's adaptive optimizers square each lookup by itself.",
             stacklevel=1,
         )
     return False

@@ -27,10 +27,10 @@ from hvdtrain.fitting.tracing import (
     SEED_SPEC,
     Seeds,
     compiled_unless_eager,
-    draw_apart_from_other_ranks,
     flat_logs,
 )
 from hvdtrain.fitting.whole_batch import Piece, as_piece_of_batch
+from hvdtrain.internals.tensorflow_internals import Compiled
 
 
 class OwnStep(Stepper):
@@ -57,13 +57,14 @@ class OwnStep(Stepper):
         self._seed = seed
         self._sync = sync
         self._dtype = sum_dtype(task.model)
-        self._seeds = Seeds(task, findings.seeds)
+        self._seeds = Seeds(task, findings.seeds, seed, cluster.rank)
         self._exchange = Exchange(findings, self._dtype, cluster)
         self._assigned = findings.assigned if cluster.size > 1 else []
         self._weight_count = len(task.model.weights)
         self._functions: dict[Any, Callable[..., Any]] = {}
         self._log_shapes: dict[str, tf.TensorShape] = {}
-        self._function_for(feed.signature.usual_key(feed.share.largest_piece))
+        usual = self._function_for(feed.signature.usual_key(feed.share.largest_piece))
+        self.op_types = usual.op_types() if isinstance(usual, Compiled) else set()
 
     def _function_for(self, key: Any) -> Callable[..., Any]:
         if key not in self._functions:
@@ -137,7 +138,6 @@ class OwnStep(Stepper):
                 patches.enter_context(self._sync.during_pass(counts))
             if self._findings.trains_keras_variables_only and not tf.executing_eagerly():
                 patches.enter_context(fused_adam(self._findings.optimizers, rounds_as_keras=True))
-            draw_apart_from_other_ranks(self._seed, self._cluster)
             logs = flat_logs(self._model.train_step(self.feed.signature.as_batch(values)))
         # Values for each sample differ in number from rank to rank.
         of_metrics = (

@@ -23,7 +23,9 @@ from hvdtrain.cluster.once import once_on
 from hvdtrain.config.settings import Config
 from hvdtrain.engine.precision import precision
 from hvdtrain.errors import EXIT_FINISHED, EXIT_RESUMABLE, InputError, RunError, Stopped
-from hvdtrain.fitting.sequence import Script, fits_replaced, has_fitted
+from hvdtrain.fitting.call import Script
+from hvdtrain.fitting.replacement import fits_replaced
+from hvdtrain.fitting.sequence import has_fitted
 from hvdtrain.system.patching import wrapped
 
 _KNOW_OF_RANKS = ("horovod", "mpi4py", "hvdtrain")
@@ -51,7 +53,7 @@ def _stop_now(number: int, frame: FrameType | None) -> None:
 
 
 class _SharedFiles:
-    """Outside its fits, a script's files are written once, and rank 0 prepares the data before the others start.
+    """A script's files are written once, and rank 0 prepares the data before the others start.
 
     A script that knows of ranks may wait for them in its own way, so it is left to itself.
     """
@@ -160,7 +162,7 @@ def run_script(
         patches.enter_context(wrapped(builtins, "__import__", files.note_import))
         patches.enter_context(models_written_once(once_on(cluster)))
         patches.enter_context(
-            fits_replaced(Script(path.absolute(), arguments, settings, started, files.around_fit))
+            fits_replaced(Script(path.absolute(), arguments, settings, started), files.around_fit)
         )
         patches.callback(files.close)
         try:

@@ -184,7 +184,8 @@ class StepMaker:
             fixed_scale = float(model.optimizer.loss_scale_factor or 1)
             build.tune(step, model, self._xla_setting(), fixed_scale, state, self._cluster, reporter)
             return step
-        warn_of_unsaved_draws(self._findings.op_types)
+        assert isinstance(step, OwnStep)
+        warn_of_unsaved_draws(step.op_types)
         if self._failures:
             reporter.note(
                 f"Keras's train_step is run as it is, since ours fails: {one_line(self._failures[0])}"

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.engine.pass_scope import stream_numbers, stream_state
 from hvdtrain.engine.task import Task
+from hvdtrain.fitting.draws import drawn_from
 from hvdtrain.internals.keras_internals import global_seed_generator, stored
 from hvdtrain.internals.tensorflow_internals import Compiled, TracedFunction, as_tensor, untraced_copy
 from hvdtrain.system.patching import wrapped
@@ -38,7 +38,8 @@ def users_functions_traced_anew(called: list[Any] | None = None) -> Iterator[Non
 class Seeds:
     """Every Keras generator that a step draws from. `found` are the variables of those that a trace met."""
 
-    def __init__(self, task: Task, found: Sequence[tf.Variable]) -> None:
+    def __init__(self, task: Task, found: Sequence[tf.Variable], run_seed: int, rank: int) -> None:
+        self._drawn_from = partial(drawn_from, run_seed=run_seed, rank=rank)
         streams = stream_numbers(task)
         known = [global_seed_generator().state, *task.model.variables]
         by_id = {
@@ -57,7 +58,8 @@ class Seeds:
         before = [tf.identity(variable) for variable, _ in self._streams]
         for variable, stream in self._streams:
             variable.assign(tf.cast(stream_state(seed, stream), variable.dtype))
-        yield
+        with self._drawn_from(seed):
+            yield
         for (variable, _), value in zip(self._streams, before, strict=True):
             variable.assign(value)
 
@@ -85,9 +87,3 @@ def compiled_unless_eager(
         return lambda *arguments: function(*map(as_tensor, arguments))
     with users_functions_traced_anew():
         return Compiled(function, specs)
-
-
-def draw_apart_from_other_ranks(seed: int, cluster: Cluster) -> None:
-    """In a trace. Ranks are seeded alike, so `tf.random` would give all of them the same noise."""
-    if cluster.rank != 0 and not tf.executing_eagerly():
-        tf.random.set_seed(derive(seed, Purpose.MODEL, cluster.rank) % 2**31)  # Of this graph alone.

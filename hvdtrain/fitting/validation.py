@@ -63,11 +63,11 @@ class KerasEvaluator:
         first_size = samples_of(data.layout.example)
         self._signature = OpenSignature(data.layout, [first_size])
         self._functions: dict[Any, Callable[..., Any]] = {}
-        self._seeds = Seeds(task, [])
+        self._seeds = Seeds(task, [], 0, cluster.rank)
         usual = self._function_for(self._signature.usual_key(first_size))
         found = usual.variables() if isinstance(usual, Compiled) else []
         if self._seeds.lacks_any(seeds := list(filter(is_seed_variable, found))):
-            self._seeds, self._functions = Seeds(task, seeds), {}
+            self._seeds, self._functions = Seeds(task, seeds, 0, cluster.rank), {}
         metrics = [*map(stored, model.metrics_variables), *filter(is_metric_variable, found)]
         self._metrics = list({id(variable): variable for variable in metrics}.values())
         self._example_logs = usual.concrete.structured_outputs if isinstance(usual, Compiled) else None
@@ -122,8 +122,8 @@ class KerasEvaluator:
         needs_one = self._caller or is_stateful or not all(cluster.gather(self._metrics_add_up()))
         if needs_one and self._data.parts > 1:
             raise InputError(
-                "validation_data: a metric that does not add up, a stateful layer or a callback for each test "
-                "batch needs one rank to see all batches. Pass the data whole, not as Sharded."
+                "validation_data: a metric that does not add up, a stateful layer or a callback for each "
+                "test batch needs one rank to see all batches. Pass the data whole, not as Sharded."
             )
         return 1 if needs_one else cluster.size
 
@@ -134,7 +134,7 @@ class KerasEvaluator:
         return Span(done, 0, done * (self._steps or 0), self._steps)
 
     def _dealt_out(self, batches: Iterator[Rows]) -> dict[str, Any] | None:
-        """Rank 0 takes the last batch after the others' states are added to its own, for the sake of its logs."""
+        """Rank 0 takes the last batch after all states are added up, so that its logs are global."""
         cluster, start = self._cluster, self._state()
         held = next(batches, None) if cluster.rank == 0 else None
         for rows in batches:
@@ -160,7 +160,7 @@ class KerasEvaluator:
         return logs
 
     def __call__(self) -> dict[str, Any]:
-        """Keras's logs, and the number of samples. The metrics go on with the training's values afterwards."""
+        """Keras's logs, and the number of samples. Afterwards the metrics hold the training's again."""
         cluster, model = self._cluster, self._model
         training_state = self._state()
         model.reset_metrics()

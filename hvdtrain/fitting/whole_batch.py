@@ -1,6 +1,6 @@
 """Making Keras's losses and means on a piece of a batch add up to those of the whole batch.
 
-A step averages the pieces by their samples. That is right for a plain mean over samples, and these are not one.
+A step averages the pieces by their samples, which is right only for a plain mean over samples.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,7 +11,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.internals.keras_internals import loss_reduction, masked_weights, output_loss_trackers
+from hvdtrain.internals.keras_internals import (
+    added_loss_reduction,
+    loss_reduction,
+    masked_weights,
+    output_loss_trackers,
+)
 from hvdtrain.system.patching import wrapped
 
 
@@ -43,6 +48,15 @@ class Piece:
         divisor = tf.stop_gradient(tf.reduce_sum(masked_weights(weights, mask, self.samples.dtype.name)))
         return loss * tf.cast(divisor * self.factor_of(divisor) / self.samples, loss.dtype)
 
+    def added_loss(
+        self, original: Callable[..., tf.Tensor], model: keras.Model, loss: tf.Tensor
+    ) -> tf.Tensor:
+        """Keras sums what `add_loss` is given, also over the samples if there is a value for each."""
+        total = original(model, loss)
+        if not loss.shape.rank or loss.shape[0] not in (None, tf.get_static_value(self.samples)):
+            return total
+        return total * tf.cast(self.whole_samples / self.samples, total.dtype)
+
     def weight_of_mean(self, is_output_loss: bool) -> tf.Tensor:
         """Keras counts a number that stands for a batch as one."""
         share = self.samples / self.whole_samples
@@ -64,6 +78,7 @@ def as_piece_of_batch(piece: Piece, model: keras.Model) -> Iterator[None]:
 
     with (
         wrapped(*loss_reduction(), piece.reduced_loss),
+        wrapped(*added_loss_reduction(), piece.added_loss),
         wrapped(keras.metrics.Mean, "update_state", update_mean),
     ):
         yield

@@ -56,7 +56,7 @@ class FitParts:
 
 
 class FitWiring:
-    """`earlier` is the record of an attempt that this process made on the same objects, and has changed since."""
+    """`earlier` is the record of an attempt that this process has made on the same objects."""
 
     def __init__(
         self,

@@ -202,6 +202,11 @@ def loss_reduction() -> tuple[Any, str]:
     return keras.src.losses.loss, "reduce_weighted_values"
 
 
+def added_loss_reduction() -> tuple[Any, str]:
+    """The class and name of the method that makes one number of each of `model.losses`."""
+    return keras.Model, "_aggregate_additional_loss"
+
+
 def masked_weights(sample_weight: Any, mask: Any, dtype: Any) -> tf.Tensor:
     """The product of the two, either of which may be None."""
     mask = None if mask is None else tf.cast(mask, dtype)

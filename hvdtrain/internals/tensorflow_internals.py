@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import auto_control_deps_utils
+from tensorflow.python.ops import gen_random_ops
 
 
 def as_tensor(value: Any) -> tf.Tensor:
@@ -60,13 +61,21 @@ def untraced_copy(function: Any) -> Any:
     return tf.function(function.python_function, function.input_signature, function._autograph)
 
 
-def is_in_loop_or_under_tape() -> bool:
-    """Whether a gradient taken now is one of many, as for each sample, or is itself to be differentiated."""
-    graph_name = getattr(tf.compat.v1.get_default_graph(), "name", "")
-    is_in_loop = not tf.executing_eagerly() and (
-        "while_body" in graph_name or "loop_fn" in graph_name or graph_name == "f"
-    )
-    return is_in_loop or record.could_possibly_record()
+stateful_random_ops = gen_random_ops  # The module through which `tf.random` makes its ops.
+
+
+def is_in_loop() -> bool:
+    """Whether this is being traced into the body of tf.while_loop, tf.map_fn or tf.vectorized_map."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None and not tf.executing_eagerly():
+        if type(graph).__name__ == "WhileBodyFuncGraph" or getattr(graph, "name", "") == "f":
+            return True
+        graph = getattr(graph, "outer_graph", None)
+    return False
+
+
+def is_under_tape() -> bool:
+    return record.could_possibly_record()
 
 
 def global_seed() -> int:

@@ -45,9 +45,9 @@ def require_same_samples(reader: Reader, layout: BatchLayout, reading: Reading) 
     if min(cluster.gather(repeated)) < _NEARLY_ALL:
         if cluster.rank == 0:
             warnings.warn(
-                f"{reading.key}: the ranks' pipelines begin with different batches. Rank 0's alone is read, and "
-                "its batches are shared out, which is right if they differ only in order or augmentation. If "
-                "each rank holds its own part of the data, pass that as hvdtrain.Sharded.",
+                f"{reading.key}: the ranks' pipelines begin with different batches. Rank 0's alone is read, "
+                "and its batches are shared out, which is right if they differ only in order or "
+                "augmentation. If each rank holds its own part of the data, pass that as hvdtrain.Sharded.",
                 stacklevel=1,
             )
         return

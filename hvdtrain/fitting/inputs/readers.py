@@ -204,8 +204,8 @@ class StreamReader(Reader):
             # One array that is the same will do: images may be augmented anew, while their labels stay.
             if not any(now == then for now, then in zip(quick_digests(leaves), span.digests, strict=False)):
                 warnings.warn(
-                    f"{reading.key}: the pipeline gives other batches than before the stop, so the epoch under "
-                    "way may see some samples twice and miss others. Seed its shuffling to avoid that.",
+                    f"{reading.key}: the pipeline gives other batches than before the stop, so the epoch "
+                    "under way may see some samples twice and miss others. Seed its shuffling to avoid that.",
                     stacklevel=1,
                 )
 

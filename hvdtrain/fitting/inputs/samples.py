@@ -29,8 +29,8 @@ def gives_samples(data: Any, reading: Reading) -> bool:
         return len(first_input.shape) < reading.input_axes
     if reading.batch_size is None:
         raise InputError(
-            f"{reading.key}: is an item of this {type(data).__name__} one sample or a batch? For samples give "
-            "batch_size. For batches make it a keras.utils.PyDataset."
+            f"{reading.key}: is an item of this {type(data).__name__} one sample or a batch? For samples "
+            "give batch_size. For batches make it a keras.utils.PyDataset."
         )
     return True
 

@@ -1,0 +1,86 @@
+"""Our `fit` in the place of Keras's, for one call or for a whole script."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.data.sharded import Sharded
+from hvdtrain.errors import InputError
+from hvdtrain.fitting.arguments import FitArguments
+from hvdtrain.fitting.call import Script, run_fit
+from hvdtrain.fitting.inputs.files import are_files
+from hvdtrain.internals.keras_internals import class_with_fit
+from hvdtrain.system.patching import wrapped
+
+_KERAS_FIT = class_with_fit().fit
+
+
+@dataclass
+class _Process:
+    script: Script | None = None
+    around_fit: Callable[[], AbstractContextManager[None]] = nullcontext
+    is_fitting: bool = False
+
+
+_process = _Process()
+
+
+def _require_trainable_here(model: Any) -> None:
+    if not isinstance(model, keras.Model):
+        kind = type(model)
+        raise InputError(f"fit: expected a Keras 3 model, but got {kind.__module__}.{kind.__name__}.")
+    if not model.compiled:
+        raise InputError("fit: the model is not compiled. Call model.compile first.")
+    if tf.distribute.has_strategy() or model.distribute_strategy is not tf.distribute.get_strategy():
+        raise InputError(
+            "fit: the model belongs to a tf.distribute strategy. Remove it: ranks take its place."
+        )
+    if any(kind.__module__.startswith("horovod") for kind in type(model.optimizer).__mro__):
+        raise InputError(
+            "fit: the optimizer is Horovod's, so the script shares out its work itself. Run it as it is, "
+            "with `horovodrun python SCRIPT`, or pass a plain optimizer and all of the data."
+        )
+
+
+def _instead_of_keras(
+    settings: Mapping[str, Any], original: Any, model: keras.Model, /, *given: Any, **named: Any
+) -> keras.callbacks.History:
+    arguments = FitArguments(*given, **named)
+    has_no_epochs = arguments.epochs <= arguments.initial_epoch and "steps" not in settings
+    if _process.is_fitting or has_no_epochs:  # A callback's own fit, such as of a probe, is each rank's own.
+        return _KERAS_FIT(model, *given, **named)
+    _require_trainable_here(model)
+    _process.is_fitting = True
+    try:
+        with _process.around_fit():
+            return run_fit(model, arguments, settings, _process.script)
+    finally:
+        _process.is_fitting = False
+
+
+def fit_model(
+    model: keras.Model, arguments: dict[str, Any], settings: dict[str, Any]
+) -> keras.callbacks.History:
+    """A model's own `fit`, such as keras-hub's, first prepares the data and then comes to ours."""
+    _require_trainable_here(model)
+    given = FitArguments(**arguments).given()
+    x, y = given.pop("x", None), given.pop("y", None)
+    if x is None or are_files(x) or isinstance(x, Sharded):
+        return _instead_of_keras(settings, None, model, x, y, **given)
+    with wrapped(class_with_fit(), "fit", partial(_instead_of_keras, settings)):
+        return model.fit(x, **given) if y is None else model.fit(x, y, **given)
+
+
+@contextmanager
+def fits_replaced(script: Script, around_fit: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    _process.script, _process.around_fit = script, around_fit
+    try:
+        with wrapped(class_with_fit(), "fit", partial(_instead_of_keras, {})):
+            yield
+    finally:
+        _process.script, _process.around_fit = None, nullcontext
