@@ -77,6 +77,32 @@ def test_a_job_that_is_signalled_requeues_and_ends_as_the_unbroken_run(
     assert history(folder) == history(unbroken)
 
 
+TWO_FITS = """
+import sys, time
+import keras, numpy as np
+
+model = keras.Sequential([keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+slow = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: time.sleep(0.15))
+for callbacks, samples in (([], 4), ([slow], 80)):
+    model.fit(np.ones((samples, 2)), np.ones(samples), batch_size=2, callbacks=callbacks)
+print("The end", sys.argv[1:])
+"""
+
+
+@pytest.mark.slow
+def test_a_script_that_is_signalled_in_its_second_fit_requeues(slurm, tmp_path):
+    script, folder = tmp_path / "train.py", tmp_path / "runs/train"
+    script.write_text(TWO_FITS)
+    job = submit(slurm, script, "log_every=1", "--ranks-per-node=2", "--", "--own")
+    wait_for_steps(folder / "fit-2", 3)
+    slurm("scancel", "--batch", "--signal=USR1", job)
+    slurm.wait_until_idle()
+    assert (slurm.facts(job)["JobState"], slurm.facts(job)["Restarts"]) == ("COMPLETED", "1"), logs(folder)
+    assert re.search(r"Requeueing.*already finished.*Resuming.*Finished", logs(folder), re.DOTALL)
+    assert logs(folder).count("The end ['--own']") == 1
+
+
 @pytest.mark.slow
 def test_jobs_that_fail_or_are_cancelled_are_not_requeued(project, slurm, tmp_path):
     endless = ["steps=100000", slowly(project, 0.1)]

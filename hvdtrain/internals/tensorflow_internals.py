@@ -1,5 +1,6 @@
 """The private parts of TensorFlow that we rely on. tests/test_internals.py holds their contracts."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -67,11 +68,12 @@ stateful_random_ops = gen_random_ops  # The module through which `tf.random` mak
 def is_in_loop() -> bool:
     """Whether this is being traced into the body of tf.while_loop, tf.map_fn or tf.vectorized_map."""
     graph = tf.compat.v1.get_default_graph()
-    while graph is not None and not tf.executing_eagerly():
-        if type(graph).__name__ == "WhileBodyFuncGraph" or getattr(graph, "name", "") == "f":
+    while graph is not None:
+        if type(graph).__name__ == "WhileBodyFuncGraph":
             return True
         graph = getattr(graph, "outer_graph", None)
-    return False
+    # The last has no graph of its own: it traces one turn and then rewrites the ops.
+    return any(frame.f_code.co_name == "_pfor_impl" for frame, _ in traceback.walk_stack(None))
 
 
 def is_under_tape() -> bool:

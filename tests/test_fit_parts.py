@@ -1,0 +1,103 @@
+"""The pure logic of `fit`: sharing a batch, its bytes, its epochs, and what callbacks remember."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hvdtrain.callbacks.memory import Memory
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.transport import Transport
+from hvdtrain.config.data import DataConfig
+from hvdtrain.data.feed import MicroBatch
+from hvdtrain.data.shares import BatchShare
+from hvdtrain.fitting.batch import BatchLayout, standardized
+from hvdtrain.fitting.division import Division
+from hvdtrain.fitting.feed import EpochFeed
+from hvdtrain.fitting.inputs import wire
+from hvdtrain.fitting.inputs.choice import open_input
+from hvdtrain.fitting.inputs.reading import Reading
+from hvdtrain.runs.progress import Progress
+
+pytestmark = pytest.mark.usefixtures("tensorflow")
+small = st.integers(1, 12)
+
+
+@given(usual=small, samples=st.integers(1, 30), ranks=st.integers(1, 5), micro=small, exact=st.booleans())
+def test_every_sample_of_a_batch_of_any_size_goes_to_one_rank(usual, samples, ranks, micro, exact):
+    def all_pieces(ranks):
+        division = Division(BatchShare(usual, micro, exact, ranks))
+        return [piece for rank in range(ranks) for piece in division.pieces(samples, rank)]
+
+    assert [sample for piece in all_pieces(ranks) for sample in piece] == list(range(samples))
+    assert max(map(len, all_pieces(ranks))) <= micro
+    assert not exact or all_pieces(ranks) == all_pieces(1)
+
+
+@given(texts=st.lists(st.text(max_size=4), min_size=1, max_size=5), width=st.integers(0, 3))
+def test_micro_batches_survive_the_way_to_another_rank(texts, width):
+    numbers = np.arange(len(texts) * width, dtype=np.int16).reshape(len(texts), width)
+    batch = standardized(({"text": np.array(texts, object), "shared": np.float32(2)}, numbers, None))
+    layout = BatchLayout(batch, "x")
+    sent = [
+        MicroBatch(layout.rows(layout.cut(layout.example, range(start, len(texts)))), start)
+        for start in (0, len(texts) // 2)
+    ]
+    received = wire.decoded(np.concatenate(wire.encoded(sent)), layout)
+    for (rows, slot), (expected, expected_slot) in zip(received, sent, strict=True):
+        assert slot == expected_slot
+        assert [(array.tolist(), array.dtype) for array in rows.values()] == [
+            (array.tolist(), array.dtype) for array in expected.values()
+        ]
+
+
+@given(samples=st.integers(1, 20), size=small, steps=st.none() | small, stop=small)
+def test_passes_hold_each_sample_once_and_a_resume_goes_on_at_the_same_place(samples, size, steps, stop):
+    def taken(count, progress, places):
+        reading = Reading(
+            "x", Cluster(Transport()), DataConfig(), 0, size, steps, shuffle=True, is_training=True
+        )
+        data = open_input(np.arange(samples), None, None, reading)
+        feed = EpochFeed(data, Division(BatchShare(data.batch_size)), steps, rank=1)
+        feed.take_over(progress, places)
+        feed.start(progress.epoch, progress.epoch_step)
+        found = []
+        for _ in range(count):
+            step = feed.next_step()
+            found += next(step.micro_batches).rows["1"].tolist()
+            progress.advance(step.samples, 0, False, step.ends_epoch)
+            assert progress.epoch_step < (steps or 99)
+        return found
+
+    unbroken = taken(45, Progress(), {})
+    progress, places = Progress(), {}
+    before = taken(stop, progress, places)
+    assert before + taken(45 - stop, progress, json.loads(json.dumps(places))) == unbroken
+    assert sorted(unbroken[:samples]) == sorted(unbroken[samples : 2 * samples]) == list(range(samples))
+
+
+def test_a_callback_gets_back_what_it_changed_and_keeps_its_new_settings():
+    class Keeping(keras.callbacks.Callback):
+        def __init__(self, limit, shared):
+            self.limit, self.shared, self.best, self.file = limit, shared, None, object()
+            self.unchanged, self.factor = np.zeros(1000), keras.Variable(0.0)
+
+    first = Keeping(1, [])
+    memory = Memory([first])
+    first.shared.append({3: (np.float32(0.5), "a")})
+    first.best = [np.arange(1000.0), np.ones((0, 2), np.int8)]
+    first.factor.assign(2)
+    saved, arrays = memory.save()
+    assert len(arrays) == 1
+
+    shared = []
+    second = Keeping(5, shared)
+    factor = second.factor
+    Memory([second]).restore(json.loads(json.dumps(saved)), arrays)
+    assert (second.limit, shared, float(factor)) == (5, [{3: (0.5, "a")}], 2)
+    assert [(found.tolist(), found.shape, found.dtype) for found in second.best] == [
+        (found.tolist(), found.shape, found.dtype) for found in first.best
+    ]
