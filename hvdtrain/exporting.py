@@ -33,8 +33,8 @@ def export_to(run: Restored, path: Path) -> Path:
 
 
 def _inner_models(model: keras.Model) -> dict[str, keras.Model]:
-    """Of one that only trains them and cannot be called itself, such as a GAN."""
-    if type(model).call is not keras.Model.call:
+    """Of one that only trains them and is never called itself, such as a GAN."""
+    if model.built and type(model).call is not keras.Model.call:
         return {}
     return {name: held for name, held in vars(model).items() if isinstance(held, keras.Model)}
 

@@ -373,6 +373,22 @@ def its_own_compute_loss():
 
 
 @case
+def its_own_fit_and_evaluate():
+    class Preparing(keras.Sequential):
+        def fit(self, x, y, **arguments):
+            return super().fit(x / 10, y, **arguments)
+
+        def evaluate(self, x, y, **arguments):
+            arguments.pop("_use_cached_eval_dataset")  # As keras-hub does.
+            scores = super().evaluate(x / 10, y, **arguments)
+            return scores | {"error": 1 - scores["accuracy"]}
+
+    (x, y), (valid_x, valid_y) = arrays(), arrays(20, 1)
+    model = classifier(kind=Preparing)
+    return model, {"x": 10 * x, "y": y, "batch_size": 7, "validation_data": (10 * valid_x, valid_y)}
+
+
+@case
 def run_eagerly():
     class Counting(keras.Sequential):
         def train_step(self, data):

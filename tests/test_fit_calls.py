@@ -205,6 +205,16 @@ def test_a_run_on_raw_text_is_evaluated_and_exported_without_its_script(tmp_path
     np.testing.assert_allclose(served.serve(texts), expected, 1e-6)
 
 
+def test_adapters_inside_a_stock_layer_come_back(tmp_path):
+    inputs, attention = keras.Input((2, 4)), keras.layers.MultiHeadAttention(2, 2)
+    model = keras.Model(inputs, attention(inputs, inputs))
+    attention.query_dense.enable_lora(2, 4)
+    model.compile("adam", "mse")
+    x = np.random.default_rng(0).random((8, 2, 4))
+    fit(model, x, x, 2, run_dir=tmp_path)
+    assert np.array_equal(hvdtrain.load_model(tmp_path)(x), model(x))
+
+
 def test_a_gan_is_exported_as_its_networks(tmp_path):
     model = gan()
     fit(model, run_dir=tmp_path, **gan_arguments())

@@ -112,15 +112,18 @@ class Splits:
         fraction = self._config.valid_fraction
         return train.split(fraction, self._seed) if fraction else (train, None)
 
+    def training_samples(self) -> Dataset:
+        return self._train_and_held_out[0]
+
     def dataset(self, split: str) -> Dataset | None:
         if split == "train":
-            return self._train_and_held_out[0]
+            return self.training_samples()
         if split == "valid" and self._config.valid is None and self._config.train is not None:
             return self._train_and_held_out[1] or self._open(split)
         return self._open(split)
 
     def train_feed(self) -> TrainFeed:
-        loader = Loader(self._train_and_held_out[0], self._config, self._seed, training=True)
+        loader = Loader(self.training_samples(), self._config, self._seed, training=True)
         feed = TrainFeed(loader, self._share)
         feed.require_room()
         return feed

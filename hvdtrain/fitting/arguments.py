@@ -10,15 +10,17 @@ import keras
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.data import DataConfig
-from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.sharded import Sharded
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.data.splits import Splits
 from hvdtrain.errors import InputError
+from hvdtrain.fitting.discovery import overrides
 from hvdtrain.fitting.inputs.arrays import ArrayInput, are_arrays, split_off_end, whole_batch
 from hvdtrain.fitting.inputs.base import Input
 from hvdtrain.fitting.inputs.choice import open_input
 from hvdtrain.fitting.inputs.files import FileInput, are_files
 from hvdtrain.fitting.inputs.reading import Reading
+from hvdtrain.fitting.own_evaluate import OwnEvaluate
 from hvdtrain.internals.keras_internals import declares_inputs
 from hvdtrain.tasks.model_inputs import has_preprocessor
 
@@ -79,6 +81,7 @@ class Inputs(NamedTuple):
     valid: Input | None
     test: Input | None
     schema: dict[str, Any]  # The classes and columns of files.
+    own_evaluate: OwnEvaluate | None
 
 
 def reading_for(model: keras.Model, key: str, cluster: Cluster, data: DataConfig, seed: int) -> Reading:
@@ -89,11 +92,18 @@ def reading_for(model: keras.Model, key: str, cluster: Cluster, data: DataConfig
     return Reading(key, cluster, data, seed, input_axes=input_axes, preprocess=preprocess)
 
 
-def open_for_scores(given: Any, reading: Reading) -> Input:
+def _unpacked(given: Any) -> tuple[Any, Any, Any]:
     """Arrays come as (x, y) or (x, y, sample_weight)."""
     is_several = isinstance(given, tuple) or (isinstance(given, list) and are_arrays(given))
-    x, y, weight = keras.utils.unpack_x_y_sample_weight(given) if is_several else (given, None, None)
-    return open_input(x, y, weight, reading)
+    return keras.utils.unpack_x_y_sample_weight(given) if is_several else (given, None, None)
+
+
+def open_for_scores(model: keras.Model, given: Any, reading: Reading) -> tuple[Input, OwnEvaluate | None]:
+    data = _unpacked(given)
+    if not overrides(model, "evaluate") or isinstance(given, Sharded):
+        return open_input(*data, reading), None
+    own = OwnEvaluate(model, data, reading.batch_size, is_in_fit=reading.key == "validation_data")
+    return open_input(*own.prepared_data(), reading), own
 
 
 def _either(argument: Any, setting: Any, names: str) -> Any:
@@ -136,28 +146,26 @@ def open_inputs(
     )
     splits = Splits(file_config, seed, BatchShare(1), cluster)
 
-    def opened(split: str, how: Reading) -> Input | None:
-        dataset: Dataset | None = None
-        if files[split] or (split == "valid" and file_config.valid_fraction):
-            dataset = splits.dataset(split)
-        if dataset is not None:
-            return FileInput(dataset, how)
-        return None if given[split] is None else open_for_scores(given[split], how)
+    def for_scores(split: str, how: Reading) -> tuple[Input | None, OwnEvaluate | None]:
+        is_in_files = files[split] or (split == "valid" and file_config.valid_fraction)
+        if is_in_files and (dataset := splits.dataset(split)) is not None:
+            return FileInput(dataset, how), None
+        return (None, None) if given[split] is None else open_for_scores(model, given[split], how)
 
-    held_out = None
+    train: Input
     if files["train"]:
         if y is not None or weight is not None:
             raise InputError("y: files bring their own targets. Name them with data={'y': NAME}.")
-        train = opened("train", training)
+        train = FileInput(splits.training_samples(), training)
     elif fraction:
         if not are_arrays(x):
             raise InputError(f"validation_split needs arrays or files, not a {type(x).__name__}.")
-        kept, end = split_off_end(whole_batch(x, y, weight, "x"), fraction)
-        train, held_out = ArrayInput(kept, training), ArrayInput(end, validation)
+        kept, given["valid"] = split_off_end(whole_batch(x, y, weight, "x"), fraction)
+        train = ArrayInput(kept, training)
+        if not isinstance(given["valid"], tuple):
+            given["valid"] = (given["valid"],)
     else:
         train = open_input(x, y, weight, training)
-    assert train is not None
-    valid_input = held_out or opened("valid", validation)
-    return Inputs(
-        train, valid_input, opened("test", reading(key="data.test", batch_size=scoring_size)), splits.schema
-    )
+    valid_input, own_evaluate = for_scores("valid", validation)
+    test_input, _ = for_scores("test", reading(key="data.test", batch_size=scoring_size))
+    return Inputs(train, valid_input, test_input, splits.schema, own_evaluate)

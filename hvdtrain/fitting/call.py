@@ -1,6 +1,6 @@
 """One call of `fit`, on its way through the Trainer."""
 
-import warnings
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,7 +26,9 @@ from hvdtrain.fitting.sequence import Unfinished, sequence_in
 from hvdtrain.fitting.wiring import FitWiring
 from hvdtrain.internals.keras_internals import compile_arguments
 from hvdtrain.internals.tensorflow_internals import global_seed
+from hvdtrain.report.wording import result_text
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.result import Result
 from hvdtrain.trainer import Trainer
 
 # Settings that take the place of an argument.
@@ -104,9 +106,9 @@ def _config(model: keras.Model, arguments: FitArguments, settings: dict[str, Any
     return config
 
 
-def _stop(result: Mapping[str, Any], config: Config, speaks: bool, script: Script | None) -> BaseException:
+def _stop(result: dict[str, Any], config: Config, speaks: bool, script: Script | None) -> BaseException:
     if speaks and config.verbosity == "quiet":
-        warnings.warn(f"fit was stopped at step {result['step']:,} by {result['reason']}.", stacklevel=1)
+        print(result_text(Result.from_json(result), None), file=sys.stderr)
     return KeyboardInterrupt() if result["reason"] == "SIGINT" and not script else Stopped()
 
 

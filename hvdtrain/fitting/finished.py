@@ -20,9 +20,7 @@ from hvdtrain.fitting.arguments import open_for_scores, reading_for
 from hvdtrain.fitting.inputs.base import Input
 from hvdtrain.fitting.inputs.files import FileInput
 from hvdtrain.fitting.validation import KerasEvaluator
-from hvdtrain.internals.keras_internals import class_with_fit
 from hvdtrain.restored import Restored
-from hvdtrain.system.patching import wrapped
 
 
 def _as_keras_takes_it(data: Any) -> Any:
@@ -42,30 +40,21 @@ def evaluate(run: Restored, data: Any, split: str, cluster: Cluster) -> dict[str
         reading = reading_for(model, "data", cluster, config.data, config.seed)
         reading = dataclasses.replace(reading, batch_size=config.batch_size)
 
-        def scores_on(opened: Input) -> dict[str, float]:
-            with blamed_on("The data does not pass through the model and loss"):
-                evaluator = KerasEvaluator(task, opened, None, {}, cluster)
-            return flat_scores(evaluator())
-
-        def instead_of_keras(original: Any, model: keras.Model, x: Any, y: Any = None, **more: Any) -> Any:
-            return scores_on(open_for_scores((x, y, more.get("sample_weight")), reading))
-
-        if data is None:
-            dataset = build.splits(config, task, cluster, run.manifest.definition.data_schema).dataset(split)
-            if dataset is None:
-                raise InputError(
-                    f"The run has no data.{split}. Give the data with --data, or choose another --split."
-                )
-            scores = scores_on(FileInput(dataset, reading))
+        opened: Input
+        own_evaluate = None
+        if data is not None:
+            opened, own_evaluate = open_for_scores(model, _as_keras_takes_it(data), reading)
+        elif dataset := build.splits(config, task, cluster, run.manifest.definition.data_schema).dataset(
+            split
+        ):
+            opened = FileInput(dataset, reading)
         else:
-            data = _as_keras_takes_it(data)
-            x, y, weight = (
-                keras.utils.unpack_x_y_sample_weight(data) if isinstance(data, tuple) else (data, None, None)
+            raise InputError(
+                f"The run has no data.{split}. Give the data with --data, or choose another --split."
             )
-            with wrapped(
-                class_with_fit(), "evaluate", instead_of_keras
-            ):  # A model's own may prepare the data.
-                scores = model.evaluate(x, y=y, sample_weight=weight)
+        with blamed_on("The data does not pass through the model and loss"):
+            evaluator = KerasEvaluator(task, opened, None, {}, cluster, own_evaluate=own_evaluate)
+        scores = flat_scores(evaluator())
     return {"step": run.manifest.step} | {f"{split}_{name}": value for name, value in scores.items()}
 
 

@@ -20,6 +20,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.fitting.batch import OpenSignature, samples_of
 from hvdtrain.fitting.discovery import overrides
 from hvdtrain.fitting.inputs.base import Input, Span, digest
+from hvdtrain.fitting.own_evaluate import OwnEvaluate
 from hvdtrain.fitting.tracing import SEED_SPEC, Seeds, as_python, compiled_unless_eager, flat_logs
 from hvdtrain.internals.keras_internals import (
     all_layers,
@@ -53,11 +54,13 @@ class KerasEvaluator:
         place: dict[str, Any],
         cluster: Cluster,
         caller: Caller | None = None,
+        own_evaluate: OwnEvaluate | None = None,
     ) -> None:
         self._model = model = task.model
         self._data = data
         self._steps = steps
         self._place = place
+        self._own_evaluate = own_evaluate
         self._cluster = cluster
         self._caller = caller if caller and caller.wants_test_batches else None
         first_size = samples_of(data.layout.example)
@@ -160,6 +163,9 @@ class KerasEvaluator:
         return logs
 
     def __call__(self) -> dict[str, Any]:
+        return self._own_evaluate.around(self._evaluate) if self._own_evaluate else self._evaluate()
+
+    def _evaluate(self) -> dict[str, Any]:
         """Keras's logs, and the number of samples. Afterwards the metrics hold the training's again."""
         cluster, model = self._cluster, self._model
         training_state = self._state()

@@ -211,7 +211,13 @@ class FitWiring:
             return None
         place = self._state.places.setdefault("valid", {})
         self._evaluator = KerasEvaluator(
-            parts.task, valid, arguments.validation_steps, place, cluster, self._events.caller
+            parts.task,
+            valid,
+            arguments.validation_steps,
+            place,
+            cluster,
+            self._events.caller,
+            self._inputs.own_evaluate,
         )
         return KerasValidation(
             self._evaluator, valid.describe, arguments.validates_after, config, self._events

@@ -159,6 +159,9 @@ def update_steps_replaced(updates: Mapping[keras.Optimizer, Callable[..., None]]
 
 # Keras's `fit`
 
+# The argument by which it tells `evaluate` to take the validation data as `fit` was given it.
+DATA_OF_FIT = "_use_cached_eval_dataset"
+
 
 def class_with_fit() -> Any:
     """The base of all models that defines it. A subclass's own `fit` ends by calling this one."""

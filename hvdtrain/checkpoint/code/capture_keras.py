@@ -3,8 +3,10 @@
 So a layer needs no `get_config`, and a `Lambda` keeps its function as source.
 """
 
+import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -26,6 +28,28 @@ _OURS = ("state", "assets", "model_inputs", "_heads")
 
 def _is_plain_functional(layer: keras.Layer) -> bool:
     return type(layer) is keras_objects.Functional
+
+
+def _adapters_inside(layer: keras.Layer) -> list[tuple[int, int, int]]:
+    """The place, rank and alpha of each inner layer with LoRA, which the outer one's config does not tell."""
+    return [
+        (place, inner.lora_rank, inner.lora_alpha)
+        for place, inner in enumerate(all_layers(layer))
+        if place and getattr(inner, "lora_enabled", False)
+    ]
+
+
+def _assets_of(layer: keras.Layer) -> dict[str, np.ndarray]:
+    """The files that it would put into a saved model, such as a tokenizer's. Keras's own are in `tables`."""
+    if not hasattr(layer, "save_assets") or type(layer).__module__.startswith("keras."):
+        return {}
+    with tempfile.TemporaryDirectory() as folder:
+        layer.save_assets(folder)
+        return {
+            file.name: np.fromfile(file, np.uint8)
+            for file in sorted(Path(folder).iterdir())
+            if file.is_file()
+        }
 
 
 class KerasCapture(Capture):
@@ -131,6 +155,10 @@ class KerasCapture(Capture):
             "(regularizers)": [weight.regularizer for weight in weights],
             "(constraints)": [weight.constraint for weight in weights],
         }
+        if adapters := _adapters_inside(layer):
+            further["(lora)"] = adapters
+        if assets := _assets_of(layer):
+            further["(assets)"] = assets
         if any(id(weight) not in self._saved for weight in layer.weights):
             further["(values)"] = [np.asarray(weight.numpy()) for weight in layer.weights]
         node.parts |= self.parts(further)

@@ -8,9 +8,11 @@ import hashlib
 import importlib
 import linecache
 import sys
+import tempfile
 import types
 import uuid
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 import keras
@@ -21,7 +23,7 @@ from hvdtrain.checkpoint.code.source import with_nested
 from hvdtrain.engine.derived_state import refresh_from_weights
 from hvdtrain.errors import InputError
 from hvdtrain.internals import keras_objects
-from hvdtrain.internals.keras_internals import own_weights
+from hvdtrain.internals.keras_internals import all_layers, own_weights
 
 
 class NotKeptError(InputError, AttributeError):
@@ -274,8 +276,16 @@ class Rebuilder:
         made = keras_objects.from_config(kind, config)
         if not isinstance(made, keras.Layer):
             return made
+        if assets := self._part(node, "(assets)"):
+            with tempfile.TemporaryDirectory() as folder:
+                for name, content in assets.items():
+                    content.tofile(Path(folder, Path(name).name))
+                made.load_assets(folder)
         if (shapes := self._part(node, "(build)")) and not made.built:
             made.build_from_config(shapes)
+        for place, rank, alpha in self._part(node, "(lora)", ()):
+            if not (inner := all_layers(made)[place]).lora_enabled:
+                inner.enable_lora(rank, alpha)
         made.activity_regularizer = self._part(node, "(activity_regularizer)")
         penalties = self._part(node, "(regularizers)"), self._part(node, "(constraints)")
         for weight, regularizer, constraint in zip(own_weights(made), *penalties, strict=False):

@@ -69,6 +69,8 @@ def _opened(x: Any, y: Any, weight: Any, reading: Reading) -> Input:
             raise InputError(
                 f"{reading.key}: a rank's part must give batches, as a batched tf.data.Dataset does."
             )
+        if reading.preprocess and isinstance(part, tf.data.Dataset):
+            part = part.map(reading.preprocess, tf.data.AUTOTUNE)
         return ShardedInput(_reader(part, reading), reading)
     if _gives_samples(x, reading):
         return SampleInput(x, reading)

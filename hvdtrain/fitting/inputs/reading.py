@@ -25,7 +25,7 @@ class Reading:
     class_weight: Mapping[Any, float] | None = None
     is_training: bool = False
     input_axes: int | None = None  # Of a batch of the model's first input, where it declares that.
-    preprocess: Callable[..., Batch] | None = None  # For files, which a model's own `fit` cannot prepare.
+    preprocess: Callable[..., Batch] | None = None  # For data that a model's own `fit` cannot take.
 
     def prepared(self, batch: Batch) -> Batch:
         batch = standardized(batch)
