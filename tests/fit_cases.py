@@ -524,7 +524,13 @@ def random_arrays():
 
 @case
 def random_py_dataset():
-    return noisy_classifier(), {"x": Augmenting(), "validation_data": Augmenting(), "shuffle": True}
+    def draw(batch, logs):
+        drawn = current().gather(np.random.random())
+        assert len(set(drawn)) == 1, "the reader has moved rank 0's generator"
+
+    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=draw)]
+    arguments = {"validation_data": Augmenting(), "shuffle": True, "callbacks": callbacks}
+    return noisy_classifier(), {"x": Augmenting(), **arguments}
 
 
 @case

@@ -111,6 +111,59 @@ def test_a_resume_refuses_another_model_loss_rate_or_data(tmp_path):
             fit(*arguments, epochs=2, run_dir=tmp_path)
 
 
+def test_a_finished_fit_does_not_pass_for_one_on_another_pipeline(tmp_path, capsys):
+    fit(seeded(), dataset().batch(7), run_dir=tmp_path)
+    fit(seeded(), dataset(seed=1).batch(7), run_dir=tmp_path)
+    said = capsys.readouterr().err
+    assert "x's first batch" in said and "has already finished" in said
+
+
+def test_unfreezing_waits_for_compile_as_in_keras(tmp_path):
+    model = seeded()
+    model.layers[0].trainable = False
+    fit(model, *arrays(), run_dir=tmp_path)
+    frozen = model.layers[0].get_weights()[0]
+    model.layers[0].trainable = True
+    with pytest.warns(UserWarning, match="compiled again"):
+        fit(model, *arrays(), run_dir=tmp_path)
+    assert model.layers[0].trainable and np.array_equal(model.layers[0].get_weights()[0], frozen)
+
+
+class Averaging(keras.callbacks.Callback):
+    def __init__(self, log):
+        self.log = log
+
+    def on_train_begin(self, logs=None):
+        self.copy = keras.models.clone_model(self.model)
+        self.copy.set_weights(self.model.get_weights())
+        self.sums = [tf.Variable(0.0)]
+        self.file = self.log.open("w")
+        self.file.write("epoch\n")
+
+    def on_epoch_end(self, epoch, logs=None):
+        for average, weight in zip(self.copy.weights, self.model.weights, strict=True):
+            average.assign((average + weight) / 2)
+        self.sums[0].assign_add(logs["loss"])
+        print(epoch, file=self.file, flush=True)
+
+
+def test_a_callbacks_model_variables_and_log_survive_a_stop(tmp_path):
+    def train(name, **settings):
+        averaging = Averaging(tmp_path / f"{name}.txt")
+        best = keras.callbacks.ModelCheckpoint(tmp_path / f"{name}.keras", "loss", save_best_only=True)
+        fit(seeded(), *arrays(), 10, 3, callbacks=[averaging, best], run_dir=tmp_path / name, **settings)
+        return averaging
+
+    unbroken = train("unbroken")
+    with pytest.raises(hvdtrain.Stopped):
+        train("stopped", stop={"step": 7})
+    (tmp_path / "stopped.keras").unlink()
+    with pytest.warns(UserWarning, match="stopped.keras is not there"):
+        resumed = train("stopped")
+    assert same_weights(resumed.copy, unbroken.copy) and resumed.sums[0] == unbroken.sums[0]
+    assert resumed.log.read_text() == "epoch\n0\n1\n2\n"
+
+
 def test_a_pipeline_that_shuffles_anew_is_not_resumed_in_silence(tmp_path):
     with pytest.raises(hvdtrain.Stopped):
         fit(seeded(), dataset().shuffle(30, seed=1).batch(7), run_dir=tmp_path, stop={"step": 2})

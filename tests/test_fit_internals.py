@@ -73,7 +73,7 @@ def test_the_forward_half_of_a_step_is_keras_s():
     assert float(keras_internals.tracked_loss(model, data, False, 3)) == pytest.approx(expected["loss"])
     assert {name: float(value) for name, value in model.get_metrics_result().items()} == expected
     assert [metric.name for metric in keras_internals.output_loss_trackers(model)] == ["a_loss", "b_loss"]
-    assert [metric.name for metric in keras_internals.compiled_metrics(model)] == ["a_mae"]
+    assert [metric.name for metric in keras_internals.compiled_metrics(model)] == ["mae"]
     assert keras_internals.compile_arguments(model)["loss_weights"] == [1, 2]
     assert keras.Sequential.fit is keras_internals.class_with_fit().fit
 

@@ -13,7 +13,7 @@ from tests.command_line import command
 from tests.jobs import Job, launcher, result, run, start, wait_until
 
 TWO_STAGES = """
-import json, os, sys, time
+import json, multiprocessing, os, random, sys, tempfile, time
 import keras, numpy as np, tensorflow as tf
 
 words = list(set("a vocabulary whose order follows the hashes of its words".split()))
@@ -23,6 +23,9 @@ if not os.path.exists("prepared"):
     os.mkdir("prepared")
     np.save("prepared/y.npy", y)
 y = np.load("prepared/y.npy")
+if len(sys.argv) > 1:
+    for name in random.Random(0).sample(sorted(os.listdir("all")), 2):
+        os.rename(f"all/{name}", f"prepared/{name}")
 
 
 class Note(keras.callbacks.Callback):
@@ -57,6 +60,23 @@ np.savez("data.npz", x=x, y=y)
 with open("results.jsonl", "a") as file:
     scores = model.evaluate(np.load("data.npz")["x"], y, verbose=0, return_dict=True)
     print(json.dumps([first.history, second.history, scores]), file=file)
+
+if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+    time.sleep(1)  # It then finds the files as rank 0 has left them.
+if os.path.exists("renewed.txt"):
+    os.remove("renewed.txt")
+with open("draft", "w") as file:
+    file.write("renewed")
+os.replace("draft", "renewed.txt")
+np.save("passing.npy", x)
+np.load("passing.npy")
+os.remove("passing.npy")
+with tempfile.TemporaryDirectory() as folder:
+    open(os.path.join(folder, "own"), "w").close()
+assert not os.path.exists(folder)
+child = multiprocessing.Process(target=lambda: open("child.txt", "w").close())
+child.start()
+child.join()
 print("the end")
 """
 
@@ -67,6 +87,9 @@ def two_stages(tmp_path_factory):
     folders = {name: tmp_path_factory.mktemp(name) for name in ("unbroken", "stopped")}
     for folder in folders.values():
         (folder / "train.py").write_text(TWO_STAGES)
+    (folders["unbroken"] / "all").mkdir()
+    for name in "abcdefgh":
+        (folders["unbroken"] / "all" / name).touch()
     outputs = {"unbroken": run("train.py", "--help", "a b", ranks=2, cwd=folders["unbroken"])}
     folder = folders["stopped"]
     (folder / "slow").touch()
@@ -89,6 +112,9 @@ def test_a_script_prints_and_writes_once(two_stages):
     assert (folder / "notes.txt").read_text().split() == ["0", "1", "0", "1", "2", "3"]
     assert len((folder / "results.jsonl").read_text().splitlines()) == 1
     assert len(list(folder.glob("board/train/events*"))) == 1
+    assert (folder / "renewed.txt").read_text() == "renewed"
+    assert not (folder / "draft").exists() and not (folder / "passing.npy").exists()
+    assert len(list(folder.glob("all/*"))) == 6
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import numpy as np
 from hvdtrain.callbacks.files import files_written_once
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.once import once_on
+from hvdtrain.system.generators import GLOBAL_GENERATORS
 
 Callback: TypeAlias = keras.callbacks.Callback
 
@@ -84,14 +85,13 @@ class Caller:
         """Every rank calls it alike."""
         logs = {} if logs is None else logs
         for callback in self.callbacks:
-            if self._cluster.size == 1 or callback in self.writers:
-                self._call(callback, event, arguments, logs)
-                continue
             with ExitStack() as manners:
                 if self._cluster.rank != 0:
                     manners.enter_context(redirect_stdout(io.StringIO()))
                 if _runs_users_code(callback):
-                    manners.enter_context(files_written_once(self._once))
+                    manners.enter_context(GLOBAL_GENERATORS)
+                    if self._cluster.size > 1 and callback not in self.writers:
+                        manners.enter_context(files_written_once(self._once))
                 self._call(callback, event, arguments, logs)
         self._once.move_on()
         self._cluster.tick()

@@ -2,14 +2,16 @@
 
 import copy
 import io
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, redirect_stdout
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
-from hvdtrain.callbacks import csv_log
+from hvdtrain.callbacks import reopening
 from hvdtrain.callbacks.caller import Callback, Caller
 from hvdtrain.callbacks.files import models_written_once
 from hvdtrain.callbacks.logs import Logs, TrainingLogs, with_arrays
@@ -60,7 +62,7 @@ class Callbacks(Hook):
         for callback in callbacks:
             callback.set_model(self._model)
             callback.set_params(self._params)
-        self._memory = Memory(self.caller.callbacks)
+        self._memory = Memory(self.caller.callbacks, self._model.weights)
 
     def start(self, run: Run) -> None:
         self.has_started = True
@@ -79,9 +81,11 @@ class Callbacks(Hook):
         with ExitStack() as quietly:
             quietly.enter_context(self._variables.unchanged())
             quietly.enter_context(redirect_stdout(io.StringIO()))
+            if self._cluster.rank == 0:
+                quietly.enter_context(reopening.logs_going_on())
             for name, logger in self._csv_loggers().items():
                 if (size := self.state["csv_sizes"].get(name)) is not None:
-                    quietly.enter_context(csv_log.going_on(logger, size, progress.epoch))
+                    quietly.enter_context(reopening.csv_going_on(logger, size, progress.epoch))
             self.caller.call("on_train_begin")
             if progress.epoch_step:
                 self.caller.call("on_epoch_begin", progress.epoch)
@@ -96,6 +100,29 @@ class Callbacks(Hook):
             for name, (shape, dtype) in kinds.items()
         }
         self._memory.restore(self.state["memory"], arrays)
+        self._forget_lost_bests()
+
+    def _forget_lost_bests(self) -> None:
+        """A ModelCheckpoint would wait for a better score than that of a file which is not there."""
+        keepers = {
+            name: found
+            for name, found in names_of(self.caller.callbacks).items()
+            if isinstance(found, keras.callbacks.ModelCheckpoint) and found.save_best_only
+        }
+        lost = [
+            name
+            for name, found in keepers.items()
+            if self.state["memory"].get(name, {}).get("best") is not None
+            and "{" not in found.filepath
+            and not tf.io.gfile.exists(found.filepath)
+        ]
+        for name in keepers.keys() & self._cluster.broadcast(lost):
+            keepers[name].best = None
+            warnings.warn(
+                f"{keepers[name].filepath} is not there, though {name} has saved its best. Has the script "
+                "deleted or renamed it? Only epochs that are still to come can take its place.",
+                stacklevel=1,
+            )
 
     def recall_if_never_started(self) -> None:
         """In place of all events, for a run that had already finished."""
@@ -143,7 +170,7 @@ class Callbacks(Hook):
     def before_save(self) -> None:
         self.state["memory"], self._variables.attached = self._memory.save()
         self.state["csv_sizes"] = {
-            name: csv_log.size_of(found) for name, found in self._csv_loggers().items()
+            name: reopening.size_of(found) for name, found in self._csv_loggers().items()
         }
 
     def close(self) -> None:

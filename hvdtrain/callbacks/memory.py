@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -20,6 +20,10 @@ class _NotPlainError(Exception):
     pass
 
 
+class _Weights(NamedTuple):
+    values: list[np.ndarray]
+
+
 def names_of(callbacks: Sequence[keras.callbacks.Callback]) -> dict[str, keras.callbacks.Callback]:
     seen: Counter[str] = Counter()
     named = {}
@@ -33,7 +37,10 @@ def names_of(callbacks: Sequence[keras.callbacks.Callback]) -> dict[str, keras.c
 class Memory:
     """Only attributes that change after it is made are saved, so a new `patience` holds on a resume."""
 
-    def __init__(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
+    def __init__(
+        self, callbacks: Sequence[keras.callbacks.Callback], saved_weights: Sequence[Any] = ()
+    ) -> None:
+        self._saved_weights = set(map(id, saved_weights))
         self._callbacks = names_of(callbacks)
         self._arrays: dict[str, np.ndarray] = {}
         self._at_first = {name: self._attributes(callback) for name, callback in self._callbacks.items()}
@@ -50,6 +57,8 @@ class Memory:
             return {"tuple": [self._encoded(item) for item in value]}
         if isinstance(value, dict):
             return {"dict": [[self._encoded(key), self._encoded(item)] for key, item in value.items()]}
+        if isinstance(value, keras.Layer) and not set(map(id, value.weights)) <= self._saved_weights:
+            return {"weights": [self._encoded(weight) for weight in value.weights]}
         if not isinstance(value, np.ndarray | tf.Tensor | tf.Variable | keras.Variable):
             raise _NotPlainError
         array = np.asarray(value)
@@ -85,7 +94,8 @@ class Memory:
     def restore(self, saved: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
         for name, callback in self._callbacks.items():
             for key, value in saved.get(name, {}).items():
-                _set(callback, key, _decoded(value, arrays))
+                with suppress(_NotPlainError):  # A model that the callback has not made this time.
+                    setattr(callback, key, _merged(vars(callback).get(key), _decoded(value, arrays)))
                 self._restored.add((name, key))
 
 
@@ -96,6 +106,8 @@ def _decoded(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
         return value
     if "tuple" in value:
         return tuple(_decoded(value["tuple"], arrays))
+    if "weights" in value:
+        return _Weights(_decoded(value["weights"], arrays))
     if "dict" in value:
         return dict(_decoded(value["dict"], arrays))
     if "array" in value:
@@ -103,16 +115,24 @@ def _decoded(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     return np.array(value["values"], value["dtype"]).reshape(value["shape"])
 
 
-def _set(callback: keras.callbacks.Callback, name: str, value: Any) -> None:
-    """In place where that can be, since the script or the loss may hold the same object."""
-    held = vars(callback).get(name)
-    if isinstance(held, tf.Variable | keras.Variable):
+def _merged(held: Any, value: Any) -> Any:
+    """Into the object that is held where that can be, since the script or the loss may hold it too."""
+    if isinstance(value, _Weights):
+        if not isinstance(held, keras.Layer):
+            raise _NotPlainError
+        held.set_weights(value.values)
+    elif isinstance(held, tf.Variable | keras.Variable):
         held.assign(value)
-    elif isinstance(held, list | deque) and isinstance(value, list):
+    elif isinstance(held, list | deque | tuple) and isinstance(value, list | tuple):
+        items = list(map(_merged, [*held, *[None] * len(value)], value))
+        if isinstance(held, tuple):
+            return tuple(items)
         held.clear()
-        held.extend(value)
+        held.extend(items)
     elif isinstance(held, dict) and isinstance(value, dict):
+        entries = {key: _merged(held.get(key), item) for key, item in value.items()}
         held.clear()
-        held.update(value)
+        held.update(entries)
     else:
-        setattr(callback, name, value)
+        return value
+    return held

@@ -5,6 +5,7 @@ Rank 0 does the deed and then tells the others. One that asks for the same deed 
 can go on to read the file. If rank 0 moves on without it, the deed is that rank's own.
 """
 
+import os
 import queue
 import re
 import threading
@@ -12,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from hvdtrain.cluster.cluster import Cluster
@@ -32,8 +34,10 @@ def _without_numbers(deed: str) -> str:
 
 class Once:
     def __init__(self, cluster: Cluster) -> None:
-        self.written: set[str] = set()  # Paths, since the ranks last moved on.
-        self._rank = cluster.rank
+        self.is_chief = cluster.rank == 0
+        self.own: set[str] = set()  # The paths that another rank has made for itself.
+        self.copies: dict[str, str] = {}  # Where it has put what it did not write, since it last moved on.
+        self._process = os.getpid()
         self._watchdog = cluster.watchdog
         # By phase, and by the deed without its numbers.
         self._heard: defaultdict[int, defaultdict[str, list[Done]]] = defaultdict(lambda: defaultdict(list))
@@ -43,27 +47,38 @@ class Once:
         """All ranks call it at the same places, and before they wait for each other."""
         if self._watchdog:
             self._watchdog.phase += 1
-            self.written.clear()
+            while self.copies:
+                Path(self.copies.popitem()[1]).unlink(missing_ok=True)
             self._listen(0)
             for phase in [phase for phase in self._heard if phase < self._watchdog.phase]:
                 del self._heard[phase]
 
+    def is_own(self, path: str) -> bool:
+        return bool(self.own) and not self.own.isdisjoint(map(str, (path, *Path(path).parents)))
+
+    def keep_copy(self, path: str, copy: str) -> None:
+        if path in self.copies:
+            Path(self.copies[path]).unlink(missing_ok=True)
+        self.copies[path] = copy
+
     def wait_for_rank_0(self) -> None:
         """Until it has moved on."""
-        while self._rank != 0 and not self._has_moved_on():
+        while not self.is_chief and not self._has_moved_on():
             self._listen(_POLL_SECONDS)
 
-    def do(self, deed: str, work: Callable[[], Any], instead: Callable[[Done], Any]) -> Any:
-        """`instead` runs on the other ranks, where rank 0 has done the work."""
-        is_main_thread = threading.current_thread() is threading.main_thread()
-        if self._watchdog is None or self._is_busy or not is_main_thread:
+    def do(
+        self, deed: str, work: Callable[[], Any], instead: Callable[[Done], Any], alone: Callable[[], Any]
+    ) -> Any:
+        """Rank 0 does the `work`. The others do `instead` if it has, and `alone` if it has not."""
+        is_main = threading.current_thread() is threading.main_thread() and os.getpid() == self._process
+        if self._watchdog is None or self._is_busy or not is_main:
             return work()
         self._is_busy = True  # The files that a deed opens belong to it.
         try:
-            if self._rank == 0:
+            if self.is_chief:
                 return self._do_and_tell(deed, work)
             done = self._wait_for(deed)
-            return instead(done) if done and done.has_worked else work()
+            return instead(done) if done and done.has_worked else alone()
         finally:
             self._is_busy = False
 

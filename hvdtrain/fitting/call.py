@@ -158,6 +158,10 @@ def run_fit(
             sequence.unfinished.recorded = wiring.recorded
     if result["status"] != "finished":
         raise _stop(result, config, cluster.rank == 0, script)
+    if cluster.rank == 0 and config.verbosity == "quiet" and not wiring.has_begun:
+        print(
+            f"{config.run_dir} has already finished, so fit gives its weights and history.", file=sys.stderr
+        )
     wiring.hand_back()
     once_on(cluster).move_on()
     sequence.finish(model, result["weights_sha256"])

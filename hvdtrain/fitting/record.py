@@ -19,6 +19,9 @@ from hvdtrain.engine.hook import Hook
 from hvdtrain.fitting.arguments import FitArguments, Inputs
 from hvdtrain.fitting.batch import BatchLayout
 from hvdtrain.fitting.discovery import Findings
+from hvdtrain.fitting.inputs.base import digest
+from hvdtrain.fitting.inputs.pipelines import FromReader
+from hvdtrain.fitting.inputs.samples import SampleInput
 from hvdtrain.internals.keras_internals import compile_arguments
 from hvdtrain.runs.sources import source_files
 
@@ -62,7 +65,10 @@ def _add_objects(
     known.objects |= objects.one("loss", compiled["loss"]) | objects.one("data.transform", transform)
     known.objects["loss_weights"] = str(compiled["loss_weights"])
     for index, optimizer in enumerate(findings.optimizers):
-        known.objects |= objects.one(f"optimizer_{index}" if index else "optimizer", optimizer)
+        lines = objects.one(f"optimizer_{index}" if index else "optimizer", optimizer)
+        if int(optimizer.iterations):  # Its rate comes from earlier training, and maybe from a file.
+            known.remarks |= {key: lines.pop(key) for key in list(lines) if key.endswith(".learning_rate")}
+        known.objects |= lines
     for key in ("metrics", "weighted_metrics"):
         known.scoring |= objects.one(key, compiled[key])
     definition.add_steering(known, objects, hooks, callbacks)
@@ -106,6 +112,9 @@ def record_fit(
 
     def complete_on_rank_0() -> None:
         known.data["train"] = inputs.train.describe()
+        # No more than a remark, since a pipeline may well shuffle or augment at random.
+        if isinstance(inputs.train, FromReader | SampleInput):
+            known.remarks["the checksum of x's first batch"] = f"{digest(inputs.train.layout.example):08x}"
         code.append(
             definition.kept_or_warned(
                 lambda: _add_objects(known, model, findings, hooks, steering, config, background.script)

@@ -13,6 +13,7 @@ from hvdtrain.data.sharded import Sharded
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.arguments import FitArguments
 from hvdtrain.fitting.call import Script, run_fit
+from hvdtrain.fitting.freezing import frozen_as_at_first_fit
 from hvdtrain.fitting.inputs.files import are_files
 from hvdtrain.internals.keras_internals import class_with_fit
 from hvdtrain.system.patching import wrapped
@@ -57,7 +58,7 @@ def _instead_of_keras(
     _require_trainable_here(model)
     _process.is_fitting = True
     try:
-        with _process.around_fit():
+        with _process.around_fit(), frozen_as_at_first_fit(model):
             return run_fit(model, arguments, settings, _process.script)
     finally:
         _process.is_fitting = False

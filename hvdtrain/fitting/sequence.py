@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from hvdtrain.checkpoint.definition import Recorded
+from hvdtrain.engine.variables import weights_sha256
 from hvdtrain.fitting.arguments import FitArguments, Inputs
 
 
@@ -46,9 +47,15 @@ class Sequence:
     last_model: Callable[[], Any] = lambda: None
     unfinished: Unfinished | None = None
 
-    def finish(self, model: keras.Model, weights_sha256: str) -> None:
+    def has_just_trained(self, model: keras.Model) -> bool:
+        """The object itself, or one that has been given its weights."""
+        if self.last_weights is None:
+            return False
+        return self.last_model() is model or weights_sha256(model) == self.last_weights
+
+    def finish(self, model: keras.Model, digest: str) -> None:
         self.number += 1
-        self.last_weights = weights_sha256
+        self.last_weights = digest
         self.last_model = weakref.ref(model)
         self.unfinished = None
 
@@ -60,7 +67,7 @@ def sequence_in(folder: Path, model: keras.Model, is_named: bool) -> Sequence:
     """In a folder that the call itself names, another model starts at the first fit again."""
     sequence = _sequences.setdefault(folder, Sequence())
     is_resumed = sequence.unfinished is not None and sequence.unfinished.model is model
-    if is_named and sequence.last_model() is not model and not is_resumed:
+    if is_named and not (is_resumed or sequence.has_just_trained(model)):
         sequence = _sequences[folder] = Sequence()
     return sequence
 

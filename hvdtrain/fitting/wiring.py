@@ -155,7 +155,8 @@ class FitWiring:
         )
         if self.recorded:  # Training itself has changed the objects, as when a callback lowers the rate.
             then = self.recorded.definition.identity
-            now.definition.identity.model, now.definition.identity.objects = then.model, then.objects
+            known = now.definition.identity
+            known.model, known.objects, known.remarks = then.model, then.objects, then.remarks
         self.recorded = now
         return now
 

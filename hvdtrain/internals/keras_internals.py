@@ -194,8 +194,13 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
     return {name: given[name] for name in ("loss", "loss_weights", "metrics", "weighted_metrics")}
 
 
+def compile_mark(model: keras.Model) -> Any:
+    """An object that each `compile` makes anew."""
+    return model._loss_tracker
+
+
 def compiled_metrics(model: keras.Model) -> list[keras.Metric]:
-    """Each under the name that it has in the logs."""
+    """Of all outputs."""
     compiled = model._compile_metrics
     return compiled.metrics if compiled is not None and compiled.built else []
 

@@ -1,12 +1,10 @@
 """What every kind of data offers."""
 
-import random
 import zlib
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -97,22 +95,6 @@ def read_ahead(jobs: Iterable[Callable[[], T]], workers: int = 1) -> Generator[T
             yield started.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def seed_globally(key: int) -> None:
-    """Users' code draws from these, and is to draw the same on any rank and after a resume."""
-    random.seed(key)
-    np.random.seed(key % 2**32)
-
-
-@contextmanager
-def global_generators_kept() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def digest(leaf: Any) -> int:

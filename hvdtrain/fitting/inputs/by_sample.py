@@ -14,7 +14,7 @@ from hvdtrain.data.source import Rows
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.batch import Batch, BatchLayout, Leaves
 from hvdtrain.fitting.division import Division
-from hvdtrain.fitting.inputs.base import Input, Share, Span, global_generators_kept, read_ahead
+from hvdtrain.fitting.inputs.base import Input, Share, Span, read_ahead
 from hvdtrain.fitting.inputs.reading import Reading
 
 T = TypeVar("T")
@@ -34,8 +34,7 @@ class BySample(Input):
         usual = math.ceil(samples / reading.steps) if reading.steps else _KERAS_BATCH_SIZE
         self.batch_size = min(reading.batch_size or usual, samples)
         self.length = math.ceil(samples / self.batch_size)
-        with global_generators_kept():
-            self.layout = BatchLayout(self._batch(np.arange(self.batch_size), 0), reading.key)
+        self.layout = BatchLayout(self._batch(np.arange(self.batch_size), 0), reading.key)
 
     @abstractmethod
     def _batch(self, samples: np.ndarray, pass_number: int) -> Batch: ...

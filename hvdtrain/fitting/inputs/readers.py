@@ -20,12 +20,11 @@ from hvdtrain.errors import InputError
 from hvdtrain.fitting.batch import Batch
 from hvdtrain.fitting.inputs.base import (
     Span,
-    global_generators_kept,
     quick_digests,
     read_ahead,
-    seed_globally,
 )
 from hvdtrain.fitting.inputs.reading import Reading
+from hvdtrain.system.generators import global_generators_borrowed, seed_globally
 from hvdtrain.system.launcher import usable_cores
 
 _END = object()
@@ -74,20 +73,22 @@ class IndexedReader(Reader):
         self.length = self._current_length()
         self.is_endless = self.length is None
         self._workers = max(1, data.workers) if isinstance(data, keras.utils.PyDataset) else 1
-        with global_generators_kept():
-            self.first = self._batch(0, 0) if self.length != 0 else None
+        self.first = self._batch(0, 0) if self.length != 0 else None
 
     def _current_length(self) -> int | None:
         return self._data.num_batches if hasattr(self._data, "num_batches") else len(self._data)
 
     def _batch(self, pass_number: int, index: int) -> Batch:
-        seed_globally(derive(self._reading.seed, Purpose.TRANSFORM, pass_number, index))
-        return _own_copy(self._reading.prepared(self._data[index]))
+        if self._workers > 1:  # They would have to take turns with the generators.
+            return _own_copy(self._reading.prepared(self._data[index]))
+        with global_generators_borrowed():
+            seed_globally(derive(self._reading.seed, Purpose.TRANSFORM, pass_number, index))
+            return _own_copy(self._reading.prepared(self._data[index]))
 
     def _call_hooks(self, count: int) -> None:
         """Up to so many of them. Keras calls `on_epoch_end` first, and from then on the two in turn."""
         for number in range(self._hooks_called, count):
-            with global_generators_kept():
+            with global_generators_borrowed():
                 seed_globally(derive(self._reading.seed, Purpose.EPOCH_HOOK, number))
                 getattr(self._data, "on_epoch_begin" if number % 2 else "on_epoch_end", lambda: None)()
             self._hooks_called = number + 1
@@ -114,15 +115,14 @@ class IndexedReader(Reader):
         steps = range(span.first, span.stop(len(order)))
         jobs = (partial(self._batch, span.number, order[step]) for step in steps)
         batches = read_ahead(jobs, self._workers) if self._reading.data.prefetch else (job() for job in jobs)
-        with global_generators_kept(), closing(batches):
+        with closing(batches):
             for step, batch in zip(steps, batches, strict=True):
                 yield batch, step + 1 == length
 
     def extra_pass(self) -> Iterable[Batch]:
         # With other seeds each time, so that what is random shows.
         self._looks += 1
-        with global_generators_kept():
-            yield from (self._batch(-self._looks, index) for index in range(self.length or 0))
+        yield from (self._batch(-self._looks, index) for index in range(self.length or 0))
 
 
 class _Cursor:
@@ -205,7 +205,8 @@ class StreamReader(Reader):
             if not any(now == then for now, then in zip(quick_digests(leaves), span.digests, strict=False)):
                 warnings.warn(
                     f"{reading.key}: the pipeline gives other batches than before the stop, so the epoch "
-                    "under way may see some samples twice and miss others. Seed its shuffling to avoid that.",
+                    "under way may see some samples twice and miss others. It repeats only if it is seeded, "
+                    "and nothing else goes over it meanwhile.",
                     stacklevel=1,
                 )
 

@@ -1,7 +1,6 @@
 """An object whose `__getitem__` gives one sample, as a PyTorch dataset's does."""
 
-from collections.abc import Callable, Generator, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import numpy as np
@@ -10,16 +9,15 @@ import tensorflow as tf
 from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.batch import Batch, rows_in, standardized
-from hvdtrain.fitting.inputs.base import digest, global_generators_kept, seed_globally
+from hvdtrain.fitting.inputs.base import digest
 from hvdtrain.fitting.inputs.by_sample import BySample
 from hvdtrain.fitting.inputs.reading import Reading
-
-T = TypeVar("T")
+from hvdtrain.system.generators import global_generators_borrowed, seed_globally
 
 
 def gives_samples(data: Any, reading: Reading) -> bool:
     """As opposed to batches, as a PyDataset does."""
-    with global_generators_kept():
+    with global_generators_borrowed():
         item = standardized(data[0])
     counts = {rows_in(leaf) for leaf in tf.nest.flatten(item) if leaf is not None}
     if None in counts or len(counts) > 1:
@@ -41,8 +39,7 @@ class SampleInput(BySample):
         super().__init__(len(data), reading)
         reading.require_same_on_all_ranks(self.describe())
         if len(set(reading.cluster.gather(digest(self.layout.example)))) > 1:
-            with global_generators_kept():
-                again = self._leaves(np.arange(self.batch_size), 0)
+            again = self._leaves(np.arange(self.batch_size), 0)
             # Samples that differ from one read to the next prove nothing.
             if all(reading.cluster.gather(digest(again) == digest(self.layout.example))):
                 raise reading.different_data("Their first samples differ.")
@@ -61,12 +58,9 @@ class SampleInput(BySample):
         return np.stack(values)
 
     def _batch(self, samples: np.ndarray, pass_number: int) -> Batch:
-        items = [self._sample(number, pass_number) for number in samples.tolist()]
+        with global_generators_borrowed():
+            items = [self._sample(number, pass_number) for number in samples.tolist()]
         return self._reading.prepared(tf.nest.map_structure(self._stacked, *items))
-
-    def _results(self, jobs: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
-        with global_generators_kept():
-            yield from super()._results(jobs)
 
     def describe(self) -> str:
         return f"{self._samples:,} samples of {self.layout}"
