@@ -102,7 +102,8 @@ def open_for_scores(model: keras.Model, given: Any, reading: Reading) -> tuple[I
     data = _unpacked(given)
     if not overrides(model, "evaluate") or isinstance(given, Sharded):
         return open_input(*data, reading), None
-    own = OwnEvaluate(model, data, reading.batch_size, is_in_fit=reading.key == "validation_data")
+    batch_size = reading.batch_size if are_arrays(data[0]) else None
+    own = OwnEvaluate(model, data, batch_size, is_in_fit=reading.key == "validation_data")
     return open_input(*own.prepared_data(), reading), own
 
 
