@@ -103,9 +103,8 @@ def warn_of_scores_across_samples(
             whole, in_pieces = trial.logs(WHOLE), trial.logs(PIECES)
             tolerance = 5e-2 if model.compute_dtype in ("float16", "bfloat16") else 1e-3
             names = [name for name in whole if differ(whole[name], in_pieces[name], tolerance)]
-            if names:  # What is random proves nothing.
-                again = trial.logs(WHOLE, seed=1)
-                names = [name for name in names if not differ(whole[name], again[name], 0)]
+            if names and differ(whole, trial.logs(WHOLE, seed=1), 0):
+                return  # A pass that is random proves nothing.
     except Exception:  # Users' code need not run eagerly, or on so few samples.
         return
     if names:

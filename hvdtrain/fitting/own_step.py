@@ -135,7 +135,7 @@ class OwnStep(Stepper):
                 piece = Piece(samples, whole_samples, factor_of, self.feed.data.batch_size)
                 patches.enter_context(as_piece_of_batch(piece, self._model))
             if self._sync:
-                patches.enter_context(self._sync.during_pass(counts))
+                patches.enter_context(self._sync.during_pass(counts, counts * samples / whole_samples))
             if self._findings.trains_keras_variables_only and not tf.executing_eagerly():
                 patches.enter_context(fused_adam(self._findings.optimizers, rounds_as_keras=True))
             logs = flat_logs(self._model.train_step(self.feed.signature.as_batch(values)))
