@@ -213,7 +213,8 @@ class Restored:
 
     def compile(self, model: keras.Model) -> None:
         """As the script of a fit did, but for the optimizer. A model that the user passes stays as it is."""
-        if not model.compiled:
+        # keras-hub's tasks compile themselves when they are made, with defaults of their own.
+        if not (model.compiled and "model" in self.overrides):
             remedy = "From Python, pass the compiled model as model=."
             if self.code is None:
                 raise InputError(f"This checkpoint lacks the script's loss. {remedy}")
