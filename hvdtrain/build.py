@@ -20,7 +20,6 @@ from hvdtrain.callbacks.caller import Callback
 from hvdtrain.callbacks.choice import make_callbacks, settings_of
 from hvdtrain.callbacks.events import Callbacks
 from hvdtrain.callbacks.logs import TrainingLogs
-from hvdtrain.callbacks.memory import names_of
 from hvdtrain.checkpoint import definition
 from hvdtrain.checkpoint.fine_tuning import freeze, load_initial_weights
 from hvdtrain.checkpoint.identity import describe_data
@@ -38,6 +37,7 @@ from hvdtrain.engine.grouping import may_depend_on_grouping, try_task_in_groups
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.learning_rate import LearningRates
 from hvdtrain.engine.loss_scale import LossScale
+from hvdtrain.engine.naming import by_class_name
 from hvdtrain.engine.optimizers import (
     current_rate,
     has_final_weights,
@@ -190,7 +190,7 @@ def rates_to_start_from(schedule: ScheduleConfig, optimizer: keras.Optimizer) ->
 
 
 def record(config: Config, parts: Parts, own_hooks: list[Hook], cluster: Cluster) -> definition.Recorded:
-    steering = {name: settings_of(callback) for name, callback in names_of(parts.callbacks).items()}
+    steering = {name: settings_of(callback) for name, callback in by_class_name(parts.callbacks).items()}
     return definition.record(
         config, parts.task, parts.optimizer, own_hooks, steering, parts.splits, parts.feed, cluster
     )

@@ -15,10 +15,11 @@ from hvdtrain.callbacks import reopening
 from hvdtrain.callbacks.caller import Callback, Caller
 from hvdtrain.callbacks.files import models_written_once
 from hvdtrain.callbacks.logs import Logs, TrainingLogs, with_arrays
-from hvdtrain.callbacks.memory import Memory, names_of
+from hvdtrain.callbacks.memory import Memory
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.once import once_on
 from hvdtrain.engine.hook import Hook
+from hvdtrain.engine.naming import by_class_name
 from hvdtrain.engine.run import Run
 from hvdtrain.engine.variables import Variables
 from hvdtrain.errors import RunError
@@ -55,7 +56,7 @@ class Callbacks(Hook):
         self.has_started = False
 
     def _csv_loggers(self) -> dict[str, keras.callbacks.CSVLogger]:
-        named = names_of(self.caller.callbacks)
+        named = by_class_name(self.caller.callbacks)
         return {name: found for name, found in named.items() if isinstance(found, keras.callbacks.CSVLogger)}
 
     def _attach(self, callbacks: Sequence[Callback]) -> None:
@@ -106,7 +107,7 @@ class Callbacks(Hook):
         """A ModelCheckpoint would wait for a better score than that of a file which is not there."""
         keepers = {
             name: found
-            for name, found in names_of(self.caller.callbacks).items()
+            for name, found in by_class_name(self.caller.callbacks).items()
             if isinstance(found, keras.callbacks.ModelCheckpoint) and found.save_best_only
         }
         lost = [

@@ -1,6 +1,6 @@
 """What callbacks have noted in their attributes, as JSON and arrays for a checkpoint."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.checkpoint.code.capture import array_name
+from hvdtrain.engine.naming import by_class_name
 
 _MOST_VALUES_IN_JSON = 256
 # Keras turns its sign on first use, along with a function that cannot be saved.
@@ -24,16 +25,6 @@ class _Weights(NamedTuple):
     values: list[np.ndarray]
 
 
-def names_of(callbacks: Sequence[keras.callbacks.Callback]) -> dict[str, keras.callbacks.Callback]:
-    seen: Counter[str] = Counter()
-    named = {}
-    for callback in callbacks:
-        name = type(callback).__name__
-        seen[name] += 1
-        named[name if seen[name] == 1 else f"{name}_{seen[name]}"] = callback
-    return named
-
-
 class Memory:
     """Only attributes that change after it is made are saved, so a new `patience` holds on a resume."""
 
@@ -41,7 +32,7 @@ class Memory:
         self, callbacks: Sequence[keras.callbacks.Callback], saved_weights: Sequence[Any] = ()
     ) -> None:
         self._saved_weights = set(map(id, saved_weights))
-        self._callbacks = names_of(callbacks)
+        self._callbacks = by_class_name(callbacks)
         self._arrays: dict[str, np.ndarray] = {}
         self._at_first = {name: self._attributes(callback) for name, callback in self._callbacks.items()}
         self._restored: set[tuple[str, str]] = set()
@@ -66,8 +57,9 @@ class Memory:
             raise _NotPlainError
         if array.size <= _MOST_VALUES_IN_JSON:
             return {"values": array.ravel().tolist(), "dtype": array.dtype.name, "shape": list(array.shape)}
-        self._arrays[array_name(array)] = array
-        return {"array": array_name(array)}
+        name = array_name(array)
+        self._arrays[name] = array
+        return {"array": name}
 
     def _attributes(self, callback: keras.callbacks.Callback) -> dict[str, Any]:
         found = {}

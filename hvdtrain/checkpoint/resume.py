@@ -2,7 +2,6 @@
 
 import copy
 import json
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -20,6 +19,7 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.settings import Config, InitFromConfig
 from hvdtrain.data.schema import FIRST_RULES
 from hvdtrain.engine.hook import Hook
+from hvdtrain.engine.naming import by_class_name
 from hvdtrain.engine.state import RunState
 from hvdtrain.engine.variables import Variables
 from hvdtrain.runs.folder import RunFolder
@@ -34,16 +34,6 @@ class Saved(NamedTuple):
 def _as_saved(value: Any) -> Any:
     """A copy in JSON's types. NumPy's numbers and arrays become plain ones."""
     return json.loads(json.dumps(value, default=lambda array: array.tolist()))
-
-
-def _by_name(hooks: Sequence[Hook]) -> dict[str, Hook]:
-    seen: Counter[str] = Counter()
-    named = {}
-    for hook in hooks:
-        name = type(hook).__name__
-        seen[name] += 1
-        named[name if seen[name] == 1 else f"{name}_{seen[name]}"] = hook
-    return named
 
 
 def assets(saved: Saved | None, init_from: InitFromConfig | None, cluster: Cluster) -> dict[str, Any]:
@@ -72,7 +62,7 @@ def manifest_of(
         permanent=permanent,
         definition=definition,
         state=frozen_state,
-        hooks=_as_saved({name: hook.state for name, hook in _by_name(hooks).items()}),
+        hooks=_as_saved({name: hook.state for name, hook in by_class_name(hooks).items()}),
     )
 
 
@@ -149,5 +139,5 @@ def restore(
 
 def restore_hooks(saved: Saved | None, hooks: Sequence[Hook]) -> None:
     if saved:
-        for name, hook in _by_name(hooks).items():
+        for name, hook in by_class_name(hooks).items():
             hook.state.update(saved.manifest.hooks.get(name, {}))

@@ -1,16 +1,29 @@
-"""Names for layers and weights that stay the same from one process to the next.
+"""Names for layers, weights, hooks and callbacks that stay the same from one process to the next.
 
 Keras numbers unnamed layers per process, so `dense_7` depends on what was built before.
 """
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 import keras
 
 from hvdtrain.internals.keras_internals import child_layers, own_weights
+
+Named = TypeVar("Named")
+
+
+def by_class_name(objects: Sequence[Named]) -> dict[str, Named]:
+    """The second of a class is `Name_2`. Checkpoints keep state under these names."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for found in objects:
+        name = type(found).__name__
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name}_{seen[name]}"] = found
+    return named
 
 
 def _is_automatic(layer: keras.Layer) -> bool:

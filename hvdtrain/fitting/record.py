@@ -9,13 +9,13 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.callbacks.choice import settings_of
-from hvdtrain.callbacks.memory import names_of
 from hvdtrain.checkpoint import definition, identity
 from hvdtrain.checkpoint.code.kept import KeptCode
 from hvdtrain.checkpoint.manifest import Definition, Identity
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.settings import Config
 from hvdtrain.engine.hook import Hook
+from hvdtrain.engine.naming import by_class_name
 from hvdtrain.fitting.arguments import FitArguments, Inputs
 from hvdtrain.fitting.batch import BatchLayout
 from hvdtrain.fitting.discovery import Findings
@@ -107,7 +107,7 @@ def record_fit(
         remarks=definition.remarks_on(config)
         | {"the script's arguments": " ".join(background.script_arguments) or "none"},
     )
-    steering = {name: settings_of(callback) for name, callback in names_of(callbacks).items()}
+    steering = {name: settings_of(callback) for name, callback in by_class_name(callbacks).items()}
     code = []
 
     def complete_on_rank_0() -> None:

@@ -42,7 +42,8 @@ def require_same_samples(reader: Reader, layout: BatchLayout, reading: Reading) 
     if len(set(cluster.gather(digest(layout.example)))) == 1:
         return
     own, repeated = _repeatable_digests(reader, layout)
-    if min(cluster.gather(repeated)) < _NEARLY_ALL:
+    lowest_repeated = min(cluster.gather(repeated))
+    if lowest_repeated < _NEARLY_ALL:
         if cluster.rank == 0:
             warnings.warn(
                 f"{reading.key}: the ranks' pipelines begin with different batches. Rank 0's alone is read, "
@@ -54,7 +55,6 @@ def require_same_samples(reader: Reader, layout: BatchLayout, reading: Reading) 
     of_rank_0 = set(cluster.broadcast(sorted(own)))
     shared = cluster.gather(len(own & of_rank_0) / len(own | of_rank_0))
     # Two passes that each hold the share r of all samples have r / (2 - r) of their union in common.
-    lowest_repeated = min(cluster.gather(repeated))
     if min(shared) < lowest_repeated / (2 - lowest_repeated) - (0.1 if lowest_repeated < 1 else 0):
         rank = int(np.argmin(shared))
         raise reading.different_data(
