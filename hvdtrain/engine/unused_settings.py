@@ -10,17 +10,21 @@ from hvdtrain.errors import InputError
 _KERAS_LOOP = ("train_step", "test_step", "compute_loss", "compute_metrics", "predict_step")
 
 
-def _overridden_steps(model: keras.Model) -> list[str]:
+def is_stateful(layer: keras.Layer) -> bool:
+    return getattr(layer, "stateful", False) is True
+
+
+def overridden_methods(model: keras.Model, *methods: str) -> list[str]:
     return [
         name
-        for name in _KERAS_LOOP
+        for name in methods
         if name in vars(model) or getattr(type(model), name) is not getattr(keras.Model, name)
     ]
 
 
 def warn_of_keras_loop(model: keras.Model) -> None:
     """For a model that is trained as it is, without a task of the user's."""
-    if overridden := _overridden_steps(model):
+    if overridden := overridden_methods(model, *_KERAS_LOOP):
         warnings.warn(
             f"{type(model).__name__} overrides {' and '.join(overridden)}, which `model.fit` would call and "
             "Trainer does not: it calls the model and the `loss` setting. To keep that code, train with "
@@ -42,7 +46,7 @@ def require_trainable_in_pieces(model: keras.Model, is_new_run: bool) -> None:
         "step to step or rank to rank, so every sample starts from the initial state. Remove stateful=True, "
         "and make the samples long enough."
         for name, layer in named_layers(model)
-        if getattr(layer, "stateful", False) is True
+        if is_stateful(layer)
     ]
     faults += [
         f"model: {weight.path} is set from its gradient, as in float8 training, and that cannot be averaged "

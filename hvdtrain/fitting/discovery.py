@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from hvdtrain.engine.pass_scope import PassScope
 from hvdtrain.engine.task import Task
+from hvdtrain.engine.unused_settings import overridden_methods
 from hvdtrain.fitting.batch import BatchLayout, OpenSignature, samples_of
 from hvdtrain.fitting.lookups import goes_by_rows
 from hvdtrain.fitting.tracing import users_functions_traced_anew
@@ -28,10 +29,7 @@ OWN_STEP = ("train_step", "compute_metrics")
 
 
 def overrides(model: keras.Model, *methods: str) -> bool:
-    return any(
-        name in vars(model) or getattr(type(model), name) is not getattr(keras.Model, name)
-        for name in methods
-    )
+    return bool(overridden_methods(model, *methods))
 
 
 def _unique(variables: list[Any]) -> list[tf.Variable]:

@@ -17,6 +17,7 @@ from hvdtrain.engine.state import RunState
 from hvdtrain.engine.step import Step, Stepper
 from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
 from hvdtrain.engine.task import Task
+from hvdtrain.engine.unused_settings import is_stateful
 from hvdtrain.errors import InputError, one_line
 from hvdtrain.fitting.discovery import OWN_STEP, Findings, overrides, with_gradients
 from hvdtrain.fitting.feed import EpochFeed
@@ -50,7 +51,7 @@ def _why_run_as_it_is(model: keras.Model, findings: Findings) -> str | None:
 
 
 def _has_stateful_layer(model: keras.Model) -> bool:
-    return any(getattr(layer, "stateful", False) is True for layer in all_layers(model))
+    return any(map(is_stateful, all_layers(model)))
 
 
 class StepMaker:

@@ -16,6 +16,7 @@ from hvdtrain.data.source import Rows
 from hvdtrain.engine.evaluation import flat_scores
 from hvdtrain.engine.step import model_seed
 from hvdtrain.engine.task import Task
+from hvdtrain.engine.unused_settings import is_stateful
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.batch import OpenSignature, samples_of
 from hvdtrain.fitting.discovery import overrides
@@ -121,8 +122,8 @@ class KerasEvaluator:
         cluster = self._cluster
         if cluster.size == 1:
             return 1
-        is_stateful = any(getattr(layer, "stateful", False) is True for layer in all_layers(self._model))
-        needs_one = self._caller or is_stateful or not all(cluster.gather(self._metrics_add_up()))
+        has_state = any(map(is_stateful, all_layers(self._model)))
+        needs_one = self._caller or has_state or not all(cluster.gather(self._metrics_add_up()))
         if needs_one and self._data.parts > 1:
             raise InputError(
                 "validation_data: a metric that does not add up, a stateful layer or a callback for each "
