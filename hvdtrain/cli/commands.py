@@ -1,13 +1,14 @@
 """One function per command. Each imports what it needs, so that the light ones start at once."""
 
 import os
+import sys
 import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hvdtrain.config.units import counted
-from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError
+from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError, RunError
 from hvdtrain.runs.authorship import is_job_script, is_report, is_sweep_plan
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.system.files import to_json
@@ -228,4 +229,15 @@ def install_horovod(options: Namespace) -> int:
     from hvdtrain.install.horovod import install_horovod
 
     install_horovod(options.gpu, options.force, options.source)
+    try:
+        install_kernels(options)
+    except RunError as error:  # Horovod is there, which is what was asked for.
+        print(f"warning: {error}", file=sys.stderr)
+    return EXIT_FINISHED
+
+
+def install_kernels(options: Namespace) -> int:
+    from hvdtrain.install.kernels import install_kernels
+
+    install_kernels()
     return EXIT_FINISHED

@@ -132,6 +132,7 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
     install.add_argument("--gpu", action="store_true", help="with CUDA and NCCL")
     install.add_argument("--force", action="store_true", help="build again, even if a build is cached")
     install.add_argument("--source", type=Path, help="horovod-0.28.1.tar.gz, for a machine without network")
+    add("install-kernels", "build the faster CPU kernels alone; install-horovod builds them too")
     return dict(subparsers.choices)
 
 

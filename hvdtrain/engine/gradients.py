@@ -15,6 +15,9 @@ from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
 from hvdtrain.engine.task import Task
 from hvdtrain.errors import InputError
 from hvdtrain.internals.tensorflow_internals import Compiled
+from hvdtrain.kernels.graph import with_faster_ops
+from hvdtrain.kernels.layers import faster_layers
+from hvdtrain.kernels.library import library
 
 _STATEFUL_RANDOM = {
     "RandomUniform",
@@ -58,6 +61,7 @@ class Gradients:
         self.by_rows: set[int] | None = None  # The places of the gradients that are to stay sparse.
         self.has_added_losses = False
         self.frozen: list[keras.Variable] = []  # Also those outside the model, such as a teacher's.
+        self.uses_kernels = library() is not None
         self._task = task
         self._sync = sync
         self._traced: dict[Any, Compiled] = {}
@@ -72,10 +76,24 @@ class Gradients:
             *self.signature.specs(key),
         ]
 
-    def traced(self, key: Any) -> Compiled:
-        if key not in self._traced:
-            self._traced[key] = Compiled(self._contribution, self.specs(key))
-        return self._traced[key]
+    def traced(self, key: Any, for_xla: bool = False) -> Compiled:
+        """With our kernels where they can serve. XLA cannot compile them."""
+        if self.uses_kernels and not for_xla:
+            try:
+                return self._traced_with(key, uses_kernels=True)
+            except LookupError:  # They have no second derivative, which a physics-informed loss takes.
+                self.uses_kernels = False
+        return self._traced_with(key, uses_kernels=False)
+
+    def _traced_with(self, key: Any, uses_kernels: bool) -> Compiled:
+        if (key, uses_kernels) not in self._traced:
+            contribution = self._contribution_by_kernels if uses_kernels else self._contribution
+            self._traced[key, uses_kernels] = Compiled(contribution, self.specs(key))
+        return self._traced[key, uses_kernels]
+
+    def _contribution_by_kernels(self, *arguments: tf.Tensor) -> Contribution:
+        with faster_layers(self._task.model):
+            return with_faster_ops(self._contribution(*arguments))
 
     def require_known_state(self, traced: Compiled) -> None:
         """Refuse a variable that would be neither trained nor saved."""

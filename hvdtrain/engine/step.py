@@ -176,10 +176,10 @@ class Step(Stepper):
         arguments = self.gradients.signature.as_arguments(planned.rows)
         key = self.gradients.signature.shape_key(arguments)
         if (key, xla) not in compiled:
-            traced = self.gradients.traced(key).concrete
             specs = self.gradients.specs(key)
             # XLA would compile an open shape anew for each value that it takes.
             uses_xla = xla and all(spec.shape.is_fully_defined() for spec in specs[-len(arguments) :])
+            traced = self.gradients.traced(key, uses_xla).concrete
             compiled[key, xla] = Compiled(lambda *values: finish(traced(*values)), specs, uses_xla)
         controls = np.array(planned.controls, self._dtype)
         factors = self._ones if part_factors is None else np.array(part_factors, self._dtype)

@@ -1,0 +1,1 @@
+"""The speed benchmark on models of the size that people train."""

@@ -1,0 +1,69 @@
+"""Loading the compiled kernels, and calling one."""
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from hvdtrain.install.kernels import INSTRUCTION_SETS, library_path
+
+OP_TYPE = "HvdtrainKernel"
+SWITCH = "HVDTRAIN_KERNELS"  # "off", or the name of an instruction set.
+
+
+class Output(NamedTuple):
+    shape: Any  # A list of sizes, some of which may be tensors, or one tensor.
+    reuses: int = -1  # The input whose memory it takes if nothing else needs that. They then overlap exactly.
+    dtype: tf.DType = tf.float32
+
+
+def instruction_set() -> str | None:
+    """The widest that this processor has and the user allows."""
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    usable = [name for name, needed in INSTRUCTION_SETS.items() if flags.issuperset(needed)]
+    return next((name for name in usable if os.environ.get(SWITCH, name) == name), None)
+
+
+@cache
+def library() -> Any:
+    """The ops, or None if they are not built for this machine, or if it trains on a GPU."""
+    name = instruction_set()
+    if name is None or not library_path(name).exists() or tf.config.get_visible_devices("GPU"):
+        return None
+    return tf.load_op_library(str(library_path(name)))
+
+
+def call(
+    kernel: str,
+    inputs: Sequence[Any],
+    outputs: Sequence[Output],
+    integers: Sequence[int] = (),
+    reals: Sequence[float] = (),
+) -> list[tf.Tensor]:
+    """A pure op without a gradient. In C++ the kernel is `KERNEL(name)`."""
+    return library().hvdtrain_kernel(
+        inputs=[tf.convert_to_tensor(value) for value in inputs],
+        shapes=[_as_sizes(output.shape) for output in outputs],
+        kernel=kernel,
+        integers=[int(value) for value in integers],
+        reals=list(reals),
+        reuses=[output.reuses for output in outputs],
+        output_types=[output.dtype for output in outputs],
+        name=kernel,
+    )
+
+
+def sizes_of(tensor: tf.Tensor) -> list[Any]:
+    """Numbers where the trace knows them, and otherwise tensors."""
+    return [tf.shape(tensor)[axis] if size is None else size for axis, size in enumerate(tensor.shape)]
+
+
+def _as_sizes(shape: Any) -> tf.Tensor:
+    if tf.is_tensor(shape):
+        return tf.cast(shape, tf.int64)
+    if not any(map(tf.is_tensor, shape)):
+        return tf.constant(list(shape), tf.int64)
+    return tf.stack([tf.cast(size, tf.int64) for size in shape])
