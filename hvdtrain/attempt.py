@@ -27,6 +27,7 @@ from hvdtrain.errors import RunError
 from hvdtrain.hooks.history import SteadyState
 from hvdtrain.hooks.saving import Saving
 from hvdtrain.hooks.stopping import StopConditions
+from hvdtrain.kernels.library import instruction_set, library
 from hvdtrain.report.console import Console
 from hvdtrain.report.fan_out import FanOut
 from hvdtrain.report.metrics_file import MetricsFile
@@ -148,6 +149,8 @@ class Attempt:
             "hosts": sorted(set(cluster.hosts)),
             "threads": cluster.threads,
             "xla": run.step.xla,
+            "gradients": run.step.route,
+            "kernels": instruction_set() if library() else None,
         }
         self._owner.record_attempt(settings, facts)
         self.reporter.essential.insert(0, MetricsFile())

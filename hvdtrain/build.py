@@ -8,7 +8,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -54,7 +54,7 @@ from hvdtrain.engine.step import Step
 from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
 from hvdtrain.engine.task import Task
 from hvdtrain.engine.unused_settings import require_trainable_in_pieces
-from hvdtrain.engine.updaters.plain import UpdateSettings
+from hvdtrain.engine.updaters.settings import UpdateSettings
 from hvdtrain.engine.variables import MAIN_OPTIMIZER, Variables
 from hvdtrain.engine.xla import suits_xla, xla_wins_trial
 from hvdtrain.errors import InputError
@@ -275,7 +275,9 @@ def _uses_xla(
 
 def update_settings(config: Config, own_hooks: list[Hook]) -> UpdateSettings:
     edits = [hook.gradients for hook in own_hooks if type(hook).gradients is not Hook.gradients]
-    return UpdateSettings(config.clip_norm, edits, config.exact, config.compression)
+    return UpdateSettings(
+        config.clip_norm, edits, config.exact, config.compression, config.shared_update, config.overlap
+    )
 
 
 def tune(
@@ -296,11 +298,13 @@ def run(
     config: Config, parts: Parts, state: RunState, own_hooks: list[Hook], cluster: Cluster, reporter: Reporter
 ) -> Run:
     """Traces the step, so the variables should have their values."""
-    settings = update_settings(config, own_hooks)
+    is_one_pass = parts.feed.share.largest_piece * cluster.size >= config.batch_size
+    settings = replace(update_settings(config, own_hooks), is_one_pass=is_one_pass)
     sync = sync_batchnorm(config.sync_batchnorm, parts.task.model, parts.feed.share, cluster)
     fixed_scale = take_loss_scale(parts.optimizer)
     with _blamed_on_model(parts):
         step = Step(parts.task, parts.optimizer, parts.feed, cluster, settings, config.seed, sync)
+        step.prepare_update()
     guard_with(parts.task, parts.feed.loader)
     if parts.feed.share.largest_piece < config.batch_size and may_depend_on_grouping(parts.task, step):
         try_task_in_groups(parts.task, parts.feed)

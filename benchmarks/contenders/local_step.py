@@ -14,7 +14,7 @@ from hvdtrain.data.shares import BatchShare
 from hvdtrain.data.splits import Splits
 from hvdtrain.engine.gradients import Controls
 from hvdtrain.engine.step import Pass, Step, model_seed
-from hvdtrain.engine.updaters.plain import UpdateSettings
+from hvdtrain.engine.updaters.settings import UpdateSettings
 from hvdtrain.engine.xla import suits_xla
 
 
@@ -27,6 +27,7 @@ def local_step(name: str, rank: int) -> Callable[[], object]:
     optimizer = keras.optimizers.Adam()
     optimizer.build(task.model.trainable_weights)
     step = Step(task, optimizer, feed, alone, UpdateSettings())
+    step.prepare_update()
     step.xla = suits_xla(step, alone)
     planned = Pass(feed.example(size), model_seed(0, 0, 0), Controls())
 

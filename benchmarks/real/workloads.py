@@ -1,5 +1,6 @@
 """The batches that every contender trains on. It imports no framework."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,14 @@ def samples(name: str, count: int, seed: int = 0) -> tuple[np.ndarray, np.ndarra
     if name == "unet":
         return x, rng.integers(3, size=shape[:-1], dtype=np.int32)
     return x, rng.integers(1000, size=count, dtype=np.int32)
+
+
+def write_data(path: Path, name: str, batches: int) -> None:
+    """So many batches of one rank."""
+    import h5py
+
+    with h5py.File(path, "w") as file:
+        file["x"], file["y"] = samples(name, batches * WORKLOADS[name].batch_per_rank)
 
 
 def is_regression(name: str) -> bool:

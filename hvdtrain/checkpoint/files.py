@@ -52,8 +52,12 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
 def write_checkpoint(folder: Path, values: Mapping[str, tf.Tensor], manifest: Manifest) -> None:
     """Fill a folder that holds at most the code, durably."""
     with tf.device("CPU"):
-        checkpoint = tf.train.Checkpoint(variables=[tf.Variable(value) for value in values.values()])
+        variables = [tf.Variable(value) for value in values.values()]
+        checkpoint = tf.train.Checkpoint(variables=variables)
         tf.train.CheckpointManager(checkpoint, str(folder), max_to_keep=1).save(manifest.step)
+        # They live until the next garbage collection, and the run copies whatever they still refer to.
+        for variable in variables:
+            tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.constant([], variable.dtype))
     written = {
         "variables": {name: value.dtype.name for name, value in values.items()},
         "files": {

@@ -1,7 +1,7 @@
 """Saving on a background thread, one checkpoint at a time."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -18,9 +18,14 @@ from hvdtrain.errors import RunError
 class Contents(NamedTuple):
     """A checkpoint in memory. The run may go on without changing it."""
 
-    values: Mapping[str, tf.Tensor]
+    values: dict[str, tf.Tensor]
     manifest: Manifest
     code: bytes
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(value.shape.num_elements() * value.dtype.size for value in self.values.values())
 
 
 class Writer:
@@ -68,6 +73,7 @@ class Writer:
                 f"saving step {manifest.step} in {self._store.path} failed ({cause}). Earlier checkpoints "
                 "are whole. Free some space or mend the storage, then run the same command to resume."
             ) from error
+        values.clear()  # Before `wait` returns, so that the next update finds the memory unused.
         self.latest_save = time.monotonic() - start
         self.longest_save = max(self.longest_save, self.latest_save)
         self._archive_later(manifest.step)

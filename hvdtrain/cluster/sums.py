@@ -44,6 +44,18 @@ def cover(leaves: range) -> list[tuple[int, int]]:
     return subtrees
 
 
+def additions_after_each(places: list[tuple[int, int]]) -> list[int]:
+    """`tree_sum` as a stack machine: after pushing each (first, size), how often the top two are added."""
+    stack: list[Subtree] = []
+    additions = []
+    for first, size in places:
+        before = len(stack)
+        stack = merge_subtrees([*stack, Subtree(first, size, 0)])
+        additions.append(before + 1 - len(stack))
+    additions[-1] += len(stack) - 1
+    return additions
+
+
 def _exchange_slices(
     transport: Transport, vectors: list[np.ndarray], counts: list[int], like: np.ndarray
 ) -> np.ndarray:

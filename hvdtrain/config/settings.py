@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_
 from hvdtrain.config.data import DataConfig
 from hvdtrain.config.limits import MOST_BATCH_SIZE, MOST_THREADS
 from hvdtrain.config.schedule import ScheduleConfig
-from hvdtrain.config.section import PYTHON_OBJECT, Amount, AsList, Count, Seconds, Section
+from hvdtrain.config.section import PYTHON_OBJECT, Amount, AsList, Bytes, Count, Seconds, Section
 from hvdtrain.config.units import parse_duration
 
 
@@ -75,6 +75,7 @@ class CheckpointConfig(Section):
     every: Interval | None = None
     keep: Count = 3
     background: bool = True
+    copy_up_to: Bytes = 64 << 20
     permanent: PermanentConfig | None = None
 
 
@@ -218,6 +219,8 @@ class Config(Section):
     deterministic: bool = True
     sync_batchnorm: bool = False
     compression: Literal["bfloat16"] | None = None
+    shared_update: Literal["auto", True, False] = "auto"
+    overlap: Literal["auto", True, False] = "auto"
     xla: Literal["auto", "trial", True, False] = "auto"
     threads: Annotated[Count, Field(le=MOST_THREADS)] | None = None
     watchdog: WatchdogConfig = WatchdogConfig()

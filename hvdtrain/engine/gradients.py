@@ -1,5 +1,6 @@
 """The forward and backward pass of one micro-batch, traced into what it contributes to an update."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from hvdtrain.kernels.graph import with_faster_ops
 from hvdtrain.kernels.layers import faster_layers
 from hvdtrain.kernels.library import library
 
+_LARGE_TABLE = 1 << 18  # Values.
 _STATEFUL_RANDOM = {
     "RandomUniform",
     "RandomUniformInt",
@@ -53,7 +55,11 @@ class Contribution(NamedTuple):
 class Gradients:
     """Traced once for each shape key that occurs; there are at most a few."""
 
-    def __init__(self, task: Task, signature: Signature, sync: SyncBatchNorm | None = None) -> None:
+    def __init__(
+        self, task: Task, signature: Signature, sync: SyncBatchNorm | None, pieces: float, takes_rows: bool
+    ) -> None:
+        self.pieces = pieces  # The micro-batches in a global batch.
+        self.takes_rows = takes_rows  # Hooks that change gradients get them dense.
         self.signature = signature
         self.dtype = sum_dtype(task.model)
         self.tallied: list[keras.Variable] = []  # The state of metrics that run during training.
@@ -107,7 +113,10 @@ class Gradients:
                 )
 
     def _stays_sparse(self, gradient: Any, weight: keras.Variable) -> bool:
-        return False
+        """If a global batch looks up far fewer rows than a large table has."""
+        if not isinstance(gradient, tf.IndexedSlices) or math.prod(weight.shape) < _LARGE_TABLE:
+            return False
+        return 2 * self.pieces * (gradient.indices.shape.num_elements() or 0) <= weight.shape[0]
 
     def _forward(
         self, values: Sequence[tf.Tensor], seed: tf.Tensor, controls: Controls, part_factors: tf.Tensor
@@ -139,9 +148,8 @@ class Gradients:
 
         if self.by_rows is None:
             weights = model.weights
-            self.by_rows = {
-                place for place, found in gradients.items() if self._stays_sparse(found, weights[place])
-            }
+            candidates = gradients.items() if self.takes_rows else ()
+            self.by_rows = {place for place, found in candidates if self._stays_sparse(found, weights[place])}
 
         samples = controls.batch_counts * tf.cast(samples_in(values), self.dtype)
         changes = {place: change * samples for place, change in self._changes(model.weights, result).items()}

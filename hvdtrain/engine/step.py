@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import keras
@@ -19,10 +20,9 @@ from hvdtrain.engine.gradients import Contribution, Controls, Gradients, warn_of
 from hvdtrain.engine.loss_scale import LossScale
 from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
 from hvdtrain.engine.task import Task
-from hvdtrain.engine.updaters.choice import choose_updater
+from hvdtrain.engine.updaters.choice import make_updater
 from hvdtrain.engine.updaters.layout import Layout, Totals
-from hvdtrain.engine.updaters.plain import Update, Updater, UpdateSettings
-from hvdtrain.engine.updaters.rows import WithRows
+from hvdtrain.engine.updaters.settings import Update, UpdateSettings
 from hvdtrain.internals.tensorflow_internals import Compiled
 
 
@@ -56,6 +56,8 @@ class Stepper(ABC):
         self.clock = Clock()
         self.loss_scale = LossScale()
         self.xla = False
+        self.route = "allreduces inside the step"  # How the gradients travel.
+        self.before_update: Callable[[], None] = lambda: None  # The variables are still unchanged then.
 
     @abstractmethod
     def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Outcome:
@@ -78,10 +80,15 @@ class Step(Stepper):
         self._cluster = cluster
         self._seed = seed
         self._sync = sync
+        self._is_on_gpu = bool(tf.config.get_visible_devices("GPU"))
         self._packed_passes: dict[tuple[Any, bool], Compiled] = {}
+        self._sending_passes: dict[tuple[Any, bool], Compiled] = {}
         self._weight_passes: dict[tuple[Any, bool], Compiled] = {}
 
-        self.gradients = gradients or Gradients(task, BatchSignature(feed.fields), sync)
+        pieces = feed.share.batch_size / feed.share.largest_piece
+        self.gradients = gradients or Gradients(
+            task, BatchSignature(feed.fields), sync, pieces, takes_rows=not settings.edits
+        )
         signature = self.gradients.signature
         usual_pass = self.gradients.traced(signature.usual_key(feed.share.largest_piece))
         self.op_types = usual_pass.op_types()
@@ -91,14 +98,26 @@ class Step(Stepper):
         self._dtype = self.gradients.dtype.as_numpy_dtype
         self._loss_parts = len(example.part_weights[1:])  # 0 when the loss has one part.
         self._ones = tf.ones([self._loss_parts], self.gradients.dtype)
-        kind = choose_updater(settings, cluster.size)
-        layout = Layout.of(example, task.model.weights, self.gradients.tallied, self.gradients.by_rows or ())
-        flat = kind(layout, optimizer, settings, cluster, feed.share)
-        self.updater: Updater | WithRows = WithRows(flat) if layout.by_rows else flat
+        self._layout = Layout.of(
+            example, task.model.weights, self.gradients.tallied, self.gradients.by_rows or ()
+        )
+        self._optimizer = optimizer
+        self._settings = replace(settings, is_one_pass=settings.is_one_pass and not sync)
+
+    def prepare_update(self) -> None:
+        """Before anything else, and on all ranks together, unlike the constructor, which may fail on some."""
+        self.updater = make_updater(
+            self._layout, self._optimizer, self._settings, self._cluster, self.feed.share, self.op_types
+        )
+        self.route = self.updater.route
 
     def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Outcome:
         own = self.updater.add_own(self._passes(number, data, stop), stop, data.samples)
+        if self._is_on_gpu and self._cluster.size > 1 and not self.updater.sums_in_pass:
+            tf.test.experimental.sync_devices()  # The sum must wait anyway, and would be blamed for it.
         self.clock.charge("compute")
+        self.before_update()
+        self.clock.charge("checkpoint")
         with self._cluster.waiting():
             summed = self.updater.add_ranks(own, stop, data.samples)
         self.clock.charge("communication")
@@ -115,7 +134,8 @@ class Step(Stepper):
             passes = list(passes)
             part_factors = self._part_factors(passes)
         for planned in passes:
-            yield self.one_pass(planned, part_factors)
+            take = self._sending_pass if self.updater.sums_in_pass else self.one_pass
+            yield take(planned, part_factors)
 
     def _planned_passes(self, number: int, data: StepData, stop: bool) -> Iterator[Pass]:
         controls = Controls(global_samples=data.samples, loss_scale=self.loss_scale.value, stop=stop)
@@ -127,10 +147,10 @@ class Step(Stepper):
             has_samples = True
             yield Pass(rows, model_seed(self._seed, number, first_slot), controls)
             self.clock.charge("compute")
-        if self._sync and not has_samples:  # The others wait for this rank inside their forward pass.
-            yield Pass(
-                self.feed.example(1), model_seed(self._seed, number, 0), controls._replace(batch_counts=0)
-            )
+        if not has_samples and (self._sync or self.updater.sums_in_pass):
+            # The others wait for this rank inside their pass.
+            rows = self.feed.example(1 if self._sync else self.feed.share.largest_piece)
+            yield Pass(rows, model_seed(self._seed, number, 0), controls._replace(batch_counts=0))
 
     def _part_factors(self, passes: list[Pass]) -> list[float]:
         """For each part of the loss: the loss's global weight over the part's.
@@ -150,6 +170,15 @@ class Step(Stepper):
         """A micro-batch's contribution, packed by the updater. It changes nothing."""
         return self._call(self._packed_passes, self.updater.pack, self.xla, planned, part_factors)
 
+    def _sending_pass(self, planned: Pass, part_factors: Sequence[float] | None) -> Any:
+        updater = self.updater
+        with self._cluster.waiting():
+            summed, waited = self._call(
+                self._sending_passes, updater.pack, self.xla, planned, part_factors, updater.send
+            )
+        self.clock.move(float(waited), "compute", "communication")
+        return summed
+
     def _trial_pass(self, rows: Rows) -> Any:
         """Of these samples as a batch of their own."""
         samples = len(next(iter(rows.values())))
@@ -161,7 +190,7 @@ class Step(Stepper):
 
     def try_update(self, rows: Rows) -> Update:
         """At a rate of 0, but it does change the optimizer's state and BatchNorm's statistics."""
-        rates = [0.0] * self.updater.rate_count
+        rates = [0.0] * self.updater.applier.rate_count
         return self.updater.apply(self._trial_pass(rows), rates, self.loss_scale.value)
 
     def _call(
@@ -171,8 +200,9 @@ class Step(Stepper):
         xla: bool,
         planned: Pass,
         part_factors: Sequence[float] | None,
+        send: Callable[[Any], Any] | None = None,
     ) -> Any:
-        """The pass, followed by `finish`, as one function that is compiled once for each shape key."""
+        """The pass, followed by `finish` and `send`, as one function that is compiled once for each shape key."""
         arguments = self.gradients.signature.as_arguments(planned.rows)
         key = self.gradients.signature.shape_key(arguments)
         if (key, xla) not in compiled:
@@ -180,10 +210,23 @@ class Step(Stepper):
             # XLA would compile an open shape anew for each value that it takes.
             uses_xla = xla and all(spec.shape.is_fully_defined() for spec in specs[-len(arguments) :])
             traced = self.gradients.traced(key, uses_xla).concrete
-            compiled[key, xla] = Compiled(lambda *values: finish(traced(*values)), specs, uses_xla)
+            compiled[key, xla] = _compiled(lambda *values: finish(traced(*values)), send, specs, uses_xla)
         controls = np.array(planned.controls, self._dtype)
         factors = self._ones if part_factors is None else np.array(part_factors, self._dtype)
         return compiled[key, xla](planned.seed, controls, factors, *arguments)
+
+
+def _compiled(
+    finished_pass: Callable[..., Any],
+    send: Callable[[Any], Any] | None,
+    specs: list[tf.TensorSpec],
+    xla: bool,
+) -> Compiled:
+    if send is None:
+        return Compiled(finished_pass, specs, xla)
+    if xla:  # It cannot compile Horovod's ops.
+        finished_pass = Compiled(finished_pass, specs, xla).concrete
+    return Compiled(lambda *values: send(finished_pass(*values)), specs)
 
 
 def _part_weights(contribution: Contribution) -> tf.Tensor:

@@ -17,6 +17,7 @@ import tensorflow as tf
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.engine import derived_state
 from hvdtrain.engine.naming import named_weights
+from hvdtrain.internals.tensorflow_internals import as_tensor, on_host
 
 MODEL = "model/"
 OPTIMIZERS = "optimizers/"
@@ -27,14 +28,14 @@ _OTHERS = "others/"
 _ATTACHED = "attached/"
 
 
-def _bytes_of(variable: keras.Variable) -> np.ndarray:
-    return np.asarray(variable.value).ravel().view(np.uint8)
+def _bytes_of(variable: tf.Variable) -> np.ndarray:
+    return on_host(tf.identity(variable)).ravel().view(np.uint8)
 
 
 def weights_sha256(model: keras.Model) -> str:
     digest = hashlib.sha256()
     for weight in model.weights:
-        digest.update(_bytes_of(weight).data)
+        digest.update(_bytes_of(weight.value).data)
     return digest.hexdigest()
 
 
@@ -91,8 +92,12 @@ class Variables:
     def broadcast(self, cluster: Cluster) -> None:
         """Give every rank the values of rank 0."""
         if cluster.size > 1:
-            for variable in self.by_name.values():
-                variable.assign(cluster.broadcast_array(np.asarray(variable)), read_value=False)
+            variables = list(self.by_name.values())
+            # A new run's are mostly equal already, since all ranks build with one seed.
+            own = np.array([zlib.crc32(_bytes_of(variable).data) for variable in variables])
+            for index in np.flatnonzero(cluster.max(own) != -cluster.max(-own)):
+                value = cluster.broadcast_array(on_host(tf.identity(variables[index])))
+                variables[index].assign(as_tensor(value), read_value=False)
             self._set_tables(cluster.broadcast(self._tables))
         derived_state.refresh_from_weights(self.model)
 
@@ -133,5 +138,5 @@ class Variables:
     def checksum(self) -> int:
         checksum = 0
         for weight in self.weights.values():
-            checksum = zlib.crc32(_bytes_of(weight).data, checksum)
+            checksum = zlib.crc32(_bytes_of(weight.value).data, checksum)
         return checksum

@@ -35,11 +35,11 @@ class CompiledGradients(Gradients):
         cluster: Cluster,
         takes_rows: bool,
     ) -> None:
-        super().__init__(task, feed.signature, sync)
+        super().__init__(
+            task, feed.signature, sync, feed.data.batch_size / feed.share.largest_piece, takes_rows
+        )
         self.tallied = list({id(variable): variable for variable in task.model.metrics_variables}.values())
         self._drawn_from = partial(drawn_from, run_seed=seed, rank=cluster.rank)
-        self._takes_rows = takes_rows  # Hooks that change gradients get them dense.
-        self._pieces = feed.data.batch_size / feed.share.largest_piece
         self._warns = cluster.rank == 0
         self._cuts_batches = feed.division.cuts_batches
         self._usual_samples = feed.data.batch_size
@@ -48,7 +48,7 @@ class CompiledGradients(Gradients):
         """Keras leaves variables outside the model as they are, and checkpoints hold them."""
 
     def _stays_sparse(self, gradient: Any, weight: keras.Variable) -> bool:
-        return self._takes_rows and goes_by_rows(gradient, weight, self._pieces, self._warns)
+        return goes_by_rows(gradient, weight, self.pieces, self._warns)
 
     def _forward(
         self, values: Sequence[tf.Tensor], seed: tf.Tensor, controls: Controls, part_factors: tf.Tensor

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import keras
 
@@ -72,7 +73,7 @@ class StepMaker:
         self._failures: list[Exception] = []
         self._steered = steered_by_schedule(config, findings)
         self._settings = replace(
-            build.update_settings(config, own_hooks), steers_rates=bool(self._steered), rounds_as_keras=True
+            build.update_settings(config, own_hooks), steers_rates=bool(self._steered), as_keras=True
         )
 
     def _engine_settings_in_use(self) -> list[str]:
@@ -83,6 +84,8 @@ class StepMaker:
             "compression": config.compression,
             "clip_norm": config.clip_norm,
             "hooks that change gradients": self._settings.edits,
+            "shared_update": config.shared_update is True,
+            "overlap": config.overlap is True,
             "xla": config.xla in (True, "trial"),
         }
         return [name for name, value in in_use.items() if value]
@@ -97,14 +100,22 @@ class StepMaker:
 
     def _engine_step(self) -> Step:
         config, feed, optimizer = self._config, self._feed, self._task.model.optimizer
-        settings, sync = self._settings, self._sync()
+        sync = self._sync()
+        is_one_pass = config.micro_batch_size is None and not feed.division.is_whole
+        settings = replace(self._settings, is_one_pass=is_one_pass)
         gradients = CompiledGradients(self._task, feed, sync, config.seed, self._cluster, not settings.edits)
-        factor = optimizer.loss_scale_factor
-        take_loss_scale(optimizer)
-        try:
-            return Step(self._task, optimizer, feed, self._cluster, settings, config.seed, sync, gradients)
-        finally:
-            optimizer.loss_scale_factor = factor  # The optimizer is the user's.
+        return Step(self._task, optimizer, feed, self._cluster, settings, config.seed, sync, gradients)
+
+    def _with_updater(self, step: Stepper) -> Stepper:
+        if isinstance(step, Step):
+            optimizer = self._task.model.optimizer
+            factor = optimizer.loss_scale_factor
+            take_loss_scale(optimizer)
+            try:
+                step.prepare_update()
+            finally:
+                optimizer.loss_scale_factor = factor  # The optimizer is the user's.
+        return step
 
     def _own_step(self) -> OwnStep:
         cluster, feed = self._cluster, self._feed
@@ -113,15 +124,18 @@ class StepMaker:
             findings = with_gradients(findings, self._task.model, feed.data.layout, warns=cluster.rank == 0)
         return OwnStep(self._task, findings, self._steered, feed, cluster, self._config.seed, self._sync())
 
+    def _on_all_ranks(self, make: Callable[[], Stepper]) -> Stepper | None:
+        step = None
+        try:
+            step = make()
+        except Exception as error:
+            self._failures.append(error)
+        return step if all(self._cluster.gather(step is not None)) else None
+
     def _first_that_traces(self, makers: list[Callable[[], Stepper]]) -> Stepper | None:
-        """On all ranks."""
         for make in makers:
-            step = None
-            try:
-                step = make()
-            except Exception as error:
-                self._failures.append(error)
-            if all(self._cluster.gather(step is not None)):
+            traced = self._on_all_ranks(make)
+            if traced and (step := self._on_all_ranks(partial(self._with_updater, traced))):
                 return step
         return None
 

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable
 
+import tensorflow as tf
+
 from hvdtrain.checkpoint.writer import Contents, Writer
 from hvdtrain.config.settings import CheckpointConfig, PermanentConfig
 from hvdtrain.config.units import parse_duration
@@ -103,6 +105,9 @@ class Saving(Hook):
         if self._unwritten_best and self._unwritten_best.manifest.step in contents.manifest.best_steps:
             self._writer.save(self._unwritten_best)
         self._unwritten_best = None
+        if contents.size > self._config.copy_up_to and not tf.config.get_visible_devices("GPU"):
+            # The writer reads the variables' own memory, which an update would have to copy first.
+            run.step.before_update = self._writer.wait
         self._writer.save(contents)
         self._saves += 1
         self._saved_at = time.monotonic()

@@ -146,6 +146,10 @@ def copy_decay_exclusions(source: keras.Optimizer, target: keras.Optimizer) -> N
             vars(target)[name] = value
 
 
+def is_decayed(optimizer: keras.Optimizer, weight: keras.Variable) -> bool:
+    return optimizer._use_weight_decay(weight)
+
+
 def adam_slots(optimizer: keras.optimizers.Adam, weight: Any) -> tuple[keras.Variable, keras.Variable]:
     """A weight's momentum and velocity."""
     index = optimizer._get_variable_index(weight)

@@ -18,6 +18,13 @@ def as_tensor(value: Any) -> tf.Tensor:
     return value
 
 
+def on_host(values: Any) -> np.ndarray:
+    """Unlike `numpy()`, it shares the memory of a tensor on the CPU."""
+    if isinstance(values, np.ndarray) or "CPU" not in values.device:
+        return np.asarray(values)
+    return np.asarray(memoryview(values))
+
+
 class Compiled:
     """A function of tensors, traced once.
 

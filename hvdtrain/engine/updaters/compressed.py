@@ -6,11 +6,14 @@ import ml_dtypes
 import numpy as np
 
 from hvdtrain.cluster.sums import narrow_sum
-from hvdtrain.engine.updaters.plain import Updater, on_host
+from hvdtrain.engine.updaters.plain import Updater
+from hvdtrain.internals.tensorflow_internals import on_host
 
 
 class CompressedUpdater(Updater):
     """The gradients travel at half their width, with float32's range. Statistics and losses stay wide."""
+
+    route = "bfloat16 on the wire"
 
     def add_ranks(self, own: Any, stop: bool, samples: int) -> Any:
         backend = self.cluster.backend

@@ -9,23 +9,31 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.sums import Subtree, cover, merge_subtrees, tree_sum
-from hvdtrain.engine.updaters.plain import Updater, on_host
+from hvdtrain.data.shares import BatchShare
+from hvdtrain.engine.updaters.plain import Updater
+from hvdtrain.internals.tensorflow_internals import on_host
 from hvdtrain.system.ranks import even_part
+
+
+def covers_of(share: BatchShare, ranks: int, samples: int) -> list[list[tuple[int, int]]]:
+    """The subtrees that each rank holds."""
+    share = share.holding(samples)
+    all_leaves = math.ceil(share.batch_size / share.largest_piece)
+    filled_leaves = math.ceil(samples / share.largest_piece)
+    covers = []
+    for rank in range(ranks):
+        owned = even_part(all_leaves, ranks, rank)
+        covers.append(cover(range(owned.start, min(owned.stop, filled_leaves))))
+    return covers
 
 
 class ExactUpdater(Updater):
     """Sums along one binary tree whose leaves are the global batch's micro-batches, whoever computed them."""
 
+    route = "a fixed tree"
+
     def _covers_of(self, samples: int) -> list[list[tuple[int, int]]]:
-        """The subtrees that each rank holds."""
-        share = self.share.holding(samples)
-        all_leaves = math.ceil(share.batch_size / share.largest_piece)
-        filled_leaves = math.ceil(samples / share.largest_piece)
-        covers = []
-        for rank in range(self.cluster.size):
-            owned = even_part(all_leaves, self.cluster.size, rank)
-            covers.append(cover(range(owned.start, min(owned.stop, filled_leaves))))
-        return covers
+        return covers_of(self.share, self.cluster.size, samples)
 
     @cached_property
     def _usual_covers(self) -> list[list[tuple[int, int]]]:

@@ -113,13 +113,34 @@ class Layout:
     def size(self) -> int:
         return self._tallies_start + _size_of(list(self.tallied.values())) + self.totals_size
 
-    def pack(self, contribution: Contribution) -> tf.Tensor:
+    @cached_property
+    def array_sizes(self) -> list[int]:
+        """Of what `pack_apart` gives."""
+        return [
+            *(math.prod(weight.shape) for weight in self.trained.values()),
+            self.size - self.gradient_size,
+        ]
+
+    def _pieces(self, contribution: Contribution) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         gradients = [dense(contribution.gradients[place], weight) for place, weight in self.trained.items()]
         changes = [contribution.changes[place] for place in self.assigned]
         tallies = [contribution.tallies[place] for place in self.tallied]
         totals = [number for name in self.names for number in contribution.pairs[name]]
         totals += [contribution.samples, contribution.stop_votes]
-        return flattened([*gradients, *changes, *tallies, tf.stack(totals)], self.dtype)
+        return gradients, [*changes, *tallies, tf.stack(totals)]
+
+    def pack(self, contribution: Contribution) -> tf.Tensor:
+        gradients, rest = self._pieces(contribution)
+        return flattened([*gradients, *rest], self.dtype)
+
+    def pack_apart(self, contribution: Contribution) -> list[tf.Tensor]:
+        """Each gradient as it is, and then the rest of the vector."""
+        gradients, rest = self._pieces(contribution)
+        shaped = map(tf.ensure_shape, gradients, [weight.shape for weight in self.trained.values()])
+        return [*(tf.cast(gradient, self.dtype) for gradient in shaped), flattened(rest, self.dtype)]
+
+    def arrays_in(self, vector: np.ndarray) -> list[np.ndarray]:
+        return np.split(vector, np.cumsum(self.array_sizes[:-1], dtype=int))
 
     def vote_alone(self, stop: bool) -> tf.Tensor:
         """The vector of a rank that has no samples."""
@@ -128,11 +149,13 @@ class Layout:
     def with_stop_votes(self, vector: np.ndarray, votes: np.ndarray) -> np.ndarray:
         return np.concatenate([vector[:-1], votes])
 
-    def sections(self, vector: tf.Tensor) -> Sections:
+    def sections(self, vector: tf.Tensor, has_gradients: bool = True) -> Sections:
+        gradient_size = self.gradient_size if has_gradients else 0
+        tallies_start = self._tallies_start - self.gradient_size + gradient_size
         return Sections(
-            gradients=tf.slice(vector, [0], [self.gradient_size]),
-            changes=vector[self.gradient_size : self._tallies_start],
-            tallies=vector[self._tallies_start : -self.totals_size],
+            gradients=tf.slice(vector, [0], [gradient_size]),
+            changes=vector[gradient_size:tallies_start],
+            tallies=vector[tallies_start : -self.totals_size],
             totals=vector[-self.totals_size :],
         )
 

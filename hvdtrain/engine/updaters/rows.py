@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from hvdtrain.engine.gradients import Contribution
 from hvdtrain.engine.updaters.layout import Totals
-from hvdtrain.engine.updaters.plain import Update, Updater
+from hvdtrain.engine.updaters.plain import Updater
+from hvdtrain.engine.updaters.settings import Update
 
 
 class WithRows:
@@ -19,7 +20,9 @@ class WithRows:
         self._weights = flat.layout.by_rows
         self._dtype = np.dtype(flat.layout.dtype.as_numpy_dtype)
         self.layout = flat.layout
-        self.rate_count = flat.rate_count
+        self.applier = flat.applier
+        self.route = f"{flat.route}, and embeddings by rows"
+        self.sums_in_pass = flat.sums_in_pass
 
     def pack(self, contribution: Contribution) -> Any:
         gradients = [contribution.gradients[place] for place in self._weights]
@@ -28,6 +31,10 @@ class WithRows:
             for gradient in gradients
         ]
         return self._flat.pack(contribution), rows
+
+    def send(self, packed: Any) -> tuple[Any, tf.Tensor]:
+        summed, waited = self._flat.send(packed[0])
+        return (summed, packed[1]), waited
 
     def totals_of(self, packed: Any) -> Totals:
         return self._flat.totals_of(packed[0])

@@ -1,0 +1,35 @@
+"""hvdtrain's Trainer, reading an HDF5 file, with default logging."""
+
+from functools import partial
+
+import hvdtrain
+from benchmarks.real.turns import BATCH, NAME, RANKS, SETTINGS, Turns
+
+
+class TakeTurns(hvdtrain.Hook):
+    def start(self, run: hvdtrain.Run) -> None:
+        self._turns = Turns()
+
+    def after_step(self, run: hvdtrain.Run) -> None:
+        if not self._turns.after_step():
+            run.finish("the benchmark is over")
+
+
+def main() -> None:
+    hvdtrain.init(SETTINGS.get("backend", "auto"), threads=1 if SETTINGS.get("exact") else None)
+    from benchmarks.real import keras_models
+
+    hvdtrain.Trainer(
+        partial(keras_models.build, NAME),
+        loss=keras_models.loss(NAME),
+        batch_size=BATCH * RANKS,
+        micro_batch_size=BATCH,
+        epochs=100,
+        hooks=[TakeTurns()],
+        watchdog={"timeout": "1h", "stall": "1h"},  # It is suspended between its turns.
+        **SETTINGS,
+    ).train()
+
+
+if __name__ == "__main__":
+    main()
