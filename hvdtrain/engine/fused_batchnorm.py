@@ -16,8 +16,9 @@ def _call(layer: Any, inputs: tf.Tensor, training: bool | None = None, mask: Any
     is_usual = training and layer.trainable and mask is None and inputs.dtype == tf.float32
     if not (is_usual and values and values > channels and layer.axis in (-1, inputs.shape.rank - 1)):
         return type(layer).call(layer, inputs, training, mask)
+    is_image = inputs.shape.rank == 4  # Of other ranks, TensorFlow takes none or is slow.
     outputs, mean, unbiased, *_ = tf.raw_ops.FusedBatchNormV3(
-        x=tf.reshape(inputs, [1, -1, 1, channels]),
+        x=inputs if is_image else tf.reshape(inputs, [1, -1, 1, channels]),
         scale=tf.convert_to_tensor(layer.gamma) if layer.scale else tf.ones(channels),
         offset=tf.convert_to_tensor(layer.beta) if layer.center else tf.zeros(channels),
         mean=[],
@@ -27,7 +28,7 @@ def _call(layer: Any, inputs: tf.Tensor, training: bool | None = None, mask: Any
     variance = unbiased * (1 - channels / values)  # Keras keeps the biased one.
     for moving, found in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
         moving.assign(moving * layer.momentum + found * (1 - layer.momentum))
-    return tf.reshape(outputs, inputs.shape)
+    return outputs if is_image else tf.reshape(outputs, inputs.shape)
 
 
 def fused_batchnorm(model: keras.Model) -> AbstractContextManager[None]:

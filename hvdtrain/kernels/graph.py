@@ -2,9 +2,16 @@
 
 from typing import TypeVar
 
+from hvdtrain.kernels.batch_normalization import replace_batch_normalizations
+from hvdtrain.kernels.convolutions import replace_convolutions
+from hvdtrain.kernels.rewriting import Rewriting
+
 T = TypeVar("T")
 
 
 def with_faster_ops(results: T) -> T:
     """`results` is a nest of all that the graph under construction gives."""
-    return results
+    graph = Rewriting(results)
+    replace_batch_normalizations(graph)
+    replace_convolutions(graph)
+    return graph.finish(results)

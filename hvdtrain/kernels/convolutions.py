@@ -1,0 +1,123 @@
+"""Convolutions and their gradients, each with the bias, sum and ReLU that follow it."""
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from hvdtrain.kernels.library import Output, call
+from hvdtrain.kernels.rewriting import Rewriting, has_channels_last, is_known
+
+_FORWARD = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
+_INPUT_GRADIENTS = ("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
+_FILTER_GRADIENTS = ("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
+
+
+class Method(IntEnum):
+    DIRECT = 0
+    WINOGRAD = 1
+    DEPTHWISE = 2
+
+
+class Axis(NamedTuple):
+    input: int = 1
+    output: int = 1
+    taps: int = 1
+    stride: int = 1
+    padding: int = 0  # Before the first position.
+
+
+class Geometry(NamedTuple):
+    samples: int
+    channels: int
+    filters: int
+    axes: tuple[Axis, ...]  # Depth, height and width.
+    is_depthwise: bool = False
+
+    def integers(self, method: Method) -> list[int]:
+        sizes = [size for axis in self.axes for size in axis]
+        return [method, self.samples, self.channels, self.filters, *sizes]
+
+
+def method_for(geometry: Geometry, is_input_gradient: bool = False) -> Method | None:
+    """None where TensorFlow's op is as fast. Shapes alone decide, so that runs repeat."""
+    if geometry.is_depthwise:
+        return Method.DEPTHWISE
+    depth, height, width = geometry.axes
+    if all(axis.stride == 1 for axis in geometry.axes) and height.taps == width.taps == 3:
+        patches = geometry.samples * math.ceil(height.output / 4) * math.ceil(width.output / 4)
+        if patches >= 4 and min(height.output, width.output) >= 3 and geometry.channels * depth.taps >= 8:
+            return Method.WINOGRAD
+    return Method.DIRECT
+
+
+def _paddings_of(op: tf.Operation, sizes: list[Axis]) -> list[int]:
+    kind = op.get_attr("padding")
+    if kind == b"EXPLICIT":
+        return op.get_attr("explicit_paddings")[2:-2:2]
+    beyond = [(axis.output - 1) * axis.stride + axis.taps - axis.input for axis in sizes]
+    return [max(total, 0) // 2 if kind == b"SAME" else 0 for total in beyond]
+
+
+def _geometry_of(op: tf.Operation, input: tf.Tensor, filter: tf.Tensor, output: tf.Tensor) -> Geometry | None:
+    if not (is_known(input, filter, output) and has_channels_last(op)):
+        return None
+    samples, *input_sizes, channels = input.shape
+    *taps, filter_channels, _ = filter.shape
+    _, *output_sizes, filters = output.shape
+    first_stride, *strides, last_stride = op.get_attr("strides")
+    is_depthwise = op.type.startswith("Depthwise")
+    is_plain = {first_stride, last_stride, *op.get_attr("dilations")} == {1} and filter_channels == channels
+    if not is_plain or len(input_sizes) != len(taps) or (is_depthwise and filters != channels):
+        return None
+    axes = [Axis(*sizes) for sizes in zip(input_sizes, output_sizes, taps, strides, strict=True)]
+    axes = [axis._replace(padding=pad) for axis, pad in zip(axes, _paddings_of(op, axes), strict=True)]
+    return Geometry(samples, channels, filters, (Axis(), *axes)[-3:], is_depthwise)
+
+
+def _replace_with_followers(
+    graph: Rewriting, op: tf.Operation, kernel: str, inputs: list[tf.Tensor], integers: list[int]
+) -> None:
+    result, bias, gate = graph.take(op), None, None
+    if (adding := graph.only_reader(result, "BiasAdd")) and has_channels_last(adding):
+        result, bias = graph.take(adding), adding.inputs[1]
+    result, addend = graph.take_sum(result)
+    if relu := graph.only_reader(result, "Relu"):
+        result = graph.take(relu)
+    elif (gating := graph.only_reader(result, "ReluGrad")) and gating.inputs[0] is result:
+        result, gate = graph.take(gating), gating.inputs[1]
+    inputs = [tensor for tensor in (*inputs, bias, addend, gate) if tensor is not None]
+    flags = [bias is not None, addend is not None, relu is not None, gate is not None]
+    reuses = -1 if addend is None else 2 + (bias is not None)
+    (new,) = call(kernel, inputs, [Output(op.outputs[0].shape, reuses)], [*integers, *flags])
+    graph.replace(result, new)
+
+
+def _replace_filter_gradient(graph: Rewriting, op: tf.Operation, integers: list[int]) -> None:
+    input, _, gradient = op.inputs
+    outputs = [Output(op.outputs[0].shape), Output(gradient.shape[-1:])]
+    of_filter, of_bias = call("convolution_filter_gradient", [input, gradient], outputs, integers)
+    graph.replace(graph.take(op), of_filter)
+    for summing in graph.readers(gradient, "BiasAddGrad"):
+        if has_channels_last(summing) and graph.is_earlier(input.op, summing):
+            graph.replace(graph.take(summing), of_bias)
+
+
+def replace_convolutions(graph: Rewriting) -> None:
+    for op in graph.ops(*_FORWARD):
+        input, filter = op.inputs
+        geometry = _geometry_of(op, input, filter, op.outputs[0])
+        if geometry and (method := method_for(geometry)) is not None:
+            _replace_with_followers(graph, op, "convolution", [input, filter], geometry.integers(method))
+    for op in graph.ops(*_INPUT_GRADIENTS):
+        _, filter, gradient = op.inputs
+        geometry = _geometry_of(op, op.outputs[0], filter, gradient)
+        if geometry and (method := method_for(geometry, is_input_gradient=True)) is not None:
+            kernel = "convolution_input_gradient"
+            _replace_with_followers(graph, op, kernel, [gradient, filter], geometry.integers(method))
+    for op in graph.ops(*_FILTER_GRADIENTS):
+        input, _, gradient = op.inputs
+        geometry = _geometry_of(op, input, op.outputs[0], gradient)
+        if geometry and (method := method_for(geometry)) is not None:
+            _replace_filter_gradient(graph, op, geometry.integers(method))

@@ -1,0 +1,99 @@
+"""Finding patterns in a traced graph, and putting other tensors in their place."""
+
+from collections import defaultdict
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from hvdtrain.internals.tensorflow_graphs import has_effects, reroute
+
+T = TypeVar("T")
+
+SUMS = ("AddV2", "Add", "AddN")
+
+
+def is_known(*tensors: tf.Tensor) -> bool:
+    """Whether they are float32, not empty, and of shapes that the trace knows."""
+    return all(tensor.dtype == tf.float32 and tensor.shape.num_elements() for tensor in tensors)
+
+
+def has_channels_last(op: tf.Operation) -> bool:
+    return op.get_attr("data_format") in (b"NHWC", b"NDHWC")
+
+
+class Rewriting:
+    """Patterns are sought in the graph as it was traced. It changes only in `finish`."""
+
+    def __init__(self, results: Any) -> None:
+        given = [leaf for leaf in _leaves_of(results) if tf.is_symbolic_tensor(leaf)]
+        ops = given[0].graph.get_operations() if given else []
+        self._places = {op: place for place, op in enumerate(ops)}
+        self._readers: dict[int, list[tf.Operation | None]] = defaultdict(list)  # None is the caller.
+        self._replacements: dict[int, tuple[tf.Tensor, tf.Tensor]] = {}
+        self._taken: set[tf.Operation] = set()
+        for tensor in given:
+            self._readers[id(tensor)].append(None)
+        needed = {tensor.op for tensor in given} | set(filter(has_effects, ops))
+        waiting = list(needed)
+        while waiting:
+            op = waiting.pop()
+            if op.control_inputs:  # What replaced it would not wait for them.
+                self._taken.add(op)
+            if op.type not in ("Shape", "ShapeN"):  # Known shapes become constants.
+                for tensor in op.inputs:
+                    self._readers[id(tensor)].append(op)
+            earlier = {tensor.op for tensor in op.inputs}.union(op.control_inputs) - needed
+            needed |= earlier
+            waiting += earlier
+        self._ops = [op for op in ops if op in needed]
+
+    def ops(self, *types: str) -> list[tf.Operation]:
+        """Those that the results need and that no pattern has taken."""
+        return [op for op in self._ops if op.type in types and op not in self._taken]
+
+    def is_free(self, op: tf.Operation | None, *types: str) -> bool:
+        return op is not None and op.type in types and op not in self._taken
+
+    def reader_count(self, tensor: tf.Tensor) -> int:
+        return len(self._readers[id(tensor)])
+
+    def readers(self, tensor: tf.Tensor, *types: str) -> list[tf.Operation]:
+        found = [op for op in self._readers[id(tensor)] if self.is_free(op, *types)]
+        return sorted(found, key=self._places.__getitem__)
+
+    def only_reader(self, tensor: tf.Tensor, *types: str) -> tf.Operation | None:
+        found = self.readers(tensor, *types)
+        return found[0] if found and self.reader_count(tensor) == 1 else None
+
+    def is_earlier(self, op: tf.Operation, other: tf.Operation) -> bool:
+        """If so, it does not depend on the other."""
+        return self._places[op] < self._places[other]
+
+    def take(self, op: tf.Operation) -> tf.Tensor:
+        """Keep the op out of other patterns, and give its first output."""
+        self._taken.add(op)
+        return op.outputs[0]
+
+    def take_sum(self, tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """If all that happens to the tensor is that one like it is added: the sum, and that other one."""
+        op = self.only_reader(tensor, *SUMS)
+        if op is None or len(op.inputs) != 2 or op.inputs[0].shape != op.inputs[1].shape:
+            return tensor, None
+        other = op.inputs[op.inputs[0] is tensor]
+        return (self.take(op), other) if is_known(other) else (tensor, None)
+
+    def replace(self, old: tf.Tensor, new: tf.Tensor) -> None:
+        self._replacements[id(old)] = (old, new)
+
+    def finish(self, results: T) -> T:
+        """TensorFlow drops the ops that nothing reads any more."""
+        if not self._replacements:
+            return results
+        for old, new in self._replacements.values():
+            reroute(old, new)
+        leaves = [self._replacements.get(id(leaf), (leaf, leaf))[1] for leaf in _leaves_of(results)]
+        return tf.nest.pack_sequence_as(results, leaves, expand_composites=True)
+
+
+def _leaves_of(results: Any) -> list[Any]:
+    return tf.nest.flatten(results, expand_composites=True)

@@ -1,0 +1,206 @@
+// BatchNorm in training, with the sum and the ReLU that may follow. Each direction passes over its arrays twice.
+#include <cmath>
+
+#include "pieces.h"
+#include "rectifier.h"
+
+namespace hvdtrain {
+namespace {
+
+enum Activation { kNone, kRelu, kRelu6 };
+constexpr int64_t kRowsInSum = 64;  // Longer sums are kept in doubles.
+constexpr int64_t kFloatsAhead = 1024;
+constexpr int64_t kFloatsPerThread = 16384;
+
+// The values as rows. Where channels are few, a row holds several positions, so that it fills the vectors.
+struct Layout {
+  int64_t channels, positions, width, rows, parts;
+
+  Layout(const Call& call, const Array& values, const Array& scale) : channels(scale.size) {
+    require(channels > 0 && values.size > 0 && values.size % channels == 0, "BatchNorm's sizes do not agree.");
+    positions = rows = values.size / channels;
+    for (width = channels; (width < 64 || (width < 256 && width % kLanes)) && rows % 2 == 0; rows /= 2) width *= 2;
+    parts = std::min({int64_t{call.threads}, rows, pieces_in(values.size, kFloatsPerThread)});
+  }
+
+  Range rows_of(int64_t part) const { return share_of(rows, part, parts); }
+
+  // Calls visit(offset, column, count) for each vector of these rows.
+  template <typename Visit>
+  INLINED void for_each_vector(Range some, const Visit visit) const {
+    const int64_t size = width;
+    for (int64_t start = some.first * size; start < some.end * size; start += size) {
+      int64_t column = 0;
+      for (; column + kLanes <= size; column += kLanes) visit(start + column, column, kLanes);
+      if (column < size) visit(start + column, column, size - column);
+    }
+  }
+
+  // A row that holds value(channel).
+  template <typename Value>
+  Workspace spread(const Value& value) const {
+    Workspace row(width);
+    float* values = row.of(0);
+    for (int64_t channel = 0; channel < channels; ++channel) values[channel] = value(channel);
+    for (int64_t column = channels; column < rounded_up(width, kLanes); ++column)
+      values[column] = values[column - channels];
+    return row;
+  }
+
+  // Two sums for each channel, the second after the first. add(rows, two sums in floats, two in doubles) adds a few
+  // rows to the floats, which start as zeros, and those to the doubles.
+  template <typename Add>
+  std::vector<double> sums(const Call& call, const Add& add) const {
+    const int64_t padded = rounded_up(width, kLanes);
+    const Workspace short_sums(2 * padded, parts);
+    std::vector<double> long_sums(2 * parts * width), totals(2 * channels);
+    for_each_part(call, parts, [&](int64_t part) {
+      const Range own = rows_of(part);
+      float* floats = short_sums.of(part);
+      double* doubles = &long_sums[2 * part * width];
+      for (int64_t row = own.first; row < own.end; row += kRowsInSum) {
+        std::fill_n(floats, 2 * padded, 0.0f);
+        add(own.piece_at(row, kRowsInSum), floats, floats + padded, doubles, doubles + width);
+      }
+    });
+    for (int64_t start = 0; start < 2 * parts * width; start += channels)
+      for (int64_t channel = 0, which = start / width % 2; channel < channels; ++channel)
+        totals[which * channels + channel] += long_sums[start + channel];
+    return totals;
+  }
+};
+
+INLINED inline Vector read_ahead(const float* values, int64_t offset, int64_t count) {
+  prefetch(values, offset + kFloatsAhead);
+  return load(values + offset, count);
+}
+
+INLINED inline void add_to(float* sum, Vector value) { store(sum, load(sum) + value); }
+
+INLINED inline Vector activated(Vector value, int64_t activation) {
+  if (activation == kRelu6) value = value > splat(6) ? splat(6) : value;
+  return activation == kNone ? value : rectified(value);
+}
+
+INLINED inline Vector before_activation(Vector gradient, Vector value, int64_t activation) {
+  if (activation == kRelu6) value = value < splat(6) ? value : splat(0);
+  return activation == kNone ? gradient : gated(gradient, value);
+}
+
+// Both directions compute the output from these, so that they agree on its sign.
+struct Coefficients {
+  Workspace means, factors, offsets;
+
+  Coefficients(const Layout& layout, const float* scale, const float* offset, const float* mean,
+               const float* inverse_deviation)
+      : means(layout.spread([&](int64_t c) { return mean[c]; })),
+        factors(layout.spread([&](int64_t c) { return scale[c] * inverse_deviation[c]; })),
+        offsets(layout.spread([&](int64_t c) { return offset[c]; })) {}
+};
+
+void require_size(int64_t size, std::initializer_list<const Array*> arrays) {
+  for (const Array* array : arrays) require(array->size == size, "BatchNorm's sizes do not agree.");
+}
+
+// Of the differences from each channel's first value, and of their squares. A few rows at a time are measured from
+// the first of them, so that a large mean cancels before anything is squared.
+std::vector<double> moments_of(const Call& call, const Layout& layout, const float* x) {
+  const Workspace origin = layout.spread([&](int64_t channel) { return x[channel]; });
+  return layout.sums(call, [&](Range rows, float* sums, float* squares, double* long_sums, double* long_squares) {
+    const float *first = x + rows.first * layout.width, *origins = origin.of(0);
+    layout.for_each_vector(rows, [=](int64_t at, int64_t column, int64_t count) INLINED {
+      const Vector difference = read_ahead(x, at, count) - load(first + column, count);
+      add_to(sums + column, difference);
+      add_to(squares + column, difference * difference);
+    });
+    const double count = rows.size();
+    for (int64_t column = 0; column < layout.width; ++column) {
+      const double shift = double{first[column]} - origins[column];
+      long_sums[column] += sums[column] + count * shift;
+      long_squares[column] += squares[column] + shift * (2.0 * sums[column] + count * shift);
+    }
+  });
+}
+
+}  // namespace
+
+// x, scale, offset, [addend] -> y, mean, unbiased variance, 1 / deviation. Integers: the activation. Reals: epsilon.
+KERNEL(batch_normalization) {
+  const auto &in = call.inputs, &out = call.outputs;
+  const Layout layout(call, in.at(0), in.at(1));
+  require_size(layout.channels, {&in.at(2), &out.at(1), &out.at(2), &out.at(3)});
+  require_size(in[0].size, {&out[0], &in[in.size() > 3 ? 3 : 0]});
+  const float *x = in[0].floats(), *addend = in.size() > 3 ? in[3].floats() : nullptr;
+  const int64_t activation = call.integers.at(0);
+  const std::vector<double> moments = moments_of(call, layout, x);
+  for (int64_t channel = 0; channel < layout.channels; ++channel) {
+    const double shift = moments[channel] / layout.positions;
+    const double variance = std::max(moments[layout.channels + channel] / layout.positions - shift * shift, 0.0);
+    out[1].floats()[channel] = x[channel] + shift;
+    out[2].floats()[channel] = variance * layout.positions / std::max<int64_t>(layout.positions - 1, 1);
+    out[3].floats()[channel] = 1 / std::sqrt(variance + call.reals.at(0));
+  }
+  const Coefficients known(layout, in[1].floats(), in[2].floats(), out[1].floats(), out[3].floats());
+  const float *means = known.means.of(0), *factors = known.factors.of(0), *offsets = known.offsets.of(0);
+  float* y = out[0].floats();
+  for_each_part(call, layout.parts, [&](int64_t part) {
+    layout.for_each_vector(layout.rows_of(part), [=](int64_t at, int64_t column, int64_t count) INLINED {
+      const Vector centered = read_ahead(x, at, count) - load(means + column);
+      Vector value = multiply_add(centered, load(factors + column), load(offsets + column));
+      if (addend) value += read_ahead(addend, at, count);
+      prefetch(y, at + kFloatsAhead);
+      store(y + at, activated(value, activation), count);
+    });
+  });
+}
+
+// gradient of y, x, scale, offset, mean, 1 / deviation -> gradients of x, scale and offset. Integers: the activation.
+KERNEL(batch_normalization_gradient) {
+  const auto &in = call.inputs, &out = call.outputs;
+  const Layout layout(call, in.at(1), in.at(2));
+  require_size(layout.channels, {&in.at(3), &in.at(4), &in.at(5), &out.at(1), &out.at(2)});
+  require_size(in[1].size, {&in[0], &out[0]});
+  const float *of_y = in[0].floats(), *x = in[1].floats(), *inverse_deviation = in[5].floats();
+  const int64_t activation = call.integers.at(0), channels = layout.channels;
+  const Coefficients known(layout, in[2].floats(), in[3].floats(), in[4].floats(), inverse_deviation);
+  const float *means = known.means.of(0), *factors = known.factors.of(0), *offsets = known.offsets.of(0);
+  const auto read = [=](int64_t at, int64_t column, int64_t count) INLINED {
+    struct {
+      Vector centered, gradient;
+    } found;
+    found.centered = read_ahead(x, at, count) - load(means + column);
+    const Vector value = multiply_add(found.centered, load(factors + column), load(offsets + column));
+    found.gradient = before_activation(read_ahead(of_y, at, count), value, activation);
+    return found;
+  };
+
+  const auto totals = layout.sums(call, [&](Range rows, float* sums, float* dots, double* long_sums, double* long_dots) {
+    layout.for_each_vector(rows, [=](int64_t at, int64_t column, int64_t count) INLINED {
+      const auto [centered, gradient] = read(at, column, count);
+      add_to(sums + column, gradient);
+      add_to(dots + column, gradient * centered);
+    });
+    for (int64_t column = 0; column < layout.width; ++column)
+      long_sums[column] += sums[column], long_dots[column] += dots[column];
+  });
+  for (int64_t channel = 0; channel < channels; ++channel) {
+    out[1].floats()[channel] = totals[channels + channel] * inverse_deviation[channel];
+    out[2].floats()[channel] = totals[channel];
+  }
+
+  const Workspace level = layout.spread([&](int64_t c) { return totals[c] / layout.positions; });
+  const Workspace slope = layout.spread(
+      [&](int64_t c) { return totals[channels + c] * inverse_deviation[c] * inverse_deviation[c] / layout.positions; });
+  const float *levels = level.of(0), *slopes = slope.of(0);
+  float* of_x = out[0].floats();
+  for_each_part(call, layout.parts, [&](int64_t part) {
+    layout.for_each_vector(layout.rows_of(part), [=](int64_t at, int64_t column, int64_t count) INLINED {
+      const auto [centered, gradient] = read(at, column, count);
+      const Vector unexplained = gradient - load(levels + column) - centered * load(slopes + column);
+      prefetch(of_x, at + kFloatsAhead);
+      store(of_x + at, unexplained * load(factors + column), count);
+    });
+  });
+}
+
+}  // namespace hvdtrain

@@ -1,0 +1,111 @@
+// What the ways of convolving share. Arrays are (samples, depth, height, width, channels).
+#pragma once
+
+#include <array>
+
+#include "panels.h"
+#include "rectifier.h"
+
+namespace hvdtrain {
+
+// Window i covers `taps` positions of the source from `source_first + i * source_step`, with zeros outside it.
+struct Axis {
+  int64_t windows, taps;
+  int64_t source_size, source_first, source_step;
+  int64_t target_size, target_first, target_step;
+  int64_t filter_size, filter_first, filter_step;
+};
+
+// target (windows x columns) = patches of the source (windows x taps x channels) times the filter.
+// A convolution is one of these. Its input gradient is one for each remainder of a position by the strides.
+struct Windows {
+  int64_t samples, channels, columns;
+  std::array<Axis, 3> axes;
+  bool filter_is_transposed;
+
+  int64_t count() const { return samples * axes[0].windows * axes[1].windows * axes[2].windows; }
+  int64_t taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
+  int64_t patch_size() const { return taps() * channels; }
+
+  int64_t source_offset(int64_t sample, int64_t z, int64_t y, int64_t x) const {
+    return (((sample * axes[0].source_size + z) * axes[1].source_size + y) * axes[2].source_size + x) * channels;
+  }
+  int64_t target_offset(int64_t sample, int64_t z, int64_t y, int64_t x) const {
+    return (((sample * axes[0].target_size + z) * axes[1].target_size + y) * axes[2].target_size + x) * columns;
+  }
+  // Counts the taps of the whole filter, where `tap` counts those of a window.
+  int64_t filter_tap(int64_t tap) const {
+    const int64_t along[] = {tap / axes[2].taps / axes[1].taps, tap / axes[2].taps % axes[1].taps, tap % axes[2].taps};
+    int64_t found = 0;
+    for (int a = 0; a < 3; ++a)
+      found = found * axes[a].filter_size + axes[a].filter_first + along[a] * axes[a].filter_step;
+    return found;
+  }
+};
+
+// The result, and what happens to a sum on its way there. Absent arrays are null.
+struct Target {
+  float* values;
+  const float* bias;
+  const float* addend;  // It may be `values` itself.
+  const float* gate;    // The result is a gradient, which passes where this is positive.
+  bool rectifies;
+
+  INLINED Vector begun(Vector sum, int64_t offset, int64_t column, int64_t count) const {
+    if (bias) sum += load(bias + column, count);
+    return addend ? sum + load(addend + offset + column, count) : sum;
+  }
+  INLINED Vector finished(Vector sum, int64_t offset, int64_t column, int64_t count) const {
+    if (rectifies) sum = rectified(sum);
+    return gate ? gated(sum, load(gate + offset + column, count)) : sum;
+  }
+  INLINED void put(Vector sum, int64_t offset, int64_t column, int64_t count) const {
+    store(values + offset + column, finished(begun(sum, offset, column, count), offset, column, count), count);
+  }
+  INLINED void prefetch_at(int64_t offset) const {
+    prefetch(values, offset);
+    if (addend) prefetch(addend, offset);
+    if (gate) prefetch(gate, offset);
+  }
+};
+
+struct Convolution : Windows {
+  const float *source, *filter;
+  Target target;
+
+  // `rows` are places in a patch.
+  void pack_filter(Range rows, Range panel_columns, float* panel) const;
+};
+
+struct FilterGradient : Windows {
+  const float *source, *target_gradient;
+  float *of_filter, *of_bias;
+};
+
+// Threads share out either the windows or the columns.
+struct Division {
+  int64_t window_parts, column_parts;
+
+  Division(int threads, int64_t window_units, int64_t columns, bool prefers_columns) {
+    const int64_t panels = pieces_in(columns, kPanelColumns);
+    const bool by_columns = panels >= threads ? prefers_columns || window_units < threads : panels > window_units;
+    window_parts = by_columns ? 1 : std::min<int64_t>(threads, window_units);
+    column_parts = by_columns ? std::min<int64_t>(threads, panels) : 1;
+  }
+  int64_t parts() const { return window_parts * column_parts; }
+  int64_t window_part(int64_t part) const { return part % window_parts; }
+  Range windows(int64_t part, int64_t count) const { return share_of(count, window_part(part), window_parts); }
+  Range columns(int64_t part, int64_t count) const {
+    return share_of(count, part / window_parts, column_parts, kPanelColumns);
+  }
+};
+
+// None of these takes an empty array.
+void convolve_directly(const Call& call, const Convolution& convolution);
+void convolve_by_winograd(const Call& call, const Convolution& convolution);
+void convolve_depthwise(const Call& call, const Convolution& convolution);
+void find_directly(const Call& call, const FilterGradient& gradient);
+void find_by_winograd(const Call& call, const FilterGradient& gradient);
+void find_depthwise(const Call& call, const FilterGradient& gradient);
+
+}  // namespace hvdtrain

@@ -1,0 +1,89 @@
+// Dividing work into pieces, and the memory that they work in.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <new>
+
+#include "kernel.h"
+#include "vector.h"
+
+#define INLINED __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+namespace hvdtrain {
+
+constexpr int kLineFloats = 16;
+
+inline int64_t pieces_in(int64_t count, int64_t piece) { return (count + piece - 1) / piece; }
+inline int64_t rounded_up(int64_t count, int64_t unit) { return pieces_in(count, unit) * unit; }
+// The size that cuts `count` into the fewest pieces of about `most`, all nearly equal.
+inline int64_t even_piece(int64_t count, int64_t most, int64_t unit = 1) {
+  return count ? rounded_up(pieces_in(count, pieces_in(count, most)), unit) : unit;
+}
+
+struct Range {
+  int64_t first, end;
+
+  int64_t size() const { return end - first; }
+  Range piece_at(int64_t start, int64_t most) const { return {start, std::min(end, start + most)}; }
+};
+
+inline Range share_of(int64_t count, int64_t part, int64_t parts, int64_t unit = 1) {
+  const int64_t units = pieces_in(count, unit);
+  return {units * part / parts * unit, std::min(count, units * (part + 1) / parts * unit)};
+}
+
+template <typename Work>
+void for_each_part(const Call& call, int64_t parts, const Work& work) {
+  call.in_parallel(parts, [&](int64_t first, int64_t end) {
+    for (int64_t part = first; part < end; ++part) work(part);
+  });
+}
+
+// Floats that hold anything, for each of several parts. Each part starts on a cache line.
+class Workspace {
+ public:
+  explicit Workspace(int64_t floats, int64_t parts = 1)
+      : stride_(rounded_up(floats, kLineFloats)), memory_(new float[stride_ * parts + kLineFloats]) {}
+
+  float* of(int64_t part) const {
+    return reinterpret_cast<float*>(rounded_up(reinterpret_cast<intptr_t>(memory_.get()), 64)) + part * stride_;
+  }
+
+ private:
+  int64_t stride_;
+  std::unique_ptr<float[]> memory_;
+};
+
+// A sum to which each part adds in memory of its own, so that the order of the additions is fixed.
+class PartialSums {
+ public:
+  PartialSums(float* total, int64_t size, int64_t parts)
+      : total_(total), size_(size), parts_(parts), others_(size, parts - 1) {}
+
+  float* of(int64_t part) const { return part ? others_.of(part - 1) : total_; }
+
+  void add_up(const Call& call) const {
+    if (parts_ == 1) return;
+    call.in_parallel(size_, [&](int64_t first, int64_t end) {
+      for (int64_t part = 1; part < parts_; ++part) {
+        const float* other = of(part);
+        for (int64_t index = first; index < end; ++index) total_[index] += other[index];
+      }
+    });
+  }
+
+ private:
+  float* total_;
+  int64_t size_, parts_;
+  Workspace others_;
+};
+
+// Any address will do: a prefetch never faults.
+inline void prefetch(const float* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + offset * 4), 0, 2);
+}
+
+}  // namespace hvdtrain

@@ -1,0 +1,197 @@
+// Winograd's F(4 x 4, 3 x 3): a patch of 4 x 4 outputs takes 36 products, not 144. Taps in depth stay as they are.
+#pragma once
+
+#include "convolution.h"
+
+namespace hvdtrain::winograd {
+
+constexpr int kPoints = 36;
+// The polynomials are evaluated at 0, ±a, ±b and infinity. These round several times less than the usual 1 and 2.
+constexpr float a = 0.625f, b = 1.5f, aa = a * a, bb = b * b;
+constexpr float kScaleOf0 = 1 / (aa * bb), kScaleOfA = 1 / (2 * aa * (aa - bb)), kScaleOfB = 1 / (2 * bb * (bb - aa));
+
+struct InputToPoints {
+  static constexpr int kFrom = 6, kTo = 6;
+  INLINED static void apply(const Vector* x, Vector* y) {
+    const Vector even_a = x[4] - bb * x[2], odd_a = x[3] - bb * x[1];
+    const Vector even_b = x[4] - aa * x[2], odd_b = x[3] - aa * x[1];
+    y[0] = x[4] - (aa + bb) * x[2] + aa * bb * x[0];
+    y[1] = multiply_add(splat(a), odd_a, even_a), y[2] = multiply_add(splat(-a), odd_a, even_a);
+    y[3] = multiply_add(splat(b), odd_b, even_b), y[4] = multiply_add(splat(-b), odd_b, even_b);
+    y[5] = x[5] - (aa + bb) * x[3] + aa * bb * x[1];
+  }
+};
+
+struct FilterToPoints {
+  static constexpr int kFrom = 3, kTo = 6;
+  INLINED static void apply(const Vector* x, Vector* y) {
+    const Vector even_a = kScaleOfA * x[0] + kScaleOfA * aa * x[2], even_b = kScaleOfB * x[0] + kScaleOfB * bb * x[2];
+    y[0] = kScaleOf0 * x[0];
+    y[1] = even_a + kScaleOfA * a * x[1], y[2] = even_a - kScaleOfA * a * x[1];
+    y[3] = even_b + kScaleOfB * b * x[1], y[4] = even_b - kScaleOfB * b * x[1];
+    y[5] = x[2];
+  }
+};
+
+struct PointsToOutput {
+  static constexpr int kFrom = 6, kTo = 4;
+  INLINED static void apply(const Vector* x, Vector* y) {
+    const Vector even_a = x[1] + x[2], odd_a = x[1] - x[2], even_b = x[3] + x[4], odd_b = x[3] - x[4];
+    y[0] = x[0] + even_a + even_b;
+    y[1] = a * odd_a + b * odd_b;
+    y[2] = aa * even_a + bb * even_b;
+    y[3] = x[5] + aa * a * odd_a + bb * b * odd_b;
+  }
+};
+
+// The transposes of the last two, through which the filter's gradient flows.
+struct OutputToPoints {
+  static constexpr int kFrom = 4, kTo = 6;
+  INLINED static void apply(const Vector* x, Vector* y) {
+    const Vector even_a = x[0] + aa * x[2], odd_a = x[1] + aa * x[3];
+    const Vector even_b = x[0] + bb * x[2], odd_b = x[1] + bb * x[3];
+    y[0] = x[0];
+    y[1] = even_a + a * odd_a, y[2] = even_a - a * odd_a;
+    y[3] = even_b + b * odd_b, y[4] = even_b - b * odd_b;
+    y[5] = x[3];
+  }
+};
+
+struct PointsToFilter {
+  static constexpr int kFrom = 6, kTo = 3;
+  INLINED static void apply(const Vector* x, Vector* y) {
+    const Vector even_a = x[1] + x[2], even_b = x[3] + x[4];
+    y[0] = kScaleOf0 * x[0] + kScaleOfA * even_a + kScaleOfB * even_b;
+    y[1] = kScaleOfA * a * (x[1] - x[2]) + kScaleOfB * b * (x[3] - x[4]);
+    y[2] = x[5] + kScaleOfA * aa * even_a + kScaleOfB * bb * even_b;
+  }
+};
+
+// Applies a transform along both axes, between read(row, column) and write(row, column, value).
+template <typename Transform, typename Read, typename Write>
+INLINED inline void transform(const Read& read, const Write& write) {
+  constexpr int kFrom = Transform::kFrom, kTo = Transform::kTo;
+  Vector half[kTo][kFrom], from[kFrom], to[kTo];
+  UNROLLED for (int column = 0; column < kFrom; ++column) {
+    UNROLLED for (int row = 0; row < kFrom; ++row) from[row] = read(row, column);
+    Transform::apply(from, to);
+    UNROLLED for (int row = 0; row < kTo; ++row) half[row][column] = to[row];
+  }
+  UNROLLED for (int row = 0; row < kTo; ++row) {
+    Transform::apply(half[row], to);
+    UNROLLED for (int column = 0; column < kTo; ++column) write(row, column, to[column]);
+  }
+}
+
+// For `transform`, which writes the points in order.
+INLINED inline auto into_points(float*& next, int64_t stride) {
+  return [&next, stride](int, int, Vector value) INLINED { store(next, value), next += stride; };
+}
+INLINED inline auto from_points(const float* first, int64_t stride) {
+  return [=](int row, int column) INLINED { return load(first + column * stride + row * (6 * stride)); };
+}
+
+// So that the 36 points of a patch fall into different sets of the cache.
+inline int64_t odd_lines(int64_t floats) { return (pieces_in(floats, kLineFloats) | 1) * kLineFloats; }
+
+// Where a patch's first output lies in each plane, and how many of its rows and columns exist.
+struct Patch {
+  int64_t sample, y, x, height, width;
+};
+
+// A block is some patches of one plane. Blocks go through the depth first, so that most of their inputs stay.
+class Blocks {
+ public:
+  Blocks(const Windows& windows, int64_t most_patches)
+      : w_(windows),
+        down_(pieces_in(windows.axes[1].windows, 4)),
+        across_(pieces_in(windows.axes[2].windows, 4)),
+        size_(even_piece(patches_in_plane(windows), most_patches)) {}
+
+  static int64_t patches_in_plane(const Windows& w) {
+    return w.samples * pieces_in(w.axes[1].windows, 4) * pieces_in(w.axes[2].windows, 4);
+  }
+  int64_t size() const { return size_; }
+  int64_t count() const { return pieces_in(patches_in_plane(w_), size_) * w_.axes[0].windows; }
+  int64_t plane(int64_t block) const { return block % w_.axes[0].windows; }
+  Range patches(int64_t block) const {
+    return Range{0, patches_in_plane(w_)}.piece_at(block / w_.axes[0].windows * size_, size_);
+  }
+
+  template <typename Visit>
+  INLINED void for_each_patch(int64_t block, const Visit& visit) const {
+    const Range range = patches(block);
+    const int64_t height = w_.axes[1].windows, width = w_.axes[2].windows;
+    int64_t sample = range.first / across_ / down_, y = range.first / across_ % down_ * 4;
+    int64_t x = range.first % across_ * 4;
+    for (int64_t index = 0; index < range.size(); ++index) {
+      visit(index, Patch{sample, y, x, std::min<int64_t>(4, height - y), std::min<int64_t>(4, width - x)});
+      if ((x += 4) >= width) x = 0, y += 4;
+      if (y >= height) y = 0, ++sample;
+    }
+  }
+
+ private:
+  const Windows& w_;
+  int64_t down_, across_, size_;
+};
+
+// The transformed inputs of a block. A slice is one tap in depth and one vector of channels: (points, patches, lanes).
+class Inputs {
+ public:
+  Inputs(const Windows& windows, const float* source, const Blocks& blocks, float* memory)
+      : w_(windows), source_(source), blocks_(blocks), memory_(memory), vectors_(pieces_in(w_.channels, kLanes)) {}
+
+  static int64_t slices(const Windows& w) { return w.axes[0].taps * pieces_in(w.channels, kLanes); }
+  static int64_t floats(const Windows& w, const Blocks& blocks) {
+    return slices(w) * odd_lines(kPoints * odd_lines(blocks.size() * kLanes));
+  }
+
+  void move_to(int64_t block) {
+    plane_ = blocks_.plane(block);
+    const int64_t taps = w_.axes[0].taps;
+    for (int64_t tap = plane_ && block == next_block_ ? taps - 1 : 0; tap < taps; ++tap) transform_plane(block, tap);
+    next_block_ = block + 1;
+  }
+
+  int64_t point_stride() const { return odd_lines(blocks_.size() * kLanes); }
+  int64_t slice_stride() const { return odd_lines(kPoints * point_stride()); }
+  int64_t tap_of(int64_t slice) const { return slice / vectors_; }
+  Range channels_of(int64_t slice) const { return Range{0, w_.channels}.piece_at(slice % vectors_ * kLanes, kLanes); }
+  float* values_of(int64_t slice) const { return memory_ + (slice + plane_ * vectors_) % slices(w_) * slice_stride(); }
+
+ private:
+  void transform_plane(int64_t block, int64_t tap) const {
+    const int64_t z = w_.axes[0].source_first + plane_ + tap, channels = w_.channels;
+    const int64_t height = w_.axes[1].source_size, width = w_.axes[2].source_size, row_stride = width * channels;
+    const int64_t stride = point_stride(), between_slices = slice_stride();
+    float* values = values_of(tap * vectors_);
+    const float* source = source_;
+    if (z < 0 || z >= w_.axes[0].source_size) return void(std::fill_n(values, vectors_ * between_slices, 0.0f));
+    blocks_.for_each_patch(block, [&](int64_t index, const Patch& patch) INLINED {
+      const int64_t y = patch.y + w_.axes[1].source_first, x = patch.x + w_.axes[2].source_first;
+      const int64_t corner = w_.source_offset(patch.sample, z, y, x);
+      const bool is_whole = y >= 0 && x >= 0 && y + 6 <= height && x + 6 <= width;
+      for (int64_t channel = 0; channel < channels; channel += kLanes) {
+        float* next = values + channel / kLanes * between_slices + index * kLanes;
+        const auto read = [&](int row, int column) INLINED {
+          return load(source + (corner + channel + column * channels) + row * row_stride, channels - channel);
+        };
+        const auto read_or_pad = [&](int row, int column) INLINED {
+          const bool is_inside = uint64_t(y + row) < uint64_t(height) && uint64_t(x + column) < uint64_t(width);
+          return is_inside ? read(row, column) : splat(0);
+        };
+        if (is_whole) transform<InputToPoints>(read, into_points(next, stride));
+        else transform<InputToPoints>(read_or_pad, into_points(next, stride));
+      }
+    });
+  }
+
+  const Windows& w_;
+  const float* source_;
+  const Blocks& blocks_;
+  float* memory_;
+  int64_t vectors_, plane_ = 0, next_block_ = -1;
+};
+
+}  // namespace hvdtrain::winograd
