@@ -1,10 +1,106 @@
-"""Stock layers whose training pass goes through our kernels."""
+"""Stock layers whose training pass goes through our kernels.
 
-from contextlib import AbstractContextManager, nullcontext
+A replacement returns NotImplemented for what it does not handle, and the stock code then runs.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import keras
+import tensorflow as tf
+from keras import layers
+
+from hvdtrain.internals.keras_internals import all_layers, calls_replaced
+from hvdtrain.internals.keras_layers import (
+    attention_cores_replaced,
+    inner_loops_replaced,
+    stock_attention_core,
+)
+from hvdtrain.kernels.activations import gelu, silu
+from hvdtrain.kernels.attention import attention_core
+from hvdtrain.kernels.cross_entropy import sparse_cross_entropy
+from hvdtrain.kernels.dense import dense_call, einsum_dense_call, reversible_embedding_call
+from hvdtrain.kernels.layer_norm import layer_norm_call, rms_norm_call
+from hvdtrain.kernels.recurrent import inner_loop
+
+Function = Callable[..., Any]
+
+_CALLS: dict[type, Function] = {
+    layers.Dense: dense_call,
+    layers.EinsumDense: einsum_dense_call,
+    layers.ReversibleEmbedding: reversible_embedding_call,
+    layers.LayerNormalization: layer_norm_call,
+    layers.RMSNormalization: rms_norm_call,
+}
+_ATTENTION_CORES: dict[type, Function] = {layers.MultiHeadAttention: attention_core}
+_INNER_LOOPS: dict[type, Function] = {layers.LSTM: inner_loop, layers.GRU: inner_loop}
+# Keras's activations and losses end in these, whichever layer or lambda calls them.
+_FUNCTIONS_OF_NN: dict[str, Function] = {
+    "gelu": gelu,
+    "silu": silu,
+    "sparse_softmax_cross_entropy_with_logits": sparse_cross_entropy,
+}
 
 
-def faster_layers(model: keras.Model) -> AbstractContextManager[None]:
+def _is_dense_float32(value: Any) -> bool:
+    return isinstance(value, tf.Tensor) and value.dtype == tf.float32 and value.shape.rank is not None
+
+
+def _with_fallback(ours: Function, stock: Function) -> Function:
+    """Ours serves only the graph being traced. A function inside it may be kept, exported or given to XLA."""
+    graph = tf.compat.v1.get_default_graph()
+
+    def choose(*arguments: Any, **options: Any) -> Any:
+        if tf.compat.v1.get_default_graph() is graph and any(
+            map(_is_dense_float32, [*arguments, *options.values()])
+        ):
+            result = ours(*arguments, **options)
+            if result is not NotImplemented:
+                return result
+        return stock(*arguments, **options)
+
+    return choose
+
+
+def _is_plain(layer: keras.Layer) -> bool:
+    return (
+        layer.built
+        and layer.dtype_policy.name == "float32"
+        and not getattr(layer, "lora_enabled", False)
+        and "call" not in vars(layer)
+    )
+
+
+@contextmanager
+def _functions_replaced(module: Any, replacements: Mapping[str, Function]) -> Iterator[None]:
+    stock = {name: getattr(module, name) for name in replacements}
+    for name, ours in replacements.items():
+        setattr(module, name, _with_fallback(ours, stock[name]))
+    try:
+        yield
+    finally:
+        for name, function in stock.items():
+            setattr(module, name, function)
+
+
+@contextmanager
+def faster_layers(model: keras.Model) -> Iterator[None]:
     """Only while a pass is traced, so that the model stays plain Keras."""
-    return nullcontext()
+    plain = list(filter(_is_plain, all_layers(model)))
+
+    def replacements(by_type: Mapping[type, Function], stock_of: Function) -> dict[keras.Layer, Function]:
+        return {
+            layer: _with_fallback(partial(by_type[type(layer)], layer), stock_of(layer))
+            for layer in plain
+            if type(layer) in by_type
+        }
+
+    with (
+        calls_replaced(replacements(_CALLS, lambda layer: layer.call)),
+        attention_cores_replaced(replacements(_ATTENTION_CORES, stock_attention_core)),
+        inner_loops_replaced(replacements(_INNER_LOOPS, lambda layer: layer.inner_loop)),
+        _functions_replaced(tf.nn, _FUNCTIONS_OF_NN),
+    ):
+        yield

@@ -1,0 +1,26 @@
+"""GELU and SiLU, which TensorFlow spells out in many passes over the values."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from hvdtrain.kernels.library import Output, call, sizes_of
+
+
+def smooth_activation(kernel: str, inputs: tf.Tensor) -> tf.Tensor:
+    @tf.custom_gradient
+    def activate(x: tf.Tensor) -> Any:
+        values, slopes = call(kernel, [x], [Output(sizes_of(x)), Output(sizes_of(x), reuses=0)])
+        return values, lambda d_values: d_values * slopes
+
+    return activate(inputs)
+
+
+def gelu(features: tf.Tensor, approximate: bool = False, name: str | None = None) -> Any:
+    """In the place of tf.nn.gelu."""
+    return smooth_activation("approximate_gelu" if approximate else "gelu", features)
+
+
+def silu(features: tf.Tensor, beta: Any = 1.0) -> Any:
+    """In the place of tf.nn.silu."""
+    return smooth_activation("silu", features) if isinstance(beta, float) and beta == 1 else NotImplemented
