@@ -145,12 +145,40 @@ def check_batch_normalization():
             assert not ran & {"Relu", "Relu6", "AddV2"}
 
 
+def check_pooling_after_batch_normalization():
+    def pooled(window, activation, x, scale, offset):
+        y = normalized(tf.reshape(x, [1, -1, 1, x.shape[-1]]), scale, offset)[0]
+        return tf.nn.avg_pool(activation(tf.reshape(y, x.shape)), window, window, "SAME")
+
+    for shape, window, activation, is_tiled in [
+        ((2, 12, 20, 18, 5), [2, 2, 2], tf.nn.relu, True),
+        ((3, 6, 4, 15, 33), [3, 1, 5], tf.nn.relu6, True),
+        ((3, 28, 26, 16), [4, 2], lambda y: y, True),
+        ((2, 7, 8, 16), [2, 2], tf.nn.relu, False),
+    ]:
+        absent = ["BatchNorm", "Relu", *["Pool"] * is_tiled]
+        compare(partial(pooled, window, activation), shape, shape[-1:], shape[-1:], absent=absent)
+
+
+def check_normalized_input():
+    data = tf.constant(np.random.default_rng(3).normal(2, 3, (2, 19, 18, 3)), tf.float32)
+
+    def first_layers(strides, scale, offset, filter):
+        return tf.nn.conv2d(normalized(data, scale * [1, 0, 1], offset)[0], filter, strides, "SAME")
+
+    for strides in (1, 2):
+        ran = compare(partial(first_layers, strides), (3,), (3,), (3, 3, 3, 20))
+        assert not ran & {"convolution_input_gradient", "batch_normalization_gradient"}
+
+
 CHECKS = [
     check_each_way_of_blocking,
     check_random_shapes,
     check_depthwise_and_transposed,
     check_what_follows_a_convolution,
     check_batch_normalization,
+    check_pooling_after_batch_normalization,
+    check_normalized_input,
 ]
 
 

@@ -1,11 +1,14 @@
-"""BatchNorm in training and its gradient, with the sum and the ReLU that follow it."""
+"""BatchNorm in training and its gradient, with the sum, ReLU and average pooling that follow it."""
 
 import tensorflow as tf
 
 from hvdtrain.kernels.library import Output, call
+from hvdtrain.kernels.normalized_input import replace_by_filter_gradient
 from hvdtrain.kernels.rewriting import Rewriting, has_channels_last, is_known
 
 _ACTIVATIONS = {"Relu": 1, "Relu6": 2}
+_POOLINGS = ("AvgPool", "AvgPool3D")
+_POOLING_GRADIENTS = ("AvgPoolGrad", "AvgPool3DGrad")
 _GRADIENT = "FusedBatchNormGradV3"
 
 
@@ -20,54 +23,74 @@ def _gradients_of(graph: Rewriting, op: tf.Operation) -> list[tf.Operation] | No
     return found if are_own and not has_other_readers else None
 
 
-def _after_reshape(graph: Rewriting, tensor: tf.Tensor) -> tf.Tensor:
-    reshape = graph.only_reader(tensor, "Reshape")
-    return reshape.outputs[0] if reshape and is_known(reshape.outputs[0]) else tensor
+def _pooling_of(op: tf.Operation, shape: tf.TensorShape) -> list[int]:
+    """The kernel's integers for an average pooling or its gradient. Empty unless its windows tile the input."""
+    window = op.get_attr("ksize")
+    if not has_channels_last(op) or window != op.get_attr("strides") or window[0] != 1 or window[-1] != 1:
+        return []
+    is_tiled = all(size % taps == 0 for size, taps in zip(shape, window, strict=True))
+    return [*shape[-3:-1], *window[-4:-1]] if is_tiled else []
 
 
-def _take_activation_gradient(
-    graph: Rewriting, gradient: tf.Tensor, activation: tf.Operation
-) -> tf.Tensor | None:
-    """The gradient of the activation's output, if `gradient` is that of its input."""
-    if gradient.op.type == "Reshape" and graph.reader_count(gradient) == 1:
-        gradient = gradient.op.inputs[0]
-    gating = gradient.op
-    if not graph.is_free(gating, f"{activation.type}Grad") or gating.inputs[1] is not activation.outputs[0]:
-        return None
-    if graph.reader_count(gradient) > 1:
-        return None
-    graph.take(gating)
-    return gating.inputs[0]
+def _gatings_of(graph: Rewriting, gradients: list[tf.Operation], activation: tf.Operation) -> list[tf.Operation]:
+    """The activation's gradients that nothing but the BatchNorm's gradients read."""
+    sources = [graph.before_reshape(op.inputs[0]) for op in gradients]
+    return [
+        source.op
+        for source in sources
+        if graph.is_free(source.op, f"{activation.type}Grad")
+        and source.op.inputs[1] is activation.outputs[0]
+        and graph.reader_count(source) == 1
+    ]
+
+
+def _replace_gradient(
+    graph: Rewriting, op: tf.Operation, known: list[tf.Tensor], gatings: list[tf.Operation], pooling: list[int]
+) -> None:
+    """The kernel computes the activation's input again from x, so that neither it nor its gradient is stored."""
+    of_y, integers = op.inputs[0], [0]
+    source = graph.before_reshape(of_y)
+    if source.op in gatings:
+        integers = [_ACTIVATIONS[source.op.type.removesuffix("Grad")]]
+        of_y = source = graph.take(source.op).op.inputs[0]
+    if pooling and graph.is_free(source.op, *_POOLING_GRADIENTS) and is_known(source):
+        is_same = source.shape[-1] == known[1].shape[0] and _pooling_of(source.op, source.shape) == pooling
+        if is_same:
+            of_y, integers = source.op.inputs[1], integers + pooling
+    of_x = Output(known[0].shape, reuses=0 if len(integers) == 1 else 1)
+    of_channels = Output(known[1].shape)
+    found = call("batch_normalization_gradient", [of_y, *known], [of_x, of_channels, of_channels], integers)
+    for old, new in zip(op.outputs[:3], found, strict=True):
+        graph.replace(old, new)
 
 
 def _replace(graph: Rewriting, op: tf.Operation, gradients: list[tf.Operation]) -> None:
     x, scale, offset = op.inputs[:3]
-    result, addend = graph.take_sum(_after_reshape(graph, graph.take(op)))
+    normalized = graph.after_reshape(graph.take(op))
+    result, addend = graph.take_sum(normalized)
     if activation := graph.only_reader(result, *_ACTIVATIONS):
         result = graph.take(activation)
-    code = _ACTIVATIONS[activation.type] if activation else 0
+    gatings = _gatings_of(graph, gradients, activation) if activation and addend is None else []
+    pooling: list[int] = []
+    pools = graph.readers(result, *_POOLINGS)
+    is_only_pooled = len(pools) == 1 and graph.reader_count(result) == 1 + len(gatings)
+    if is_only_pooled and addend is None and result.shape[-1] == scale.shape[0]:
+        pooling = _pooling_of(pools[0], result.shape)
+        result = graph.take(pools[0]) if pooling else result
     of_channels = Output(scale.shape)
     y, mean, variance, inverse_deviation = call(
         "batch_normalization",
         [x, scale, offset] + ([] if addend is None else [addend]),
         [Output(result.shape, -1 if addend is None else 3), of_channels, of_channels, of_channels],
-        [code],
+        [_ACTIVATIONS[activation.type] if activation else 0, *pooling],
         [op.get_attr("epsilon")],
     )
     for old, new in zip((result, *op.outputs[1:3]), (y, mean, variance), strict=True):
         graph.replace(old, new)
+    known = [x, scale, offset, mean, inverse_deviation]
     for gradient in gradients:
-        of_y, ungated = gradient.inputs[0], None
-        if activation and addend is None:  # Then x tells where the activation lets a gradient pass.
-            ungated = _take_activation_gradient(graph, of_y, activation)
-        found = call(
-            "batch_normalization_gradient",
-            [of_y if ungated is None else ungated, x, scale, offset, mean, inverse_deviation],
-            [Output(x.shape, reuses=0), of_channels, of_channels],
-            [0 if ungated is None else code],
-        )
-        for old, new in zip(gradient.outputs[:3], found, strict=True):
-            graph.replace(old, new)
+        if not replace_by_filter_gradient(graph, gradient, normalized, known):
+            _replace_gradient(graph, gradient, known, gatings, pooling)
 
 
 def replace_batch_normalizations(graph: Rewriting) -> None:

@@ -1,6 +1,7 @@
 """Convolutions and their gradients, each with the bias, sum and ReLU that follow it."""
 
 import math
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ from hvdtrain.kernels.library import Output, call
 from hvdtrain.kernels.rewriting import Rewriting, has_channels_last, is_known
 
 _FORWARD = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
-_INPUT_GRADIENTS = ("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
-_FILTER_GRADIENTS = ("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
+INPUT_GRADIENTS = ("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
+FILTER_GRADIENTS = ("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
 
 
 class Method(IntEnum):
@@ -60,7 +61,7 @@ def _paddings_of(op: tf.Operation, sizes: list[Axis]) -> list[int]:
     return [max(total, 0) // 2 if kind == b"SAME" else 0 for total in beyond]
 
 
-def _geometry_of(op: tf.Operation, input: tf.Tensor, filter: tf.Tensor, output: tf.Tensor) -> Geometry | None:
+def geometry_of(op: tf.Operation, input: tf.Tensor, filter: tf.Tensor, output: tf.Tensor) -> Geometry | None:
     if not (is_known(input, filter, output) and has_channels_last(op)):
         return None
     samples, *input_sizes, channels = input.shape
@@ -94,10 +95,17 @@ def _replace_with_followers(
     graph.replace(result, new)
 
 
+def filter_gradient(
+    input: tf.Tensor, gradient: tf.Tensor, shape: Sequence[int], integers: list[int]
+) -> list[tf.Tensor]:
+    """And that of a bias, which comes for nothing."""
+    outputs = [Output(shape), Output(gradient.shape[-1:])]
+    return call("convolution_filter_gradient", [input, gradient], outputs, integers)
+
+
 def _replace_filter_gradient(graph: Rewriting, op: tf.Operation, integers: list[int]) -> None:
     input, _, gradient = op.inputs
-    outputs = [Output(op.outputs[0].shape), Output(gradient.shape[-1:])]
-    of_filter, of_bias = call("convolution_filter_gradient", [input, gradient], outputs, integers)
+    of_filter, of_bias = filter_gradient(input, gradient, op.outputs[0].shape, integers)
     graph.replace(graph.take(op), of_filter)
     for summing in graph.readers(gradient, "BiasAddGrad"):
         if has_channels_last(summing) and graph.is_earlier(input.op, summing):
@@ -107,17 +115,17 @@ def _replace_filter_gradient(graph: Rewriting, op: tf.Operation, integers: list[
 def replace_convolutions(graph: Rewriting) -> None:
     for op in graph.ops(*_FORWARD):
         input, filter = op.inputs
-        geometry = _geometry_of(op, input, filter, op.outputs[0])
+        geometry = geometry_of(op, input, filter, op.outputs[0])
         if geometry and (method := method_for(geometry)) is not None:
             _replace_with_followers(graph, op, "convolution", [input, filter], geometry.integers(method))
-    for op in graph.ops(*_INPUT_GRADIENTS):
+    for op in graph.ops(*INPUT_GRADIENTS):
         _, filter, gradient = op.inputs
-        geometry = _geometry_of(op, op.outputs[0], filter, gradient)
+        geometry = geometry_of(op, op.outputs[0], filter, gradient)
         if geometry and (method := method_for(geometry, is_input_gradient=True)) is not None:
             kernel = "convolution_input_gradient"
             _replace_with_followers(graph, op, kernel, [gradient, filter], geometry.integers(method))
-    for op in graph.ops(*_FILTER_GRADIENTS):
+    for op in graph.ops(*FILTER_GRADIENTS):
         input, _, gradient = op.inputs
-        geometry = _geometry_of(op, input, op.outputs[0], gradient)
+        geometry = geometry_of(op, input, op.outputs[0], gradient)
         if geometry and (method := method_for(geometry)) is not None:
             _replace_filter_gradient(graph, op, geometry.integers(method))

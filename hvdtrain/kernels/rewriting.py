@@ -74,6 +74,16 @@ class Rewriting:
         self._taken.add(op)
         return op.outputs[0]
 
+    def before_reshape(self, tensor: tf.Tensor) -> tf.Tensor:
+        """What it was reshaped from, if nothing else reads that shape."""
+        is_reshaped = tensor.op.type == "Reshape" and self.reader_count(tensor) == 1
+        return tensor.op.inputs[0] if is_reshaped else tensor
+
+    def after_reshape(self, tensor: tf.Tensor) -> tf.Tensor:
+        """What it is reshaped to, if that is all that happens to it."""
+        reshape = self.only_reader(tensor, "Reshape")
+        return reshape.outputs[0] if reshape and is_known(reshape.outputs[0]) else tensor
+
     def take_sum(self, tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
         """If all that happens to the tensor is that one like it is added: the sum, and that other one."""
         op = self.only_reader(tensor, *SUMS)

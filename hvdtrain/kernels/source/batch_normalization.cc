@@ -1,7 +1,8 @@
-// BatchNorm in training, with the sum and the ReLU that may follow. Each direction passes over its arrays twice.
+// BatchNorm in training, with the sum, ReLU and pooling that may follow. Each direction takes two passes.
 #include <cmath>
+#include <optional>
 
-#include "pieces.h"
+#include "pooling.h"
 #include "rectifier.h"
 
 namespace hvdtrain {
@@ -47,8 +48,8 @@ struct Layout {
     return row;
   }
 
-  // Two sums for each channel, the second after the first. add(rows, two sums in floats, two in doubles) adds a few
-  // rows to the floats, which start as zeros, and those to the doubles.
+  // Two sums for each channel, the second after the first. add(part, rows, two sums in floats, two in doubles)
+  // adds a few rows to the floats, which start as zeros, and those to the doubles.
   template <typename Add>
   std::vector<double> sums(const Call& call, const Add& add) const {
     const int64_t padded = rounded_up(width, kLanes);
@@ -60,7 +61,7 @@ struct Layout {
       double* doubles = &long_sums[2 * part * width];
       for (int64_t row = own.first; row < own.end; row += kRowsInSum) {
         std::fill_n(floats, 2 * padded, 0.0f);
-        add(own.piece_at(row, kRowsInSum), floats, floats + padded, doubles, doubles + width);
+        add(part, own.piece_at(row, kRowsInSum), floats, floats + padded, doubles, doubles + width);
       }
     });
     for (int64_t start = 0; start < 2 * parts * width; start += channels)
@@ -102,11 +103,19 @@ void require_size(int64_t size, std::initializer_list<const Array*> arrays) {
   for (const Array* array : arrays) require(array->size == size, "BatchNorm's sizes do not agree.");
 }
 
+// The integers of both directions are the activation, and then those of a pooling, if there is one.
+std::optional<Pooling> pooling_of(const Call& call, const Layout& layout, const Array& x, const Array& y) {
+  if (call.integers.size() == 6) return Pooling(&call.integers[1], layout.channels, x.size, y.size);
+  require_size(x.size, {&y});
+  return std::nullopt;
+}
+
 // Of the differences from each channel's first value, and of their squares. A few rows at a time are measured from
 // the first of them, so that a large mean cancels before anything is squared.
 std::vector<double> moments_of(const Call& call, const Layout& layout, const float* x) {
   const Workspace origin = layout.spread([&](int64_t channel) { return x[channel]; });
-  return layout.sums(call, [&](Range rows, float* sums, float* squares, double* long_sums, double* long_squares) {
+  return layout.sums(call, [&](int64_t, Range rows, float* sums, float* squares, double* long_sums,
+                               double* long_squares) {
     const float *first = x + rows.first * layout.width, *origins = origin.of(0);
     layout.for_each_vector(rows, [=](int64_t at, int64_t column, int64_t count) INLINED {
       const Vector difference = read_ahead(x, at, count) - load(first + column, count);
@@ -124,12 +133,13 @@ std::vector<double> moments_of(const Call& call, const Layout& layout, const flo
 
 }  // namespace
 
-// x, scale, offset, [addend] -> y, mean, unbiased variance, 1 / deviation. Integers: the activation. Reals: epsilon.
+// x, scale, offset, [addend] -> y, mean, unbiased variance, 1 / deviation. The real is epsilon.
 KERNEL(batch_normalization) {
   const auto &in = call.inputs, &out = call.outputs;
   const Layout layout(call, in.at(0), in.at(1));
   require_size(layout.channels, {&in.at(2), &out.at(1), &out.at(2), &out.at(3)});
-  require_size(in[0].size, {&out[0], &in[in.size() > 3 ? 3 : 0]});
+  if (in.size() > 3) require_size(in[0].size, {&in[3], &out[0]});
+  const auto pooling = pooling_of(call, layout, in[0], out[0]);
   const float *x = in[0].floats(), *addend = in.size() > 3 ? in[3].floats() : nullptr;
   const int64_t activation = call.integers.at(0);
   const std::vector<double> moments = moments_of(call, layout, x);
@@ -143,6 +153,14 @@ KERNEL(batch_normalization) {
   const Coefficients known(layout, in[1].floats(), in[2].floats(), out[1].floats(), out[3].floats());
   const float *means = known.means.of(0), *factors = known.factors.of(0), *offsets = known.offsets.of(0);
   float* y = out[0].floats();
+  if (pooling)
+    return call.in_parallel(pooling->output_lines(), [&](int64_t first, int64_t end) {
+      pooling->average({first, end}, y, [=](int64_t at, int64_t channel, Lanes lanes) INLINED {
+        prefetch(x, at + kFloatsAhead);
+        const Vector centered = lanes.load(x + at) - load(means + channel);
+        return activated(multiply_add(centered, load(factors + channel), load(offsets + channel)), activation);
+      });
+    });
   for_each_part(call, layout.parts, [&](int64_t part) {
     layout.for_each_vector(layout.rows_of(part), [=](int64_t at, int64_t column, int64_t count) INLINED {
       const Vector centered = read_ahead(x, at, count) - load(means + column);
@@ -154,29 +172,33 @@ KERNEL(batch_normalization) {
   });
 }
 
-// gradient of y, x, scale, offset, mean, 1 / deviation -> gradients of x, scale and offset. Integers: the activation.
+// gradient of y, x, scale, offset, mean, 1 / deviation -> gradients of x, scale and offset.
 KERNEL(batch_normalization_gradient) {
   const auto &in = call.inputs, &out = call.outputs;
   const Layout layout(call, in.at(1), in.at(2));
   require_size(layout.channels, {&in.at(3), &in.at(4), &in.at(5), &out.at(1), &out.at(2)});
-  require_size(in[1].size, {&in[0], &out[0]});
-  const float *of_y = in[0].floats(), *x = in[1].floats(), *inverse_deviation = in[5].floats();
+  require_size(in[1].size, {&out[0]});
+  const auto pooling = pooling_of(call, layout, in[1], in[0]);
+  const float *x = in[1].floats(), *inverse_deviation = in[5].floats();
   const int64_t activation = call.integers.at(0), channels = layout.channels;
   const Coefficients known(layout, in[2].floats(), in[3].floats(), in[4].floats(), inverse_deviation);
   const float *means = known.means.of(0), *factors = known.factors.of(0), *offsets = known.offsets.of(0);
-  const auto read = [=](int64_t at, int64_t column, int64_t count) INLINED {
-    struct {
-      Vector centered, gradient;
-    } found;
-    found.centered = read_ahead(x, at, count) - load(means + column);
-    const Vector value = multiply_add(found.centered, load(factors + column), load(offsets + column));
-    found.gradient = before_activation(read_ahead(of_y, at, count), value, activation);
-    return found;
+  const Workspace unpooled(pooling ? kRowsInSum * layout.width + kLanes : 0, layout.parts);
+  // Calls visit(offset, column, count, centered x, gradient before the activation) for a few rows.
+  const auto for_each_gradient = [&](int64_t part, Range rows, const auto visit) INLINED {
+    const int64_t start = rows.first * layout.width, in_row = layout.width / channels;
+    const float* of_y = pooling ? unpooled.of(part) : in[0].floats() + start;
+    if (pooling) pooling->spread(in[0].floats(), {rows.first * in_row, rows.end * in_row}, unpooled.of(part));
+    layout.for_each_vector(rows, [=](int64_t at, int64_t column, int64_t count) INLINED {
+      const Vector centered = read_ahead(x, at, count) - load(means + column);
+      const Vector value = multiply_add(centered, load(factors + column), load(offsets + column));
+      visit(at, column, count, centered, before_activation(read_ahead(of_y, at - start, count), value, activation));
+    });
   };
 
-  const auto totals = layout.sums(call, [&](Range rows, float* sums, float* dots, double* long_sums, double* long_dots) {
-    layout.for_each_vector(rows, [=](int64_t at, int64_t column, int64_t count) INLINED {
-      const auto [centered, gradient] = read(at, column, count);
+  const auto totals = layout.sums(call, [&](int64_t part, Range rows, float* sums, float* dots, double* long_sums,
+                                            double* long_dots) {
+    for_each_gradient(part, rows, [=](int64_t, int64_t column, int64_t, Vector centered, Vector gradient) INLINED {
       add_to(sums + column, gradient);
       add_to(dots + column, gradient * centered);
     });
@@ -193,13 +215,35 @@ KERNEL(batch_normalization_gradient) {
       [&](int64_t c) { return totals[channels + c] * inverse_deviation[c] * inverse_deviation[c] / layout.positions; });
   const float *levels = level.of(0), *slopes = slope.of(0);
   float* of_x = out[0].floats();
+  const auto write = [=](int64_t at, int64_t column, int64_t count, Vector centered, Vector gradient) INLINED {
+    const Vector unexplained = gradient - load(levels + column) - centered * load(slopes + column);
+    prefetch(of_x, at + kFloatsAhead);
+    store(of_x + at, unexplained * load(factors + column), count);
+  };
   for_each_part(call, layout.parts, [&](int64_t part) {
-    layout.for_each_vector(layout.rows_of(part), [=](int64_t at, int64_t column, int64_t count) INLINED {
-      const auto [centered, gradient] = read(at, column, count);
-      const Vector unexplained = gradient - load(levels + column) - centered * load(slopes + column);
-      prefetch(of_x, at + kFloatsAhead);
-      store(of_x + at, unexplained * load(factors + column), count);
-    });
+    const Range own = layout.rows_of(part);
+    for (int64_t row = own.first; row < own.end; row += kRowsInSum)
+      for_each_gradient(part, own.piece_at(row, kRowsInSum), write);
+  });
+}
+
+// x, mean, 1 / deviation -> x with a mean of 0 and a deviation of 1, and with one more channel that holds ones
+KERNEL(standardized_with_ones) {
+  const auto& in = call.inputs;
+  const Layout layout(call, in.at(0), in.at(1));
+  const int64_t channels = layout.channels;
+  require_size(channels, {&in.at(2)});
+  require_size(layout.positions * (channels + 1), {&call.outputs.at(0)});
+  call.in_parallel(layout.positions, [&, channels](int64_t first, int64_t end) {
+    const float *x = in[0].floats() + first * channels, *means = in[1].floats(), *factors = in[2].floats();
+    for (float* to = call.outputs[0].floats() + first * (channels + 1); first < end; ++first, x += channels) {
+      for (int64_t at = 0; at < channels; at += kLanes) {
+        const Lanes lanes(channels - at);
+        lanes.store(to + at, (lanes.load(x + at) - lanes.load(means + at)) * lanes.load(factors + at));
+      }
+      to += channels;
+      *to++ = 1;
+    }
   });
 }
 

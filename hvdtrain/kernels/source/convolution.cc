@@ -81,6 +81,18 @@ void Convolution::pack_filter(Range rows, Range panel_columns, float* panel) con
   }
 }
 
+void Convolution::expect_filter(Lookahead& lookahead, Range rows, Range some_columns) const {
+  for (int64_t row = rows.first; row < rows.end;) {
+    const int64_t channel = row % channels, count = std::min(channels - channel, rows.end - row);
+    const int64_t tap = filter_tap(row / channels) * channels * columns;
+    if (filter_is_transposed)
+      lookahead.add(filter, tap + some_columns.first * channels + channel, count, some_columns.size(), channels);
+    else
+      lookahead.add(filter, tap + channel * columns + some_columns.first, some_columns.size(), count, columns);
+    row += count;
+  }
+}
+
 // input, filter, [bias], [addend], [gate] -> output
 KERNEL(convolution) {
   const Windows windows = windows_of(call);

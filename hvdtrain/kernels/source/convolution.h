@@ -51,21 +51,21 @@ struct Target {
   const float* gate;    // The result is a gradient, which passes where this is positive.
   bool rectifies;
 
-  INLINED Vector begun(Vector sum, int64_t offset, int64_t column, int64_t count) const {
-    if (bias) sum += load(bias + column, count);
-    return addend ? sum + load(addend + offset + column, count) : sum;
+  // each(array, visit) calls visit(sum, its place in the array, lanes) for some sums, and each_bias(visit) does so with
+  // their places in the bias. A sum may come in several parts.
+  template <typename Each, typename EachBias>
+  INLINED void put(const Each& each, const EachBias& each_bias, bool is_first = true, bool is_last = true) const {
+    const auto add = [](Vector& sum, const float* at, Lanes lanes) INLINED { sum += lanes.load(at); };
+    if (is_first && bias) each_bias(add);
+    if (const float* earlier = is_first ? addend : values) each(earlier, add);
+    if (is_last && rectifies) each(values, [](Vector& sum, float*, Lanes) INLINED { sum = rectified(sum); });
+    if (is_last && gate)
+      each(gate, [](Vector& sum, const float* at, Lanes lanes) INLINED { sum = gated(sum, lanes.load(at)); });
+    each(values, [](Vector& sum, float* at, Lanes lanes) INLINED { lanes.store(at, sum); });
   }
-  INLINED Vector finished(Vector sum, int64_t offset, int64_t column, int64_t count) const {
-    if (rectifies) sum = rectified(sum);
-    return gate ? gated(sum, load(gate + offset + column, count)) : sum;
-  }
-  INLINED void put(Vector sum, int64_t offset, int64_t column, int64_t count) const {
-    store(values + offset + column, finished(begun(sum, offset, column, count), offset, column, count), count);
-  }
-  INLINED void prefetch_at(int64_t offset) const {
-    prefetch(values, offset);
-    if (addend) prefetch(addend, offset);
-    if (gate) prefetch(gate, offset);
+  void expect(Lookahead& lookahead, int64_t offset, int64_t floats, int64_t rows, int64_t stride) const {
+    for (const float* array : {static_cast<const float*>(values), addend == values ? nullptr : addend, gate})
+      lookahead.add(array, offset, floats, rows, stride);
   }
 };
 
@@ -75,6 +75,7 @@ struct Convolution : Windows {
 
   // `rows` are places in a patch.
   void pack_filter(Range rows, Range panel_columns, float* panel) const;
+  void expect_filter(Lookahead& lookahead, Range rows, Range some_columns) const;
 };
 
 struct FilterGradient : Windows {

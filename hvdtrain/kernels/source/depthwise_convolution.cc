@@ -35,8 +35,9 @@ INLINED inline void for_each_group(int64_t channels, const Visit& visit) {
 void convolve_depthwise(const Call& call, const Convolution& c) {
   const int64_t channels = c.channels, width = rounded_up(channels, kLanes);
   const Workspace packed(c.taps() * width);
+  std::fill_n(packed.of(0), c.taps() * width, 0.0f);
   for (int64_t tap = 0; tap < c.taps(); ++tap)
-    pack_panel(c.filter + c.filter_tap(tap) * channels, 0, 1, channels, packed.of(0) + tap * width);
+    std::copy_n(c.filter + c.filter_tap(tap) * channels, channels, packed.of(0) + tap * width);
   call.in_parallel(c.count(), [&](int64_t first, int64_t end) {
     const Target target = c.target;
     const float *source = c.source, *filter = packed.of(0);
@@ -50,9 +51,10 @@ void convolve_depthwise(const Call& call, const Convolution& c) {
             sum = multiply_add(load(values + at, count(at)), load(weights + at), sum);
           });
         });
-        tile.each([&](int, int at, Vector& sum) INLINED {
-          target.put(sum, window.target_offset, channel + at, count(at));
-        });
+        const Lanes lanes(in_last);
+        target.put([&](auto* array, const auto& visit) INLINED {
+          tile.each_at(rows_from(array + window.target_offset + channel, 0), lanes, visit);
+        }, [&](const auto& visit) INLINED { tile.each_at(rows_from(target.bias + channel, 0), lanes, visit); });
       });
   });
 }

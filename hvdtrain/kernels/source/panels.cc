@@ -3,13 +3,13 @@
 namespace hvdtrain {
 namespace {
 
-typedef int32_t Lanes __attribute__((vector_size(sizeof(Vector))));
+typedef int32_t Order __attribute__((vector_size(sizeof(Vector))));
 
 // Each round interleaves the upper half of the rows with the lower half.
 INLINED inline void transpose(Vector (&rows)[kLanes]) {
-  Lanes low = {};
+  Order low = {};
   UNROLLED for (int lane = 0; lane < kLanes; ++lane) low[lane] = lane / 2 + lane % 2 * kLanes;
-  const Lanes high = low + kLanes / 2;
+  const Order high = low + kLanes / 2;
   UNROLLED for (int round = 0; round < (kLanes == 16 ? 4 : 3); ++round) {
     Vector mixed[kLanes];
     UNROLLED for (int row = 0; row < kLanes; ++row)
@@ -19,38 +19,36 @@ INLINED inline void transpose(Vector (&rows)[kLanes]) {
 }
 
 template <int Rows, int Vectors>
-__attribute__((noinline)) void multiply_tile(const TransposedProduct& product, int64_t first_row, Lookahead& one,
-                                             Lookahead& other) {
-  const TransposedProduct p = product;  // Stores could change the original, for all that the compiler knows.
+__attribute__((noinline)) void multiply_tile(const TransposedProduct& p, int64_t first_row, Lookahead& lookahead) {
+  const int64_t left_stride = p.left_stride;
   const float *left = p.left + first_row, *panel = p.panel;
-  float* result = p.result + first_row * p.result_stride;
-  Lookahead first = one, second = other;
   Tile<Rows, Vectors> tile;
-  tile.each([&](int row, int column, Vector&) INLINED { prefetch(result, row * p.result_stride + column); });
-  tile.add_products([&](int row, int64_t k) INLINED { return left[k * p.left_stride + row]; }, {0, p.depth}, panel,
-                    first, second);
-  one = first, other = second;
-  tile.each([&](int row, int column, Vector& sum) INLINED {
-    float* to = result + row * p.result_stride + column;
-    const int64_t count = column + kLanes < Vectors * kLanes ? kLanes : p.columns - column;
-    store(to, p.adds ? sum + load(to, count) : sum, count);
-  });
+  for (int64_t depth = p.depth; depth > 0; depth -= Lookahead::kDepthPerStep) {
+    lookahead.step();
+    const float* end = panel + std::min<int64_t>(depth, Lookahead::kDepthPerStep) * Vectors * kLanes;
+    for (; panel != end; left += left_stride) tile.add_products([&](int row) INLINED { return left[row]; }, panel);
+  }
+  const auto rows = rows_from(p.result + first_row * p.result_stride, p.result_stride);
+  const Lanes in_last = last_lanes_of(p.columns);
+  if (p.adds) tile.each_at(rows, in_last, [](Vector& sum, float* at, Lanes lanes) INLINED { sum += lanes.load(at); });
+  tile.each_at(rows, in_last, [](Vector& sum, float* at, Lanes lanes) INLINED { lanes.store(at, sum); });
 }
 
 }  // namespace
 
-void multiply_transposed(const TransposedProduct& product, Lookahead& one, Lookahead& other) {
+void multiply_transposed(const TransposedProduct& product, Lookahead& lookahead) {
   for_each_tile(product.rows, product.columns, [&](int64_t row, auto rows, auto vectors) {
-    multiply_tile<decltype(rows)::value, decltype(vectors)::value>(product, row, one, other);
+    multiply_tile<decltype(rows)::value, decltype(vectors)::value>(product, row, lookahead);
   });
 }
 
 void pack_panel(const float* from, int64_t stride, int64_t rows, int64_t columns, float* panel) {
-  for (int64_t row = 0; row < rows; ++row, from += stride)
-    for (int64_t column = 0; column < columns; column += kLanes, panel += kLanes) {
-      prefetch(from, 8 * stride + column);
-      store(panel, load(from + column, columns - column));
-    }
+  const Lanes in_last = last_lanes_of(columns);
+  as_constant<kPanelVectors>(pieces_in(columns, kLanes), [&](auto vectors) {
+    for (int64_t row = 0; row < rows; ++row, from += stride)
+      UNROLLED for (int vector = 0; vector < decltype(vectors)::value; ++vector, panel += kLanes)
+        store(panel, vector + 1 < vectors ? load(from + vector * kLanes) : in_last.load(from + vector * kLanes));
+  });
 }
 
 void pack_transposed_panel(const float* from, int64_t stride, int64_t rows, int64_t columns, float* panel) {
@@ -58,11 +56,17 @@ void pack_transposed_panel(const float* from, int64_t stride, int64_t rows, int6
   for (int64_t column = 0; column < columns; column += kLanes)
     for (int64_t row = 0; row < rows; row += kLanes) {
       Vector square[kLanes];
-      UNROLLED for (int lane = 0; lane < kLanes; ++lane)
-        square[lane] = column + lane < columns ? load(from + (column + lane) * stride + row, rows - row) : splat(0);
-      transpose(square);
-      UNROLLED for (int lane = 0; lane < kLanes; ++lane)
-        if (row + lane < rows) store(panel + (row + lane) * width + column, square[lane]);
+      const float* next = from + column * stride + row;
+      float* to = panel + row * width + column;
+      const auto move = [&](int64_t height, int64_t across) INLINED {
+        const Lanes lanes(height);
+        UNROLLED for (int lane = 0; lane < kLanes; ++lane, step_by(next, stride))
+          square[lane] = lane < across ? lanes.load(next) : splat(0);
+        transpose(square);
+        UNROLLED for (int lane = 0; lane < kLanes; ++lane, step_by(to, width))
+          if (lane < height) store(to, square[lane]);
+      };
+      row + kLanes <= rows && column + kLanes <= columns ? move(kLanes, kLanes) : move(rows - row, columns - column);
     }
 }
 

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "pieces.h"
+#include "lookahead.h"
 
 namespace hvdtrain {
 
@@ -33,23 +33,6 @@ inline void for_each_tile(int64_t rows, int64_t columns, const Work& work) {
   });
 }
 
-// Brings what is needed next into the cache bit by bit, so that the waiting hides behind the arithmetic.
-class Lookahead {
- public:
-  // `depth` is that of all the tiles together over which the fetching is spread.
-  Lookahead(const float* base, int64_t offset, int64_t floats, int64_t depth)
-      : address_(reinterpret_cast<intptr_t>(base) + 4 * offset),
-        step_(std::min<int64_t>(64, pieces_in(8 * floats, std::max<int64_t>(depth, 1)))) {}
-
-  INLINED void advance() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address_), 0, 2);
-    address_ += step_;
-  }
-
- private:
-  intptr_t address_, step_;
-};
-
 template <int Rows, int Vectors>
 struct Tile {
   Vector sums[Rows][Vectors];
@@ -65,31 +48,44 @@ struct Tile {
     }
   }
 
-  // left(row, k) is a value of the left operand. The panel moves past the rows that were used.
-  template <typename Left, typename... Lookaheads>
-  INLINED void add_products(const Left& left, Range depth, const float*& panel, Lookaheads&... lookaheads) {
-    int64_t k = depth.first;
-    for (; k + 2 <= depth.end; k += 2) {
-      (lookaheads.advance(), ...);
-      add_product(left, k, panel);
-      add_product(left, k + 1, panel);
+  // Calls visit(sum, place, lanes) for each vector. next_row() gives the places of one row after another.
+  template <typename NextRow, typename Visit>
+  INLINED void each_at(NextRow next_row, const Lanes& in_last, const Visit& visit) {
+    UNROLLED for (int row = 0; row < Rows; ++row) {
+      auto* start = next_row();
+      UNROLLED for (int vector = 0; vector < Vectors; ++vector)
+        visit(sums[row][vector], start + vector * kLanes, vector + 1 < Vectors ? Lanes(kLanes) : in_last);
     }
-    if (k < depth.end) add_product(left, k, panel);
   }
 
- private:
+  // left(row) is a value of the left operand. The panel moves on to its next row.
   template <typename Left>
-  INLINED void add_product(const Left& left, int64_t k, const float*& panel) {
+  INLINED void add_products(const Left& left, const float*& panel) {
     Vector right[Vectors];
     UNROLLED for (int vector = 0; vector < Vectors; ++vector) right[vector] = load(panel + vector * kLanes);
     panel += Vectors * kLanes;
     UNROLLED for (int row = 0; row < Rows; ++row) {
-      const Vector value = splat(left(row, k));
+      const Vector value = splat(left(row));
       UNROLLED for (int vector = 0; vector < Vectors; ++vector)
         sums[row][vector] = multiply_add(value, right[vector], sums[row][vector]);
     }
   }
 };
+
+// For `each_at`.
+template <typename T>
+INLINED inline auto rows_from(T* first, int64_t stride) {
+  return [=]() mutable INLINED {
+    T* row = first;
+    step_by(first, stride);
+    return row;
+  };
+}
+
+inline Lanes last_lanes_of(int64_t columns) { return Lanes((columns - 1) % kLanes + 1); }
+inline int64_t tiles_in(int64_t rows, int64_t columns) {
+  return pieces_in(rows, most_rows(std::min<int64_t>(kPanelVectors, pieces_in(columns, kLanes))));
+}
 
 // result (rows x columns) = transpose(left (depth x rows)) panel (depth x columns)
 struct TransposedProduct {
@@ -100,9 +96,11 @@ struct TransposedProduct {
   float* result;
   int64_t result_stride;
   bool adds;
+
+  int64_t steps() const { return tiles_in(rows, columns) * pieces_in(depth, Lookahead::kDepthPerStep); }
 };
 
-void multiply_transposed(const TransposedProduct& product, Lookahead& one, Lookahead& other);
+void multiply_transposed(const TransposedProduct& product, Lookahead& lookahead);
 
 // Both fill `rows` rows of a panel, with zeros beyond the columns. The second reads (columns x rows).
 void pack_panel(const float* from, int64_t stride, int64_t rows, int64_t columns, float* panel);

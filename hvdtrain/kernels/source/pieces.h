@@ -81,6 +81,34 @@ class PartialSums {
   Workspace others_;
 };
 
+// Keeps the compiler from working out dozens of addresses ahead of a loop, for which it has no registers.
+template <typename T>
+INLINED inline void step_by(T*& pointer, int64_t stride) {
+  pointer += stride;
+  asm("" : "+r"(pointer));
+}
+
+// The first lanes of a vector, worked out once for many loads and stores.
+class Lanes {
+ public:
+  INLINED explicit Lanes(int64_t count) : mask_(first_lanes(count)), are_all_(count >= kLanes) {}
+#ifdef __AVX512F__
+  INLINED Vector load(const float* from) const { return _mm512_maskz_loadu_ps(mask_, from); }
+  INLINED void store(float* to, Vector value) const { _mm512_mask_storeu_ps(to, mask_, value); }
+#else
+  INLINED Vector load(const float* from) const {
+    return are_all_ ? _mm256_loadu_ps(from) : _mm256_maskload_ps(from, mask_);
+  }
+  INLINED void store(float* to, Vector value) const {
+    are_all_ ? _mm256_storeu_ps(to, value) : _mm256_maskstore_ps(to, mask_, value);
+  }
+#endif
+
+ private:
+  decltype(first_lanes(0)) mask_;
+  bool are_all_;
+};
+
 // Any address will do: a prefetch never faults.
 inline void prefetch(const float* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + offset * 4), 0, 2);

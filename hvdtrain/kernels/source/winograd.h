@@ -69,7 +69,7 @@ struct PointsToFilter {
 
 // Applies a transform along both axes, between read(row, column) and write(row, column, value).
 template <typename Transform, typename Read, typename Write>
-INLINED inline void transform(const Read& read, const Write& write) {
+INLINED inline void transform(Read read, Write write) {
   constexpr int kFrom = Transform::kFrom, kTo = Transform::kTo;
   Vector half[kTo][kFrom], from[kFrom], to[kTo];
   UNROLLED for (int column = 0; column < kFrom; ++column) {
@@ -83,12 +83,18 @@ INLINED inline void transform(const Read& read, const Write& write) {
   }
 }
 
-// For `transform`, which writes the points in order.
-INLINED inline auto into_points(float*& next, int64_t stride) {
-  return [&next, stride](int, int, Vector value) INLINED { store(next, value), next += stride; };
+// These are for `transform`, which reads column by column and writes row by row.
+template <int Rows>
+INLINED inline auto columns_from(const float* first, int64_t down, int64_t across, Lanes lanes = Lanes(kLanes)) {
+  return [=, next = first](int row, int) mutable INLINED {
+    const Vector value = lanes.load(next);
+    step_by(next, row + 1 < Rows ? down : across - (Rows - 1) * down);
+    return value;
+  };
 }
-INLINED inline auto from_points(const float* first, int64_t stride) {
-  return [=](int row, int column) INLINED { return load(first + column * stride + row * (6 * stride)); };
+INLINED inline auto from_points(const float* first, int64_t stride) { return columns_from<6>(first, 6 * stride, stride); }
+INLINED inline auto into_points(float* next, int64_t stride) {
+  return [=](int, int, Vector value) mutable INLINED { store(next, value), step_by(next, stride); };
 }
 
 // So that the 36 points of a patch fall into different sets of the cache.
@@ -106,7 +112,11 @@ class Blocks {
       : w_(windows),
         down_(pieces_in(windows.axes[1].windows, 4)),
         across_(pieces_in(windows.axes[2].windows, 4)),
-        size_(even_piece(patches_in_plane(windows), most_patches)) {}
+        size_(even_piece(patches_in_plane(windows), most_patches)) {
+    // Whole rows are contiguous in memory.
+    if (size_ < patches_in_plane(windows) && 3 * across_ <= 4 * most_patches)
+      size_ = std::max<int64_t>(1, (size_ + across_ / 2) / across_) * across_;
+  }
 
   static int64_t patches_in_plane(const Windows& w) {
     return w.samples * pieces_in(w.axes[1].windows, 4) * pieces_in(w.axes[2].windows, 4);
@@ -116,6 +126,21 @@ class Blocks {
   int64_t plane(int64_t block) const { return block % w_.axes[0].windows; }
   Range patches(int64_t block) const {
     return Range{0, patches_in_plane(w_)}.piece_at(block / w_.axes[0].windows * size_, size_);
+  }
+
+  // Where in an array of the target's shape the rows lie that the block reaches first.
+  Range target_rows(int64_t block) const {
+    return rows_of(block, [&](int64_t sample, int64_t y) {
+      return w_.target_offset(sample, plane(block), std::min(y, w_.axes[1].target_size), 0);
+    });
+  }
+  Range source_rows(int64_t block) const {
+    const int64_t z = w_.axes[0].source_first + plane(block) + w_.axes[0].taps - 1;
+    const int64_t known = w_.axes[0].taps > 1 ? 0 : 2;  // The block above has read them.
+    Range rows = rows_of(block, [&](int64_t sample, int64_t y) {
+      return w_.source_offset(sample, z, std::min(y + w_.axes[1].source_first + known, w_.axes[1].source_size), 0);
+    });
+    return {rows.first, rows.end + (rows.size() ? w_.source_offset(0, 0, 2 - known, 0) : 0)};
   }
 
   template <typename Visit>
@@ -132,6 +157,14 @@ class Blocks {
   }
 
  private:
+  template <typename Offset>
+  Range rows_of(int64_t block, const Offset& offset) const {
+    if (size_ % across_ || block >= count()) return {0, 0};
+    const int64_t first = patches(block).first / across_, last = patches(block).end / across_ - 1;
+    if (first / down_ != last / down_ && w_.axes[0].windows > 1) return {0, 0};
+    return {offset(first / down_, first % down_ * 4), offset(last / down_, last % down_ * 4 + 4)};
+  }
+
   const Windows& w_;
   int64_t down_, across_, size_;
 };
@@ -173,16 +206,16 @@ class Inputs {
       const int64_t corner = w_.source_offset(patch.sample, z, y, x);
       const bool is_whole = y >= 0 && x >= 0 && y + 6 <= height && x + 6 <= width;
       for (int64_t channel = 0; channel < channels; channel += kLanes) {
-        float* next = values + channel / kLanes * between_slices + index * kLanes;
-        const auto read = [&](int row, int column) INLINED {
-          return load(source + (corner + channel + column * channels) + row * row_stride, channels - channel);
-        };
-        const auto read_or_pad = [&](int row, int column) INLINED {
+        const auto write = into_points(values + channel / kLanes * between_slices + index * kLanes, stride);
+        const Lanes lanes(channels - channel);
+        if (is_whole) {
+          transform<InputToPoints>(columns_from<6>(source + corner + channel, row_stride, channels, lanes), write);
+          continue;
+        }
+        transform<InputToPoints>([&](int row, int column) INLINED {
           const bool is_inside = uint64_t(y + row) < uint64_t(height) && uint64_t(x + column) < uint64_t(width);
-          return is_inside ? read(row, column) : splat(0);
-        };
-        if (is_whole) transform<InputToPoints>(read, into_points(next, stride));
-        else transform<InputToPoints>(read_or_pad, into_points(next, stride));
+          return is_inside ? lanes.load(source + (corner + channel + row * row_stride + column * channels)) : splat(0);
+        }, write);
       }
     });
   }

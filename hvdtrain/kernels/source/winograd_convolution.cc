@@ -7,6 +7,7 @@ namespace {
 using namespace winograd;
 
 constexpr int64_t kCachedFilterFloats = 100'000;
+constexpr int64_t kCachedInputFloats = 100'000;
 constexpr int64_t kFewPatches = 24;
 constexpr int64_t kManyPatches = 48;
 constexpr int64_t kMostPatches = 72;
@@ -23,33 +24,28 @@ struct Products {
   int64_t slice_count, input_stride;
   float* sums;
   int64_t sum_stride;
-  bool adds;
+  bool adds, inputs_are_far;
 };
 
 template <int Rows, int Vectors>
-__attribute__((noinline)) void multiply_tile(const Products& products, int point, int64_t first_row,
-                                             const float* panel, Lookahead& shared_lookahead) {
-  const Products p = products;  // Stores could change the original, for all that the compiler knows.
-  Lookahead lookahead = shared_lookahead;
+__attribute__((noinline)) void multiply_tile(const Products& p, int point, int64_t first_row, const float* panel,
+                                             Lookahead& lookahead) {
   Tile<Rows, Vectors> tile;
-  for (const Slice* slice = p.slices; slice < p.slices + p.slice_count; ++slice) {
-    const float* inputs = slice->values + point * p.input_stride + first_row * kLanes;
-    UNROLLED for (int at = 0; at < Rows * kLanes; at += kLineFloats) prefetch(inputs, p.input_stride + at);
-    tile.add_products([&](int row, int64_t k) INLINED { return inputs[row * kLanes + k]; }, {0, slice->channels},
-                      panel, lookahead);
+  const int64_t offset = point * p.input_stride + first_row * kLanes;
+  for (const Slice *slice = p.slices, *end = slice + p.slice_count; slice != end; ++slice) {
+    lookahead.step();
+    const float* inputs = slice->values + offset;
+    if (p.inputs_are_far) {
+      const float* next = inputs;
+      step_by(next, p.input_stride);
+      UNROLLED for (int at = 0; at < Rows * kLanes; at += kLineFloats) prefetch(next, at);
+    }
+    for (const float* last = inputs + slice->channels; inputs != last; ++inputs)
+      tile.add_products([&](int row) INLINED { return inputs[row * kLanes]; }, panel);
   }
-  shared_lookahead = lookahead;
   float* sums = p.sums + point * p.sum_stride + first_row * Vectors * kLanes;
-  tile.each([&](int row, int column, Vector& sum) INLINED {
-    float* to = sums + row * Vectors * kLanes + column;
-    store(to, p.adds ? sum + load(to) : sum);
-  });
-}
-
-int64_t depth_of(const Inputs& inputs, Range slices) {
-  int64_t depth = 0;
-  for (int64_t slice = slices.first; slice < slices.end; ++slice) depth += inputs.channels_of(slice).size();
-  return depth;
+  if (p.adds) tile.each([&](int row, int at, Vector& sum) INLINED { sum += load(sums + row * Vectors * kLanes + at); });
+  tile.each([&](int row, int at, Vector& sum) INLINED { store(sums + row * Vectors * kLanes + at, sum); });
 }
 
 // Gives a panel for each point, `stride` apart.
@@ -63,23 +59,27 @@ void transform_filter(const Convolution& c, const Inputs& inputs, Range slices, 
       c.pack_filter({row + channels.first, row + channels.end}, columns, taps[tap]);
     }
     const int64_t floats = channels.size() * rounded_up(columns.size(), kLanes);
-    for (int64_t at = 0; at < floats; at += kLanes, panels += kLanes) {
-      float* next = panels;
+    for (int64_t at = 0; at < floats; at += kLanes, panels += kLanes)
       transform<FilterToPoints>([&](int row, int column) INLINED { return load(taps[3 * row + column] + at); },
-                                into_points(next, stride));
-    }
+                                into_points(panels, stride));
   }
 }
 
-void multiply_points(const Products& products, int64_t patches, int64_t columns, int64_t depth, const float* panels,
-                     int64_t stride) {
-  const int64_t tiles = pieces_in(patches, most_rows(pieces_in(columns, kLanes)));
-  for (int point = 0; point < kPoints; ++point, panels += stride) {
-    Lookahead next_panel(panels, stride, stride, tiles * depth);
-    for_each_tile(patches, columns, [&](int64_t row, auto rows, auto vectors) {
-      multiply_tile<decltype(rows)::value, decltype(vectors)::value>(products, point, row, panels, next_panel);
-    });
+void expect_filter(const Convolution& c, const Inputs& inputs, Range slices, Range columns, Lookahead& lookahead) {
+  const Range first = inputs.channels_of(slices.first);
+  const int64_t end = std::min(c.channels, first.first + slices.size() * kLanes);
+  for (int tap = 0; tap < 9; ++tap) {
+    const int64_t row = (inputs.tap_of(slices.first) * 9 + tap) * c.channels;
+    c.expect_filter(lookahead, {row + first.first, row + end}, columns);
   }
+}
+
+void multiply_points(const Products& products, int64_t patches, int64_t columns, const float* panels, int64_t stride,
+                     Lookahead& lookahead) {
+  for (int point = 0; point < kPoints; ++point, panels += stride)
+    for_each_tile(patches, columns, [&](int64_t row, auto rows, auto vectors) {
+      multiply_tile<decltype(rows)::value, decltype(vectors)::value>(products, point, row, panels, lookahead);
+    });
 }
 
 void write_outputs(const Convolution& c, const Blocks& blocks, int64_t block, Range columns, const float* sums,
@@ -88,19 +88,35 @@ void write_outputs(const Convolution& c, const Blocks& blocks, int64_t block, Ra
   const int64_t across = c.columns, down = c.axes[2].target_size * across, plane = blocks.plane(block);
   blocks.for_each_patch(block, [&](int64_t, const Patch& patch) INLINED {
     const int64_t corner = c.target_offset(patch.sample, plane, patch.y, patch.x);
-    for (int64_t column = columns.first; column < columns.end; column += kLanes, sums += kLanes)
-      transform<PointsToOutput>(from_points(sums, stride), [&](int y, int x, Vector sum) INLINED {
-        const int64_t offset = corner + y * down + x * across;
-        target.prefetch_at(offset + 8 * across + column);
-        if (y < patch.height && x < patch.width) target.put(sum, offset, column, columns.end - column);
-      });
+    for (int64_t column = columns.first; column < columns.end; column += kLanes, sums += kLanes) {
+      const Lanes lanes(columns.end - column);
+      const auto write = [&](int64_t height, int64_t width) INLINED {
+        Tile<4, 4> outputs;
+        transform<PointsToOutput>(from_points(sums, stride),
+                                  [&](int y, int x, Vector sum) INLINED { outputs.sums[y][x] = sum; });
+        const auto each = [&](auto* array, const auto& visit) INLINED {
+          step_by(array, corner + column);
+          UNROLLED for (int y = 0; y < 4; ++y, step_by(array, down)) {
+            UNROLLED for (int x = 0; x < 4; ++x)
+              if (y < height && x < width) visit(outputs.sums[y][x], array + x * across, lanes);
+          }
+        };
+        target.put(each, [&](const auto& visit) INLINED {
+          outputs.each([&](int, int, Vector& sum) INLINED { visit(sum, target.bias + column, lanes); });
+        });
+      };
+      patch.height == 4 && patch.width == 4 ? write(4, 4) : write(patch.height, patch.width);
+    }
   });
 }
 
+bool stays_in_cache(const Convolution& c) {
+  return kPoints * c.axes[0].taps * c.channels * c.columns <= kCachedFilterFloats;
+}
+
 int64_t patches_in_block(const Convolution& c) {
-  const int64_t filter_floats = kPoints * c.axes[0].taps * c.channels * c.columns;
   // A filter that stays in the cache leaves room for few patches. One that does not must serve many at a time.
-  if (filter_floats <= kCachedFilterFloats) return kFewPatches;
+  if (stays_in_cache(c)) return kFewPatches;
   return Blocks::patches_in_plane(c) <= kMostPatches ? kMostPatches : kManyPatches;
 }
 
@@ -141,9 +157,23 @@ void convolve_by_winograd(const Call& call, const Convolution& c) {
           if (!is_kept) transform_filter(c, inputs, slices, columns, panels, filter_stride);
           for (int64_t slice = first; slice < slices.end; ++slice)
             list[slice - first] = {inputs.values_of(slice), inputs.channels_of(slice).size()};
-          multiply_points({list, slices.size(), inputs.point_stride(), sums.of(part), sum_stride, first > 0},
-                          blocks.patches(block).size(), columns.size(), depth_of(inputs, slices), panels,
-                          filter_stride);
+          Lookahead lookahead;
+          if (is_kept && !stays_in_cache(c)) {
+            lookahead.add(panels, 2 * filter_stride, kPoints * filter_stride);
+          } else if (is_kept) {
+            const Range targets = blocks.target_rows(block), sources = blocks.source_rows(block + 1);
+            if (column == own_columns.first) c.target.expect(lookahead, targets.first, targets.size(), 1, 0);
+            if (columns.end == own_columns.end) lookahead.add(c.source, sources.first, sources.size());
+          } else if (slices.end < all_slices.end) {
+            expect_filter(c, inputs, all_slices.piece_at(slices.end, slices_at_once), columns, lookahead);
+          } else {
+            expect_filter(c, inputs, {0, slices_at_once}, own_columns.piece_at(columns.end, kPanelColumns), lookahead);
+          }
+          const int64_t patches = blocks.patches(block).size();
+          lookahead.spread_over(kPoints * tiles_in(patches, columns.size()) * slices.size());
+          multiply_points({list, slices.size(), inputs.point_stride(), sums.of(part), sum_stride, first > 0,
+                           Inputs::floats(c, blocks) > kCachedInputFloats},
+                          patches, columns.size(), panels, filter_stride, lookahead);
         }
         write_outputs(c, blocks, block, columns, sums.of(part), sum_stride);
       }

@@ -7,6 +7,7 @@ namespace {
 using namespace winograd;
 
 constexpr int64_t kCachedSumFloats = 120'000;
+constexpr int64_t kCachedInputFloats = 100'000;
 constexpr int64_t kFewPatches = 32;
 constexpr int64_t kManyPatches = 64;
 constexpr int64_t kMostBlocksInSum = 32;  // Rounding errors grow with a sum's length, and the transform enlarges them.
@@ -21,15 +22,20 @@ void transform_gradient(const FilterGradient& g, const Blocks& blocks, int64_t b
     Vector* total = totals;
     for (int64_t column = columns.first; column < columns.end; column += kLanes, panels += kLanes) {
       Vector sums[4] = {};
-      const auto read = [&](int y, int x) INLINED {
-        prefetch(corner, y * down + (x + 8) * across + column);
-        if (y >= patch.height || x >= patch.width) return splat(0);
-        const Vector value = load(corner + y * down + x * across + column, columns.end - column);
-        sums[y] += value;
-        return value;
+      const Lanes lanes(columns.end - column);
+      const auto summing = [&](auto read) INLINED {
+        return [&sums, read](int y, int x) mutable INLINED {
+          const Vector value = read(y, x);
+          sums[y] += value;
+          return value;
+        };
       };
-      float* next = panels;
-      transform<OutputToPoints>(read, into_points(next, stride));
+      const auto read_or_pad = [&](int y, int x) INLINED {
+        return y < patch.height && x < patch.width ? lanes.load(corner + y * down + x * across + column) : splat(0);
+      };
+      const auto write = into_points(panels, stride);
+      if (patch.height < 4 || patch.width < 4) transform<OutputToPoints>(summing(read_or_pad), write);
+      else transform<OutputToPoints>(summing(columns_from<4>(corner + column, down, across, lanes)), write);
       *total++ += (sums[0] + sums[1]) + (sums[2] + sums[3]);
     }
   });
@@ -43,12 +49,11 @@ void write_taps(const FilterGradient& g, int64_t tap_in_depth, Range channels, R
   const int64_t row_stride = g.columns, tap_stride = g.channels * row_stride;
   for (int64_t channel = channels.first; channel < channels.end; ++channel)
     for (int64_t column = columns.first; column < columns.end; column += kLanes, sums += kLanes) {
-      float* first = of_filter + tap_in_depth * 9 * tap_stride + channel * row_stride + column;
-      const int64_t count = columns.end - column;
-      transform<PointsToFilter>(from_points(sums, stride), [&](int y, int x, Vector sum) INLINED {
-        float* to = first + (3 * y + x) * tap_stride;
-        prefetch(to, 4 * row_stride);
-        store(to, adds ? sum + load(to, count) : sum, count);
+      float* to = of_filter + tap_in_depth * 9 * tap_stride + channel * row_stride + column;
+      const Lanes lanes(columns.end - column);
+      transform<PointsToFilter>(from_points(sums, stride), [&](int, int, Vector sum) INLINED {
+        lanes.store(to, adds ? sum + lanes.load(to) : sum);
+        step_by(to, tap_stride);
       });
     }
 }
@@ -87,14 +92,28 @@ void find_by_winograd(const Call& call, const FilterGradient& g) {
         transform_gradient(g, blocks, block, columns, panels.of(part), panel_stride, of_bias.of(share));
         for (int64_t slice = 0; slice < slices; ++slice, sums += are_kept ? kPoints * sum_stride : 0) {
           const Range channels = inputs.channels_of(slice);
-          const float *values = inputs.values_of(slice), *panel = panels.of(part);
-          const int64_t depth = kPoints * patches * pieces_in(channels.size(), most_rows(padded / kLanes));
-          Lookahead next_inputs(values, 2 * input_stride, kPoints * input_stride, depth);
-          Lookahead next_panel(panel, panel_stride, 0, depth);
-          for (int point = 0; point < kPoints; ++point, values += input_stride, panel += panel_stride)
-            multiply_transposed({channels.size(), padded, patches, values, kLanes, panel, sums + point * sum_stride,
-                                 padded, continues_sum},
-                                next_inputs, next_panel);
+          TransposedProduct product{channels.size(), padded, patches, inputs.values_of(slice), kLanes,
+                                    panels.of(part), sums, padded, continues_sum};
+          Lookahead lookahead;
+          if (!are_kept) {
+            for (int64_t tap = inputs.tap_of(slice) * 9, end = tap + 9; tap < end; ++tap)
+              lookahead.add(of_filter.of(share), (tap * g.channels + channels.first) * g.columns + column,
+                            columns.size(), channels.size(), g.columns);
+            if (Inputs::floats(g, blocks) > kCachedInputFloats)
+              lookahead.add(inputs.values_of((slice + 1) % slices), 0, inputs.slice_stride());
+          }
+          if (are_kept && column == own_columns.first) {
+            const Range sources = blocks.source_rows(block + 1), targets = blocks.target_rows(block + 1);
+            const Range of_sources = share_of(sources.size(), slice, slices, kLineFloats);
+            const Range of_targets = share_of(targets.size(), slice, slices, kLineFloats);
+            lookahead.add(g.source, sources.first + of_sources.first, of_sources.size());
+            lookahead.add(g.target_gradient, targets.first + of_targets.first, of_targets.size());
+          }
+          lookahead.spread_over(kPoints * product.steps());
+          for (int point = 0; point < kPoints; ++point) {
+            multiply_transposed(product, lookahead);
+            product.left += input_stride, product.panel += panel_stride, product.result += sum_stride;
+          }
           if (ends_sum)
             write_taps(g, inputs.tap_of(slice), channels, columns, sums, sum_stride, done >= blocks_in_sum,
                        of_filter.of(share));
