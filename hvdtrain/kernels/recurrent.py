@@ -26,8 +26,8 @@ def _recurrent_gradients(
     if factors.shape.rank == 0:
         return weight_gradients(as_rows(states), as_rows(d_gates), has_bias)
     by_gate = [
-        weight_gradients(as_rows(states * factors[gate, :, None]), as_rows(d_gate), has_bias)
-        for gate, d_gate in enumerate(tf.split(d_gates, factors.shape[0], axis=-1))
+        weight_gradients(as_rows(states * tf.expand_dims(own, 1)), as_rows(d_gate), has_bias)
+        for own, d_gate in zip(tf.unstack(factors), tf.split(d_gates, factors.shape[0], -1), strict=True)
     ]
     return [tf.concat(parts, -1) for parts in zip(*by_gate, strict=True)]
 
