@@ -148,6 +148,7 @@ class Attempt:
             "backend": self._backend(),
             "hosts": sorted(set(cluster.hosts)),
             "threads": cluster.threads,
+            "micro_batch_size": run.step.feed.share.largest_piece,
             "xla": run.step.xla,
             "gradients": run.step.route,
             "kernels": instruction_set() if library() else None,

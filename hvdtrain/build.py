@@ -31,8 +31,9 @@ from hvdtrain.data.feeds import TrainFeed
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.data.source import describe
 from hvdtrain.data.splits import Splits
-from hvdtrain.engine.batches import guard_with
+from hvdtrain.engine.batches import BatchSignature, guard_with
 from hvdtrain.engine.evaluation import Evaluator
+from hvdtrain.engine.gradients import Gradients
 from hvdtrain.engine.grouping import may_depend_on_grouping, try_task_in_groups
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.learning_rate import LearningRates
@@ -46,6 +47,7 @@ from hvdtrain.engine.optimizers import (
     steered_optimizers,
     take_loss_scale,
 )
+from hvdtrain.engine.pass_size import fitting_size
 from hvdtrain.engine.precision import computes_in_float16, precision
 from hvdtrain.engine.prediction import Predictor
 from hvdtrain.engine.run import Run
@@ -118,7 +120,7 @@ def task(config: Config, assets: Mapping[str, Any]) -> Task:
 def splits(
     config: Config, task: Task, ranks: Ranks, schema: dict[str, Any] | None = None, targets: bool = True
 ) -> Splits:
-    share = BatchShare(config.batch_size, config.micro_batch_size, config.exact, ranks.size, ranks.rank)
+    share = BatchShare(config.batch_size, config.most_per_pass, config.exact, ranks.size, ranks.rank)
     own_reader = task.open if type(task).open is not Task.open else None
     return Splits(config.data, config.seed, share, ranks, own_reader, schema, targets)
 
@@ -129,7 +131,7 @@ def require_batch_fits(config: Config, ranks: int) -> None:
             f"batch_size: {config.batch_size} is the global batch, too small for {ranks} ranks. Raise "
             "it, or use fewer."
         )
-    most_per_pass = config.micro_batch_size or config.batch_size
+    most_per_pass = config.most_per_pass or config.batch_size
     if config.sync_batchnorm and most_per_pass * ranks < config.batch_size:
         raise InputError(
             "sync_batchnorm needs the whole batch in one pass. Add ranks, or raise micro_batch_size."
@@ -175,6 +177,33 @@ def parts(
     _remark_on_data(feed, own_splits.schema.get("classes", []), reporter)
     callbacks = make_callbacks(config.callbacks)
     return Parts(own_task, own_splits, feed, optimizer, default_rates, variables, callbacks)
+
+
+def _gradients(config: Config, parts: Parts, sync: SyncBatchNorm | None, takes_rows: bool) -> Gradients:
+    pieces = config.batch_size / parts.feed.share.largest_piece
+    return Gradients(
+        parts.task, BatchSignature(parts.feed.fields), sync, pieces, takes_rows, config.recompute
+    )
+
+
+def with_pass_size(config: Config, size: int, reporter: Reporter) -> Config:
+    reporter.note(f"micro_batch_size: auto takes {size:,}. The run keeps that when it resumes.")
+    return config.model_copy(update={"micro_batch_size": size})
+
+
+def fitted_to_memory(
+    config: Config, parts: Parts, cluster: Cluster, reporter: Reporter
+) -> tuple[Config, Parts]:
+    """For `micro_batch_size: auto`. Both then have a number in its place."""
+    feed = parts.feed
+    dataset = feed.loader.dataset
+    most = min(math.ceil(config.batch_size / cluster.size), max(feed.budget // dataset.sample_bytes // 2, 1))
+    for_data = min(config.data.memory + config.data.cache, len(dataset) * dataset.sample_bytes)
+    with _blamed_on_model(parts):
+        gradients = _gradients(config, parts, None, takes_rows=True)
+        size = fitting_size(gradients, parts.task.model, feed, most, for_data, cluster)
+    parts.splits.share = replace(feed.share, micro_batch_size=size)
+    return with_pass_size(config, size, reporter), replace(parts, feed=parts.splits.train_feed())
 
 
 def rates_to_start_from(schedule: ScheduleConfig, optimizer: keras.Optimizer) -> list[float]:
@@ -264,6 +293,8 @@ def _uses_xla(
 ) -> bool:
     if isinstance(setting, bool):
         return setting
+    if step.gradients.recomputes:
+        return False
     if earlier is not None:
         return earlier
     if setting == "auto":
@@ -303,7 +334,8 @@ def run(
     sync = sync_batchnorm(config.sync_batchnorm, parts.task.model, parts.feed.share, cluster)
     fixed_scale = take_loss_scale(parts.optimizer)
     with _blamed_on_model(parts):
-        step = Step(parts.task, parts.optimizer, parts.feed, cluster, settings, config.seed, sync)
+        gradients = _gradients(config, parts, sync, takes_rows=not settings.edits)
+        step = Step(parts.task, parts.optimizer, parts.feed, cluster, settings, config.seed, sync, gradients)
         step.prepare_update()
     guard_with(parts.task, parts.feed.loader)
     if parts.feed.share.largest_piece < config.batch_size and may_depend_on_grouping(parts.task, step):

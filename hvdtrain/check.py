@@ -145,13 +145,17 @@ def _say_plan(config: Config, feed: TrainFeed, total_steps: int, say: Say) -> No
 
 def check(config: Config, cluster: Cluster, ranks: int, full: bool, say: Say) -> None:
     build.require_batch_fits(config, ranks)
-    share = BatchShare(config.batch_size, config.micro_batch_size, config.exact, ranks)
-    alone, notes = _as_one_rank(config, share), _Notes(say)
+    notes = _Notes(say)
+    saved = _earlier_run(config.run_dir, cluster, notes)
+    config = resume.with_earlier_pass_size(config, saved)
+    share = BatchShare(config.batch_size, config.most_per_pass, config.exact, ranks)
+    alone = _as_one_rank(config, share)
     with ExitStack() as cleanup, precision(config.precision):
         build.plugins(config.reporters, Reporter, "reporters")
-        saved = _earlier_run(config.run_dir, cluster, notes)
         assets = resume.assets(saved, config.init_from, cluster)
         parts = build.parts(alone, cluster, notes, assets, saved is None, resume.schema(saved))
+        if config.micro_batch_size == "auto":
+            say("micro_batch_size: auto is measured where the run starts. This check takes one sample.")
         own_hooks = build.plugins(config.hooks, Hook, "hooks")
         if saved:
             _check_resume(saved, config, parts, own_hooks, cluster, notes)

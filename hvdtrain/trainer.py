@@ -82,10 +82,13 @@ class Trainer:
         with cluster.watched(config.watchdog, attempt.record_failure), build.scope(config), attempt:
             # Build. Only rank 0 opens the run folder; the others learn what they need from it.
             saved = attempt.open_folder()
+            config = resume.with_earlier_pass_size(config, saved)
             assets = resume.assets(saved, config.init_from, cluster)
             parts = build.parts(
                 config, cluster, attempt.reporter, assets, saved is None, resume.schema(saved)
             )
+            if config.micro_batch_size == "auto":
+                config, parts = build.fitted_to_memory(config, parts, cluster, attempt.reporter)
             own_hooks = plugins(config.hooks, Hook, "hooks")
             self.model = parts.task.model
 

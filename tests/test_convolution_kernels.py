@@ -8,13 +8,11 @@ import subprocess
 import sys
 from functools import partial
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import hvdtrain
-from hvdtrain.engine.fused_batchnorm import fused_batchnorm
 from hvdtrain.install.kernels import INSTRUCTION_SETS
 from hvdtrain.internals.tensorflow_graphs import has_effects, reroute
 from hvdtrain.kernels.graph import with_faster_ops
@@ -148,7 +146,8 @@ def check_batch_normalization():
 def check_pooling_after_batch_normalization():
     def pooled(window, activation, x, scale, offset):
         y = normalized(tf.reshape(x, [1, -1, 1, x.shape[-1]]), scale, offset)[0]
-        return tf.nn.avg_pool(activation(tf.reshape(y, x.shape)), window, window, "SAME")
+        pool = tf.nn.avg_pool3d if len(window) == 3 else tf.nn.avg_pool2d
+        return pool(activation(tf.reshape(y, x.shape)), window, window, "SAME")
 
     for shape, window, activation, is_tiled in [
         ((2, 12, 20, 18, 5), [2, 2, 2], tf.nn.relu, True),

@@ -1,4 +1,4 @@
-"""Starting a contender, and giving it turns. In between it is suspended, so it takes nothing from the others."""
+"""Starting a contender, and giving it turns. In between it is suspended, and takes no time."""
 
 import json
 import os

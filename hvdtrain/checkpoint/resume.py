@@ -43,6 +43,14 @@ def assets(saved: Saved | None, init_from: InitFromConfig | None, cluster: Clust
     return cluster.from_chief(lambda: inherited_assets(init_from)) if init_from else {}
 
 
+def with_earlier_pass_size(config: Config, saved: Saved | None) -> Config:
+    """A run keeps what `micro_batch_size: auto` chose, since its bits depend on that."""
+    earlier = saved.manifest.definition.config["micro_batch_size"] if saved else None
+    if config.micro_batch_size == "auto" and earlier:
+        return config.model_copy(update={"micro_batch_size": earlier})
+    return config
+
+
 def schema(saved: Saved | None) -> dict[str, Any] | None:
     """A run goes on reading its data by the rules under which it began."""
     if saved is None:

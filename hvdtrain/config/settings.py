@@ -190,7 +190,8 @@ class Config(Section):
     metrics: Annotated[list[Named], AsList] = Field(default_factory=list)
     data: DataConfig = DataConfig()
     batch_size: Annotated[Count, Field(le=MOST_BATCH_SIZE)]
-    micro_batch_size: Count | None = None
+    micro_batch_size: Count | Literal["auto"] | None = None
+    recompute: bool = False
     epochs: Count | None = None
     steps: Count | None = None
     optimizer: Named = Named(name="adam")
@@ -247,6 +248,12 @@ class Config(Section):
             raise ValueError("exact: true needs a micro_batch_size, the unit of work that ranks share out")
         if self.exact and (self.sync_batchnorm or self.compression or self.xla == "trial"):
             raise ValueError("exact: true cannot go with sync_batchnorm, compression or xla: trial")
+        if self.recompute and self.xla in (True, "trial"):
+            raise ValueError("recompute: true cannot go with XLA, which would merge the two computations")
+        if self.sync_batchnorm and self.micro_batch_size == "auto":
+            raise ValueError(
+                "sync_batchnorm needs the whole batch in one pass, so micro_batch_size cannot be auto"
+            )
         if "learning_rate" in self.optimizer.arguments and (
             self.schedule.value is not None or self.schedule.values
         ):
@@ -266,6 +273,11 @@ class Config(Section):
     @classmethod
     def _adam_unless_named(cls, optimizer: Named) -> Named:
         return optimizer.model_copy(update={"name": optimizer.name or "adam"})
+
+    @property
+    def most_per_pass(self) -> int | None:
+        """`auto` stands for one sample, until the run has put a number in its place."""
+        return 1 if self.micro_batch_size == "auto" else self.micro_batch_size
 
     @property
     def thread_count(self) -> int | None:

@@ -58,7 +58,7 @@ class Splits:
     ) -> None:
         self._config = config
         self._seed = seed
-        self._share = share
+        self.share = share
         self._ranks = ranks
         self._own_reader = own_reader
         self._targets = targets
@@ -124,7 +124,7 @@ class Splits:
 
     def train_feed(self) -> TrainFeed:
         loader = Loader(self.training_samples(), self._config, self._seed, training=True)
-        feed = TrainFeed(loader, self._share)
+        feed = TrainFeed(loader, self.share)
         feed.require_room()
         return feed
 
@@ -134,4 +134,4 @@ class Splits:
         loader = Loader(dataset, self._config, self._seed, training=False)
         if like and self._own_reader is None:
             _require_same_shapes(dataset, like.loader.dataset, split)
-        return PassFeed(loader, self._share.largest_piece, self._ranks.size, self._ranks.rank)
+        return PassFeed(loader, self.share.largest_piece, self._ranks.size, self._ranks.rank)

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import keras
@@ -12,6 +13,7 @@ from hvdtrain.engine.batches import Signature, samples_in
 from hvdtrain.engine.forward import ForwardResult, forward, sum_dtype
 from hvdtrain.engine.fused_batchnorm import fused_batchnorm
 from hvdtrain.engine.objective import Pair
+from hvdtrain.engine.recomputation import recompute_activations
 from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
 from hvdtrain.engine.task import Task
 from hvdtrain.errors import InputError
@@ -56,8 +58,15 @@ class Gradients:
     """Traced once for each shape key that occurs; there are at most a few."""
 
     def __init__(
-        self, task: Task, signature: Signature, sync: SyncBatchNorm | None, pieces: float, takes_rows: bool
+        self,
+        task: Task,
+        signature: Signature,
+        sync: SyncBatchNorm | None,
+        pieces: float,
+        takes_rows: bool,
+        recomputes: bool = False,
     ) -> None:
+        self.recomputes = recomputes
         self.pieces = pieces  # The micro-batches in a global batch.
         self.takes_rows = takes_rows  # Hooks that change gradients get them dense.
         self.signature = signature
@@ -93,13 +102,20 @@ class Gradients:
 
     def _traced_with(self, key: Any, uses_kernels: bool) -> Compiled:
         if (key, uses_kernels) not in self._traced:
-            contribution = self._contribution_by_kernels if uses_kernels else self._contribution
+            contribution = partial(self._rewritten_contribution, uses_kernels)
             self._traced[key, uses_kernels] = Compiled(contribution, self.specs(key))
         return self._traced[key, uses_kernels]
 
-    def _contribution_by_kernels(self, *arguments: tf.Tensor) -> Contribution:
-        with faster_layers(self._task.model):
-            return with_faster_ops(self._contribution(*arguments))
+    def _rewritten_contribution(self, uses_kernels: bool, *arguments: tf.Tensor) -> Contribution:
+        if uses_kernels:
+            with faster_layers(self._task.model):
+                found = with_faster_ops(self._contribution(*arguments))
+        else:
+            found = self._contribution(*arguments)
+        if self.recomputes:
+            loss, _ = found.pairs["loss"]
+            recompute_activations(loss, tf.nest.flatten(found.gradients, expand_composites=True))
+        return found
 
     def require_known_state(self, traced: Compiled) -> None:
         """Refuse a variable that would be neither trained nor saved."""

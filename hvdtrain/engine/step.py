@@ -202,7 +202,7 @@ class Step(Stepper):
         part_factors: Sequence[float] | None,
         send: Callable[[Any], Any] | None = None,
     ) -> Any:
-        """The pass, followed by `finish` and `send`, as one function that is compiled once for each shape key."""
+        """The pass, then `finish` and `send`, as one function that is compiled once for each shape key."""
         arguments = self.gradients.signature.as_arguments(planned.rows)
         key = self.gradients.signature.shape_key(arguments)
         if (key, xla) not in compiled:

@@ -34,10 +34,10 @@ class CompiledGradients(Gradients):
         seed: int,
         cluster: Cluster,
         takes_rows: bool,
+        recomputes: bool,
     ) -> None:
-        super().__init__(
-            task, feed.signature, sync, feed.data.batch_size / feed.share.largest_piece, takes_rows
-        )
+        pieces = feed.data.batch_size / feed.share.largest_piece
+        super().__init__(task, feed.signature, sync, pieces, takes_rows, recomputes)
         self.tallied = list({id(variable): variable for variable in task.model.metrics_variables}.values())
         self._drawn_from = partial(drawn_from, run_seed=seed, rank=cluster.rank)
         self._warns = cluster.rank == 0

@@ -1,5 +1,6 @@
 """Choosing the step of a fit, and how it shares a batch among the ranks."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,6 +15,7 @@ from hvdtrain.config.settings import Config
 from hvdtrain.engine.gradients import warn_of_unsaved_draws
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.optimizers import steered_optimizers, take_loss_scale
+from hvdtrain.engine.pass_size import fitting_size
 from hvdtrain.engine.state import RunState
 from hvdtrain.engine.step import Step, Stepper
 from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
@@ -55,6 +57,10 @@ def _has_stateful_layer(model: keras.Model) -> bool:
     return any(map(is_stateful, all_layers(model)))
 
 
+def _cannot_cut(obstacle: str) -> InputError:
+    return InputError(f"micro_batch_size: a batch cannot be cut into pieces ({obstacle}). Remove it.")
+
+
 class StepMaker:
     def __init__(
         self,
@@ -81,6 +87,7 @@ class StepMaker:
         in_use = {
             "exact": config.exact,
             "micro_batch_size": config.micro_batch_size,
+            "recompute": config.recompute,
             "compression": config.compression,
             "clip_norm": config.clip_norm,
             "hooks that change gradients": self._settings.edits,
@@ -103,8 +110,22 @@ class StepMaker:
         sync = self._sync()
         is_one_pass = config.micro_batch_size is None and not feed.division.is_whole
         settings = replace(self._settings, is_one_pass=is_one_pass)
-        gradients = CompiledGradients(self._task, feed, sync, config.seed, self._cluster, not settings.edits)
+        gradients = self._gradients(sync)
         return Step(self._task, optimizer, feed, self._cluster, settings, config.seed, sync, gradients)
+
+    def _gradients(self, sync: SyncBatchNorm | None) -> CompiledGradients:
+        config, takes_rows = self._config, not self._settings.edits
+        return CompiledGradients(
+            self._task, self._feed, sync, config.seed, self._cluster, takes_rows, config.recompute
+        )
+
+    def fitting_size(self) -> int:
+        """For `micro_batch_size: auto`."""
+        self._makers()  # It refuses a model whose batches cannot be cut.
+        if obstacle := self._obstacle_to_sharing():
+            raise _cannot_cut(obstacle)
+        most = math.ceil(self._feed.data.batch_size / self._cluster.size)
+        return fitting_size(self._gradients(None), self._task.model, self._feed, most, 0, self._cluster)
 
     def _with_updater(self, step: Stepper) -> Stepper:
         if isinstance(step, Step):
@@ -169,7 +190,7 @@ class StepMaker:
         if feed.data.parts > 1 or not feed.division.cuts_batches:
             raise self._last_failure()
         if self._config.micro_batch_size:
-            raise InputError(f"micro_batch_size: a batch cannot be cut into pieces ({obstacle}). Remove it.")
+            raise _cannot_cut(obstacle)
         feed.divide(replace(feed.division, is_whole=True))
         self._failures.clear()
         if (step := self._first_that_traces(makers)) is None:
@@ -186,7 +207,7 @@ class StepMaker:
     def _xla_setting(self) -> str | bool:
         if self._config.xla != "auto":
             return self._config.xla
-        if self._task.model.jit_compile:
+        if self._task.model.jit_compile and not self._config.recompute:
             return not any("PyFunc" in op for op in self._findings.op_types) and self._sync() is None
         return "auto" if self._feed.data.has_fixed_shapes else False
 

@@ -5,7 +5,7 @@ import random
 import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +98,7 @@ class FitWiring:
                 "nothing to train on.",
                 stacklevel=1,
             )
-        share = BatchShare(data.batch_size, config.micro_batch_size, config.exact, cluster.size, cluster.rank)
+        share = BatchShare(data.batch_size, config.most_per_pass, config.exact, cluster.size, cluster.rank)
         return EpochFeed(data, Division(share), self._arguments.steps_per_epoch, cluster.rank)
 
     def parts(
@@ -132,6 +132,14 @@ class FitWiring:
         return FitParts(
             Task(model), feed, variables, findings, self._default_rates(config.schedule, findings)
         )
+
+    def fitted_to_memory(
+        self, config: Config, parts: FitParts, cluster: Cluster, reporter: Reporter
+    ) -> tuple[Config, FitParts]:
+        feed = parts.feed
+        size = StepMaker(config, parts.task, parts.findings, feed, [], cluster).fitting_size()
+        feed.divide(Division(replace(feed.division.share, micro_batch_size=size)))
+        return build.with_pass_size(config, size, reporter), parts
 
     @staticmethod
     def _default_rates(schedule: ScheduleConfig, findings: Findings) -> list[float]:

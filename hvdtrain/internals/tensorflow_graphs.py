@@ -1,14 +1,21 @@
 """The private parts of TensorFlow's graphs. tests/test_convolution_kernels.py holds their contracts."""
 
+from collections.abc import Mapping
+
 import tensorflow as tf
 
 
+def read_instead(op: tf.Operation, replacements: Mapping[int, tf.Tensor]) -> None:
+    """Change inputs, which are given by their ids, in a graph that is still being traced."""
+    for place, tensor in enumerate(op.inputs):
+        if id(tensor) in replacements:
+            op._update_input(place, replacements[id(tensor)])
+
+
 def reroute(old: tf.Tensor, new: tf.Tensor) -> None:
-    """Have every op that reads `old` read `new`, in a graph that is still being traced."""
+    """Have every op that reads `old` read `new`."""
     for consumer in old.consumers():
-        for place, tensor in enumerate(consumer.inputs):
-            if tensor is old:
-                consumer._update_input(place, new)
+        read_instead(consumer, {id(old): new})
 
 
 def has_effects(op: tf.Operation) -> bool:

@@ -24,7 +24,7 @@ def _gradients_of(graph: Rewriting, op: tf.Operation) -> list[tf.Operation] | No
 
 
 def _pooling_of(op: tf.Operation, shape: tf.TensorShape) -> list[int]:
-    """The kernel's integers for an average pooling or its gradient. Empty unless its windows tile the input."""
+    """The kernel's integers for an average pooling or its gradient, if its windows tile the input."""
     window = op.get_attr("ksize")
     if not has_channels_last(op) or window != op.get_attr("strides") or window[0] != 1 or window[-1] != 1:
         return []
@@ -32,7 +32,9 @@ def _pooling_of(op: tf.Operation, shape: tf.TensorShape) -> list[int]:
     return [*shape[-3:-1], *window[-4:-1]] if is_tiled else []
 
 
-def _gatings_of(graph: Rewriting, gradients: list[tf.Operation], activation: tf.Operation) -> list[tf.Operation]:
+def _gatings_of(
+    graph: Rewriting, gradients: list[tf.Operation], activation: tf.Operation
+) -> list[tf.Operation]:
     """The activation's gradients that nothing but the BatchNorm's gradients read."""
     sources = [graph.before_reshape(op.inputs[0]) for op in gradients]
     return [
@@ -45,9 +47,13 @@ def _gatings_of(graph: Rewriting, gradients: list[tf.Operation], activation: tf.
 
 
 def _replace_gradient(
-    graph: Rewriting, op: tf.Operation, known: list[tf.Tensor], gatings: list[tf.Operation], pooling: list[int]
+    graph: Rewriting,
+    op: tf.Operation,
+    known: list[tf.Tensor],
+    gatings: list[tf.Operation],
+    pooling: list[int],
 ) -> None:
-    """The kernel computes the activation's input again from x, so that neither it nor its gradient is stored."""
+    """The kernel computes the activation's input again, so neither that nor its gradient is stored."""
     of_y, integers = op.inputs[0], [0]
     source = graph.before_reshape(of_y)
     if source.op in gatings:

@@ -1,12 +1,18 @@
 """The gradients of a BatchNorm that stands between the data and the first convolution.
 
-Its scale and offset are all that needs the convolution's input gradient, which is slow for few channels. The
-convolution is linear, so their gradients follow from the filter's, taken for the standardized data and for ones.
+Only its scale and offset need the convolution's input gradient, which is slow for few channels. The
+convolution is linear, so their gradients follow from the filter's, for the standardized data and for ones.
 """
 
 import tensorflow as tf
 
-from hvdtrain.kernels.convolutions import FILTER_GRADIENTS, INPUT_GRADIENTS, filter_gradient, geometry_of, method_for
+from hvdtrain.kernels.convolutions import (
+    FILTER_GRADIENTS,
+    INPUT_GRADIENTS,
+    filter_gradient,
+    geometry_of,
+    method_for,
+)
 from hvdtrain.kernels.library import Output, call
 from hvdtrain.kernels.rewriting import Rewriting
 
@@ -16,7 +22,7 @@ _MOST_CHANNELS = 15
 def replace_by_filter_gradient(
     graph: Rewriting, op: tf.Operation, y: tf.Tensor, known: list[tf.Tensor]
 ) -> bool:
-    """`op` is the gradient of the BatchNorm that gave `y`. `known` is x, scale, offset, mean, 1 / deviation."""
+    """`op` is the gradient of the BatchNorm that gave `y`. `known`: x, scale, offset, mean, 1 / deviation."""
     of_y = graph.before_reshape(op.inputs[0])
     is_sole_need = graph.reader_count(of_y) == 1 and not graph.reader_count(op.outputs[0])
     if not (is_sole_need and graph.is_free(of_y.op, *INPUT_GRADIENTS)):
@@ -30,7 +36,9 @@ def replace_by_filter_gradient(
     if (method := method_for(wider)) is None or geometry.channels != scale.shape[0]:
         return False
 
-    (input,) = call("standardized_with_ones", [x, mean, inverse_deviation], [Output([*of_y.shape[:-1], wider.channels])])
+    (input,) = call(
+        "standardized_with_ones", [x, mean, inverse_deviation], [Output([*of_y.shape[:-1], wider.channels])]
+    )
     shape = [*filter.shape[:-2], wider.channels, wider.filters]
     of_both, _ = filter_gradient(input, gradient, shape, wider.integers(method))
     of_standardized, of_ones = tf.split(of_both, [geometry.channels, 1], axis=-2)

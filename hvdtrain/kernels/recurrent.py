@@ -10,7 +10,7 @@ from hvdtrain.kernels.library import Output, call, sizes_of
 
 
 def _inputs_share(sequences: tf.Tensor, kernel: Any, bias: Any, dropout: Any) -> tf.Tensor:
-    """Of the gates. `dropout` is None, the factors for all steps, or a list of them with one for each gate."""
+    """Of the gates. `dropout` is None, the factors for all steps, or a list of them for the gates."""
     if not isinstance(dropout, list):
         return projected(sequences if dropout is None else sequences * dropout[:, None], kernel, bias)
     kernels = tf.split(kernel, len(dropout), axis=1)

@@ -1,4 +1,4 @@
-"""The sum over ranks that all share a host. No gradient is packed, and only other ranks' shares are copied."""
+"""The sum over ranks that share a host. No gradient is packed, and only other ranks' shares are copied."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -95,9 +95,8 @@ class OneHostUpdater(Updater):
         arrays = addresses_of(*(array for vector in own for array in vector.arrays))
         run_kernel("sum_on_host", *self._blocks.for_kernel, terms, arrays, addresses_of(*self._memory))
         *gradients, rest = self._totals
-        if (
-            len(set(terms[:, 0])) < self.cluster.size
-        ):  # A rank without a micro-batch has no vector to vote in.
+        # A rank without a micro-batch has no vector to vote in.
+        if len(set(terms[:, 0])) < self.cluster.size:
             rest = self.layout.with_stop_votes(rest, self.cluster.control.sum(np.array([stop], rest.dtype)))
         return [*gradients, rest]
 

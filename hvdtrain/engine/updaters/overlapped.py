@@ -52,9 +52,8 @@ class OverlappedUpdater(Updater):
                 gradients[index] = gradient
         arrays = [*gradients, total(rest, "after_buckets")]
         waited = _time_after(arrays) - computed
-        return arrays if isinstance(self.applier, SharedAdam) else flattened(
-            arrays, self.layout.dtype
-        ), waited
+        takes_arrays = isinstance(self.applier, SharedAdam)
+        return arrays if takes_arrays else flattened(arrays, self.layout.dtype), waited
 
     def add_ranks(self, own: Any, stop: bool, samples: int) -> Any:
         return own

@@ -1,0 +1,51 @@
+"""How much memory is left for this job, and how much a piece of work takes."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+# By the controller that /proc/self/cgroup names: the folder, the limit, and the key of what cannot be freed.
+_CGROUPS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory.limit_in_bytes", "total_rss")}
+
+
+def _room_in_cgroups(root: Path) -> Iterator[int]:
+    """Batch systems and containers set their limits on this process's group or on one above it."""
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controller, name = line.split(":", 2)
+        if controller not in _CGROUPS:
+            continue
+        mount, limit, used = _CGROUPS[controller]
+        own = Path(name.lstrip("/"))
+        for group in (own, *own.parents):
+            folder = root / "sys/fs/cgroup" / mount / group
+            with suppress(OSError, ValueError):  # It has no limit.
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield int((folder / limit).read_text()) - int(counts[used])
+
+
+def free_bytes(root: Path = Path("/")) -> int:
+    """For all of the job's ranks on this host."""
+    return min([psutil.virtual_memory().available, *_room_in_cgroups(root)])
+
+
+def _peak_bytes() -> int:
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) << 10
+
+
+def release_freed_memory() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def bytes_taken_by(work: Callable[[], object]) -> int:
+    """At its peak. Where the peak cannot be reset, an earlier one makes it seem more."""
+    release_freed_memory()
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+    before = psutil.Process().memory_info().rss
+    work()
+    return _peak_bytes() - before
