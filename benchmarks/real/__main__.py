@@ -76,6 +76,7 @@ def race(model: str, options: argparse.Namespace) -> dict[str, Measured]:
                 print(f"{model}, {name} failed or was too slow to start:\n{error}", file=sys.stderr)
                 continue
             running[name], measured[name] = contender, Measured(contender.first_step_seconds)
+            print(f"{model}, {name}: started, {contender.megabytes:,.0f} MB", file=sys.stderr, flush=True)
         for number in range(options.rounds):
             for name in list(running)[:: -1 if number % 2 else 1]:
                 measured[name].milliseconds.append(running[name].turn(1 if name == "limit" else steps))

@@ -58,7 +58,7 @@ class Contender:
                 self._sockets[-1].settimeout(max(deadline - time.monotonic(), 1))
 
     def _given_up(self) -> GaveUpError:
-        printed = self._log.read_text()[-2000:]
+        printed = f"{self._job.args!r}\n{self._log.read_text()[-2000:]}"
         self.kill()
         return GaveUpError(printed)
 
@@ -81,7 +81,10 @@ class Contender:
 
     def turn(self, steps: int) -> float:
         """Milliseconds per step."""
-        self._send(steps)
+        try:
+            self._send(steps)
+        except (BrokenPipeError, psutil.NoSuchProcess):
+            raise self._given_up() from None
         return self._await_reports()
 
     def finish(self) -> None:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.feed import Feed
 from hvdtrain.engine.gradients import Controls, Gradients
-from hvdtrain.system.free_memory import bytes_taken_by, free_bytes, release_freed_memory
+from hvdtrain.system.free_memory import PeakMeter, free_bytes, release_freed_memory
 
 _USABLE = 0.8  # Of the free memory. A heap fragments as a run goes on.
 _LATER_COPIES = 3  # Of the weights: the sum over micro-batches, that over ranks, and a checkpoint's.
@@ -72,6 +72,7 @@ def fitting_size(
         # No rank tries a pass until all have looked.
         free = min(cluster.gather(free_bytes() / cluster.local_size))
         room = _USABLE * free - later - for_data
-        size = largest_within(room, most, lambda size: bytes_taken_by(pass_of(size)))
+        meter = PeakMeter()
+        size = largest_within(room, most, lambda size: meter.bytes_after(pass_of(size)))
         release_freed_memory()
     return evened(min(cluster.gather(size)), most)

@@ -31,21 +31,21 @@ def free_bytes(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().available, *_room_in_cgroups(root)])
 
 
-def _peak_bytes() -> int:
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["VmHWM"].split()[0]) << 10
-
-
 def release_freed_memory() -> None:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
-def bytes_taken_by(work: Callable[[], object]) -> int:
-    """At its peak. Where the peak cannot be reset, an earlier one makes it seem more."""
-    release_freed_memory()
-    with suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
-    before = psutil.Process().memory_info().rss
-    work()
-    return _peak_bytes() - before
+class PeakMeter:
+    """From when it is made, since TensorFlow keeps what one pass has taken for the next."""
+
+    def __init__(self) -> None:
+        release_freed_memory()
+        with suppress(OSError):  # An earlier peak then makes the work seem larger.
+            Path("/proc/self/clear_refs").write_text("5")
+        self._before = psutil.Process().memory_info().rss
+
+    def bytes_after(self, work: Callable[[], object]) -> int:
+        work()
+        status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+        return (int(status["VmHWM"].split()[0]) << 10) - self._before
