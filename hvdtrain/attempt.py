@@ -27,7 +27,8 @@ from hvdtrain.errors import RunError
 from hvdtrain.hooks.history import SteadyState
 from hvdtrain.hooks.saving import Saving
 from hvdtrain.hooks.stopping import StopConditions
-from hvdtrain.kernels.library import instruction_set, library
+from hvdtrain.install.kernels import instruction_set
+from hvdtrain.kernels.library import are_missing, library
 from hvdtrain.report.console import Console
 from hvdtrain.report.fan_out import FanOut
 from hvdtrain.report.metrics_file import MetricsFile
@@ -38,6 +39,8 @@ from hvdtrain.runs.ownership import FolderOwner
 from hvdtrain.runs.reporter import Reporter, RunInfo
 from hvdtrain.runs.result import Ending, Result
 from hvdtrain.runs.timing import Seconds, bottleneck, mean_split
+
+_LARGE_MODEL = 1 << 20  # Weights.
 
 
 class Attempt:
@@ -167,6 +170,8 @@ class Attempt:
             model_summary=model_summary(run.model),
         )
         self.reporter.start(info)
+        if are_missing() and sum(math.prod(weight.shape) for weight in run.model.weights) >= _LARGE_MODEL:
+            self.reporter.note("This model would train faster after `hvdtrain install-kernels`.")
 
     def closing_hooks(
         self, variables: Variables, recorded: Recorded, hooks: list[Hook], cleanup: ExitStack

@@ -33,6 +33,7 @@ from hvdtrain.data.source import describe
 from hvdtrain.data.splits import Splits
 from hvdtrain.engine.batches import BatchSignature, guard_with
 from hvdtrain.engine.evaluation import Evaluator
+from hvdtrain.engine.gpu import copied_to, own_gpu
 from hvdtrain.engine.gradients import Gradients
 from hvdtrain.engine.grouping import may_depend_on_grouping, try_task_in_groups
 from hvdtrain.engine.hook import Hook
@@ -139,7 +140,7 @@ def require_batch_fits(config: Config, ranks: int) -> None:
 
 
 def require_determinism(config: Config, cluster: Cluster, reporter: Reporter) -> None:
-    if config.deterministic and tf.config.get_visible_devices("GPU"):
+    if config.deterministic and own_gpu():
         tf.config.experimental.enable_op_determinism()
     if config.exact and cluster.threads != config.thread_count:
         reporter.note(
@@ -147,6 +148,13 @@ def require_determinism(config: Config, cluster: Cluster, reporter: Reporter) ->
             "hvdtrain.init(threads=1) first.",
             warning=True,
         )
+
+
+def _train_feed(splits: Splits) -> TrainFeed:
+    feed = splits.train_feed()
+    if (gpu := own_gpu()) and feed.loader.config.prefetch:
+        feed.to_device = partial(copied_to, gpu)
+    return feed
 
 
 def parts(
@@ -162,7 +170,7 @@ def parts(
     require_determinism(config, cluster, reporter)
     own_task = task(config, assets)
     own_splits = splits(config, own_task, cluster, schema)
-    feed = own_splits.train_feed()
+    feed = _train_feed(own_splits)
     set_class_weights(own_task, config.class_weight, own_splits.schema.get("classes", []))
     build_model(own_task, feed.fields)
     model = own_task.model
@@ -203,7 +211,7 @@ def fitted_to_memory(
         gradients = _gradients(config, parts, None, takes_rows=True)
         size = fitting_size(gradients, parts.task.model, feed, most, for_data, cluster)
     parts.splits.share = replace(feed.share, micro_batch_size=size)
-    return with_pass_size(config, size, reporter), replace(parts, feed=parts.splits.train_feed())
+    return with_pass_size(config, size, reporter), replace(parts, feed=_train_feed(parts.splits))
 
 
 def rates_to_start_from(schedule: ScheduleConfig, optimizer: keras.Optimizer) -> list[float]:

@@ -3,7 +3,6 @@
 The comparisons run again with each instruction set and several threads, when this file is run as a script.
 """
 
-import os
 import subprocess
 import sys
 from functools import partial
@@ -13,12 +12,10 @@ import pytest
 import tensorflow as tf
 
 import hvdtrain
-from hvdtrain.install.kernels import INSTRUCTION_SETS
+from hvdtrain.install.kernels import SWITCH, instruction_set
 from hvdtrain.internals.tensorflow_graphs import has_effects, reroute
 from hvdtrain.kernels.graph import with_faster_ops
-from hvdtrain.kernels.library import OP_TYPE, SWITCH, library
-
-NOT_BUILT = 77
+from hvdtrain.kernels.library import OP_TYPE, library
 
 
 @pytest.fixture
@@ -198,20 +195,17 @@ def test_a_block_of_convolutions(kernels):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "threads"), [("avx512", 1), ("avx512", 3), ("avx2", 3)])
-def test_the_kernels_agree_with_tensorflow(kernels, name, threads):
-    assert name in INSTRUCTION_SETS
-    command = [sys.executable, __file__, str(threads)]
+def test_the_kernels_agree_with_tensorflow(kernels, name, threads, monkeypatch):
+    monkeypatch.setenv(SWITCH, name)
+    if instruction_set() is None:
+        pytest.skip(f"This processor lacks {name}.")
     done = subprocess.run(
-        command, env={**os.environ, SWITCH: name}, capture_output=True, text=True, timeout=200
+        [sys.executable, __file__, str(threads)], capture_output=True, text=True, timeout=200
     )
-    if done.returncode == NOT_BUILT:
-        pytest.skip(f"no kernels for {name} here")
     assert done.returncode == 0, done.stderr[-3000:]
 
 
 if __name__ == "__main__":
     hvdtrain.init(threads=int(sys.argv[1]))
-    if library() is None:
-        sys.exit(NOT_BUILT)
     for check in CHECKS:
         check()

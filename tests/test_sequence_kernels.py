@@ -13,9 +13,9 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from hvdtrain.install.kernels import library_path
+from hvdtrain.install.kernels import SWITCH, instruction_set
 from hvdtrain.kernels.layers import faster_layers
-from hvdtrain.kernels.library import OP_TYPE, SWITCH, library
+from hvdtrain.kernels.library import OP_TYPE, library
 
 pytestmark = [
     pytest.mark.skipif(library() is None, reason="The kernels are not built."),
@@ -221,11 +221,12 @@ def test_a_layer_gives_keras_s_outputs_and_gradients(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("instruction_set", ["avx512", "avx2"])
-def test_each_instruction_set_gives_them_on_three_threads(instruction_set):
-    if not library_path(instruction_set).exists():
-        pytest.skip("It is not built.")
-    environment = {**os.environ, SWITCH: instruction_set, "TF_NUM_INTRAOP_THREADS": "3"}
+@pytest.mark.parametrize("name", ["avx512", "avx2"])
+def test_each_instruction_set_gives_them_on_three_threads(name, monkeypatch):
+    monkeypatch.setenv(SWITCH, name)
+    if instruction_set() is None:
+        pytest.skip(f"This processor lacks {name}.")
+    environment = {**os.environ, "TF_NUM_INTRAOP_THREADS": "3"}
     done = subprocess.run(
         [sys.executable, __file__], env=environment, capture_output=True, text=True, timeout=200
     )
@@ -289,7 +290,7 @@ def test_a_function_inside_the_pass_stays_plain_and_so_does_the_model_afterwards
     assert not kernels_in(traced_pass(CASES["gelu"], layer, False))
 
 
-if __name__ == "__main__" and library() is not None:
+if __name__ == "__main__":
     for name in (
         *("lstm, both dropouts", "lstm, last output", "gru, mask and state", "causal", "masked dropout"),
         *("dense, many blocks", "dense, large and even", "gelu", "layer norm", "cross-entropy"),

@@ -7,6 +7,7 @@ import sys
 
 from hvdtrain.cluster.horovod import horovod_is_installed
 from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED
+from hvdtrain.install.kernels import instruction_set, library_path
 from hvdtrain.install.overlay import installed_overlay, overlay_digest
 from hvdtrain.system.launcher import child_environment, detect_launch, mpirun_command, usable_cores
 
@@ -81,6 +82,20 @@ def _check_plain_scripts() -> bool:
     return _check("Keras fit", _on_two_ranks("fit"), remedy)[0]
 
 
+def _show_kernels() -> None:
+    name = instruction_set()
+    if name is None:
+        _show(
+            "note", "kernels", "They are switched off, or this processor lacks AVX2. TensorFlow's own serve."
+        )
+    elif library_path(name).exists():
+        _show("ok", "kernels", name)
+    else:
+        _show(
+            "absent", "kernels", "Not built, so training on CPUs is slower.", "Run: hvdtrain install-kernels"
+        )
+
+
 def doctor() -> int:
     if detect_launch().launcher != "none":
         return _check_this_job()
@@ -96,6 +111,7 @@ def doctor() -> int:
             "There is an NVIDIA driver, but TensorFlow sees no GPU.",
             "Run: pip install 'tensorflow[and-cuda]==2.21.*'",
         )
+    _show_kernels()
     backends = []
     if not shutil.which("mpirun"):
         _show("absent", "MPI", "There is no mpirun, so training runs in one process only.", _GET_MPI)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from hvdtrain.config.units import format_size
 from hvdtrain.data.feed import Feed, MicroBatch, StepData
 from hvdtrain.data.loader import Batches, Loader, Request
 from hvdtrain.data.order import ABSENT, Order, block_samples, round_samples
+from hvdtrain.data.prefetch import Load, Prefetcher
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.data.source import Field, Rows
 from hvdtrain.errors import InputError
@@ -37,6 +38,7 @@ class TrainFeed(Feed):
             round_steps = math.ceil(in_window / batch_share.batch_size)
         self.order = Order(edges, batch_share.batch_size, round_steps, loader.seed, config.shuffle)
         self.budget = int(config.memory * _TRAIN_SHARE)
+        self.to_device: Callable[[Rows], Rows] | None = None  # It runs one micro-batch ahead of the step.
 
     @property
     def read_together(self) -> int:
@@ -104,16 +106,24 @@ class TrainFeed(Feed):
 
     def start(self, epoch: int, epoch_step: int) -> None:
         self._batches = self.batches(epoch, epoch_step)
+        self._ready: Batches | Prefetcher[Rows] = self._batches
+        if self.to_device:
+            self._ready = Prefetcher(self._copies(self.to_device), budget=2)
         self._epoch_step = epoch_step
+
+    def _copies(self, to_device: Callable[[Rows], Rows]) -> Iterator[Load[Rows]]:
+        while True:
+            yield Load(1, lambda: to_device(next(self._batches)))
 
     def next_step(self) -> StepData:
         samples = self.order.batch_length(self._epoch_step)
         self._epoch_step = (self._epoch_step + 1) % self.steps_per_epoch
         pieces = self.share.pieces(samples)
-        micro_batches = (MicroBatch(next(self._batches), piece.start) for piece in pieces)
+        micro_batches = (MicroBatch(next(self._ready), piece.start) for piece in pieces)
         return StepData(samples, micro_batches, ends_epoch=self._epoch_step == 0)
 
     def close(self) -> None:
+        self._ready.close()
         self._batches.close()
 
 

@@ -78,4 +78,5 @@ class Prefetcher(Generic[T]):
         with self._changed:
             self._closed = True
             self._ready.clear()
+            self._ready.append((0, StopIteration()))  # For another thread that waits in `next`.
             self._changed.notify_all()

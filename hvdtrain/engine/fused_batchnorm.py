@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from hvdtrain.engine.gpu import own_gpu
 from hvdtrain.internals.keras_internals import all_layers, calls_replaced
 
 
@@ -38,6 +39,6 @@ def fused_batchnorm(model: keras.Model) -> AbstractContextManager[None]:
         for layer in all_layers(model)
         if type(layer) is keras.layers.BatchNormalization
         and layer.dtype_policy.name == "float32"
-        and not (layer.renorm or tf.config.get_visible_devices("GPU"))
+        and not (layer.renorm or own_gpu())
     ]
     return calls_replaced({layer: partial(_call, layer) for layer in layers})

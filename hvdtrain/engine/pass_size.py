@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.feed import Feed
+from hvdtrain.engine.gpu import own_gpu
 from hvdtrain.engine.gradients import Controls, Gradients
 from hvdtrain.system.free_memory import PeakMeter, free_bytes, release_freed_memory
 
@@ -64,7 +65,7 @@ def fitting_size(
         numbers = np.zeros(2, np.int64), np.array(Controls(size), dtype), np.ones(_MOST_LOSS_PARTS, dtype)
         return partial(traced, *numbers, *arguments)
 
-    if tf.config.get_visible_devices("GPU"):
+    if own_gpu():
         held_back = tf.zeros([later // 4])
         size = largest_that_runs(most, lambda size: pass_of(size)())
         del held_back

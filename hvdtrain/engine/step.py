@@ -16,6 +16,7 @@ from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.data.source import Rows
 from hvdtrain.engine.batches import BatchSignature
 from hvdtrain.engine.clock import Clock
+from hvdtrain.engine.gpu import own_gpu
 from hvdtrain.engine.gradients import Contribution, Controls, Gradients, warn_of_unsaved_state
 from hvdtrain.engine.loss_scale import LossScale
 from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
@@ -80,7 +81,7 @@ class Step(Stepper):
         self._cluster = cluster
         self._seed = seed
         self._sync = sync
-        self._is_on_gpu = bool(tf.config.get_visible_devices("GPU"))
+        self._is_on_gpu = bool(own_gpu())
         self._packed_passes: dict[tuple[Any, bool], Compiled] = {}
         self._sending_passes: dict[tuple[Any, bool], Compiled] = {}
         self._weight_passes: dict[tuple[Any, bool], Compiled] = {}

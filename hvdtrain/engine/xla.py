@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.source import Rows
+from hvdtrain.engine.gpu import own_gpu
 from hvdtrain.engine.gradients import Controls
 from hvdtrain.engine.step import Pass, Step, model_seed
 
@@ -24,11 +25,19 @@ def _seconds_of_a_pass(step: Step, rows: Rows, xla: bool) -> float:
     return time.perf_counter() - start
 
 
+def pays_by_rule(op_types: set[str], is_on_gpu: bool) -> bool:
+    """A rule, unlike a trial, repeats. XLA would drop assertions and printing, and lacks cuDNN's LSTM."""
+    if any(re.search("PyFunc|While|Assert|Print|CudnnRNN", op) for op in op_types):
+        return False
+    if is_on_gpu:
+        return True
+    # On CPUs it wins with attention that our kernels do not serve, and loses with convolutions.
+    has_attention = "Softmax" in op_types and bool(op_types & {"Einsum", "BatchMatMulV2"})
+    return has_attention and not any("Conv" in op for op in op_types)
+
+
 def suits_xla(step: Step, cluster: Cluster) -> bool:
-    """On CPUs XLA wins with attention, and loses with convolutions. A rule, unlike a trial, repeats."""
-    has_attention = "Softmax" in step.op_types and bool(step.op_types & {"Einsum", "BatchMatMulV2"})
-    is_unsuited = any(re.search("Conv|PyFunc|While|Assert|Print", op) for op in step.op_types)
-    if not has_attention or is_unsuited or tf.config.get_visible_devices("GPU"):
+    if not pays_by_rule(step.op_types, bool(own_gpu())):
         return False
     try:
         _seconds_of_a_pass(step, step.feed.example(step.feed.share.largest_piece), xla=True)

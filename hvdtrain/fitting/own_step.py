@@ -31,6 +31,9 @@ from hvdtrain.fitting.tracing import (
 )
 from hvdtrain.fitting.whole_batch import Piece, as_piece_of_batch
 from hvdtrain.internals.tensorflow_internals import Compiled
+from hvdtrain.kernels.graph import with_faster_ops
+from hvdtrain.kernels.layers import faster_layers
+from hvdtrain.kernels.library import library
 
 
 class OwnStep(Stepper):
@@ -61,6 +64,7 @@ class OwnStep(Stepper):
         self._exchange = Exchange(findings, self._dtype, cluster)
         self._assigned = findings.assigned if cluster.size > 1 else []
         self._weight_count = len(task.model.weights)
+        self._uses_kernels = library() is not None and not task.model.run_eagerly
         self._functions: dict[Any, Callable[..., Any]] = {}
         self._log_shapes: dict[str, tf.TensorShape] = {}
         usual = self._function_for(feed.signature.usual_key(feed.share.largest_piece))
@@ -70,8 +74,20 @@ class OwnStep(Stepper):
         if key not in self._functions:
             numbers = tf.TensorSpec([3 + len(self._steered)], self._dtype)
             specs = [SEED_SPEC, numbers, *self.feed.signature.specs(key)]
-            self._functions[key] = compiled_unless_eager(self._step, specs, self._model)
+            self._functions[key] = self._traced(specs)
         return self._functions[key]
+
+    def _traced(self, specs: list[tf.TensorSpec]) -> Callable[..., Any]:
+        if self._uses_kernels:
+            try:
+                return compiled_unless_eager(self._step_by_kernels, specs, self._model)
+            except LookupError:  # They have no second derivative, which a gradient penalty takes.
+                self._uses_kernels = False
+        return compiled_unless_eager(self._step, specs, self._model)
+
+    def _step_by_kernels(self, *arguments: tf.Tensor) -> tf.Tensor:
+        with faster_layers(self._model):
+            return with_faster_ops(self._step(*arguments))
 
     def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Outcome:
         own = next(data.micro_batches, None)

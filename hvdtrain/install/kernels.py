@@ -20,8 +20,16 @@ INSTRUCTION_SETS = {
     "avx512": ("avx512f", "avx512dq", "avx512bw", "avx512vl", "avx2", "fma"),
     "avx2": ("avx2", "fma"),
 }
+SWITCH = "HVDTRAIN_KERNELS"  # "off", or the name of an instruction set.
 _SOURCE = Path(__file__).parents[1] / "kernels" / "source"
 _COMMON_FLAGS = ["-std=c++17", "-fPIC", "-DNDEBUG", "-fvisibility-inlines-hidden"]
+
+
+def instruction_set() -> str | None:
+    """The widest that this processor has and the user allows."""
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    usable = [name for name, needed in INSTRUCTION_SETS.items() if flags.issuperset(needed)]
+    return next((name for name in usable if os.environ.get(SWITCH, name) == name), None)
 
 
 def _folder() -> Path:

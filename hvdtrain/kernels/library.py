@@ -1,30 +1,20 @@
 """Loading the compiled kernels, and calling one."""
 
-import os
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from hvdtrain.install.kernels import INSTRUCTION_SETS, library_path
+from hvdtrain.install.kernels import instruction_set, library_path
 
 OP_TYPE = "HvdtrainKernel"
-SWITCH = "HVDTRAIN_KERNELS"  # "off", or the name of an instruction set.
 
 
 class Output(NamedTuple):
     shape: Any  # A list of sizes, some of which may be tensors, or one tensor.
     reuses: int = -1  # The input whose memory it takes if nothing else needs that. They then overlap exactly.
     dtype: tf.DType = tf.float32
-
-
-def instruction_set() -> str | None:
-    """The widest that this processor has and the user allows."""
-    flags = set(Path("/proc/cpuinfo").read_text().split())
-    usable = [name for name, needed in INSTRUCTION_SETS.items() if flags.issuperset(needed)]
-    return next((name for name in usable if os.environ.get(SWITCH, name) == name), None)
 
 
 @cache
@@ -34,6 +24,11 @@ def library() -> Any:
     if name is None or not library_path(name).exists() or tf.config.get_visible_devices("GPU"):
         return None
     return tf.load_op_library(str(library_path(name)))
+
+
+def are_missing() -> bool:
+    """Whether they would serve here, if they were built."""
+    return bool(instruction_set()) and library() is None and not tf.config.get_visible_devices("GPU")
 
 
 def call(

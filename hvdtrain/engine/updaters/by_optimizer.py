@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.engine.fused_adam import fused_adam, suits_kernel
+from hvdtrain.engine.gpu import own_gpu
 from hvdtrain.engine.optimizers import apply_gradients, rated_optimizers, set_rates, steered_optimizers
 from hvdtrain.engine.updaters.layout import Layout, add_changes, dense, flattened, shaped_like
 from hvdtrain.engine.updaters.settings import Update, UpdateSettings
@@ -30,7 +31,7 @@ class ByOptimizer:
         self.rate_count = len(self._steered)
         are_cheap = [suits_kernel(inner) or type(inner) is keras.optimizers.SGD for inner in self._rated]
         takes_rows = layout.by_rows and settings.as_keras
-        if not takes_rows and (tf.config.get_visible_devices("GPU") or not all(are_cheap)):
+        if not takes_rows and (own_gpu() or not all(are_cheap)):
             # XLA fuses the many small ops that Keras spends on each weight.
             self._apply_gradient = tf.function(self._apply_optimizer, jit_compile=True, autograph=False)
         specs = [tf.TensorSpec([size], layout.dtype) for size in (layout.size, 1 + self.rate_count)]

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
-import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.shares import BatchShare
+from hvdtrain.engine.gpu import own_gpu
 from hvdtrain.engine.updaters.by_optimizer import ByOptimizer
 from hvdtrain.engine.updaters.compressed import CompressedUpdater
 from hvdtrain.engine.updaters.exact import ExactUpdater
@@ -68,7 +68,7 @@ def _overlaps(layout: Layout, settings: UpdateSettings, cluster: Cluster) -> boo
     }
     obstacle = next((need for need, is_met in needs.items() if not is_met), None)
     # On one host's CPUs, the sums would only take the cores from the pass.
-    has_link = len(set(cluster.hosts)) > 1 or bool(tf.config.get_visible_devices("GPU"))
+    has_link = len(set(cluster.hosts)) > 1 or bool(own_gpu())
     return _is_chosen(
         "overlap", settings.overlap, has_link and layout.gradient_size >= _LARGE_MODEL, obstacle
     )

@@ -56,14 +56,16 @@ def dense(gradient: Any, weight: keras.Variable) -> tf.Tensor:
 
 
 def flattened(pieces: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
-    tensors = (tf.convert_to_tensor(piece) for piece in pieces)
-    return tf.concat([tf.reshape(tf.cast(piece, dtype), [-1]) for piece in tensors], axis=0)
+    tensors = (tf.cast(tf.convert_to_tensor(piece), dtype) for piece in pieces)
+    return tf.concat([piece if piece.shape.rank == 1 else tf.reshape(piece, [-1]) for piece in tensors], 0)
 
 
 def add_changes(changes: tf.Tensor, variables: Sequence[Any]) -> None:
     """A section of a vector, onto Keras's or TensorFlow's variables."""
-    for variable, change in zip(variables, shaped_like(changes, variables), strict=True):
+    sizes = [math.prod(variable.shape) for variable in variables]
+    for variable, piece in zip(variables, tf.split(changes, sizes) if sizes else (), strict=True):
         stored = variable.value if isinstance(variable, keras.Variable) else variable
+        change = piece if piece.shape == stored.shape else tf.reshape(piece, stored.shape)
         if not stored.dtype.is_floating:
             change = tf.round(change)
         stored.assign_add(tf.cast(change, stored.dtype), read_value=False)
@@ -136,8 +138,9 @@ class Layout:
     def pack_apart(self, contribution: Contribution) -> list[tf.Tensor]:
         """Each gradient as it is, and then the rest of the vector."""
         gradients, rest = self._pieces(contribution)
-        shaped = map(tf.ensure_shape, gradients, [weight.shape for weight in self.trained.values()])
-        return [*(tf.cast(gradient, self.dtype) for gradient in shaped), flattened(rest, self.dtype)]
+        for gradient, weight in zip(gradients, self.trained.values(), strict=True):
+            gradient.set_shape(weight.shape)
+        return [*(tf.cast(gradient, self.dtype) for gradient in gradients), flattened(rest, self.dtype)]
 
     def arrays_in(self, vector: np.ndarray) -> list[np.ndarray]:
         return np.split(vector, np.cumsum(self.array_sizes[:-1], dtype=int))

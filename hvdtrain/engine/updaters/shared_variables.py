@@ -10,7 +10,7 @@ import tensorflow as tf
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.host import Host
 from hvdtrain.errors import RunError
-from hvdtrain.internals.tensorflow_internals import Compiled, as_tensor, on_host
+from hvdtrain.internals.tensorflow_internals import as_tensor, on_host
 from hvdtrain.kernels.blocks import Blocks, addresses_of
 from hvdtrain.kernels.library import library
 
@@ -32,7 +32,7 @@ class SharedVariables:
         self._host = host
         self._cluster = cluster
         handles = [variable.handle for variable in self._variables]
-        self._locate = Compiled(partial(library().hvdtrain_locate, handles), [])
+        self._locate = partial(library().hvdtrain_locate, handles)
         self._homes: list[np.ndarray] = []
         self._home_addresses = np.zeros(len(self._variables), np.int64)
         self.group_addresses = np.zeros(len(groups), np.int64)
