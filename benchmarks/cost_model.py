@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 import hvdtrain
 from hvdtrain.cluster.cluster import Cluster
 
-GRADIENT_MEGABITS = 818_241 * 32 / 1e6  # The transformer's.
+GRADIENT_MEGABITS = 23_244_800 * 32 / 1e6  # The GPT's.
 
 
 class CostModel(NamedTuple):
@@ -21,16 +21,19 @@ class CostModel(NamedTuple):
     own: float  # A rank's work, which no link speeds up.
     latency: float  # For each doubling of the ranks.
     wire: float  # The time on the link, over that of the gradients' bare bits.
+    hidden: float  # The most of that time which passes during the backward pass.
 
     @classmethod
-    def fitted(cls, step_by_megabits: Mapping[int, float], latency: float) -> Self:
-        bare = [1000 * GRADIENT_MEGABITS / megabits for megabits in step_by_megabits]
-        wire, rest = statistics.linear_regression(bare, list(step_by_megabits.values()))
-        return cls(rest - latency, latency, wire)
+    def fitted(cls, apart: Mapping[int, float], overlapped: Mapping[int, float], latency: float) -> Self:
+        """To the steps without and with overlap, by the link's megabits per second."""
+        bare = [1000 * GRADIENT_MEGABITS / megabits for megabits in apart]
+        wire, rest = statistics.linear_regression(bare, list(apart.values()))
+        slowest = min(apart)
+        return cls(rest - latency, latency, wire, apart[slowest] - overlapped[slowest])
 
     def step(self, ranks: int, megabits: int) -> float:
         bare = 2 * (ranks - 1) / ranks * 1000 * GRADIENT_MEGABITS / megabits
-        return self.own + self.latency * math.log2(ranks) + self.wire * bare
+        return self.own + self.latency * math.log2(ranks) + max(self.wire * bare - self.hidden, 0)
 
 
 def tiny_reduction_milliseconds(cluster: Cluster) -> float:

@@ -92,6 +92,9 @@ class SharedAdam:
         self._barrier = self.host.zeros(2)
         specs = [tf.TensorSpec([size]) for size in (layout.size - layout.gradient_size, 1 + self.rate_count)]
         self._update_rest = Compiled(self._rest, specs)
+        # Now, so that no rank holds its own copy of the state beside its first gradients.
+        self._variables.claim()
+        self._wait_for_host()
 
     def _wait_for_host(self) -> None:
         if self.host.size > 1:
