@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from hvdtrain.internals import keras_internals as internals
-from hvdtrain.internals.tensorflow_internals import Compiled, as_tensor, listed_variable_key
+from hvdtrain.internals.tensorflow_internals import Compiled, as_tensor, listed_variable_key, on_host
 from hvdtrain.system.memory import aligned_empty
 
 pytestmark = pytest.mark.usefixtures("tensorflow")
@@ -18,6 +18,19 @@ def test_an_aligned_array_becomes_a_tensor_without_a_copy():
     tensor = as_tensor(values)
     values[0] = 2
     assert tensor[0] == 2
+
+
+def test_a_tensor_becomes_an_array_without_a_copy():
+    values = aligned_empty((100,), np.float32)
+    assert on_host(as_tensor(values)).ctypes.data == values.ctypes.data
+
+
+def test_which_weights_an_optimizer_decays():
+    layer = keras.layers.Dense(2)
+    layer.build((1, 2))
+    optimizer = keras.optimizers.AdamW()
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    assert [internals.is_decayed(optimizer, weight) for weight in layer.weights] == [True, False]
 
 
 def test_a_compiled_function_reads_its_variables_and_lists_the_ops_that_it_calls():

@@ -27,9 +27,12 @@ _COMMON_FLAGS = ["-std=c++17", "-fPIC", "-DNDEBUG", "-fvisibility-inlines-hidden
 
 def instruction_set() -> str | None:
     """The widest that this processor has and the user allows."""
+    wanted = os.environ.get(SWITCH)
+    if wanted and wanted not in ("off", *INSTRUCTION_SETS):
+        raise InputError(f"{SWITCH}={wanted} should be off, {' or '.join(INSTRUCTION_SETS)}.")
     flags = set(Path("/proc/cpuinfo").read_text().split())
     usable = [name for name, needed in INSTRUCTION_SETS.items() if flags.issuperset(needed)]
-    return next((name for name in usable if os.environ.get(SWITCH, name) == name), None)
+    return next((name for name in usable if not wanted or name == wanted), None)
 
 
 def _folder() -> Path:
