@@ -140,6 +140,14 @@ def check_batch_normalization():
             assert not ran & {"Relu", "Relu6", "AddV2"}
 
 
+def check_a_sum_with_the_statistics():
+    def added(x, scale, offset):
+        y, mean, _ = normalized(x, scale, offset)
+        return y + x * tf.stop_gradient(mean)
+
+    compare(added, (2, 5, 4, 3), (3,), (3,))
+
+
 def check_pooling_after_batch_normalization():
     def pooled(window, activation, x, scale, offset):
         y = normalized(tf.reshape(x, [1, -1, 1, x.shape[-1]]), scale, offset)[0]
@@ -173,6 +181,7 @@ CHECKS = [
     check_depthwise_and_transposed,
     check_what_follows_a_convolution,
     check_batch_normalization,
+    check_a_sum_with_the_statistics,
     check_pooling_after_batch_normalization,
     check_normalized_input,
 ]

@@ -23,6 +23,7 @@ def test_an_aligned_array_becomes_a_tensor_without_a_copy():
 def test_a_tensor_becomes_an_array_without_a_copy():
     values = aligned_empty((100,), np.float32)
     assert on_host(as_tensor(values)).ctypes.data == values.ctypes.data
+    assert on_host(tf.ones(2, tf.bfloat16)).view(np.uint16).tolist() == [0x3F80] * 2
 
 
 def test_which_weights_an_optimizer_decays():
@@ -30,6 +31,7 @@ def test_which_weights_an_optimizer_decays():
     layer.build((1, 2))
     optimizer = keras.optimizers.AdamW()
     optimizer.exclude_from_weight_decay(var_names=["bias"])
+    optimizer.build(layer.weights)
     assert [internals.is_decayed(optimizer, weight) for weight in layer.weights] == [True, False]
 
 

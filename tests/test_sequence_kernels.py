@@ -82,6 +82,7 @@ def recurrent_cases(name, kind, states):
             name, partial(whole, 19, dropout=0.2, recurrent_dropout=0.4, seed=1), [(4, 5, 3)], masked
         ),
         "no samples": Case(name, partial(whole, 4), [(0, 3, 2)], is_open=True),
+        "unrolled": Case(None, two_ways(kind, unroll=True), [(4, 3, 3)], padded_block),
         "other activation": Case(None, partial(kind, 4, activation="relu"), [(2, 3, 2)]),
     }
     return {f"{name}, {title}": case for title, case in cases.items()}
@@ -99,12 +100,27 @@ def reverses(layer, x):
     return layer(x, reverse=True)
 
 
+def without_activation():
+    layer = layers.Dense(3, "relu")
+    layer.activation = None
+    return layer
+
+
+def pools(layer, x):
+    return layer(tf.ones([1, 1, 4]), x, training=True)
+
+
 CAUSAL = attends(use_causal_mask=True)
 CROSS = [(3, 50, 6), (3, 21, 4)]
 CASES = {
     **recurrent_cases("lstm", layers.LSTM, 2),
     **recurrent_cases("gru", layers.GRU, 1),
     "gru, reset before": Case(None, partial(layers.GRU, 4, reset_after=False), [(2, 3, 2)]),
+    "no activation": Case("dense_product", without_activation, [(2, 3, 4)]),
+    "a group for each channel": Case(
+        None, partial(layers.Conv2D, 6, (5, 3), 2, "same", groups=6), [(2, 9, 8, 6)]
+    ),
+    "shared query": Case("dense_product", attention(2, 4, dropout=0.3), [(3, 5, 4)], pools, is_open=True),
     "causal": Case("attention", attention(3, 17), [(2, 101, 10)], CAUSAL),
     "causal, more queries": Case("attention", attention(2, 5, 70), CROSS, CAUSAL, is_open=True),
     "causal, more keys": Case("attention", attention(1, 1, use_bias=False), CROSS[::-1], CAUSAL),

@@ -20,7 +20,7 @@ def as_tensor(value: Any) -> tf.Tensor:
 
 def on_host(values: Any) -> np.ndarray:
     """Unlike `numpy()`, it shares the memory of a tensor on the CPU."""
-    if isinstance(values, np.ndarray) or "CPU" not in values.device:
+    if isinstance(values, np.ndarray) or "CPU" not in values.device or values.dtype == tf.bfloat16:
         return np.asarray(values)
     return np.asarray(memoryview(values))
 

@@ -32,7 +32,7 @@ def attention_core(
         return NotImplemented
     if attention_mask is not None and len(attention_mask.shape) not in (2, 3, 4):
         return NotImplemented
-    if len({query.shape[0], key.shape[0], value.shape[0]} - {None}) > 1:  # One is shared by the batch.
+    if len({query.shape[0], key.shape[0], value.shape[0]}) > 1:  # One may be shared by the batch.
         return NotImplemented
     samples, query_count, heads, key_width = sizes_of(query)
     key_count = sizes_of(key)[1]

@@ -73,7 +73,7 @@ def _replace_gradient(
 def _replace(graph: Rewriting, op: tf.Operation, gradients: list[tf.Operation]) -> None:
     x, scale, offset = op.inputs[:3]
     normalized = graph.after_reshape(graph.take(op))
-    result, addend = graph.take_sum(normalized)
+    result, addend = graph.take_sum(normalized, before=op)
     if activation := graph.only_reader(result, *_ACTIVATIONS):
         result = graph.take(activation)
     gatings = _gatings_of(graph, gradients, activation) if activation and addend is None else []

@@ -45,6 +45,10 @@ def projected(inputs: tf.Tensor, kernel: Any, bias: Any = None, axes: int = 1) -
     return tf.reshape(rows, [*sizes_of(inputs)[:-axes], *kernel.shape[axes:]])
 
 
+def activated(layer: keras.Layer, outputs: tf.Tensor) -> tf.Tensor:
+    return outputs if layer.activation is None else layer.activation(outputs)
+
+
 def _suits(inputs: tf.Tensor, kernel_shape: tuple[int, ...], axes: int) -> bool:
     if inputs.shape.rank <= axes or tuple(inputs.shape[-axes:]) != kernel_shape[:axes] or 0 in kernel_shape:
         return False
@@ -54,7 +58,7 @@ def _suits(inputs: tf.Tensor, kernel_shape: tuple[int, ...], axes: int) -> bool:
 def dense_call(layer: keras.layers.Dense, inputs: tf.Tensor, training: bool | None = None) -> Any:
     if not _suits(inputs, tuple(layer.kernel.shape), 1):
         return NotImplemented
-    return layer.activation(projected(inputs, layer.kernel, layer.bias))
+    return activated(layer, projected(inputs, layer.kernel, layer.bias))
 
 
 def einsum_dense_call(
@@ -73,7 +77,7 @@ def einsum_dense_call(
     )
     if not (is_one_product and _suits(inputs, shape, axes)):
         return NotImplemented
-    return layer.activation(projected(inputs, layer.kernel, layer.bias, axes))
+    return activated(layer, projected(inputs, layer.kernel, layer.bias, axes))
 
 
 def reversible_embedding_call(layer: Any, inputs: tf.Tensor, reverse: bool = False) -> Any:

@@ -22,12 +22,14 @@ from hvdtrain.kernels.activations import gelu, silu
 from hvdtrain.kernels.attention import attention_core
 from hvdtrain.kernels.cross_entropy import sparse_cross_entropy
 from hvdtrain.kernels.dense import dense_call, einsum_dense_call, reversible_embedding_call
+from hvdtrain.kernels.grouped_convolution import depthwise_call
 from hvdtrain.kernels.layer_norm import layer_norm_call, rms_norm_call
 from hvdtrain.kernels.recurrent import inner_loop
 
 Function = Callable[..., Any]
 
 _CALLS: dict[type, Function] = {
+    layers.Conv2D: depthwise_call,
     layers.Dense: dense_call,
     layers.EinsumDense: einsum_dense_call,
     layers.ReversibleEmbedding: reversible_embedding_call,

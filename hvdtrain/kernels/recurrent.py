@@ -107,7 +107,8 @@ def inner_loop(
     """The last output, all outputs, and the last state."""
     cell = layer.cell
     mask = mask[0] if isinstance(mask, list | tuple) else mask
-    if layer.use_cudnn is True or not _suits(cell, sequences, mask):
+    # Keras's unrolled loop differs from its other one: it masks otherwise backwards, and broadcasts states.
+    if layer.unroll or layer.use_cudnn is True or not _suits(cell, sequences, mask):
         return NotImplemented
     mask = None if mask is None else tf.cast(mask, tf.bool)
     if layer.go_backwards:

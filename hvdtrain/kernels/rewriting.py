@@ -84,13 +84,19 @@ class Rewriting:
         reshape = self.only_reader(tensor, "Reshape")
         return reshape.outputs[0] if reshape and is_known(reshape.outputs[0]) else tensor
 
-    def take_sum(self, tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
-        """If all that happens to the tensor is that one like it is added: the sum, and that other one."""
+    def take_sum(
+        self, tensor: tf.Tensor, before: tf.Operation | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """If all that happens to the tensor is that one like it is added: the sum, and that other one.
+
+        An op with further outputs, on which the other might depend, gives itself as `before`.
+        """
         op = self.only_reader(tensor, *SUMS)
         if op is None or len(op.inputs) != 2 or op.inputs[0].shape != op.inputs[1].shape:
             return tensor, None
         other = op.inputs[op.inputs[0] is tensor]
-        return (self.take(op), other) if is_known(other) else (tensor, None)
+        is_ready = before is None or self.is_earlier(other.op, before)
+        return (self.take(op), other) if is_known(other) and is_ready else (tensor, None)
 
     def replace(self, old: tf.Tensor, new: tf.Tensor) -> None:
         self._replacements[id(old)] = (old, new)

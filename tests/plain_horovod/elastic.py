@@ -24,7 +24,8 @@ state = hvd.elastic.KerasState(model, batch=0, epoch=0, sizes=())
 class ChangeWorkers(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch, logs=None):
         step = int(model.optimizer.iterations)
-        if step == DEATH and hvd.rank() == 2:
+        # By its host, since Horovod numbers the hosts in any order.
+        if step == DEATH and os.environ["HOROVOD_HOSTNAME"] == "127.0.0.1":
             (FOLDER / "died").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         if step == ARRIVAL and hvd.size() == 2:
