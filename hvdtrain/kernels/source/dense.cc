@@ -7,20 +7,16 @@ namespace {
 
 // A packed block of the right matrix, and the source of the next, stay in the second cache.
 constexpr int64_t kBlockDepth = 512;
-constexpr int64_t kBlockWidth = 2 * kPanelWidth;
+constexpr int64_t kBlockWidth = 2 * kPanelColumns;
 constexpr int64_t kBlockHeight = 1026;  // Of the left matrix, where that must be transposed.
-
-// The size of the fewest equal pieces that are at most `limit` long.
-int64_t even_piece(int64_t count, int64_t limit, int64_t unit) {
-  const int64_t pieces = (count + limit - 1) / limit;
-  return rounded_up((count + pieces - 1) / pieces, unit);
-}
 
 void add_column_sums(const float* panels, int64_t rows, int64_t columns, float* sums) {
   for_each_vector(columns, [&](int64_t column, int64_t count) {
-    const float* top = panels + column / kPanelWidth * kPanelWidth * rows + column % kPanelWidth;
+    const int64_t first = column / kPanelColumns * kPanelColumns;
+    const int64_t width = std::min<int64_t>(kPanelColumns, rounded_up(columns - first, kLanes));
+    const float* top = panels + first * rows + column - first;
     Vector sum = splat(0);
-    for (int64_t row = 0; row < rows; ++row) sum += load(top + row * kPanelWidth);
+    for (int64_t row = 0; row < rows; ++row) sum += load(top + row * width);
     store(sums + column, load(sums + column, count) + sum, count);
   });
 }
@@ -29,9 +25,9 @@ void add_column_sums(const float* panels, int64_t rows, int64_t columns, float* 
 void multiply_in_blocks(const Matrix& left, const Matrix& right, float* bias, const Matrix& result,
                         float* column_sums) {
   const int64_t depth = even_piece(left.columns, kBlockDepth, kLineFloats);
-  const int64_t width = even_piece(right.columns, kBlockWidth * kBlockDepth / depth, kPanelWidth);
+  const int64_t width = even_piece(right.columns, kBlockWidth * kBlockDepth / depth, kPanelColumns);
   const int64_t height = left.is_transposed ? even_piece(left.rows, kBlockHeight, kPanelTileRows) : left.rows;
-  const Scratch panels(packed_size(depth, width));
+  const Workspace panels(packed_size(depth, width));
   const ScratchMatrix upright(left.is_transposed ? height : 0, depth);
   for (int64_t row = 0; row < left.rows; row += height) {
     for (int64_t k = 0; k < left.columns; k += depth) {
@@ -44,12 +40,12 @@ void multiply_in_blocks(const Matrix& left, const Matrix& right, float* bias, co
         const Matrix of_right = right.block(k, column, depth, width);
         const Matrix next = column + width < right.columns ? right.block(k, column + width, depth, width)
                                                            : right.block(k + of_right.rows, 0, depth, width);
-        pack_panels(of_right, panels.data());
+        pack_panels(of_right, panels.of(0));
         if (column_sums && row == 0)
-          add_column_sums(panels.data(), of_right.rows, of_right.columns, column_sums + column);
+          add_column_sums(panels.of(0), of_right.rows, of_right.columns, column_sums + column);
         const Matrix of_result = result.block(row, column, height, width);
         const Matrix of_bias{bias ? bias + column : nullptr, of_result.rows, of_result.columns, 0};
-        multiply_panels(of_left, panels.data(), k ? of_result : of_bias, of_result, Lookahead(next));
+        multiply_panels(of_left, panels.of(0), k ? of_result : of_bias, of_result, next);
       }
     }
   }
@@ -86,8 +82,8 @@ KERNEL(dense_product) {
       multiply_in_blocks(left.some_rows(row, count), right, bias, result.some_rows(row, count), row ? nullptr : sums);
     });
   } else {
-    call.in_parallel((result.columns + kPanelWidth - 1) / kPanelWidth, [&](int64_t first, int64_t end) {
-      const int64_t column = first * kPanelWidth, count = (end - first) * kPanelWidth;
+    call.in_parallel((result.columns + kPanelColumns - 1) / kPanelColumns, [&](int64_t first, int64_t end) {
+      const int64_t column = first * kPanelColumns, count = (end - first) * kPanelColumns;
       multiply_in_blocks(left, right.some_columns(column, count), bias ? bias + column : nullptr,
                          result.some_columns(column, count), sums ? sums + column : nullptr);
     });

@@ -6,7 +6,7 @@ namespace {
 typedef int32_t Order __attribute__((vector_size(sizeof(Vector))));
 
 // Each round interleaves the upper half of the rows with the lower half.
-INLINED inline void transpose(Vector (&rows)[kLanes]) {
+INLINED inline void transpose_square(Vector (&rows)[kLanes]) {
   Order low = {};
   UNROLLED for (int lane = 0; lane < kLanes; ++lane) low[lane] = lane / 2 + lane % 2 * kLanes;
   const Order high = low + kLanes / 2;
@@ -52,17 +52,20 @@ void pack_panel(const float* from, int64_t stride, int64_t rows, int64_t columns
 }
 
 void pack_transposed_panel(const float* from, int64_t stride, int64_t rows, int64_t columns, float* panel) {
-  const int64_t width = rounded_up(columns, kLanes);
+  transpose(from, stride, rows, columns, panel, rounded_up(columns, kLanes));
+}
+
+void transpose(const float* from, int64_t stride, int64_t rows, int64_t columns, float* target, int64_t width) {
   for (int64_t column = 0; column < columns; column += kLanes)
     for (int64_t row = 0; row < rows; row += kLanes) {
       Vector square[kLanes];
       const float* next = from + column * stride + row;
-      float* to = panel + row * width + column;
+      float* to = target + row * width + column;
       const auto move = [&](int64_t height, int64_t across) INLINED {
         const Lanes lanes(height);
         UNROLLED for (int lane = 0; lane < kLanes; ++lane, step_by(next, stride))
           square[lane] = lane < across ? lanes.load(next) : splat(0);
-        transpose(square);
+        transpose_square(square);
         UNROLLED for (int lane = 0; lane < kLanes; ++lane, step_by(to, width))
           if (lane < height) store(to, square[lane]);
       };

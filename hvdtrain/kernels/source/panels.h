@@ -105,5 +105,7 @@ void multiply_transposed(const TransposedProduct& product, Lookahead& lookahead)
 // Both fill `rows` rows of a panel, with zeros beyond the columns. The second reads (columns x rows).
 void pack_panel(const float* from, int64_t stride, int64_t rows, int64_t columns, float* panel);
 void pack_transposed_panel(const float* from, int64_t stride, int64_t rows, int64_t columns, float* panel);
+// The same, into rows that are `width` apart. It writes whole vectors.
+void transpose(const float* from, int64_t stride, int64_t rows, int64_t columns, float* target, int64_t width);
 
 }  // namespace hvdtrain

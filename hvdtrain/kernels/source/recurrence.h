@@ -33,14 +33,14 @@ class GateWeights {
   }
 
   float* panel(int gate, int64_t column) const {
-    return panels_.data() + gate * packed_size(units, units) + column * units;
+    return panels_.of(0) + gate * packed_size(units, units) + column * units;
   }
 
   const int gates;
   const int64_t units;
 
  private:
-  const Scratch panels_;
+  const Workspace panels_;
 };
 
 inline void require_state(const Call& call, int input) {
@@ -92,11 +92,12 @@ class Recurrence {
   bool has_dropout() const { return !call_.inputs[kStateFactors].shape.empty(); }
 
   void multiply_by_gate(int gate, const Matrix& left, const Matrix& start, const Matrix& result) const {
-    for (int64_t column = 0; column < units; column += kPanelWidth) {
-      const int64_t next = column + kPanelWidth;
-      const Lookahead lookahead({weights_.panel(gate, next), next < units, units * kPanelWidth, 0});
-      multiply_panels(left, weights_.panel(gate, column), start.data ? start.some_columns(column, kPanelWidth) : start,
-                      result.some_columns(column, kPanelWidth), lookahead);
+    for (int64_t column = 0; column < units; column += kPanelColumns) {
+      const int64_t next = column + kPanelColumns;
+      const Matrix next_panel{weights_.panel(gate, next), next < units, units * kPanelColumns, 0};
+      const Matrix of_start = start.data ? start.some_columns(column, kPanelColumns) : start;
+      multiply_panels(left, weights_.panel(gate, column), of_start, result.some_columns(column, kPanelColumns),
+                      next_panel);
     }
   }
 
