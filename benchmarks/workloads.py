@@ -25,7 +25,6 @@ WORKLOADS = {
 }
 WARM_UP_STEPS = 5
 SETTINGS = json.loads(os.environ.get("BENCHMARK_SETTINGS", "{}"))
-FIRST_STEP_ONLY = SETTINGS.pop("first_step", False)  # A contender then reports when that step ended.
 
 
 def samples(name: str, count: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -40,9 +39,6 @@ def samples(name: str, count: int, seed: int = 0) -> tuple[np.ndarray, np.ndarra
 
 
 def milliseconds_per_step(name: str, step: Callable[[], object]) -> float:
-    if FIRST_STEP_ONLY:
-        step()
-        return time.time()
     for _ in range(WARM_UP_STEPS):
         step()
     start = time.perf_counter()

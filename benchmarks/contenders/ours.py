@@ -8,7 +8,7 @@ from pathlib import Path
 import h5py
 
 import hvdtrain
-from benchmarks.workloads import FIRST_STEP_ONLY, SETTINGS, WARM_UP_STEPS, WORKLOADS, compete, samples
+from benchmarks.workloads import SETTINGS, WARM_UP_STEPS, WORKLOADS, compete, samples
 
 COUNTS_CALLS = SETTINGS.pop("count_calls", False)
 cluster = hvdtrain.init(SETTINGS["backend"], threads=1 if SETTINGS.get("exact") else None)
@@ -26,8 +26,6 @@ class Stopwatch(hvdtrain.Hook):
 
     def after_step(self, run: hvdtrain.Run) -> None:
         self.last = self.calls if COUNTS_CALLS else time.perf_counter() * 1000
-        if run.progress.step == 1:
-            self.first_step_ended = time.time()
         if run.progress.step == WARM_UP_STEPS:
             self.first = self.last
             sys.setprofile(self._count if COUNTS_CALLS else None)
@@ -59,9 +57,7 @@ def train(name: str, steps: int, hook: hvdtrain.Hook) -> None:
 
 def measure(name: str) -> float:
     steps, stopwatch = WORKLOADS[name].steps, Stopwatch()
-    train(name, 1 if FIRST_STEP_ONLY else WARM_UP_STEPS + steps, stopwatch)
-    if FIRST_STEP_ONLY:
-        return stopwatch.first_step_ended
+    train(name, WARM_UP_STEPS + steps, stopwatch)
     return (stopwatch.last - stopwatch.first) / steps
 
 

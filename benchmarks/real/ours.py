@@ -12,7 +12,7 @@ class TakeTurns(hvdtrain.Hook):
 
     def after_step(self, run: hvdtrain.Run) -> None:
         if not self._turns.after_step():
-            run.finish("the benchmark is over")
+            run.stopped_because = "the benchmark is over"
 
 
 def main() -> None:
