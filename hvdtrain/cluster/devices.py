@@ -1,5 +1,6 @@
 """Starting TensorFlow quietly, on this rank's GPU and its share of the cores."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -9,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hvdtrain.errors import InputError
-from hvdtrain.system.memory import keep_freed_memory
+from hvdtrain.system.memory import keep_freed_memory, without_garbage_collection
 
 
 @contextmanager
@@ -40,11 +41,15 @@ def core_quota() -> float:
 
 def import_tensorflow() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    if "keras" not in sys.modules:
+    is_first = "keras" not in sys.modules
+    if is_first:
         os.environ["KERAS_BACKEND"] = "tensorflow"
-    with quiet_stderr():
+    with quiet_stderr(), without_garbage_collection():
         import keras
         import tensorflow as tf
+
+        if is_first:
+            gc.freeze()  # Modules never become garbage.
     if keras.backend.backend() != "tensorflow":
         raise InputError(f"Keras is set to {keras.backend.backend()}. Start with KERAS_BACKEND=tensorflow.")
     tf.get_logger().setLevel("ERROR")

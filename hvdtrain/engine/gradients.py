@@ -17,6 +17,7 @@ from hvdtrain.engine.recomputation import recompute_activations
 from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
 from hvdtrain.engine.task import Task
 from hvdtrain.errors import InputError
+from hvdtrain.internals.keras_internals import global_seed_generator
 from hvdtrain.internals.tensorflow_internals import Compiled
 from hvdtrain.kernels.graph import with_faster_ops
 from hvdtrain.kernels.layers import faster_layers
@@ -80,6 +81,7 @@ class Gradients:
         self._task = task
         self._sync = sync
         self._traced: dict[Any, Compiled] = {}
+        global_seed_generator()  # If a trace had to make its variable, TensorFlow would trace a second time.
 
     def specs(self, key: Any) -> list[tf.TensorSpec]:
         """Of the seed, the controls, the factor for each part of the loss, and the batch."""

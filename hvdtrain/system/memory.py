@@ -1,8 +1,11 @@
 """Memory that TensorFlow can use without copying or faulting it in."""
 
 import ctypes
+import gc
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,3 +27,15 @@ def keep_freed_memory() -> None:
     if mallopt and not any(name.startswith("MALLOC_") for name in os.environ):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that glibc allows.
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """For work that makes many lasting objects, which Python would search for garbage again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
