@@ -194,7 +194,7 @@ def skipped(folder):
 
 OTHERS = {
     "fit": fit,
-    "fit_overlapped": partial(fit, overlap=True),
+    "fit_overlapped": partial(fit, overlap=True, recompute=True),
     "exact": exact,
     "resumed": resumed,
     "stays_in_place": stays_in_place,

@@ -53,8 +53,6 @@ def _tune() -> None:
     if getattr(horovod, "can_wake_on_enqueue", False):
         os.environ.setdefault("HOROVOD_WAKE_ON_ENQUEUE", "1")
         os.environ.setdefault("HOROVOD_CYCLE_TIME", "200")
-    # Fusion joins the sums that happen to be waiting, and where a value lies decides the order of its sum.
-    os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
     # The watchdog reports stalls. Horovod's own check would fire on slow saves, and Gloo's on slow starts.
     os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
     os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(
@@ -75,7 +73,6 @@ class HorovodTransport(Transport):
         if not hvd.is_initialized():
             _tune()
             hvd.init(comm=comm)
-        self.sums_beside_the_graph = os.environ.get("HOROVOD_FUSION_THRESHOLD") == "0"
         self.rank, self.size = hvd.rank(), hvd.size()
         self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
         self._reducers: dict[Any, Any] = {}

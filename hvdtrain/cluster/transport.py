@@ -12,7 +12,6 @@ class Transport:
     size = 1
     local_rank = 0
     local_size = 1
-    sums_beside_the_graph = False  # Whether `sum_in_graph` lets other ops run, and still repeats its bits.
 
     def sum(self, values: np.ndarray) -> np.ndarray:
         return values

@@ -104,11 +104,11 @@ class Gradients:
 
     def _traced_with(self, key: Any, uses_kernels: bool) -> Compiled:
         if (key, uses_kernels) not in self._traced:
-            contribution = partial(self._rewritten_contribution, uses_kernels)
+            contribution = partial(self.rewritten_contribution, uses_kernels)
             self._traced[key, uses_kernels] = Compiled(contribution, self.specs(key))
         return self._traced[key, uses_kernels]
 
-    def _rewritten_contribution(self, uses_kernels: bool, *arguments: tf.Tensor) -> Contribution:
+    def rewritten_contribution(self, uses_kernels: bool, *arguments: tf.Tensor) -> Contribution:
         if uses_kernels:
             with faster_layers(self._task.model):
                 found = with_faster_ops(self._contribution(*arguments))

@@ -11,14 +11,11 @@ from graphlib import TopologicalSorter
 
 import tensorflow as tf
 
+from hvdtrain.engine.op_order import sources_of
 from hvdtrain.internals.tensorflow_graphs import has_effects, read_instead
 
 _FEWEST_VALUES = 1024  # Smaller tensors are kept.
 _READ_NO_VALUES = ("Shape", "ShapeN", "Size", "Rank")
-
-
-def _sources_of(op: tf.Operation) -> list[tf.Operation]:
-    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
 
 
 def _needed_for(tensors: Iterable[tf.Tensor]) -> list[tf.Operation]:
@@ -27,7 +24,7 @@ def _needed_for(tensors: Iterable[tf.Tensor]) -> list[tf.Operation]:
     waiting = list(readers)
     while waiting:
         op = waiting.pop()
-        for source in _sources_of(op):
+        for source in sources_of(op):
             if source not in readers:
                 waiting.append(source)
             readers.setdefault(source, []).append(op)
@@ -89,7 +86,7 @@ def recompute_activations(loss: tf.Tensor, gradients: Iterable[tf.Tensor]) -> No
     ops_of = defaultdict(list)
     for op in backward:
         read = [segments[tensor.op] for tensor in op.inputs if id(tensor) in inner]
-        if found := read + [reached[source] for source in _sources_of(op) if source in reached]:
+        if found := read + [reached[source] for source in sources_of(op) if source in reached]:
             reached[op] = min(found)
             ops_of[min(found)].append(op)
 

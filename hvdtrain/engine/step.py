@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import keras
@@ -172,13 +173,8 @@ class Step(Stepper):
         return self._call(self._packed_passes, self.updater.pack, self.xla, planned, part_factors)
 
     def _sending_pass(self, planned: Pass, part_factors: Sequence[float] | None) -> Any:
-        updater = self.updater
-        with self._cluster.waiting():
-            summed, waited = self._call(
-                self._sending_passes, updater.pack, self.xla, planned, part_factors, updater.send
-            )
-        self.clock.move(float(waited), "compute", "communication")
-        return summed
+        pack, send = self.updater.pack, self.updater.send
+        return self._call(self._sending_passes, pack, self.xla, planned, part_factors, send)
 
     def _trial_pass(self, rows: Rows) -> Any:
         """Of these samples as a batch of their own."""
@@ -211,6 +207,8 @@ class Step(Stepper):
             # XLA would compile an open shape anew for each value that it takes.
             uses_xla = xla and all(spec.shape.is_fully_defined() for spec in specs[-len(arguments) :])
             traced = self.gradients.traced(key, uses_xla).concrete
+            if send and not uses_xla:  # It puts the pass's ops in order, so they must be in its own graph.
+                traced = partial(self.gradients.rewritten_contribution, self.gradients.uses_kernels)
             compiled[key, xla] = _compiled(lambda *values: finish(traced(*values)), send, specs, uses_xla)
         controls = np.array(planned.controls, self._dtype)
         factors = self._ones if part_factors is None else np.array(part_factors, self._dtype)
@@ -225,7 +223,7 @@ def _compiled(
 ) -> Compiled:
     if send is None:
         return Compiled(finished_pass, specs, xla)
-    if xla:  # It cannot compile Horovod's ops.
+    if xla:  # It cannot call into Python.
         finished_pass = Compiled(finished_pass, specs, xla).concrete
     return Compiled(lambda *values: send(finished_pass(*values)), specs)
 

@@ -20,3 +20,7 @@ def reroute(old: tf.Tensor, new: tf.Tensor) -> None:
 
 def has_effects(op: tf.Operation) -> bool:
     return bool(op._is_stateful)
+
+
+def wait_for(op: tf.Operation, other: tf.Operation) -> None:
+    op._add_control_input(other)

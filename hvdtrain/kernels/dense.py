@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from hvdtrain.kernels.library import Output, call, sizes_of
 
-_FEWEST_ROWS = 64  # With fewer, packing the weights costs too much of the product.
+_FEWEST_ROWS = 32  # With fewer, packing the weights costs too much of the product.
 
 
 def as_rows(tensor: tf.Tensor, axes: int = 1) -> tf.Tensor:

@@ -62,7 +62,6 @@ def _overlaps(layout: Layout, settings: UpdateSettings, cluster: Cluster) -> boo
     if cluster.size == 1:
         return False
     needs = {
-        "the horovod backend, without HOROVOD_FUSION_THRESHOLD": cluster.backend.sums_beside_the_graph,
         "a run without exact or compression": not (settings.exact or settings.compression),
         "one pass on each rank, without synchronized BatchNorm": settings.is_one_pass,
     }

@@ -35,8 +35,8 @@ class Updater:
         """What leaves a micro-batch's pass. It is traced into that pass."""
         return self.layout.pack(contribution)
 
-    def send(self, packed: Any) -> tuple[Any, tf.Tensor]:
-        """Traced into the pass too: the sum over ranks, and the seconds that it went on after the pass."""
+    def send(self, packed: Any) -> Any:
+        """Traced into the pass too, it starts the sum over ranks. `add_own` gets what it returns."""
         raise NotImplementedError
 
     def totals_of(self, packed: Any) -> Totals:

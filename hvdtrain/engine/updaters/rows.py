@@ -32,9 +32,8 @@ class WithRows:
         ]
         return self._flat.pack(contribution), rows
 
-    def send(self, packed: Any) -> tuple[Any, tf.Tensor]:
-        summed, waited = self._flat.send(packed[0])
-        return (summed, packed[1]), waited
+    def send(self, packed: Any) -> Any:
+        return self._flat.send(packed[0]), packed[1]
 
     def totals_of(self, packed: Any) -> Totals:
         return self._flat.totals_of(packed[0])
