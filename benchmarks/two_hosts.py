@@ -35,10 +35,11 @@ class TwoHosts:
         _run(f"ip -n {self.prefix}b link set cable {'up' if is_up else 'down'}")
 
     def limit_rate(self, megabits: int) -> None:
+        # A smaller burst has the kernel cut TCP's large segments up, at a cost that a network card spares it.
         for host in ADDRESSES:
             _run(
                 f"tc -n {self.prefix}{host} qdisc replace dev cable root tbf rate {megabits}mbit "
-                f"burst 64kb latency 100ms"
+                f"burst 256kb latency 100ms"
             )
 
 

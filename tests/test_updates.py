@@ -6,11 +6,13 @@ import sys
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
 import hvdtrain
 from hvdtrain.cluster.sums import Subtree, additions_after_each, cover, merge_subtrees
+from hvdtrain.engine.op_order import run_in_turn
 from hvdtrain.kernels.blocks import BLOCK, Blocks
 from hvdtrain.kernels.library import library
 from tests import update_cases
@@ -57,6 +59,30 @@ def test_three_ranks_give_the_dense_update_of_one_big_batch(against_keras, name)
     assert found["difference"] < 1e-5 and found["moved"] > 1e-3
     way = {"rows": "one allreduce", "overlapped": "allreduces during the backward pass"}
     assert found["route"] == way.get(name.split("_")[0], "shared memory") + ", and embeddings by rows"
+
+
+@slow
+def test_sums_overlap_under_gloo_too(tmp_path):
+    found = findings(launcher(2, "gloo"), tmp_path, "overlapped")("overlapped")
+    assert found["difference"] < 1e-5 and found["route"].startswith("allreduces during")
+
+
+def test_each_tensor_is_handed_over_before_the_next_is_computed():
+    order = []
+
+    def noted(name, value):
+        return tf.numpy_function(lambda x: order.append(name) or x, [value], tf.float32, stateful=False)
+
+    @tf.function(autograph=False)
+    def chain(x):
+        branches = []
+        for number in range(3):
+            x = noted(f"link {number}", x)
+            branches.append(noted(f"branch {number}", x))
+        run_in_turn(lambda _: order.append("sent"), branches)
+
+    chain(tf.constant(1.0))
+    assert order == [name for number in range(3) for name in (f"link {number}", f"branch {number}", "sent")]
 
 
 @slow

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from hvdtrain.cluster.background_sums import BackgroundSums, StreamedSums
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.mpi import MpiTransport
 from hvdtrain.data.shares import BatchShare
+from hvdtrain.engine.gpu import own_gpu
 from hvdtrain.engine.gradients import Contribution
 from hvdtrain.engine.op_order import run_in_turn
 from hvdtrain.engine.updaters.layout import Layout, flattened
@@ -19,13 +21,14 @@ from hvdtrain.engine.updaters.shared_adam import SharedAdam
 from hvdtrain.internals.tensorflow_internals import on_host
 
 _BUCKET = 1 << 20  # Values. A bucket is large beside a link's latency, and small beside a model.
+_PER_RANK = 1 << 16  # The least that each rank's part of a bucket should have.
 
 
-def _buckets(sizes: list[int]) -> Iterator[slice]:
+def _buckets(sizes: list[int], least: int) -> Iterator[slice]:
     """Neighbours, from the model's end, where the backward pass starts."""
     stop = len(sizes)
     for start in reversed(range(len(sizes))):
-        if start == 0 or sum(sizes[start:stop]) >= _BUCKET:
+        if start == 0 or sum(sizes[start:stop]) >= least:
             yield slice(start, stop)
             stop = start
 
@@ -41,10 +44,10 @@ class OverlappedUpdater(Updater):
     ) -> None:
         super().__init__(layout, applier, settings, cluster, share)
         self._sizes = [math.prod(weight.shape) for weight in layout.trained.values()]
-        self._buckets = list(_buckets(self._sizes))
-        # One sum at a time, so that all ranks take them in one order and the bits repeat.
-        self._sender = ThreadPoolExecutor(1, "sums")
-        self._sums: list[Future[Any]] = []
+        self._buckets = list(_buckets(self._sizes, max(_BUCKET, _PER_RANK * cluster.size)))
+        self._stays_on_gpu = bool(own_gpu()) and cluster.backend.name == "horovod"
+        can_stream = isinstance(cluster.control, MpiTransport) and not self._stays_on_gpu
+        self._sums = (StreamedSums if can_stream else BackgroundSums)(cluster)
 
     def pack(self, contribution: Contribution) -> Any:
         return self.layout.pack_apart(contribution)
@@ -56,17 +59,11 @@ class OverlappedUpdater(Updater):
         return rest
 
     def _start_sum(self, bucket: tf.Tensor) -> None:
-        self._sums.append(self._sender.submit(self._sum, bucket))
-
-    def _sum(self, bucket: tf.Tensor) -> Any:
-        backend = self.cluster.backend
-        stays_on_device = "GPU" in bucket.device and backend.name == "horovod"
-        return backend.sum_gradients(bucket) if stays_on_device else backend.sum(on_host(bucket))
+        self._sums.start(bucket if self._stays_on_gpu else on_host(bucket))
 
     def add_ranks(self, own: Any, stop: bool, samples: int) -> Any:
         self._start_sum(own)
-        started, self._sums = self._sums, []
-        *buckets, rest = (future.result() for future in started)
+        *buckets, rest = self._sums.finish()
         if not isinstance(self.applier, SharedAdam):
             return [*reversed(buckets), rest]
         gradients: list[np.ndarray] = []

@@ -1,0 +1,96 @@
+"""Sums over ranks on another thread. Every rank starts the same ones in the same order."""
+
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.mpi import MpiTransport
+from hvdtrain.system.ranks import even_part
+
+_POLL_SECONDS = 0.001  # The sockets' buffers last longer, and meanwhile the core is the model's.
+
+
+class BackgroundSums:
+    """One after another, through the backend."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._backend = cluster.backend
+        self._thread = ThreadPoolExecutor(1, "sums")
+        self._started: list[Future[Any]] = []
+
+    def start(self, values: Any) -> None:
+        """A flat array, or a tensor that is to stay on its GPU."""
+        add_up = self._backend.sum if isinstance(values, np.ndarray) else self._backend.sum_gradients
+        self._started.append(self._thread.submit(add_up, values))
+
+    def finish(self) -> list[Any]:
+        """The sums, which hold until the next is started."""
+        started, self._started = self._started, []
+        return [future.result() for future in started]
+
+
+class _Room(NamedTuple):
+    """For one array, from step to step."""
+
+    counts: list[int]  # Each rank adds up so many of its values.
+    terms: np.ndarray  # This rank's part, from every rank.
+    own: np.ndarray
+    total: np.ndarray
+
+
+class StreamedSums(BackgroundSums):
+    """Many under way at once, so that a link does not idle while two ranks wait for each other's answer."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        assert isinstance(cluster.control, MpiTransport)
+        self._rank, self._size = cluster.rank, cluster.size
+        # MPI matches collectives by their order, and the two kinds interleave differently on each rank.
+        self._to_owners, self._to_all = cluster.control.comm.Dup(), cluster.control.comm.Dup()
+        self._rooms: list[_Room] = []
+        self._count = 0
+        self._waiting: deque[tuple[np.ndarray, _Room] | None] = deque()
+
+    def _room_for(self, values: np.ndarray) -> _Room:
+        counts = [len(even_part(len(values), self._size, rank)) for rank in range(self._size)]
+        terms = np.empty((self._size, counts[self._rank]), values.dtype)
+        return _Room(counts, terms, np.empty_like(terms[0]), np.empty_like(values))
+
+    def start(self, values: Any) -> None:
+        if self._count == len(self._rooms):
+            self._rooms.append(self._room_for(values))
+        self._waiting.append((values, self._rooms[self._count]))
+        if self._count == 0:
+            self._started.append(self._thread.submit(self._work))
+        self._count += 1
+
+    def _work(self) -> None:
+        scattering: deque[tuple[Any, np.ndarray, _Room]] = deque()
+        gathering: deque[Any] = deque()
+        has_all = False
+        while not has_all or scattering or gathering:
+            while self._waiting:
+                if (entry := self._waiting.popleft()) is None:
+                    has_all = True
+                    break
+                values, room = entry
+                received = [room.terms, [len(room.own)] * self._size]
+                scattering.append((self._to_owners.Ialltoallv([values, room.counts], received), values, room))
+            while scattering and scattering[0][0].Test():
+                *_, room = scattering.popleft()
+                with np.errstate(all="ignore"):
+                    np.sum(room.terms, axis=0, out=room.own)
+                gathering.append(self._to_all.Iallgatherv(room.own, [room.total, room.counts]))
+            while gathering and gathering[0].Test():
+                gathering.popleft()
+            time.sleep(0 if has_all else _POLL_SECONDS)
+
+    def finish(self) -> list[Any]:
+        self._waiting.append(None)
+        super().finish()
+        count, self._count = self._count, 0
+        return [room.total for room in self._rooms[:count]]
