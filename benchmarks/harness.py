@@ -61,7 +61,7 @@ def with_spread(values: Sequence[float]) -> str:
     """The median, and half the range as a share of it."""
     median = statistics.median(values)
     text = f"{median:,.0f}" if median >= 100 else f"{median:.3g}"
-    return f"{text} ±{(max(values) - min(values)) / 2 / median:.0%}" if median else text
+    return f"{text} ±{(max(values) - min(values)) / 2 / median:.0%}" if median and len(values) > 1 else text
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -26,7 +26,7 @@ CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "limit": ("matrix_rate", {}),
 }
 _OURS = ("hvdtrain", "exact", "limit")
-_HOPELESS = 2.0  # A peer that takes so many times as long as the best one leaves after two rounds.
+_HOPELESS = 2.0  # A peer that takes so many times as long as the best one leaves after one timed step.
 
 
 @dataclass
@@ -50,21 +50,25 @@ def start(name: str, model: str, data: Path, options: argparse.Namespace) -> Con
     return Contender(command, model, settings, processes, options.patience)
 
 
-def _drop_hopeless(running: dict[str, Contender], measured: dict[str, Measured]) -> None:
-    times = {name: min(measured[name].milliseconds) for name in running if name not in _OURS}
+def _drop_hopeless(
+    running: dict[str, Contender], measured: dict[str, Measured], tried: dict[str, float]
+) -> None:
+    times = {name: tried[name] for name in running if name not in _OURS}
     for name, milliseconds in times.items():
         if milliseconds > _HOPELESS * min(times.values()):
+            measured[name].milliseconds.append(milliseconds)
             running.pop(name).kill()
 
 
 def race(model: str, options: argparse.Namespace) -> dict[str, Measured]:
     running: dict[str, Contender] = {}
     measured: dict[str, Measured] = {}
+    tried: dict[str, float] = {}  # The milliseconds of each one's third step.
     steps = WORKLOADS[model].steps_per_turn
     with ExitStack() as cleanup:
         data = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "data.h5")
         # More than the rounds need, since an epoch ends with a checkpoint, which no peer writes.
-        write_data(data, model, options.ranks * (options.rounds + 3) * steps)
+        write_data(data, model, options.ranks * (options.rounds + 4) * steps)
         for name in options.only:
             if f"{name}:{model}" in options.skip:
                 continue
@@ -72,17 +76,21 @@ def race(model: str, options: argparse.Namespace) -> dict[str, Measured]:
                 contender = start(name, model, data, options)
                 cleanup.callback(contender.kill)
                 contender.turn(1)  # Some settle their memory or their buckets in the second step.
+                tried[name] = contender.turn(1)
             except GaveUpError as error:
                 print(f"{model}, {name} failed or was too slow to start:\n{error}", file=sys.stderr)
                 continue
-            running[name], measured[name] = contender, Measured(contender.first_step_seconds)
+            running[name], measured[name] = (
+                contender,
+                Measured(contender.first_step_seconds, contender.megabytes),
+            )
             print(f"{model}, {name}: started, {contender.megabytes:,.0f} MB", file=sys.stderr, flush=True)
+            # Stopped processes keep their memory, so the hopeless make room at once.
+            _drop_hopeless(running, measured, tried)
         for number in range(options.rounds):
             for name in list(running)[:: -1 if number % 2 else 1]:
                 measured[name].milliseconds.append(running[name].turn(1 if name == "limit" else steps))
                 measured[name].megabytes = running[name].megabytes
-            if number == 1:
-                _drop_hopeless(running, measured)
     for name, found in measured.items():
         print(f"{model}, {name}: {found}", file=sys.stderr, flush=True)
     return measured
