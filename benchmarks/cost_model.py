@@ -24,12 +24,16 @@ class CostModel(NamedTuple):
     hidden: float  # The most of that time which passes during the backward pass.
 
     @classmethod
-    def fitted(cls, apart: Mapping[int, float], overlapped: Mapping[int, float], latency: float) -> Self:
-        """To the steps without and with overlap, by the link's megabits per second."""
-        bare = [1000 * GRADIENT_MEGABITS / megabits for megabits in apart]
-        wire, rest = statistics.linear_regression(bare, list(apart.values()))
-        slowest = min(apart)
-        return cls(rest - latency, latency, wire, apart[slowest] - overlapped[slowest])
+    def fitted(cls, steps: Mapping[int, float], latency: float) -> Self:
+        """To overlapped steps, by megabits per second. The two slowest links must outlast the pass."""
+        on_fastest = steps[max(steps)]
+        slowest = sorted(steps)[:2]
+        bare = [1000 * GRADIENT_MEGABITS / megabits for megabits in slowest]
+        added = [steps[megabits] - on_fastest for megabits in slowest]
+        # Noise can give a slope below 1, but no link is faster than its rate.
+        wire = max(statistics.linear_regression(bare, added).slope, 1.0)
+        hidden = wire * statistics.mean(bare) - statistics.mean(added)
+        return cls(on_fastest - latency, latency, wire, hidden)
 
     def step(self, ranks: int, megabits: int) -> float:
         bare = 2 * (ranks - 1) / ranks * 1000 * GRADIENT_MEGABITS / megabits

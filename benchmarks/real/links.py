@@ -79,11 +79,8 @@ def main() -> None:
         for megabits, found in times.items()
     )
     print_table(["ms per step", *WAYS, "hidden by overlap"], rows)
-    apart, overlapped = (
-        {megabits: found[name] for megabits, found in medians.items()}
-        for name in ("overlap: false", "default")
-    )
-    print_projection(CostModel.fitted(apart, overlapped, latency))
+    steps = {megabits: found["default"] for megabits, found in medians.items()}
+    print_projection(CostModel.fitted(steps, latency))
 
 
 if __name__ == "__main__":
