@@ -1,7 +1,6 @@
 """The training time that one checkpoint costs, for 100 MB of weights and their Adam state."""
 
 import json
-import statistics
 import sys
 import time
 from functools import partial
@@ -14,9 +13,14 @@ from benchmarks.harness import in_turns, print_table, run_program, with_spread
 from hvdtrain.system.launcher import mpirun_command
 
 EVERY, SAVES = 20, 3
+WAYS: dict[str, dict[str, object]] = {
+    "synchronous": {"background": False},
+    "default": {},
+    "copied": {"copy_up_to": "1GB"},
+}
 
 
-def measure(output: Path, background: bool) -> None:
+def measure(output: Path, way: str) -> None:
     cluster, times, blocked = hvdtrain.init(threads=1), [], []
     import keras
 
@@ -28,7 +32,7 @@ def measure(output: Path, background: bool) -> None:
     model = keras.Sequential([keras.Input((5120,)), keras.layers.Dense(5120)])
     x, steps = np.ones((cluster.size * 200, 5120), np.float32), EVERY * (SAVES + 1)
     settings = {"loss": "mse", "batch_size": cluster.size, "steps": steps, "hooks": [Stopwatch()]}
-    checkpoint = {"every": EVERY, "background": background}
+    checkpoint = {"every": EVERY, **WAYS[way]}
     hvdtrain.Trainer(model, (x, x), run_dir=output.parent / "run", checkpoint=checkpoint, **settings).train()
     durations = np.diff(times, prepend=np.nan)[EVERY - 1 : -1].reshape(SAVES, EVERY)  # A row for each save.
     excess = durations - np.median(durations[:, EVERY // 2 :])
@@ -41,17 +45,13 @@ def measure(output: Path, background: bool) -> None:
 def main() -> None:
     rows = []
     for ranks in (1, 2):
-        kinds = {
-            kind: partial(run_program, mpirun_command(ranks), "benchmarks.saving", [kind])
-            for kind in ("synchronous", "background")
-        }
-        found = in_turns(kinds, 3)
+        ways = {way: partial(run_program, mpirun_command(ranks), "benchmarks.saving", [way]) for way in WAYS}
+        found = in_turns(ways, 3)
         for index, name in enumerate(("blocked", "with the next step's delay", "with the next nine's")):
-            slow, fast = ([pair[index] for pair in found[kind]] for kind in kinds)
-            ratio = statistics.median(fast) / statistics.median(slow)
-            rows.append([str(ranks), name, with_spread(slow), with_spread(fast), f"{ratio:.2f}"])
-    print_table(["ranks", "ms per save", "synchronous", "background", "ratio"], rows)
+            cells = [with_spread([times[index] for times in found[way]]) for way in WAYS]
+            rows.append([str(ranks), name, *cells])
+    print_table(["ranks", "ms per save", *WAYS], rows)
 
 
 if __name__ == "__main__":
-    measure(Path(sys.argv[1]), sys.argv[2] == "background") if sys.argv[1:] else main()
+    measure(Path(sys.argv[1]), sys.argv[2]) if sys.argv[1:] else main()
