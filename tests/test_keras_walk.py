@@ -7,6 +7,7 @@ docs/keras.md lists the deliberate differences.
 import functools
 import itertools
 import tempfile
+import traceback
 from pathlib import Path
 
 import keras
@@ -116,12 +117,12 @@ def check_layers(names):
 
 
 @functools.cache
-def group_passes(names):
+def failure_of(names):
     try:
         check_layers(names)
     except Exception:
-        return False
-    return True
+        return traceback.format_exc()
+    return None
 
 
 SAMPLED = {
@@ -139,9 +140,10 @@ for table in (layers.REPEATABLE, layers.RANDOM):
 @walk("name", list(itertools.chain(*GROUPS)), SAMPLED["repeatable"] + SAMPLED["random"])
 def test_a_layer_trains_loads_and_exports_as_in_keras(name):
     (group,) = (group for group in GROUPS if name in group)
-    if not group_passes(group):
+    if failure := failure_of(group):
         check_layers((name,))  # To find the ones at fault.
-        assert name != group[0] or not all(group_passes((other,)) for other in group), "They fail together."
+        if name == group[0]:
+            assert any(failure_of((other,)) for other in group), f"They fail together:\n{failure}"
 
 
 @walk("name", list(layers.RANDOM), ["GaussianNoise", "RandomRotation"])
