@@ -111,6 +111,7 @@ def check_layers(names):
             assert result["weights_sha256"] == unbroken["weights_sha256"]
         else:
             expected, loss = keras_own(build, x, y, keras.optimizers.SGD(0.02), "mse")
+            assert loss < 1000, "The reference diverged."
             assert_same_weights(model, expected)
             assert result["metrics"]["train_loss"] == pytest.approx(loss, rel=1e-4)
         assert_every_copy_agrees(Path(folder, "run"), model, x, y)

@@ -245,6 +245,8 @@ def model_of(cases):
         if trains_inputs and dtype == "float32":
             x = layers.Dense(shape[-1])(x)
         features = layers.Flatten()(keras.ops.cast(apply(x), "float32"))
+        if (width := features.shape[-1]) > 256:
+            features *= (64 / width) ** 0.5  # Or training diverges, and rounding decides the small weights.
         branches.append(
             layers.Dense(2, kernel_initializer=keras.initializers.RandomNormal(stddev=0.1))(features)
         )
