@@ -2,6 +2,13 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+FORMAT_EXTRAS = {
+    "netcdf": ["cftime>=1.6,<2", "netCDF4>=1.7,<2"],
+    "nifti": ["nibabel>=5.3,<6"],
+    "s3": ["s3fs>=2025.1"],
+    "zarr": ["cftime>=1.6,<2", "zarr>=3.1,<4"],
+}
+
 setup(
     name="hvdtrain",
     version="0.1.0",
@@ -33,19 +40,21 @@ setup(
         "tensorboard>=2.21,<3",
         "matplotlib>=3.10,<4",
         "jinja2>=3.1,<4",
+        "loky>=3.5,<4",
         "wheel>=0.45,<1",
     ],
     extras_require={
         "gpu": ["tensorflow[and-cuda]>=2.21,<2.22"],
         "keras2": ["tf_keras>=2.21,<2.22"],
         "notify": ["apprise>=2,<3"],
+        **FORMAT_EXTRAS,
         "test": [
+            *(package for packages in FORMAT_EXTRAS.values() for package in packages),
             "aiosmtpd>=1.4,<2",
             "apprise>=2,<3",
             "hypothesis>=6.100,<7",
             "import-linter>=2.18,<3",
             "mypy>=2.5,<2.6",
-            "netCDF4>=1.7,<2",
             "pandas>=2.2,<4",
             "pytest>=9,<10",
             "pytest-timeout>=2.4,<3",
@@ -56,6 +65,8 @@ setup(
             "types-psutil",
             "types-PyYAML",
             "types-tqdm",
+            "webdataset>=1,<2",
+            "xarray>=2025.1",
         ],
     },
 )

@@ -15,8 +15,9 @@ from hvdtrain.config.settings import Config, expand_home
 from hvdtrain.config.text_keys import takes_text
 from hvdtrain.config.yaml_file import read_yaml
 from hvdtrain.errors import InputError
+from hvdtrain.system.urls import is_url
 
-_PATTERN_KEYS = ("data.train", "data.valid", "data.test")
+_PATTERN_KEYS = ("data.train", "data.valid", "data.test", "data.time.static_file")
 _PATH_KEYS = ("run_dir", "init_from", "init_from.path", "checkpoint.permanent.archive", "notify.mail.ca_file")
 _NAMED_KEYS = ("loss", "metrics", "optimizer", "hooks", "callbacks", "reporters")
 _SHORTHAND = {"init_from": "path"} | dict.fromkeys(_NAMED_KEYS, "name")
@@ -32,6 +33,8 @@ def _with_absolute_paths(value: Any, folder: Path, key: str = "") -> Any:
         return [_with_absolute_paths(item, folder, key) for item in value]
     if not isinstance(value, str) or not value or value.startswith(PYTHON_OBJECT):
         return value
+    if key in _PATTERN_KEYS and is_url(url := os.path.expandvars(value)):
+        return url
     if key in _PATH_KEYS or key in _PATTERN_KEYS:
         path = expand_home(os.path.expandvars(value))
         if key in _PATTERN_KEYS and glob.has_magic(value) and not (folder / path).exists():

@@ -4,10 +4,10 @@ import errno
 import hashlib
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,10 +17,11 @@ from hvdtrain.data.formats.handles import forget_handles
 from hvdtrain.data.hold_out import split_runs
 from hvdtrain.data.part import Part
 from hvdtrain.data.schema import Schema
-from hvdtrain.data.source import Field, Rows
+from hvdtrain.data.source import Field, Rows, as_objects
 from hvdtrain.errors import RunError
 from hvdtrain.system.memory import aligned_empty
 
+T = TypeVar("T")
 RETRY_PAUSES = (0.1, 1.0, 5.0, 20.0)
 _LASTING_ERRORS = (errno.ENOENT, errno.EACCES, errno.EISDIR)
 _READ_BYTES = 8 << 20  # The most that one read joins, so that readers share the work.
@@ -37,6 +38,10 @@ class Origin:
     linked_files: Sequence[str] = ()  # Those that the files refer to.
     schema: Schema = field(default_factory=Schema)
     lead_in: float = 0.0  # Bytes inflated to get to the start of a chunk, per byte of the chunk.
+    mean_bytes: int = 0  # Of a sample, where fields are ragged or text.
+    # As in FileInfo. The axes are the first file's, and the units are by file.
+    axes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    time_units: Callable[[int, str], tuple[str, str] | None] = lambda part_number, key: None
 
 
 class _Read(NamedTuple):
@@ -60,7 +65,8 @@ class Dataset:
         self.fields = fields
         self.origin = origin or Origin()
         self.cache = cache
-        self.sample_bytes = sum(found.nbytes for found in fields.values())
+        self.sample_bytes = self.origin.mean_bytes or sum(found.nbytes for found in fields.values())
+        self.holds_objects = any(found.holds_objects for found in fields.values())
         self._part_edges = np.cumsum([0, *(part.length for part in parts)])
         if runs is None:
             runs = np.array([[0, self._part_edges[-1]]])
@@ -92,7 +98,7 @@ class Dataset:
         rows = self.gather(np.linspace(0, len(self) - 1, count).astype(np.int64))
         digest = hashlib.sha256(self._part_edges.tobytes() + self._runs.tobytes())
         for key in sorted(rows) if self.origin.files else rows:
-            digest.update(rows[key].tobytes())
+            digest.update(_content(rows[key]))
         return digest.hexdigest()[:16]
 
     def split(self, fraction: float, seed: int) -> tuple["Dataset", "Dataset"]:
@@ -128,10 +134,7 @@ class Dataset:
 
     def gather(self, samples: np.ndarray, readers: Executor | None = None) -> Rows:
         """The given samples, in the given order, fetched with few and large reads."""
-        out = {
-            key: aligned_empty((len(samples), *found.shape), found.dtype)
-            for key, found in self.fields.items()
-        }
+        out = {key: _room_for(len(samples), found) for key, found in self.fields.items()}
         reads = list(self._plan_reads(samples))
 
         def fetch(task: list[_Read]) -> None:
@@ -168,17 +171,8 @@ class Dataset:
 
     def _fetch_with_retries(self, read: _Read, out: Rows) -> None:
         part = self.parts[read.part_number]
-        for pause in (*RETRY_PAUSES, None):
-            try:
-                return self._fetch(part, read, out)
-            except OSError as error:
-                if pause is None or error.errno in _LASTING_ERRORS:
-                    raise RunError(
-                        f"Reading samples {read.samples[0]} to {read.samples[-1]} of {part.name} failed: "
-                        f"{error}. Check the storage, then run the same command to resume."
-                    ) from error
-                forget_handles()
-                time.sleep(pause)
+        what = f"samples {read.samples[0]} to {read.samples[-1]} of {part.name}"
+        with_retries(lambda: self._fetch(part, read, out), what)
 
     def _fetch(self, part: Part, read: _Read, out: Rows) -> None:
         samples, places = read.samples, read.places
@@ -187,14 +181,43 @@ class Dataset:
         if self.cache is not None:
             part_key = (self.origin, read.part_number)
             rows = self.cache.read(part, part_key, start, stop, self.sample_bytes)
-        elif takes_all and _is_consecutive(places):
+        elif takes_all and _is_consecutive(places) and not self.holds_objects:
             target = slice(places[0], places[-1] + 1)
             part.source.read_into(start, stop, {key: values[target] for key, values in out.items()})
             return
         else:
             rows = dict(part.source.read(start, stop))
         for key, values in out.items():
-            values[places] = rows[key] if takes_all else rows[key][samples - start]
+            taken = rows[key] if takes_all else rows[key][samples - start]
+            values[places] = as_objects(taken) if self.fields[key].is_ragged else taken
+
+
+def with_retries(read: Callable[[], T], what: str) -> T:
+    pauses = list(RETRY_PAUSES)
+    while True:
+        try:
+            return read()
+        except OSError as error:
+            if not pauses or error.errno in _LASTING_ERRORS:
+                raise RunError(
+                    f"Reading {what} failed: {error}. Check the storage, then run the same command to resume."
+                ) from error
+            forget_handles()
+            time.sleep(pauses.pop(0))
+
+
+def _room_for(count: int, found: Field) -> np.ndarray:
+    if found.holds_objects:
+        return np.empty(count, object)
+    return aligned_empty((count, *found.shape), found.dtype)
+
+
+def _content(values: np.ndarray) -> bytes:
+    if values.dtype != object:
+        return values.tobytes()
+    return b"".join(
+        item.tobytes() if isinstance(item, np.ndarray) else ascii(item).encode() for item in values.flat
+    )
 
 
 def _is_consecutive(numbers: np.ndarray) -> bool:

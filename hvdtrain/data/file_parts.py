@@ -15,7 +15,7 @@ from hvdtrain.data.formats.streams import Deflated
 from hvdtrain.data.index import Index
 from hvdtrain.data.pairing import Groups
 from hvdtrain.data.part import Part
-from hvdtrain.data.source import Field, Rows, Source
+from hvdtrain.data.source import Box, Field, Rows, Source
 from hvdtrain.data.staging import staged_path
 from hvdtrain.data.stamps import Stamp, WatchedFile
 from hvdtrain.errors import InputError
@@ -73,6 +73,16 @@ class Files(Source):
             for source in self._sources:
                 source.read_into(start, stop, out)
 
+    def read_box(self, sample: int, boxes: Mapping[str, Box]) -> Rows:
+        parts: Rows = {}
+        with self._watching():
+            for source in self._sources:
+                rows = {key: values[None] for key, values in source.read_box(sample, boxes).items()}
+                parts |= {
+                    key: values[0, ...] for key, values in self._cast(rows, source.path, sample).items()
+                }
+        return parts
+
     def _cast(self, rows: Mapping[str, Any], path: str, start: int) -> Rows:
         if not self._needs_cast_check:
             return dict(rows)
@@ -124,8 +134,19 @@ class FileParts(Sequence[Part]):
     def __getitem__(self, number: Any) -> Any:
         number = range(len(self))[number]
         group = self._groups[number]
-        name = self._index.paths[group[0]]
-        return Part(name, self._index.info(group[0]).length, self._chunks(group), partial(self.open, number))
+        infos = [self._index.info(file) for file in group]
+        return Part(
+            self._index.paths[group[0]],
+            infos[0].length,
+            self._chunks(group),
+            partial(self.open, number),
+            fields={key: found for info in infos for key, found in info.fields.items()},
+            tiles={key: tile for info in infos for key, tile in info.tiles.items()},
+        )
+
+    def time_units(self, number: int, key: str) -> tuple[str, str] | None:
+        infos = (self._index.info(file) for file in self._groups[number])
+        return next((info.time_units[key] for info in infos if key in info.time_units), None)
 
     def _chunks(self, group: list[int]) -> int | list[int]:
         numbers = tuple(self._index.info_numbers[file] for file in group)

@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from hvdtrain.data.index import Index, build_index
 from hvdtrain.data.pairing import Groups, pair_up
 from hvdtrain.data.schema import Columns, Schema
 from hvdtrain.data.selection import Selection, role_of
-from hvdtrain.data.source import Field, describe
+from hvdtrain.data.source import Field, common_shape, describe
 from hvdtrain.data.staging import stage
 from hvdtrain.errors import InputError
 from hvdtrain.system.ranks import Ranks
@@ -81,28 +82,44 @@ def _fields_of(group: list[int], index: Index) -> dict[str, Field]:
     return {name: fields[name] for name in sorted(in_given_order, key=role_of)}
 
 
-def _shapes(fields: dict[str, Field]) -> dict[str, tuple[int, ...]]:
-    return {name: found.shape for name, found in fields.items()}
+def _shapes(fields: dict[str, Field], takes_any: bool) -> dict[str, Any]:
+    """What must be equal in all files."""
+    return {name: len(found.shape) if takes_any else found.shape for name, found in fields.items()}
 
 
-def _common_fields(groups: Groups, index: Index, key: str) -> dict[str, Field]:
+def _mean_bytes(groups: Groups, index: Index) -> int:
+    total = sum(index.info(file).length * index.info(file).sample_bytes for group in groups for file in group)
+    return max(1, total // sum(index.info(group[0]).length for group in groups))
+
+
+def _common_fields(groups: Groups, index: Index, key: str, takes_any: bool) -> dict[str, Field]:
     distinct: dict[tuple[int, ...], list[int]] = {}
     for group in groups:
         distinct.setdefault(tuple(index.info_numbers[file] for file in group), group)
     first = _fields_of(groups[0], index)
     # For each key, its dtypes and a file that has each.
     dtypes: dict[str, dict[str, str]] = {name: {} for name in first}
+    shapes: dict[str, set[tuple[Any, ...]]] = {name: set() for name in first}
     for group in distinct.values():
         own = _fields_of(group, index)
         path = index.paths[group[0]]
-        if _shapes(own) != _shapes(first):
+        if _shapes(own, takes_any) != _shapes(first, takes_any):
             raise InputError(
                 f"{key}: samples differ between files. {index.paths[groups[0][0]]} has {describe(first)}; "
                 f"{path} has {describe(own)}. {reader_of(index.info(group[0]).format).reshaping_advice}"
             )
         for name, found in own.items():
+            if found.is_ragged and not takes_any:
+                raise InputError(
+                    f'{key}: "{name}" varies in length in {path}. Set data.pad: 0 to pad each batch, or even '
+                    "the samples out in data.transform."
+                )
             dtypes[name].setdefault(found.dtype, path)
-    return {name: Field(first[name].shape, _common_dtype(name, dtypes[name], index, key)) for name in first}
+            shapes[name].add(found.shape)
+    return {
+        name: Field(common_shape(shapes[name]) or (), _common_dtype(name, dtypes[name], index, key))
+        for name in first
+    }
 
 
 def _common_dtype(name: str, paths_by_dtype: dict[str, str], index: Index, key: str) -> str:
@@ -170,7 +187,7 @@ def open_files(patterns: str | list[str], key: str, selection: Selection, ranks:
     _pass_on_warnings(index)
     _warn_of_contradicted_assumption(index)
     columns = _align_columns(index, selection.schema.columns, key)
-    fields = _common_fields(groups, index, key)
+    fields = _common_fields(groups, index, key, selection.config.takes_any_shapes)
     if selection.has_first_rules:
         fields = _in_first_order(fields, key)
     classes, class_numbers = number_classes(index, selection, key)
@@ -186,5 +203,8 @@ def open_files(patterns: str | list[str], key: str, selection: Selection, ranks:
         linked_files=sorted({path for info in index.infos for path in info.linked_files}),
         schema=Schema(classes, columns, selection.schema.rules),
         lead_in=share_entry_points(parts, index.cache.with_suffix(".entries"), ranks),
+        mean_bytes=_mean_bytes(groups, index) if any(found.holds_objects for found in fields.values()) else 0,
+        axes=index.info(groups[0][0]).axes,
+        time_units=parts.time_units,
     )
     return Dataset(parts, fields, origin)

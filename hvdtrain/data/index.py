@@ -18,8 +18,10 @@ from hvdtrain.data.stamps import Stamp, stamp_of
 from hvdtrain.system.files import cache_folder, replacing
 from hvdtrain.system.ranks import Ranks, even_part
 
-_VERSION = 5  # Raise it when a probe's result changes.
-_PROBED_SETTINGS = {"x", "y", "weight", "classes", "csv", "image", "features", "missing"}
+_VERSION = 6  # Raise it when a probe's result changes.
+_PROBED_SETTINGS = {"x", "y", "weight", "classes", "csv", "image", "features", "missing"} | {
+    *("categorical", "text", "split_by", "per_file", "paths", "pad", "patch")
+}
 _PAGE_FILES = 20_000  # The index travels and is cached in pages, so it is never held twice.
 
 

@@ -1,12 +1,12 @@
 """One stretch of a data set, such as a file, and where its chunks lie."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from hvdtrain.data.source import Source
+from hvdtrain.data.source import Field, Source
 
 
 @dataclass
@@ -17,6 +17,9 @@ class Part:
     length: int
     chunks: int | Sequence[int]  # Samples per chunk, or the first sample of each.
     open: Callable[[], Source]
+    fields: Mapping[str, Field] | None = None  # Its own, which may have sizes where the data set's have None.
+    # By key, the pieces in which a sample is stored, along its axes. A key without any is read whole.
+    tiles: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
     @cached_property
     def source(self) -> Source:

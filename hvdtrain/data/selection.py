@@ -1,7 +1,9 @@
 """Which parts of a file make a sample, and how they are arranged in a batch.
 
 Inside the data layer a sample is flat: "x", "y" and "weight", or "x#0", "x#1" for a list of inputs and
-"x.image" for named ones. `nest` gives the arrangement that tasks and transforms see.
+"x.image" for named ones. Columns of categories or text stay apart as "words.port" until they are encoded,
+and "present.y" marks what is neither padding nor missing. `nest` gives the arrangement that tasks and
+transforms see.
 """
 
 from collections.abc import Mapping
@@ -12,6 +14,8 @@ from hvdtrain.config.data import DataConfig
 from hvdtrain.data.schema import FIRST_RULES, Columns, Schema
 from hvdtrain.errors import InputError
 
+WORDS, PRESENT = "words.", "present."
+
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     """Lists and dicts are filled in the order of `flat`."""
@@ -19,8 +23,9 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in flat.items():
         if key.startswith(("x#", "y#")):
             nested.setdefault(key[0], []).append(value)
-        elif key.startswith(("x.", "y.")):
-            nested.setdefault(key[0], {})[key[2:]] = value
+        elif key.startswith(("x.", "y.", WORDS, PRESENT)):
+            role, _, name = key.partition(".")
+            nested.setdefault(role, {})[name] = value
         else:
             nested[key] = value
     return nested
@@ -29,7 +34,7 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 def unnest(nested: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for role, value in nested.items():
-        if role in ("x", "y") and isinstance(value, Mapping):
+        if role in ("x", "y", "words", "present") and isinstance(value, Mapping):
             flat |= {f"{role}.{name}": item for name, item in value.items()}
         elif role in ("x", "y") and type(value) in (list, tuple) and hasattr(value[0], "shape"):
             flat |= _numbered(role, list(value))
@@ -43,6 +48,8 @@ def role_of(key: str) -> str:
 
 
 def config_key(key: str) -> str:
+    if key.startswith(WORDS):
+        return "data.categorical or data.text"
     return "data." + key.split("#")[0]
 
 
@@ -96,7 +103,21 @@ class Selection:
         for key, name in keys.items():
             if not isinstance(name, str):
                 raise InputError(f"{config_key(key)}: {name} groups columns, but these files are not tables.")
-        return keys
+        return self._with_words_apart(keys)
+
+    def _with_words_apart(self, keys: dict[str, Any]) -> dict[str, Any]:
+        """An input that has nothing else is left out."""
+        words = [name for name in self.config.word_columns if name not in leaves(self.config.y)]
+        if not words:
+            return keys
+        apart = {}
+        for key, names in keys.items():
+            others = [name for name in leaves(names) if name not in words]
+            if role_of(key) != "x":
+                apart[key] = names
+            elif others:
+                apart[key] = others if isinstance(names, list) else names
+        return apart | {WORDS + name: name for name in words}
 
     def columns(self, available: list[str], path: str) -> Columns:
         """Key -> column, or columns side by side, for tables. A list of lists is several inputs."""
@@ -104,7 +125,7 @@ class Selection:
         if config.y is None and config.x is None and self.targets and "y" not in available:
             raise InputError(f"data.y: name the column to predict. {path} has: {', '.join(available)}.")
         targets = leaves(config.y or "y") + leaves(config.weight)
-        others = [name for name in available if name not in targets]
+        others = [name for name in available if name not in [*targets, config.split_by]]
         keys: Columns = {}
         for role, names in self._roles(others, "y").items():
             if isinstance(names, dict):
@@ -113,4 +134,4 @@ class Selection:
                 keys |= _numbered(role, names)
             else:
                 keys[role] = names
-        return keys
+        return self._with_words_apart(keys)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,25 +10,51 @@ import numpy as np
 from hvdtrain.errors import InputError
 
 Rows = dict[str, np.ndarray]
+Box = tuple[slice, ...]  # Along a sample's first axes, each with a start and a stop.
+TEXT = "str"  # The dtype of a field of words. Its rows are an array of objects: a str, or None if missing.
 
 
 class Field(NamedTuple):
-    """One sample's shape and dtype."""
+    """One sample's shape and dtype. A size is None if it varies between samples."""
 
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     dtype: str
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        """The least, if a size varies."""
+        sizes = (1 if size is None else size for size in self.shape)
+        return math.prod(sizes) * (8 if self.dtype == TEXT else np.dtype(self.dtype).itemsize)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Its rows are then an array of objects, each an array."""
+        return None in self.shape
+
+    @property
+    def holds_objects(self) -> bool:
+        return self.is_ragged or self.dtype == TEXT
 
     def __str__(self) -> str:
         return f"{self.shape} {self.dtype}"
 
 
-def field_of(sample_shape: tuple[int, ...] | list[int], dtype: Any) -> Field:
+def field_of(sample_shape: Iterable[int | None], dtype: Any) -> Field:
     """The field in native byte order, which is how batches hold it."""
-    return Field(tuple(int(size) for size in sample_shape), np.dtype(dtype).name)
+    return Field(tuple(None if size is None else int(size) for size in sample_shape), np.dtype(dtype).name)
+
+
+def as_objects(samples: Iterable[Any]) -> np.ndarray:
+    """One object for each sample. np.array would stack arrays that happen to be alike."""
+    return np.fromiter(samples, object)
+
+
+def common_shape(shapes: Iterable[tuple[Any, ...]]) -> tuple[Any, ...] | None:
+    """With None for each size that differs. None as a whole if they differ in their number of axes."""
+    distinct = set(shapes)
+    if len({len(shape) for shape in distinct}) != 1:
+        return None
+    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*distinct, strict=True))
 
 
 def describe(fields: Mapping[str, Field]) -> str:
@@ -57,6 +83,11 @@ class Source(ABC):
         """Like `read`, into given arrays. Override it where that saves a copy."""
         for key, values in self.read(start, stop).items():
             out[key][...] = values
+
+    def read_box(self, sample: int, boxes: Mapping[str, Box]) -> Rows:
+        """Part of one sample, without the samples' axis. Names without a box come whole."""
+        rows = self.read(sample, sample + 1)
+        return {key: np.asarray(values[0])[boxes.get(key, ...)] for key, values in rows.items()}
 
 
 class Arrays(Source):

@@ -5,9 +5,12 @@ import time
 import warnings
 from typing import NamedTuple
 
+from hvdtrain.data.storage import remote_version
 from hvdtrain.errors import InputError, RunError
+from hvdtrain.system.urls import is_url
 
 _SECOND = 10**9
+_ALWAYS_COMPARED = 2**63 - 1  # All hosts see the same object behind a URL.
 
 
 class Stamp(NamedTuple):
@@ -22,6 +25,8 @@ class Stamp(NamedTuple):
 
 
 def _stamp(path: str) -> Stamp:
+    if is_url(path):
+        return Stamp(*remote_version(path), changed=_ALWAYS_COMPARED)
     status = os.stat(path)  # noqa: PTH116  (a Path costs more than the call, once for every read)
     return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
@@ -31,7 +36,7 @@ def stamp_of(path: str) -> Stamp:
         return _stamp(path)
     except OSError as error:
         raise InputError(
-            f"Cannot read {path}: {error.strerror}. Every rank's host must see the data."
+            f"Cannot read {path}: {error.strerror or error}. Every rank's host must see the data."
         ) from None
 
 

@@ -42,6 +42,7 @@ _IMAGES = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|BM.{4}\x00{4}|II\*\x00|MM\x00\*|RIFF
 # The first that matches counts, so text comes last.
 FORMATS = (
     Format("TFRecord", is_record_header, "tfrecord.TfRecordFile", may_be_gzipped=True),
+    Format("WebDataset", rb".{257}ustar", "tar_shards.TarShard", may_be_gzipped=True),
     Format("npy", rb"\x93NUMPY", "numpy_files.NpyFile", may_be_gzipped=True),
     Format("npz", rb"PK\x03\x04", "numpy_files.NpzFile"),
     Format("IDX", rb"\x00\x00[\x08\x09\x0b-\x0e][\x01-\x08]", "idx.IdxFile", may_be_gzipped=True),

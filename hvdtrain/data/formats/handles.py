@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from hvdtrain.data.storage import open_binary, read_remote
 from hvdtrain.errors import InputError
+from hvdtrain.system.urls import is_url
 
 MOST_OPEN_FILES = 64
 
@@ -30,6 +32,8 @@ def open_hdf5(path: str) -> Any:
     import h5py
     import hdf5plugin  # noqa: F401  (registers Blosc, Zstandard, LZ4 and more)
 
+    if is_url(path):
+        return h5py.File(open_binary(path), "r", rdcc_nbytes=0)
     try:
         # Locks fail on many cluster file systems, and a reader needs none.
         return h5py.File(path, "r", locking=False, rdcc_nbytes=0)
@@ -52,6 +56,8 @@ def forget_handles() -> None:
 
 def read_at(path: str, offset: int, size: int) -> bytes:
     """Up to `size` bytes; fewer only at the end of the file."""
+    if is_url(path):
+        return read_remote(path, offset, size)
     descriptor = _descriptor(path)
     pieces = []
     while size > 0 and (piece := os.pread(descriptor.number, size, offset)):
@@ -62,8 +68,14 @@ def read_at(path: str, offset: int, size: int) -> bytes:
 
 
 def read_exactly_into(path: str, offset: int, out: np.ndarray) -> None:
-    descriptor = _descriptor(path)
     rest = out.reshape(-1).view(np.uint8).data
+    if is_url(path):
+        content = read_remote(path, offset, len(rest))
+        if len(content) < len(rest):
+            raise cut_short(path, offset + len(content))
+        rest[:] = content
+        return
+    descriptor = _descriptor(path)
     while rest:
         count = os.preadv(descriptor.number, [rest], offset)
         if count == 0:

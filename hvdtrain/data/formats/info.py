@@ -34,11 +34,18 @@ class FileInfo(Generic[Layout]):
     proven: dict[str, str] = field(default_factory=dict)
     assumed: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # Each is shown after the file's name.
+    mean_bytes: int = (
+        0  # Of a sample as it is read, where fields are ragged or text. It is part of the order.
+    )
+    tiles: dict[str, list[int]] = field(default_factory=dict)  # See `Part.tiles`.
+    # By key, where the format says so: the names of its axes, and "UNITS since DATE" with a calendar.
+    axes: dict[str, list[str]] = field(default_factory=dict)
+    time_units: dict[str, tuple[str, str]] = field(default_factory=dict)
     format: str = ""
 
     @property
     def sample_bytes(self) -> int:
-        return sum(found.nbytes for found in self.fields.values())
+        return self.mean_bytes or sum(found.nbytes for found in self.fields.values())
 
     def to_json(self) -> str:
         return json.dumps(self, default=vars)
