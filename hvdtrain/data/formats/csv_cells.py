@@ -28,6 +28,16 @@ def name_from(stored: bytes) -> str:
     return decode_text(stored).strip()
 
 
+def words_from(stored: pa.ChunkedArray) -> list[str]:
+    """Cells as text. Like a name, each depends on its own bytes alone."""
+    try:
+        cells = stored.cast(pa.string()).to_pylist()
+    except pa.ArrowInvalid:
+        decoded = {cell: decode_text(cell) for cell in stored.unique().to_pylist()}
+        cells = [decoded[cell] for cell in stored.to_pylist()]
+    return [cell.replace("\r\n", "\n").replace("\r", "\n").strip() for cell in cells]
+
+
 def read_table(
     content: bytes,
     delimiter: str,

@@ -5,8 +5,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from hvdtrain.data.formats.csv_cells import Row, first_rows
+from hvdtrain.data.formats.csv_markers import NO_WORD, is_missing_number
 from hvdtrain.data.formats.csv_numbers import decimal_evidence, is_number
-from hvdtrain.data.formats.tables import choose_columns, names_in
+from hvdtrain.data.formats.tables import choose_columns, names_in, words_in
 from hvdtrain.data.schema import Columns
 from hvdtrain.data.selection import Selection, leaves
 from hvdtrain.errors import InputError
@@ -33,6 +34,15 @@ class Dialect:
     label: str | None  # The target, if it holds class names.
     uses_all: bool  # Whether x is every other column.
     integers: dict[str, str] = field(default_factory=dict)  # Columns not read as float64, with their dtypes.
+    words: list[str] = field(default_factory=list)  # The used columns that stay text,
+    texts: list[str] = field(default_factory=list)  # and those of them in which an empty cell is a value.
+    allows_missing: bool = False
+    marker_classes: list[str] = field(default_factory=list)  # Such as "?", if data.classes lists it.
+    header: list[str] = field(default_factory=list)  # In the file's own capitals.
+
+    @property
+    def numeric(self) -> list[str]:
+        return [name for name in self.used if name != self.label and name not in self.words]
 
 
 @dataclass
@@ -70,6 +80,33 @@ def _fit(content: bytes, delimiter: str) -> float:
     return score
 
 
+def _named_columns(selection: Selection) -> set[str]:
+    """Those that the file must have."""
+    config = selection.config
+    words = set(config.word_columns) - set(leaves(config.y or "y"))
+    return set(leaves([config.x, config.y if selection.targets else None])) | words or {"y"}
+
+
+def _rows_like_header(content: bytes, delimiter: str, selection: Selection) -> float:
+    """The share of rows that are as wide as the header, which shows a table where numbers do not."""
+    rows = first_rows(content, delimiter, _DELIMITER_ROWS)
+    if given := selection.config.csv.columns:
+        width = len(given)
+    else:
+        named = _named_columns(selection)
+        headers = (row for row in rows if named <= set(_respelled(_as_names(row), named)))
+        width = next((len(row.cells) for row in headers), 0)
+    return sum(len(row.cells) == width for row in rows) / max(1, len(rows))
+
+
+def _delimiter(content: bytes, selection: Selection) -> str:
+    def rank(candidate: str) -> tuple[float, float]:
+        has_words = bool(selection.config.word_columns)
+        return _rows_like_header(content, candidate, selection) if has_words else 0, _fit(content, candidate)
+
+    return max(_DELIMITERS, key=rank)
+
+
 def _respelled(names: list[str], wanted: set[str]) -> list[str]:
     """A header in other capitals than the config's still means those columns."""
     absent = {name.casefold(): name for name in wanted - set(names)}
@@ -90,7 +127,7 @@ def _find_header(rows: list[Row], selection: Selection) -> Row | None:
     config = selection.config
     if config.csv.header_line:
         return next((row for row in rows if row.line == config.csv.header_line), None)
-    named = set(leaves([config.x, config.y if selection.targets else None])) or {"y"}
+    named = _named_columns(selection)
     usual = _most_common([len(_filled(row.cells)) for row in rows])
     # Titles fill fewer cells, and a header may leave one empty.
     wide = [row for row in rows if len(_filled(row.cells)) >= max(usual - 1, min(usual, 2))]
@@ -115,7 +152,9 @@ def _header(rows: list[Row], path: str, selection: Selection) -> tuple[int, list
         raise InputError(f"{path}: found no line of column names. {_HEADER_ADVICE}")
     # A first column without a name is the row index that pandas and R write.
     names = ["" if name == "Unnamed: 0" else name for name in names]
-    return line, _respelled(names, set(leaves([config.x, config.y or "y", config.weight])))
+    groups = None if config.split_by == "file" else config.split_by
+    wanted = [config.x, config.y or "y", config.weight, config.word_columns, config.paths, groups]
+    return line, _respelled(names, set(leaves(wanted)))
 
 
 def _looks_like_data(names: list[str], selection: Selection) -> bool:
@@ -137,6 +176,15 @@ def _decimal(cells: list[str], delimiter: str, path: str, findings: Findings) ->
     return proven or "."
 
 
+def _holds_classes(target: str, cells: list[str], selection: Selection) -> bool:
+    config = selection.config
+    if config.classes or selection.text_targets or target in config.categorical:
+        return True
+    if config.handles_missing and all(map(is_missing_number, cells)):
+        return False
+    return not any(map(is_number, cells))
+
+
 def sniff(content: bytes, path: str, selection: Selection) -> tuple[Dialect, Findings]:
     """`content` is the start of the file, in whole rows."""
     config = selection.config
@@ -146,7 +194,7 @@ def sniff(content: bytes, path: str, selection: Selection) -> tuple[Dialect, Fin
     elif declared:
         delimiter = declared[1].decode()
     else:
-        delimiter = max(_DELIMITERS, key=lambda candidate: _fit(content, candidate))
+        delimiter = _delimiter(content, selection)
     rows = first_rows(content, delimiter, _SAMPLE_ROWS)[1 if declared else 0 :]
     if not rows:
         raise InputError(f"{path} has no rows.")
@@ -165,10 +213,9 @@ def sniff(content: bytes, path: str, selection: Selection) -> tuple[Dialect, Fin
     cells = {name: [row[place[name]] for row in body if place[name] < len(row)] for name in used}
     y = columns.get("y")
     target = y if isinstance(y, str) else None
-    label = None
-    if target and (config.classes or selection.text_targets or not any(map(is_number, cells[target]))):
-        label = target
-    numeric = [cell for name in used if name != label for cell in cells[name]]
+    label = target if target and _holds_classes(target, cells[target], selection) else None
+    words = words_in(columns)
+    numeric = [cell for name in used if name != label and name not in words for cell in cells[name]]
     findings = Findings(columns)
     decimal = config.csv.decimal or _decimal(numeric, delimiter, path, findings)
     if config.x is None and _looks_like_data(used, selection) and _repeats_a_column(names, body):
@@ -176,6 +223,11 @@ def sniff(content: bytes, path: str, selection: Selection) -> tuple[Dialect, Fin
             f"line {header_line} is taken for column names, but looks like data. {_HEADER_ADVICE}"
         )
     dialect = Dialect(delimiter, decimal, header_line, names, used, target, label, uses_all=config.x is None)
+    dialect.words = words
+    dialect.texts = [name for name in words if name in config.text]
+    dialect.allows_missing = config.handles_missing
+    dialect.marker_classes = sorted(NO_WORD.intersection(config.classes or []))
+    dialect.header = next((row.cells for row in rows if row.line == header_line), [])
     return dialect, findings
 
 

@@ -1,23 +1,24 @@
 """CSV and TSV tables. Every cell is checked once, when the file is indexed."""
 
 import bisect
-import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from hvdtrain.data.formats.csv_cells import rows_of
-from hvdtrain.data.formats.csv_dialect import Dialect, sniff
-from hvdtrain.data.formats.csv_text import (
-    HEAD_BYTES,
-    chunks_of,
-    count_lines,
+from hvdtrain.data.formats.csv_dialect import Dialect, Findings, sniff
+from hvdtrain.data.formats.csv_markers import NO_WORD
+from hvdtrain.data.formats.csv_quotes import (
+    QUOTED_CELL,
     has_open_quote,
-    normalized,
-    wide_encoding,
+    quoted_cell,
+    quotes_are_text,
+    runaway_quote,
+    with_quotes_escaped,
 )
+from hvdtrain.data.formats.csv_text import HEAD_BYTES, chunks_of, count_lines, normalized, wide_encoding
 from hvdtrain.data.formats.csv_values import Values, parse_values
 from hvdtrain.data.formats.info import FileInfo, FileSource, Probe
 from hvdtrain.data.formats.streams import Cursor, Stream, open_stream
@@ -26,12 +27,13 @@ from hvdtrain.data.formats.tables import (
     assemble,
     integer_dtype,
     long_integer_keys,
+    mean_bytes,
     number_labels,
     require_few_classes,
 )
 from hvdtrain.data.schema import Columns
-from hvdtrain.data.selection import leaves
-from hvdtrain.data.source import Rows, field_of
+from hvdtrain.data.selection import WORDS, Selection, leaves
+from hvdtrain.data.source import TEXT, Field, Rows, as_objects, field_of
 from hvdtrain.errors import InputError
 
 _SUMMARY_ROW = re.compile(r"((grand|sub) ?)?(totals?|sum|average|mean):?", re.IGNORECASE)
@@ -42,10 +44,22 @@ class CsvLayout:
     dialect: Dialect
     encoding: str | None  # If it was given, or is UTF-16 or UTF-32.
     compression: str | None
+    quotes_are_text: bool = False
     # Before each chunk, and in all: the samples, the bytes and the lines.
     starts: list[int] = field(default_factory=lambda: [0])
     offsets: list[int] = field(default_factory=lambda: [0])
     lines: list[int] = field(default_factory=lambda: [0])
+
+    def chunks(self, stream: Stream) -> Iterator[bytes]:
+        if self.quotes_are_text:
+            return chunks_of(stream, self.encoding, None)
+        # Tables of numbers are cut where they always were, since their chunks are part of the order.
+        quoted = quoted_cell(self.dialect.delimiter) if self.dialect.words else QUOTED_CELL
+        return chunks_of(stream, self.encoding, quoted)
+
+    def content(self, stored: bytes) -> bytes:
+        content = normalized(stored, self.encoding)
+        return with_quotes_escaped(content) if self.quotes_are_text else content
 
 
 @dataclass
@@ -53,8 +67,12 @@ class _Range:
     low: float = 0
     high: float = 0
     is_whole: bool = True
+    has_gaps: bool = False
 
     def add(self, values: np.ndarray) -> None:
+        if (gaps := np.isnan(values)).any():
+            self.has_gaps = True
+            values = values[~gaps]
         self.is_whole = self.is_whole and bool((values == np.floor(values)).all())
         if self.is_whole:
             self.low = float(values.min(initial=self.low))
@@ -67,7 +85,7 @@ class _Range:
 
 def _require_clean_end(content: bytes, dialect: Dialect, path: str, lines_before: int) -> None:
     """Two faults at the end of a file that would otherwise pass for data."""
-    if has_open_quote(content):
+    if has_open_quote(content, dialect.delimiter):
         raise InputError(f"{path}: a quote after line {lines_before} is never closed. Close or remove it.")
     if not _SUMMARY_ROW.search(content.decode("latin-1")):
         return
@@ -79,12 +97,21 @@ def _require_clean_end(content: bytes, dialect: Dialect, path: str, lines_before
             )
 
 
+def _require_closed_quotes(content: bytes, dialect: Dialect, path: str, lines_before: int) -> None:
+    """Where cells are text, rows that a stray quote has joined would pass for one."""
+    if dialect.words and (start := runaway_quote(content, dialect.delimiter)) is not None:
+        raise InputError(
+            f"{path}, line {lines_before + count_lines(content[:start]) + 1}: a quote opens a cell that runs "
+            'into the next rows. Close it, and write a quote inside a cell as "".'
+        )
+
+
 def _are_integers(integers: dict[str, str], stream: Stream, layout: CsvLayout) -> bool:
     """Whether these columns are written as integers throughout, and not as in 1e20 or 3.0."""
-    dialect = replace(layout.dialect, used=list(integers), label=None, integers=integers)
+    dialect = replace(layout.dialect, used=list(integers), label=None, words=[], integers=integers)
     try:
-        for chunk, lines_before in zip(chunks_of(stream, layout.encoding), layout.lines, strict=False):
-            parse_values(normalized(chunk, layout.encoding), dialect, stream.path, lines_before)
+        for chunk, lines_before in zip(layout.chunks(stream), layout.lines, strict=False):
+            parse_values(layout.content(chunk), dialect, stream.path, lines_before)
     except (InputError, OverflowError):
         return False
     return True
@@ -105,17 +132,46 @@ def _choose_integers(
             own = [ranges[name] for name in names]
             dtype = integer_dtype(min(found.low for found in own), max(found.high for found in own))
             if dtype and _are_integers(dict.fromkeys(names, dtype), stream, layout):
-                integers |= dict.fromkeys(names, dtype)
+                if not any(ranges[name].has_gaps for name in names):
+                    integers |= dict.fromkeys(names, dtype)
                 long_columns += long_names
                 break
     return integers, long_columns
 
 
-def _one_row(dialect: Dialect) -> Values:
+def _fields(columns: Columns, dialect: Dialect) -> dict[str, Field]:
     dtypes = dict.fromkeys(dialect.used, "float64") | dialect.integers
     if dialect.label:
         dtypes[dialect.label] = "int32"
-    return {name: np.zeros(1, dtype) for name, dtype in dtypes.items()}
+    sample = assemble(columns, {name: np.zeros(1, dtype) for name, dtype in dtypes.items()})
+    return {
+        key: Field((), TEXT) if key.startswith(WORDS) else field_of(row.shape[1:], row.dtype)
+        for key, row in sample.items()
+    }
+
+
+def _sniff_file(stream: Stream, compression: str | None, selection: Selection) -> tuple[CsvLayout, Findings]:
+    settings = selection.config.csv
+    encoding = settings.encoding or wide_encoding(Cursor(stream).read(HEAD_BYTES))
+    if settings.delimiter in (None, "\t") and not selection.has_first_rules:
+        lines = (normalized(chunk, encoding) for chunk in chunks_of(stream, encoding, None))
+        if quotes_are_text(lines):
+            head = with_quotes_escaped(normalized(next(chunks_of(stream, encoding, None)), encoding))
+            dialect, findings = sniff(head, stream.path, selection)
+            if dialect.delimiter == "\t":
+                return CsvLayout(dialect, encoding, compression, quotes_are_text=True), findings
+    head = normalized(next(chunks_of(stream, encoding), b""), encoding)
+    dialect, findings = sniff(head, stream.path, selection)
+    return CsvLayout(dialect, encoding, compression), findings
+
+
+def _marker_warnings(values: Values, dialect: Dialect) -> list[str]:
+    return [
+        f'"{marker}" in column "{name}" is read as a category. If it marks a missing value, set data.missing.'
+        for name in dialect.words
+        if name not in dialect.texts
+        for marker in sorted(NO_WORD.intersection(values[name]))
+    ]
 
 
 class CsvFile(FileSource[CsvLayout]):
@@ -125,23 +181,23 @@ class CsvFile(FileSource[CsvLayout]):
     def probe(probe: Probe) -> FileInfo[CsvLayout]:
         path, selection = probe.path, probe.selection
         stream = open_stream(path, probe.compression)
-        encoding = selection.config.csv.encoding or wide_encoding(Cursor(stream).read(HEAD_BYTES))
-        chunks = chunks_of(stream, encoding)
-        first_chunk = next(chunks, b"")
-        dialect, findings = sniff(normalized(first_chunk, encoding), path, selection)
-        columns = findings.columns
-        layout = CsvLayout(dialect, encoding, probe.compression)
+        layout, findings = _sniff_file(stream, probe.compression, selection)
+        dialect, columns = layout.dialect, findings.columns
 
         labels: set[str] = set()
-        ranges = {name: _Range() for name in dialect.used if name != dialect.label}
-        for chunk in itertools.chain([first_chunk], chunks):
-            content = normalized(chunk, encoding)
+        ranges = {name: _Range() for name in dialect.numeric}
+        word_bytes = 0
+        for chunk in layout.chunks(stream):
+            content = layout.content(chunk)
+            _require_closed_quotes(content, dialect, path, layout.lines[-1])
             values = parse_values(content, dialect, path, layout.lines[-1])
             if dialect.label:
-                labels.update(values[dialect.label])
+                labels.update(filter(None, values[dialect.label]))
                 require_few_classes(labels, dialect.label, path)
             for name, found in ranges.items():
                 found.add(values[name])
+            word_bytes += sum(len(word) for name in dialect.words for word in values[name] if word)
+            findings.warnings = list(dict.fromkeys(findings.warnings + _marker_warnings(values, dialect)))
             layout.starts.append(layout.starts[-1] + len(values[dialect.used[0]]))
             layout.offsets.append(layout.offsets[-1] + len(chunk))
             layout.lines.append(layout.lines[-1] + count_lines(content))
@@ -151,10 +207,10 @@ class CsvFile(FileSource[CsvLayout]):
         if not selection.has_first_rules:
             dialect.integers, long_columns = _choose_integers(ranges, columns, stream, layout)
         length = layout.starts[-1]
-        sample = assemble(columns, _one_row(dialect))
+        fields = _fields(columns, dialect)
         info = FileInfo(
             length,
-            {key: field_of(row.shape[1:], row.dtype) for key, row in sample.items()},
+            fields,
             layout,
             chunks=sorted(set(layout.starts) - {length}),
             is_compressed_stream=bool(probe.compression),
@@ -163,6 +219,7 @@ class CsvFile(FileSource[CsvLayout]):
             proven=findings.proven,
             assumed=findings.assumed,
             warnings=findings.warnings,
+            mean_bytes=mean_bytes(fields, word_bytes, length),
         )
         info.long_integers = long_integer_keys(info, long_columns)
         return info
@@ -181,11 +238,10 @@ class CsvFile(FileSource[CsvLayout]):
         layout = self.layout
         first, last = self._chunk_of(start), self._chunk_of(stop - 1)
         content = self._stream.read_between(layout.offsets[first], layout.offsets[last + 1])
-        values = parse_values(
-            normalized(content, layout.encoding), layout.dialect, self.path, layout.lines[first]
-        )
+        values = parse_values(layout.content(content), layout.dialect, self.path, layout.lines[first])
         wanted = slice(start - layout.starts[first], stop - layout.starts[first])
         values = {name: column[wanted] for name, column in values.items()}
         if label := layout.dialect.label:
             values[label] = number_labels(values[label], self.class_numbers)
+        values |= {name: as_objects(values[name]) for name in layout.dialect.words}
         return assemble(self.info.columns, values)

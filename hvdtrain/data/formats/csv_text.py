@@ -7,6 +7,7 @@ import codecs
 import re
 from collections.abc import Iterator
 
+from hvdtrain.data.formats.csv_quotes import QUOTED_CELL
 from hvdtrain.data.formats.streams import Cursor, Stream
 from hvdtrain.errors import InputError
 from hvdtrain.system.text import encoding_of
@@ -18,7 +19,6 @@ _LEAST_FIRST_LINES = 40
 MOST_ROW_BYTES = 64 << 20
 _MOST_WIDE_TEXT_BYTES = 1 << 30
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19]")
-_QUOTED_CELL = re.compile(rb'(?:(?<=[,;\t| \r\n])|^)"(?:[^"]|"")*+("|\Z)')
 
 
 def wide_encoding(head: bytes) -> str | None:
@@ -49,10 +49,6 @@ def count_lines(content: bytes) -> int:
     return content.count(b"\n") + content.count(b"\r") - content.count(b"\r\n")
 
 
-def has_open_quote(content: bytes) -> bool:
-    return any(not cell[1] for cell in _QUOTED_CELL.finditer(content))
-
-
 def _is_narrow(encoding: str | None) -> bool:
     if encoding is None:
         return True
@@ -60,17 +56,20 @@ def _is_narrow(encoding: str | None) -> bool:
     return bytes_per_letter == 1 and "\n".encode(encoding).endswith(b"\n")
 
 
-def _end_of_rows(content: bytes) -> int:
+def _end_of_rows(content: bytes, quoted_cell: re.Pattern[bytes] | None) -> int:
     """The end of the last whole row, or 0. A line break inside quotes ends no row."""
     end = max(content.rfind(b"\n"), content.rfind(b"\r", 0, -1)) + 1
-    if b'"' in content:
-        for cell in reversed(list(_QUOTED_CELL.finditer(content))):
+    if quoted_cell and b'"' in content:
+        for cell in reversed(list(quoted_cell.finditer(content))):
             if cell.start() < end <= cell.end():
                 end = max(content.rfind(b"\n", 0, cell.start()), content.rfind(b"\r", 0, cell.start())) + 1
     return end
 
 
-def chunks_of(stream: Stream, encoding: str | None) -> Iterator[bytes]:
+def chunks_of(
+    stream: Stream, encoding: str | None, quoted_cell: re.Pattern[bytes] | None = QUOTED_CELL
+) -> Iterator[bytes]:
+    """Without `quoted_cell`, each line is a row."""
     cursor = Cursor(stream)
     content = b""
     if not _is_narrow(encoding):
@@ -80,7 +79,7 @@ def chunks_of(stream: Stream, encoding: str | None) -> Iterator[bytes]:
     while more := cursor.read(max(_CHUNK_BYTES, len(content))):
         content += more
         start = cursor.position - len(content)
-        end = _end_of_rows(content) if len(more) >= _CHUNK_BYTES else 0
+        end = _end_of_rows(content, quoted_cell) if len(more) >= _CHUNK_BYTES else 0
         is_too_long = len(content) > MOST_ROW_BYTES
         # The first chunk must show the header and enough rows to judge the dialect by.
         shows_enough = start > 0 or content.count(b"\n") > _LEAST_FIRST_LINES

@@ -1,4 +1,4 @@
-"""What CSV and Parquet share: columns side by side, and class names as numbers."""
+"""What tables share: columns side by side, columns of words, and class names as numbers."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -8,16 +8,36 @@ import numpy as np
 
 from hvdtrain.data.formats.info import FileInfo, missing
 from hvdtrain.data.schema import Columns
-from hvdtrain.data.selection import Selection, leaves, role_of
-from hvdtrain.data.source import Rows
+from hvdtrain.data.selection import WORDS, Selection, leaves, role_of
+from hvdtrain.data.source import TEXT, Field, Rows
 from hvdtrain.errors import InputError
 
 MOST_CLASSES = 100_000
 LONGEST_IN_FLOAT = 2**53 - 1  # Above it, a float64 stands for several integers.
+MISSING_CLASS = -1
+MISSING_ADVICE = "set data.missing to mean, median, a number, drop or mask"
+WORDS_ADVICE = "list the column under data.categorical or data.text"
+_OBJECT_BYTES = 64  # About what Python adds to a str or an array.
+
+
+def without_target_words(keys: dict[str, Any], selection: Selection) -> dict[str, Any]:
+    """Refuses words where numbers are needed, and keeps a default target out of the inputs."""
+    config = selection.config
+    if config.y is None and "y" not in leaves(config.x):
+        keys = {key: names for key, names in keys.items() if key != WORDS + "y"}
+    for key, names in keys.items():
+        for name in leaves(names) if role_of(key) in ("y", "weight") else []:
+            is_class = key == "y" and names == name and name in config.categorical
+            if name in config.word_columns and not is_class:
+                raise InputError(
+                    f'data.{role_of(key)}: "{name}" is listed under data.categorical or data.text. Besides '
+                    "inputs, only a single target can be categorical. Take it off that list."
+                )
+    return keys
 
 
 def choose_columns(available: list[str], path: str, selection: Selection) -> Columns:
-    columns = selection.columns(available, path)
+    columns = without_target_words(selection.columns(available, path), selection)
     counts = Counter(available)
     for key, names in columns.items():
         if not names:
@@ -34,8 +54,20 @@ def names_in(columns: Columns) -> list[str]:
     return list(dict.fromkeys(leaves(columns)))
 
 
-def number_labels(labels: Iterable[str], class_numbers: Mapping[str, int]) -> np.ndarray:
-    return np.array([class_numbers[label] for label in labels], np.int32)
+def words_in(columns: Columns) -> list[str]:
+    return [key.removeprefix(WORDS) for key in columns if key.startswith(WORDS)]
+
+
+def mean_bytes(fields: Mapping[str, Field], content_bytes: int, length: int) -> int:
+    """For FileInfo. `content_bytes` is what the ragged and text fields of all samples hold."""
+    if not any(found.holds_objects for found in fields.values()):
+        return 0
+    fixed = sum(_OBJECT_BYTES if found.holds_objects else found.nbytes for found in fields.values())
+    return fixed + content_bytes // max(1, length)
+
+
+def number_labels(labels: Iterable[str | None], class_numbers: Mapping[str, int]) -> np.ndarray:
+    return np.array([MISSING_CLASS if label is None else class_numbers[label] for label in labels], np.int32)
 
 
 def require_few_classes(labels: set[str], name: str, path: str) -> None:
@@ -56,14 +88,16 @@ def long_integer_keys(info: FileInfo[Any], long_columns: Collection[str]) -> lis
     """The keys that keep long integers whole. Those that round them get a warning in `info`."""
     keys = []
     for key, names in info.columns.items():
+        if info.fields[key].dtype == TEXT:
+            continue
         long_names = [name for name in leaves(names) if name in long_columns]
         if long_names and np.dtype(info.fields[key].dtype).kind in "iu":
             keys.append(key)
         elif long_names:
             info.warnings.append(
                 f'the integers in "{long_names[0]}" pass 2**53, and are rounded to share a matrix of floats '
-                f"with other columns. If they are ids, keep them apart: {role_of(key)}: "
-                f"[[{long_names[0]}], [OTHER, COLUMNS]]."
+                f"with other columns or with missing values. If they are ids, keep them apart: "
+                f"{role_of(key)}: [[{long_names[0]}], [OTHER, COLUMNS]]."
             )
     return keys
 
