@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hvdtrain.data.casts import first_changed, keeps_every_value
 from hvdtrain.data.formats.detect import reader_of
 from hvdtrain.data.formats.info import FileSource
@@ -15,15 +17,21 @@ from hvdtrain.data.formats.streams import Deflated
 from hvdtrain.data.index import Index
 from hvdtrain.data.pairing import Groups
 from hvdtrain.data.part import Part
-from hvdtrain.data.source import Box, Field, Rows, Source
-from hvdtrain.data.staging import staged_path
+from hvdtrain.data.source import TEXT, Box, Field, Rows, Source, as_objects
+from hvdtrain.data.staging import stage, staged_path
 from hvdtrain.data.stamps import Stamp, WatchedFile
 from hvdtrain.errors import InputError
+from hvdtrain.system.ranks import Ranks
 
 # A compressed stream is cut into chunks at marks, each of which takes 40 KB. These are part of the order.
 _MOST_MARKS = 2048
 _MARK_BYTES = 512 << 10
 _MOST_KEPT_OPEN = 50_000
+
+
+class _FolderClass(FileSource[Any]):
+    def read(self, start: int, stop: int) -> Rows:
+        return {"y": np.array([self.class_numbers[self.info.folder]], np.int32)}
 
 
 class Files(Source):
@@ -35,11 +43,12 @@ class Files(Source):
         self._sources = sources
         self._watched = watched
         self._fields = fields
-        self._needs_cast_check = any(
-            found.dtype != fields[key].dtype and not keeps_every_value(found.dtype, fields[key].dtype)
-            for source in sources
-            for key, found in source.info.fields.items()
-        )
+        stored = {key: found.dtype for source in sources for key, found in source.info.fields.items()}
+        self._doubtful_casts = {
+            key
+            for key, dtype in stored.items()
+            if dtype != fields[key].dtype and not keeps_every_value(dtype, fields[key].dtype)
+        }
 
     def __len__(self) -> int:
         return len(self._sources[0])
@@ -66,7 +75,7 @@ class Files(Source):
         return rows
 
     def read_into(self, start: int, stop: int, out: Rows) -> None:
-        if self._needs_cast_check:
+        if self._doubtful_casts:
             super().read_into(start, stop, out)
             return
         with self._watching():
@@ -84,17 +93,24 @@ class Files(Source):
         return parts
 
     def _cast(self, rows: Mapping[str, Any], path: str, start: int) -> Rows:
-        if not self._needs_cast_check:
-            return dict(rows)
-        for key, values in rows.items():
-            dtype = self._fields[key].dtype
-            if changed := first_changed(values, dtype):
-                row, value = changed
-                raise InputError(
-                    f'{path}: "{key}" of sample {start + row} is {value}, which {dtype} cannot hold, and '
-                    f"other files need {dtype}. Store it with one dtype in all files."
-                )
-        return {key: values.astype(self._fields[key].dtype) for key, values in rows.items()}
+        return {key: self._cast_values(key, values, path, start) for key, values in rows.items()}
+
+    def _cast_values(self, key: str, values: np.ndarray, path: str, start: int) -> np.ndarray:
+        dtype = self._fields[key].dtype
+        if dtype == TEXT:
+            return values
+        if values.dtype == object:
+            if all(item.dtype == dtype for item in values):
+                return values
+            samples = enumerate(values, start)
+            return as_objects(self._cast_values(key, item[None], path, at)[0, ...] for at, item in samples)
+        if key in self._doubtful_casts and (changed := first_changed(values, dtype)):
+            row, value = changed
+            raise InputError(
+                f'{path}: "{key}" of sample {start + row} is {value}, which {dtype} cannot hold, and '
+                f"other files need {dtype}. Store it with one dtype in all files."
+            )
+        return values.astype(dtype, copy=False)
 
 
 def _thinned(starts: list[int], gap: int) -> list[int]:
@@ -120,6 +136,7 @@ class FileParts(Sequence[Part]):
         self._fields = fields
         self._class_numbers = class_numbers
         self._stage = stage
+        self._in_use_since = time.time_ns()
         self._watched_since = 0 if is_chief else time.time_ns()
         self._opened: dict[int, Files] = {}
         self._chunks_by_infos: dict[tuple[int, ...], int | list[int]] = {}
@@ -185,13 +202,17 @@ class FileParts(Sequence[Part]):
             if info.chunks != chunks:
                 info = dataclasses.replace(info, chunks=chunks)
             path = self._index.paths[file]
-            stage = None if info.linked_files else self._stage
-            if stage is not None:
-                path = staged_path(path, stage)
+            copies = None if info.linked_files else self._stage
+            if copies is not None:
+                path = staged_path(path, copies)
+            if info.members is not None:  # A folder's reader watches the files that it reads.
+                info = dataclasses.replace(info, in_use_since=self._in_use_since)
+            else:
+                stamp = self._index.stamp(file)
+                watched.append(WatchedFile(path, stamp, self._watched_since, is_staged=copies is not None))
             sources.append(reader_of(info.format)(path, info, self._class_numbers))
-            watched.append(
-                WatchedFile(path, self._index.stamp(file), self._watched_since, is_staged=stage is not None)
-            )
+            if info.folder and info.labels:
+                sources.append(_FolderClass(path, info, self._class_numbers))
             for linked, stamp in info.linked_files.items():
                 watched.append(WatchedFile(linked, stamp, self._watched_since, is_linked=True))
         files = Files(sources, watched, self._fields)
@@ -199,3 +220,21 @@ class FileParts(Sequence[Part]):
         if len(self) <= _MOST_KEPT_OPEN or self._has_marks(number):
             self._opened[number] = files
         return files
+
+
+def file_parts(
+    index: Index,
+    groups: Groups,
+    fields: Mapping[str, Field],
+    class_numbers: Mapping[str, int],
+    stage_folder: str | None,
+    ranks: Ranks,
+) -> FileParts:
+    """Copies the files first, if there is a folder for that."""
+    copies = None
+    if stage_folder:
+        infos = {path: index.info(file) for file, path in enumerate(index.paths)}
+        movable = [path for path, info in infos.items() if not info.linked_files]
+        members = {path: info.members for path, info in infos.items() if info.members is not None}
+        copies = stage(movable, members, stage_folder, ranks)
+    return FileParts(index, groups, fields, class_numbers, copies, is_chief=ranks.rank == 0)

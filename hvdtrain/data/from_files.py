@@ -11,15 +11,15 @@ from hvdtrain.config.units import counted
 from hvdtrain.data.classes import number_classes
 from hvdtrain.data.dataset import Dataset, Origin
 from hvdtrain.data.entry_sharing import share_entry_points
-from hvdtrain.data.file_parts import FileParts
+from hvdtrain.data.file_parts import file_parts
 from hvdtrain.data.formats.csv_numbers import is_number
 from hvdtrain.data.formats.detect import reader_of
 from hvdtrain.data.index import Index, build_index
 from hvdtrain.data.pairing import Groups, pair_up
+from hvdtrain.data.sample_files import has_arrays_beside_samples, settle_roles
 from hvdtrain.data.schema import Columns, Schema
 from hvdtrain.data.selection import Selection, role_of
 from hvdtrain.data.source import Field, common_shape, describe
-from hvdtrain.data.staging import stage
 from hvdtrain.errors import InputError
 from hvdtrain.system.ranks import Ranks
 
@@ -31,11 +31,20 @@ def _first_with_numeric_targets(index: Index) -> str | None:
     return None
 
 
+def _settled_index(patterns: str | list[str], key: str, selection: Selection, ranks: Ranks) -> Index:
+    index = build_index(patterns, key, selection, ranks)
+    if has_arrays_beside_samples(index):
+        config = selection.config.model_copy(update={"per_file": True})
+        index = build_index(patterns, key, dataclasses.replace(selection, config=config), ranks)
+    settle_roles(index, selection, key)
+    return index
+
+
 def _index_with_one_kind_of_target(
     patterns: str | list[str], key: str, selection: Selection, ranks: Ranks
 ) -> Index:
     """A class may be called "7". A table that has only such classes cannot tell that alone."""
-    index = build_index(patterns, key, selection, ranks)
+    index = _settled_index(patterns, key, selection, ranks)
     numeric = _first_with_numeric_targets(index)
     if numeric is None or selection.config.classes or selection.has_first_rules:
         return index
@@ -43,7 +52,7 @@ def _index_with_one_kind_of_target(
     if not known and not any(info.labels for info in index.infos):
         return index
     if not known or any(map(is_number, known)):
-        index = build_index(patterns, key, dataclasses.replace(selection, text_targets=True), ranks)
+        index = _settled_index(patterns, key, dataclasses.replace(selection, text_targets=True), ranks)
     if still_numeric := _first_with_numeric_targets(index):
         warnings.warn(
             f"{key}: the targets of {still_numeric} are numbers, and other files have class names. The "
@@ -192,11 +201,7 @@ def open_files(patterns: str | list[str], key: str, selection: Selection, ranks:
         fields = _in_first_order(fields, key)
     classes, class_numbers = number_classes(index, selection, key)
 
-    staged = None
-    if selection.config.stage:
-        movable = [path for file, path in enumerate(index.paths) if not index.info(file).linked_files]
-        staged = stage(movable, selection.config.stage, ranks)
-    parts = FileParts(index, groups, fields, class_numbers, staged, is_chief=ranks.rank == 0)
+    parts = file_parts(index, groups, fields, class_numbers, selection.config.stage, ranks)
     origin = Origin(
         formats=sorted({info.format for info in index.infos}),
         files=index.paths,

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,17 +12,18 @@ from typing import Any, NamedTuple
 from hvdtrain.data.formats.detect import info_from_json, probe
 from hvdtrain.data.formats.handles import forget_handles
 from hvdtrain.data.formats.info import FileInfo
-from hvdtrain.data.listing import list_files
+from hvdtrain.data.listing import common_folder, list_files
 from hvdtrain.data.selection import Selection
-from hvdtrain.data.stamps import Stamp, stamp_of
+from hvdtrain.data.stamps import Stamp, stamps_of
 from hvdtrain.system.files import cache_folder, replacing
 from hvdtrain.system.ranks import Ranks, even_part
 
-_VERSION = 6  # Raise it when a probe's result changes.
+_VERSION = 7  # Raise it when a probe's result changes.
 _PROBED_SETTINGS = {"x", "y", "weight", "classes", "csv", "image", "features", "missing"} | {
     *("categorical", "text", "split_by", "per_file", "paths", "pad", "patch")
 }
 _PAGE_FILES = 20_000  # The index travels and is cached in pages, so it is never held twice.
+_LookAt = Callable[[str, FileInfo[Any] | None], FileInfo[Any]]  # Given a path and the file before it.
 
 
 class _Entry(NamedTuple):
@@ -34,8 +35,9 @@ class _Entry(NamedTuple):
 class Index:
     """Files by number. Those that are alike, as most images of a class are, share one FileInfo."""
 
-    def __init__(self, cache: Path) -> None:
+    def __init__(self, cache: Path, root: str) -> None:
         self.cache = cache
+        self.root = root  # The folder that holds all the files, with a slash at its end.
         self.paths: list[str] = []
         self.infos: list[FileInfo[Any]] = []  # The distinct ones.
         self.first_paths: list[str] = []  # For each of `infos`, the first file that has it.
@@ -60,12 +62,12 @@ class Index:
         self._stamps.extend(entry.stamp)
 
 
-def _cache_path(patterns: str | list[str], selection: Selection) -> Path:
+def _cache_path(files: Any, selection: Selection) -> Path:
     """Named for everything besides the files that a probe's result depends on."""
     config = selection.config
     settings = [
         _VERSION,
-        patterns,
+        files,
         config.model_dump(include=_PROBED_SETTINGS),
         config.transform is not None,
         selection.targets,
@@ -104,8 +106,9 @@ def _cache_key(path: str, stamp: Stamp) -> bytes:
 
 def _write_cache(index: Index, texts: list[str], unsettled: set[str]) -> None:
     def entry(file: int) -> _Entry:
-        # A file's stamp says nothing of the files that it links to, so it is looked at each time.
-        is_vouched_for = not index.info(file).linked_files and index.paths[file] not in unsettled
+        # A stamp says nothing of the files that a file links to or a folder holds: look at those each time.
+        info = index.info(file)
+        is_vouched_for = not info.linked_files and info.members is None and index.paths[file] not in unsettled
         text = texts[index.info_numbers[file]] if is_vouched_for else None
         return _Entry(index.paths[file], index.stamp(file), text)
 
@@ -118,32 +121,48 @@ def _write_cache(index: Index, texts: list[str], unsettled: set[str]) -> None:
                 print(json.dumps(_pack(page)), file=lines)
 
 
-def _survey(patterns: str | list[str], key: str, selection: Selection, cache: Path) -> Iterator[list[Any]]:
+def _survey(paths: list[str], cache: Path) -> Iterator[list[Any]]:
     """Pages of the files, with the infos that the cache has for them as they are now."""
-    paths = list_files(patterns, key, keep_named_like_litter=not selection.has_first_rules)
     cached = _read_cache(cache)
     for start in range(0, len(paths), _PAGE_FILES):
-        entries = []
-        for path in paths[start : start + _PAGE_FILES]:
-            stamp = stamp_of(path)
-            entries.append(_Entry(path, stamp, cached.get(_cache_key(path, stamp))))
-        yield _pack(entries)
+        page = paths[start : start + _PAGE_FILES]
+        stamped = zip(page, stamps_of(page), strict=True)
+        yield _pack([_Entry(path, stamp, cached.get(_cache_key(path, stamp))) for path, stamp in stamped])
 
 
-def _probe_share(entries: list[_Entry], selection: Selection, ranks: Ranks) -> list[Any]:
+def _probe_share(entries: list[_Entry], look_at: _LookAt, ranks: Ranks) -> list[Any]:
     probed = []
     info = None
     for number in even_part(len(entries), ranks.size, ranks.rank):
-        info = probe(entries[number].path, selection, previous=info)
+        info = look_at(entries[number].path, info)
         probed.append(entries[number]._replace(info=info.to_json()))
         ranks.tick()
     return _pack(probed)
 
 
 def build_index(patterns: str | list[str], key: str, selection: Selection, ranks: Ranks) -> Index:
+    paths: list[str] = []  # Only the chief has them at first.
+
+    def find_files() -> str:
+        paths.extend(list_files(patterns, key, keep_named_like_litter=not selection.has_first_rules))
+        return common_folder(paths)
+
+    root = ranks.from_chief(find_files)
+    index = Index(_cache_path([patterns, root], selection), root)
+    return _filled(index, paths, lambda path, previous: probe(path, selection, previous, root), ranks)
+
+
+def index_listed_files(
+    paths: list[str], tables: Any, keys: tuple[str, ...], selection: Selection, ranks: Ranks
+) -> Index:
+    """For distinct files that give `keys`, whatever they are called. `tables` names the cache."""
+    index = Index(_cache_path([tables, keys], selection), root="")
+    return _filled(index, paths, lambda path, previous: probe(path, selection, previous, keys=keys), ranks)
+
+
+def _filled(index: Index, paths: list[str], look_at: _LookAt, ranks: Ranks) -> Index:
     forget_handles()
-    index = Index(_cache_path(patterns, selection))
-    pages = _survey(patterns, key, selection, index.cache)
+    pages = _survey(paths, index.cache)
     known: dict[str, int] = {}
     unsettled: set[str] = set()
     has_news = False
@@ -152,7 +171,7 @@ def build_index(patterns: str | list[str], key: str, selection: Selection, ranks
         if unknown := [entry for entry in entries.values() if entry.info is None]:
             has_news = True
             unsettled.update(entry.path for entry in unknown if not entry.stamp.is_settled)
-            for share in ranks.from_all(partial(_probe_share, unknown, selection, ranks)):
+            for share in ranks.from_all(partial(_probe_share, unknown, look_at, ranks)):
                 entries.update((entry.path, entry) for entry in _unpack(share))
         for entry in entries.values():
             index.add(entry, known)

@@ -1,31 +1,18 @@
-"""Finding the files that hold the same samples, such as part0_x.npy and part0_y.npy."""
+"""Finding the files that hold the same samples, such as a_x.npy and a_y.npy, or an image and its mask."""
 
-import re
+import warnings
 from array import array
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
-from hvdtrain.data.selection import config_key
+import numpy as np
+
+from hvdtrain.config.units import counted
+from hvdtrain.data.index import Index
+from hvdtrain.data.naming import sample_name, split_name
+from hvdtrain.data.selection import config_key, role_of
 from hvdtrain.errors import InputError
 
-if TYPE_CHECKING:
-    from hvdtrain.data.index import Index
-
-_SEPARATORS = r"[-_./ ]"
-
-
-def split_name(path: str, words: Mapping[str, str]) -> tuple[list[str], str]:
-    """The keys whose word is in a file's name or folder, and the rest of the path, which pairs it."""
-    for depth in (1, 2):
-        tail = "/".join(Path(path).parts[-depth:])
-        for word in sorted(dict.fromkeys(words.values()), key=len, reverse=True):
-            pattern = rf"(?:^|(?<={_SEPARATORS})){re.escape(word)}(?={_SEPARATORS}|\d|$)"
-            rest, found = re.subn(pattern, "", tail, count=1, flags=re.IGNORECASE)
-            if found:
-                keys = [key for key in words if words[key] == word]
-                return keys, path.removesuffix(tail) + re.sub(r"idx\d|\.gz$", "", rest)
-    return [], path
+_AFFINE_TOLERANCE = 1e-3  # In the volume's unit, which is millimetres as a rule.
 
 
 class Groups:
@@ -49,43 +36,116 @@ class Groups:
         return map(self.__getitem__, range(len(self)))
 
 
-def _require_complete(group: list[int], index: "Index", key: str) -> None:
+def _lacking(group: list[int], index: Index) -> list[str]:
+    held = {name for file in group for name in index.info(file).fields}
+    return [name for name in index.info(group[0]).pairing_words if name not in held]
+
+
+def _require_no_orphans(groups: list[list[int]], index: Index, key: str) -> None:
+    orphans = [group for group in groups if _lacking(group, index)]
+    if not orphans:
+        return
+    info, path = index.info(orphans[0][0]), index.paths[orphans[0][0]]
+    name = _lacking(orphans[0], index)[0]
+    wanted = f'"{info.pairing_words[name]}"' if info.pairing_words[name] else "input"
+    advice = "Name the files alike, such as part0_x.npy and part0_y.npy."
+    if info.is_one_sample:
+        advice = "Add it or remove this one. Names must be alike but for the words of data.x and data.y."
+    others = [index.paths[group[0]] for group in orphans[1:]]
+    more = f" Also without a partner ({len(others):,}): {', '.join(others[:5])}." if others else ""
+    raise InputError(f"{config_key(name)}: {key} has no {wanted} file to go with {path}. {advice}{more}")
+
+
+def _require_one_each(group: list[int], index: Index, key: str) -> None:
     infos = [index.info(file) for file in group]
     held = [name for info in infos for name in info.fields]
-    for name, word in infos[0].pairing_words.items():
-        if name not in held:
-            raise InputError(
-                f'{config_key(name)}: {key} has no "{word}" file to go with {index.paths[group[0]]}. '
-                "Name the files alike, such as part0_x.npy and part0_y.npy."
-            )
     if len(held) > len(set(held)) or len({info.length for info in infos}) > 1:
         listing = ", ".join(f"{index.paths[file]} ({index.info(file).length})" for file in group)
-        raise InputError(f"{key}: these files should hold one array each, of the same samples: {listing}.")
+        advice = (
+            "Leave the extra ones out." if infos[0].is_one_sample else "If each is one, set data.per_file."
+        )
+        raise InputError(
+            f"{key}: these files should hold one array each, of the same samples: {listing}. {advice}"
+        )
 
 
-def pair_up(index: "Index", key: str, targets: bool) -> Groups:
-    """In the order of each group's first file, and without those that hold no samples."""
-    by_shared_name: dict[str, list[int]] = {}
-    for file, path in enumerate(index.paths):
-        info = index.info(file)
-        if info.pairing_words and (info.fields or targets):
-            by_shared_name.setdefault(split_name(path, info.pairing_words)[1], []).append(file)
-    by_first_file = {group[0]: group for group in by_shared_name.values()}
+def differ_in_place(affines: list[list[float]]) -> bool:
+    known = [affine for affine in affines if affine]
+    return any(not np.allclose(known[0], other, rtol=1e-5, atol=_AFFINE_TOLERANCE) for other in known[1:])
+
+
+def warn_of_other_places(samples: list[list[str]], key: str) -> None:
+    """`samples` has the files of each sample whose affines differ."""
+    if samples:
+        others = f" (and of {counted(len(samples) - 1, 'other sample')})" if len(samples) > 1 else ""
+        warnings.warn(
+            f"{key}: the affines of {' and '.join(samples[0])}{others} differ, so their voxels lie in "
+            "different places. They are paired voxel by voxel all the same. Resample one onto the other.",
+            stacklevel=2,
+        )
+
+
+def _by_name(files: list[int], index: Index, with_folders: bool) -> list[list[int]]:
+    by_name: dict[str, list[int]] = {}
+    for file in files:
+        path, info = index.paths[file], index.info(file)
+        if info.is_one_sample:
+            relative = path.removeprefix(index.root) if with_folders else path.rpartition("/")[2]
+            name = sample_name(relative, info.pairing_words)
+        else:
+            name = split_name(path, info.pairing_words)[1]
+        by_name.setdefault(name, []).append(file)
+    return list(by_name.values())
+
+
+def _samples(index: Index) -> list[list[int]]:
+    """The files of each, among those that are one sample or part of one. An input comes first."""
+    infos = map(index.info, range(len(index.paths)))
+    files = [
+        file for file, info in enumerate(infos) if info.is_one_sample and info.pairing_words and info.fields
+    ]
+    files.sort(key=lambda file: min(map(role_of, index.info(file).fields)) != "x")
+    whole = [[file] for file in files if not _lacking([file], index)]
+    files = [file for file in files if _lacking([file], index)]
+    groups = _by_name(files, index, with_folders=True)
+    # Folders may differ in more than the words. Then the files' own names serve, if they leave no doubt.
+    if all(_lacking(group, index) for group in groups):
+        by_file_name = _by_name(files, index, with_folders=False)
+        if all(len(group) <= len(index.info(group[0]).pairing_words) for group in by_file_name):
+            groups = by_file_name
+    return whole + groups
+
+
+def _sets_of_rows(index: Index, targets: bool) -> list[list[int]]:
+    """The files of each, among those that hold one array of many samples."""
+    infos = map(index.info, range(len(index.paths)))
+    files = [
+        file
+        for file, info in enumerate(infos)
+        if info.pairing_words and not info.is_one_sample and (info.fields or targets)
+    ]
+    groups = _by_name(files, index, with_folders=True)
     # Beside files that are used, one such as ids.npy is passed over. Alone, it is reported.
-    is_any_used = any(info.fields for info in index.infos)
+    if any(info.fields for info in index.infos):
+        return [group for group in groups if any(index.info(file).fields for file in group)]
+    return groups
 
+
+def pair_up(index: Index, key: str, targets: bool) -> Groups:
+    """In the order of each group's first file, and without those that hold no samples."""
+    paired = sorted(_samples(index) + _sets_of_rows(index, targets))
+    _require_no_orphans(paired, index, key)
+    for group in paired:
+        _require_one_each(group, index, key)
+    apart = [group for group in paired if differ_in_place([index.info(file).affine for file in group])]
+    warn_of_other_places([[index.paths[file] for file in group] for group in apart], key)
+
+    by_first_file = {group[0]: group for group in paired}
     groups = Groups()
     for file in range(len(index.paths)):
         info = index.info(file)
-        if not info.pairing_words:
-            group = [file]
-        elif file not in by_first_file:
-            continue
-        else:
-            group = by_first_file[file]
-            if is_any_used and not any(index.info(member).fields for member in group):
-                continue
-            _require_complete(group, index, key)
-        if info.length:
-            groups.append(group)
+        if info.length and not info.pairing_words:
+            groups.append([file])
+        elif info.length and file in by_first_file:
+            groups.append(by_first_file[file])
     return groups

@@ -3,6 +3,7 @@
 import os
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from hvdtrain.data.storage import remote_version
@@ -10,6 +11,7 @@ from hvdtrain.errors import InputError, RunError
 from hvdtrain.system.urls import is_url
 
 _SECOND = 10**9
+_REQUESTS_AT_ONCE = 16
 _ALWAYS_COMPARED = 2**63 - 1  # All hosts see the same object behind a URL.
 
 
@@ -40,6 +42,13 @@ def stamp_of(path: str) -> Stamp:
         ) from None
 
 
+def stamps_of(paths: list[str]) -> list[Stamp]:
+    if not any(map(is_url, paths)):
+        return [stamp_of(path) for path in paths]
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(stamp_of, paths))
+
+
 class WatchedFile(NamedTuple):
     path: str
     stamp: Stamp  # When it was indexed.
@@ -54,12 +63,12 @@ class WatchedFile(NamedTuple):
         except FileNotFoundError:
             # A read of the file itself fails, or gives the old content. HDF5 gives zeros for a linked one.
             if self.is_linked:
-                raise self._changed("was deleted") from None
+                raise changed_while_in_use(self.path, "was deleted") from None
             return
         if now == self.stamp or now.changed < self.since:
             return
         if (now.size, now.modified) != (self.stamp.size, self.stamp.modified):
-            raise self._changed("was written to")
+            raise changed_while_in_use(self.path, "was written to")
         if not self.is_staged:
             warnings.warn(
                 f"{self.path} has a new change time, but its size and date are the same. That is harmless "
@@ -67,8 +76,9 @@ class WatchedFile(NamedTuple):
                 stacklevel=2,
             )
 
-    def _changed(self, how: str) -> RunError:
-        return RunError(
-            f"{self.path} {how} while it was in use. Nothing read since then has been used. Put the file "
-            "back and run the same command to resume, or use a new run_dir for the new data."
-        )
+
+def changed_while_in_use(path: str, how: str) -> RunError:
+    return RunError(
+        f"{path} {how} while it was in use. Nothing read since then has been used. Put the file "
+        "back and run the same command to resume, or use a new run_dir for the new data."
+    )

@@ -10,6 +10,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.system.extras import import_extra
 from hvdtrain.system.urls import is_url
 
+ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray", ".zmetadata")
 _BLOCK_BYTES = 256 << 10  # What a library's small read of a remote file fetches.
 
 
@@ -23,6 +24,30 @@ def remote(url: str) -> tuple[Any, str]:
         raise InputError(
             f"{url} cannot be opened: {error}. For S3, run `pip install 'hvdtrain[s3]'`."
         ) from None
+
+
+def url_of(name: str, like: str) -> str:
+    """The URL of a name on the file system of another URL."""
+    system, own_name = remote(like)
+    before, found, after = like.rpartition(own_name.strip("/"))
+    if not found or not own_name.strip("/"):
+        return system.unstrip_protocol(name)
+    return before + name.strip("/") + after.lstrip("/")
+
+
+def is_zarr_store(path: str) -> bool:
+    if not is_url(path):
+        return any(Path(path, marker).is_file() for marker in ZARR_MARKERS)
+    system, name = remote(path)
+    return any(system.isfile(f"{name}/{marker}") for marker in ZARR_MARKERS)
+
+
+def read_whole(path: str) -> bytes:
+    if is_url(path):
+        system, name = remote(path)
+        return system.cat_file(name)
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123  (a Path costs more than reading a small file)
+        return file.readall()
 
 
 def open_binary(path: str) -> IO[bytes]:

@@ -1,12 +1,12 @@
 """Pixels that Pillow would cut to 8 bits or misread, read as they are stored."""
 
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
 
 from hvdtrain.data.formats.handles import read_at
+from hvdtrain.data.storage import open_binary, read_whole
 
 # "cast" is for those whose bits Pillow keeps. The others name a format whose own decoder is needed.
 Decoder = Literal["cast", "png", "tiff"]
@@ -52,7 +52,7 @@ def _decode_png(path: str) -> np.ndarray:
 
     try:
         with tf.device("CPU"):
-            return tf.io.decode_png(Path(path).read_bytes(), dtype=tf.uint16).numpy()
+            return tf.io.decode_png(read_whole(path), dtype=tf.uint16).numpy()
     except tf.errors.InvalidArgumentError:
         raise ValueError("its PNG data is damaged") from None
 
@@ -60,7 +60,7 @@ def _decode_png(path: str) -> np.ndarray:
 def _decode_tiff(path: str) -> np.ndarray:
     import tifffile
 
-    with tifffile.TiffFile(path) as file:
+    with open_binary(path) as stored, tifffile.TiffFile(stored) as file:
         page = file.pages.first
         pixels = page.asarray(maxworkers=1)
     return np.moveaxis(pixels, page.axes.index("S"), -1) if "S" in page.axes else pixels[..., None]

@@ -18,7 +18,9 @@ from hvdtrain.data.formats.info import FileInfo, FileSource, Probe
 from hvdtrain.data.formats.record_framing import is_record_header
 from hvdtrain.data.formats.streams import Cursor, compression_of, open_stream
 from hvdtrain.data.selection import Selection
+from hvdtrain.data.storage import is_zarr_store
 from hvdtrain.errors import InputError
+from hvdtrain.system.urls import is_url
 
 _HEAD_BYTES = 4100
 # What libraries raise for a file that is cut short or is not what its first bytes say.
@@ -38,7 +40,8 @@ class Format(NamedTuple):
         return self.signature(head)
 
 
-_IMAGES = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|BM.{4}\x00{4}|II\*\x00|MM\x00\*|RIFF.{4}WEBP|P[56]\s[\d#]"
+_IMAGES = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|BM.{4}\x00{4}|RIFF.{4}WEBP|P[56]\s[\d#]"
+_ZARR = Format("Zarr", lambda head: False, "zarr_store.ZarrStore")  # A folder, without first bytes.
 # The first that matches counts, so text comes last.
 FORMATS = (
     Format("TFRecord", is_record_header, "tfrecord.TfRecordFile", may_be_gzipped=True),
@@ -47,9 +50,14 @@ FORMATS = (
     Format("npz", rb"PK\x03\x04", "numpy_files.NpzFile"),
     Format("IDX", rb"\x00\x00[\x08\x09\x0b-\x0e][\x01-\x08]", "idx.IdxFile", may_be_gzipped=True),
     Format("Parquet", rb"PAR1(\x15|...\x00)", "parquet.ParquetFile"),
+    Format("TIFF", rb"II[*+]\x00|MM\x00[*+]", "tiff.TiffFile"),
+    Format("NIfTI", rb".{344}n\+1\x00|.{4}n\+2\x00", "nifti.NiftiFile", may_be_gzipped=True),
     Format("image", _IMAGES, "images.ImageFile"),
     Format("HDF5", rb"(|.{512}|.{1024}|.{2048}|.{4096})\x89HDF", "hdf5.Hdf5File"),
-    Format("NetCDF-3", rb"CDF[\x01\x02\x05]", advice="Convert it: nccopy -k nc4 IN OUT"),
+    Format("NetCDF-3", rb"CDF[\x01\x02\x05]", "netcdf3.Netcdf3File"),
+    _ZARR,
+    Format("half of a NIfTI pair", rb".{344}ni1\x00|.{4}ni2\x00", advice="Save it as one file: nib-convert"),
+    Format("DICOM", rb".{128}DICM", advice="Convert each series to NIfTI, such as with dcm2niix"),
     Format("a MATLAB file before v7.3", rb"MATLAB 5\.0 MAT", advice="Save it with -v7.3"),
     Format("encrypted Parquet", rb"PARE(\x15|...\x00)", advice="Write it without encryption"),
     Format("an Excel file", rb"\xd0\xcf\x11\xe0", advice="Save it as CSV"),
@@ -83,7 +91,15 @@ def _format_of(head: bytes) -> Format | None:
 
 
 def _detect(path: str) -> tuple[Format, str | None]:
-    head = read_at(path, 0, _HEAD_BYTES)
+    try:
+        head = read_at(path, 0, _HEAD_BYTES)
+    except OSError:
+        if is_zarr_store(path):
+            return _ZARR, None
+        raise
+    # Object stores give nothing for a folder, and web servers a page about it.
+    if is_url(path) and (not head or path.endswith(".zarr")) and is_zarr_store(path):
+        return _ZARR, None
     if not head:
         raise InputError(f"{path} is empty. Remove it, or write it again.")
     # A TFRecord starts with a length, which may look like a compression's signature.
@@ -106,17 +122,28 @@ def _detect(path: str) -> tuple[Format, str | None]:
     return found, compression
 
 
-def probe(path: str, selection: Selection, previous: FileInfo[Any] | None = None) -> FileInfo[Any]:
+def probe(
+    path: str,
+    selection: Selection,
+    previous: FileInfo[Any] | None = None,
+    root: str = "",
+    keys: tuple[str, ...] | None = None,
+) -> FileInfo[Any]:
     """Look at a file once. `previous` is the file before it, which may spare reading this one."""
     name = "data"
     try:
         found, compression = _detect(path)
         name = found.name
         alike = previous if previous is not None and previous.format == name else None
-        info = reader_of(name).probe(Probe(path, compression, selection, alike))
+        info = reader_of(name).probe(Probe(path, compression, selection, alike, root, keys))
     except _MALFORMED as error:
         raise InputError(
             f"{path} cannot be read as {name}: {error}. Check that it is whole and readable."
         ) from error
-    info.format = name
+    info.format = info.format or name  # A format may hand a file on to another.
+    if selection.config.per_file and not info.is_one_sample:
+        raise InputError(
+            f"data.per_file: {path} is read as {info.format}, which holds a sample in each row or record. "
+            "Remove data.per_file, or leave the file out."
+        )
     return info

@@ -48,10 +48,14 @@ def hdf5_dataset(path: str, name: str) -> Any:
     return open_hdf5(path)[name]
 
 
+# The caches of what is known of open files. A format that has its own adds it.
+HANDLE_CACHES: list[Any] = [_descriptor, hdf5_dataset]
+
+
 def forget_handles() -> None:
     """After an error or a change of files, a handle may be stale."""
-    _descriptor.cache_clear()
-    hdf5_dataset.cache_clear()
+    for cache in HANDLE_CACHES:
+        cache.cache_clear()
 
 
 def read_at(path: str, offset: int, size: int) -> bytes:

@@ -19,7 +19,7 @@ class Storage:
     has_gaps: bool = False  # Parts of a virtual dataset have no source.
 
 
-def _is_written(dataset: h5py.Dataset) -> bool:
+def is_written(dataset: h5py.Dataset) -> bool:
     if dataset.chunks is None:
         return dataset.id.get_storage_size() > 0
     counts = (math.ceil(size / chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True))
@@ -119,12 +119,25 @@ def _trace(file: h5py.File, name: str, what: str, storage: Storage, depth: int) 
     elif dataset.external:
         _trace_raw_files(dataset, what, storage)
     # Parts of a source that were never written may be parts that nothing refers to.
-    elif dataset.size and not _is_written(dataset):
+    elif dataset.size and not is_written(dataset):
         if depth == 0:
             raise InputError(
                 f"{what} has parts that were never written. Was its writer cut off? Write it whole."
             )
         storage.has_gaps = True
+
+
+def require_no_links(file: h5py.File, name: str, what: str) -> None:
+    """Behind a URL, HDF5 would look for other files on this host, or in the file itself."""
+    steps = name.strip("/").split("/")
+    links = (file.get("/".join(steps[:count]), getlink=True) for count in range(1, len(steps) + 1))
+    is_linked = any(isinstance(link, h5py.ExternalLink) for link in links)
+    dataset = None if is_linked else file.get(name)
+    if is_linked or (isinstance(dataset, h5py.Dataset) and (dataset.is_virtual or dataset.external)):
+        raise InputError(
+            f"{what} takes its values from other files, which HDF5 cannot follow behind a URL. Give those "
+            "files, or copy them all to a disk."
+        )
 
 
 def trace_storage(file: h5py.File, name: str, what: str) -> Storage:

@@ -6,8 +6,8 @@ import numpy as np
 
 from hvdtrain.data.formats.info import FileInfo, Probe
 from hvdtrain.data.formats.raw import RawFile, RawLayout, RawLayouts, describe_arrays, describe_dtype
-from hvdtrain.data.formats.streams import Cursor, open_stream
-from hvdtrain.data.pairing import split_name
+from hvdtrain.data.formats.streams import header_cursor
+from hvdtrain.data.naming import split_name
 from hvdtrain.data.selection import Selection
 
 _DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -16,7 +16,7 @@ _DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 class IdxFile(RawFile):
     @staticmethod
     def probe(probe: Probe) -> FileInfo[RawLayouts]:
-        cursor = Cursor(open_stream(probe.path, probe.compression))
+        cursor = header_cursor(probe.path, probe.compression)
         _, _, code, axes = cursor.read(4)
         shape = struct.unpack(f">{axes}I", cursor.read(4 * axes))
         dtype = describe_dtype(np.dtype(_DTYPES[code]))

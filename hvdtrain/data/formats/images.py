@@ -1,35 +1,47 @@
-"""Image files, each one sample whose class is the name of its folder."""
+"""Flat images that Pillow knows. Each is one sample, or the mask of one."""
 
+import io
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 from PIL.ImageFile import ImageFile as ImageFileBase
 
+from hvdtrain.data.formats import jpeg_boxes
+from hvdtrain.data.formats.arrays import full_box
 from hvdtrain.data.formats.deep_images import Decoder, decode_deep, stored_depth
-from hvdtrain.data.formats.info import FileInfo, FileSource, Probe
-from hvdtrain.data.source import Field, Rows
+from hvdtrain.data.formats.info import EVENING_OUT, FileInfo, FileSource, Probe
+from hvdtrain.data.formats.pixels import CHANNELS, resized, resized_labels, with_channels
+from hvdtrain.data.formats.roles import Roles, roles_of_sample
+from hvdtrain.data.source import Box, Field, Rows
+from hvdtrain.data.storage import open_binary, read_whole
 from hvdtrain.errors import InputError
 
 _DEEP_MODES = {"I;16": "uint16", "I;16B": "uint16", "I;16L": "uint16", "I": "int32", "F": "float32"}
 _GRAY_MODES = ("1", "L", "LA", *_DEEP_MODES)
-_CHANNELS = {"gray": 1, "rgb": 3, "rgba": 4}
 _EIGHT_BIT_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_LUMA = np.array([0.299, 0.587, 0.114])  # The weights of Pillow's own conversion to gray.
+_STRETCHES = {"L;2": 85, "L;4": 17}  # By which Pillow multiplies gray values of 2 and 4 bits.
 
 
 @dataclass
 class ImageLayout:
-    stored_dtype: str
-    is_resized: bool
+    keys: list[str]
+    stored_dtype: str = "uint8"
+    is_resized: bool = False
+    is_mask: bool = False
+    is_croppable: bool = False  # A box can be decoded alone.
     decoder: Decoder | None = None  # None for Pillow alone.
     orientation: int = 1  # For a decoder other than Pillow.
 
 
 def _unreadable(path: str, error: Exception) -> InputError:
     return InputError(f"{path} cannot be read as an image ({error}). Replace or remove it.")
+
+
+def lacks_codecs(path: str) -> InputError:
+    return InputError(f"{path} needs another package for its compression. Run `pip install imagecodecs`.")
 
 
 def _orientation(image: Image.Image) -> int:
@@ -46,16 +58,21 @@ def _upright_shape(image: Image.Image) -> tuple[int, int]:
     return (width, height) if is_turned else (height, width)
 
 
-def _losses(image: ImageFileBase, probe: Probe) -> list[str]:
+def _losses(image: ImageFileBase, probe: Probe, is_mask: bool) -> list[str]:
     """What the file has and the sample will not."""
     wanted = probe.selection.config.image
     losses = []
-    if wanted.mode is None and image.has_transparency_data:
+    if is_mask and "A" in image.getbands():
+        losses.append("its alpha channel is left out of the target.")
+    elif not is_mask and wanted.mode is None and image.has_transparency_data:
         losses.append("its alpha channel is left out. Set data.image.mode to rgba to keep it, or to rgb.")
     elif image.format == "TIFF":
         stored_channels = image.getexif().get(ExifTags.Base.SamplesPerPixel, 1)
         if stored_channels > len(image.getbands()):
-            losses.append(f"only {len(image.getbands())} of its {stored_channels} channels are read.")
+            losses.append(
+                f"only {len(image.getbands())} of its {stored_channels} channels are read. For all, set "
+                "data.per_file: true."
+            )
     if image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False):
         losses.append("it is an animation, and only its first frame is read.")
     if image.format == "PPM" and image.mode == "RGB" and image.tile[0].codec_name != "raw":
@@ -63,119 +80,129 @@ def _losses(image: ImageFileBase, probe: Probe) -> list[str]:
     return losses
 
 
-def _describe(image: ImageFileBase, probe: Probe) -> FileInfo[ImageLayout]:
+def _sample_field(image: ImageFileBase, layout: ImageLayout, probe: Probe) -> Field:
+    """Also notes in `layout` how to decode it. A mask keeps its stored values and channels."""
     path, wanted = probe.path, probe.selection.config.image
-    if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
-        raise InputError(f"{path} is a stack of images. Save it as HDF5, or read it with a Source.")
-    layout = ImageLayout(_DEEP_MODES.get(image.mode, "uint8"), is_resized=wanted.size is not None)
-    is_gray = image.mode in _GRAY_MODES
+    mode, bits = (None, None) if layout.is_mask else (wanted.mode, wanted.bits)
+    is_gray = image.mode in _GRAY_MODES or (layout.is_mask and image.mode in ("P", "PA"))
     depth = None if probe.selection.has_first_rules else stored_depth(image, path)
-    if depth and depth.dtype == "uint16" and wanted.bits:
+    if depth and depth.dtype == "uint16" and bits:
         is_gray = depth.is_gray  # Pillow's own cut to 8 bits is what is wanted.
     elif depth:
         layout.decoder, layout.stored_dtype, is_gray = depth
         layout.orientation = _orientation(image)
         if depth.decoder == "tiff" and image.mode == "CMYK":
             raise InputError(f"{path} is CMYK with 16 bits. Set data.image.bits: 8, or save it as RGB.")
-    if wanted.bits and layout.stored_dtype not in ("uint8", "uint16"):
+    if bits and layout.stored_dtype not in ("uint8", "uint16"):
         raise InputError(f"data.image.bits: {path} holds {layout.stored_dtype}, which has no fixed range.")
-
-    channels = _CHANNELS[wanted.mode or ("gray" if is_gray else "rgb")]
-    shape = (*(wanted.size or _upright_shape(image)), channels)
-    fields = {"x": Field(shape, "uint8" if wanted.bits else layout.stored_dtype)}
-    info = FileInfo(1, fields, layout, warnings=_losses(image, probe))
-    if probe.selection.targets:
-        fields["y"] = Field((), "int32")
-        info.labels = [Path(path).parent.name]
-    return info
+    channels = CHANNELS[mode or ("gray" if is_gray else "rgb")]
+    is_as_stored = not layout.is_resized and not layout.is_mask and channels == len(image.getbands())
+    layout.is_croppable = is_as_stored and jpeg_boxes.is_croppable(image) and _orientation(image) == 1
+    size = wanted.size or _upright_shape(image)
+    shape = size if layout.is_mask and is_gray else (*size, channels)
+    return Field(shape, "uint8" if bits else layout.stored_dtype)
 
 
-def _with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
-    """From gray or RGB, each with or without alpha, as Pillow does it for 8 bits."""
-    colors = pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1]
-    if channels == 1:
-        return colors if colors.shape[-1] == 1 else np.rint(colors @ _LUMA)[..., None].astype(pixels.dtype)
-    rgb = np.broadcast_to(colors, (*pixels.shape[:2], 3))
-    if channels == 3:
-        return rgb
-    if pixels.shape[-1] > colors.shape[-1]:
-        return np.dstack([rgb, pixels[..., colors.shape[-1]]])
-    opaque = 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
-    return np.dstack([rgb, np.full(pixels.shape[:2], opaque, pixels.dtype)])
-
-
-def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Channel by channel, since Pillow has no deep colour."""
-    working_dtype = np.int32 if np.can_cast(pixels.dtype, np.int32) else np.float32
-    planes = (Image.fromarray(plane.astype(working_dtype)) for plane in np.moveaxis(pixels, -1, 0))
-    resized = np.dstack(
-        [np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes]
-    )
-    if pixels.dtype == np.uint32:  # A float32 may round it up, past the top.
-        resized = np.minimum(resized.astype(np.float64), np.iinfo(np.uint32).max)
-    return resized.astype(pixels.dtype)
+def describe_image(image: ImageFileBase, roles: Roles, probe: Probe) -> FileInfo[ImageLayout]:
+    keys = list(roles.names)
+    layout = ImageLayout(keys, _DEEP_MODES.get(image.mode, "uint8"), is_mask=roles.is_mask(keys[0]))
+    layout.is_resized = probe.selection.config.image.size is not None
+    fields = dict.fromkeys(keys, _sample_field(image, layout, probe))
+    info = FileInfo(1, fields, layout, warnings=_losses(image, probe, layout.is_mask), format="image")
+    return roles.noted_in(info, probe)
 
 
 class ImageFile(FileSource[ImageLayout]):
     layout_type = ImageLayout
-    reshaping_advice = "Set data.image: {size: [HEIGHT, WIDTH], mode: rgb}."
+    reshaping_advice = f"{EVENING_OUT} Or set data.image: {{size: [HEIGHT, WIDTH], mode: rgb}}."
 
     @staticmethod
     def probe(probe: Probe) -> FileInfo[ImageLayout]:
+        roles = roles_of_sample(probe)
+        if not roles.names:
+            return roles.noted_in(FileInfo(0, {}, ImageLayout([]), format="image"), probe)
         try:
-            with Image.open(probe.path) as image:
-                return _describe(image, probe)
+            with open_binary(probe.path) as file, Image.open(file) as image:
+                return describe_image(image, roles, probe)
         except Image.UnidentifiedImageError:
             raise InputError(
-                f"{probe.path} is damaged, or its kind of pixel is not supported, such as colour in floats. "
-                "Save it as HDF5, or read it with a Source."
+                f"{probe.path} is damaged, or its kind of pixel is not supported. Save it as PNG or TIFF, or "
+                "read it with a Source."
             ) from None
         except Image.DecompressionBombError as error:
             raise _unreadable(probe.path, error) from None
 
+    def __init__(self, path: str, info: FileInfo[ImageLayout], class_numbers: Mapping[str, int]) -> None:
+        super().__init__(path, info, class_numbers)
+        self._field = info.fields[self.layout.keys[0]]
+
     def _upright_image(self) -> Image.Image:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that is turned.
-        with Path(self.path).open("rb") as file, Image.open(file) as stored:
-            return ImageOps.exif_transpose(stored)
+        content = read_whole(self.path)
+        image = Image.open(io.BytesIO(content))
+        stretch = _STRETCHES.get(str(image.tile[0].args)) if self.layout.is_mask and image.tile else None
+        if image.format == "JPEG":
+            image.decodermaxblock = len(content)  # In one go, so that threads take Python's lock less often.
+        ImageOps.exif_transpose(image, in_place=True)
+        return image.point(lambda value: value // stretch) if stretch else image
 
     def _eight_bit_pixels(self, height: int, width: int, channels: int) -> np.ndarray:
-        image = self._upright_image().convert(_EIGHT_BIT_MODES[channels])
-        if self.layout.is_resized:
+        image = self._upright_image()
+        if image.mode != _EIGHT_BIT_MODES[channels]:
+            image = image.convert(_EIGHT_BIT_MODES[channels])
+        if self.layout.is_resized and image.size != (width, height):
             image = image.resize((width, height), Image.Resampling.BILINEAR)
         return np.atleast_3d(np.asarray(image))
 
-    def _deep_pixels(self, height: int, width: int, channels: int) -> np.ndarray:
+    def _stored_pixels(self) -> np.ndarray:
         layout = self.layout
         if layout.decoder in ("png", "tiff"):
-            pixels = decode_deep(self.path, layout.decoder, layout.orientation).astype(layout.stored_dtype)
-        else:
-            pixels = np.atleast_3d(np.asarray(self._upright_image())).astype(layout.stored_dtype)
-        if layout.is_resized and pixels.shape[:2] != (height, width):
-            pixels = _resized(pixels, height, width)
-        pixels = _with_channels(pixels, channels)
-        if self.info.fields["x"].dtype == "uint8":
+            return decode_deep(self.path, layout.decoder, layout.orientation).astype(layout.stored_dtype)
+        return np.atleast_3d(np.asarray(self._upright_image())).astype(layout.stored_dtype)
+
+    def _deep_pixels(self, height: int, width: int, channels: int) -> np.ndarray:
+        pixels = self._stored_pixels()
+        if self.layout.is_resized and pixels.shape[:2] != (height, width):
+            pixels = resized(pixels, height, width)
+        pixels = with_channels(pixels, channels)
+        if self._field.dtype == "uint8":
             return (pixels >> 8).astype(np.uint8)
         return pixels
 
-    def read(self, start: int, stop: int) -> Rows:
-        shape = self.info.fields["x"].shape
+    def _labels(self, height: int, width: int, channels: int | None = None) -> np.ndarray:
+        if channels is None:
+            labels = self._stored_pixels()[..., 0]
+        elif self.layout.stored_dtype == "uint8":
+            labels = np.asarray(self._upright_image().convert("RGB"))
+        else:
+            labels = self._stored_pixels()[..., :channels]
+        return resized_labels(labels, height, width) if self.layout.is_resized else labels
+
+    def _pixels(self) -> np.ndarray:
+        shape = self._field.shape
         decode = self._eight_bit_pixels if self.layout.stored_dtype == "uint8" else self._deep_pixels
         try:
-            pixels = decode(*shape)
+            pixels = self._labels(*shape) if self.layout.is_mask else decode(*shape)
         except (OSError, SyntaxError, ValueError, RuntimeError, zlib.error) as error:
             if getattr(error, "errno", None):
                 raise
             if "imagecodecs" in str(error):
-                raise InputError(
-                    f"{self.path} needs another package for its compression. Run `pip install imagecodecs`."
-                ) from None
+                raise lacks_codecs(self.path) from None
             raise _unreadable(self.path, error) from None
         if pixels.shape != shape:
             raise InputError(
                 f"{self.path} is {pixels.shape} once it is turned upright, but its header says {shape}. "
-                f"{self.reshaping_advice}"
+                "Save it again, or set data.image.size."
             )
-        rows = {"x": pixels[None]}
-        if self.info.labels:
-            rows["y"] = np.array([self.class_numbers[self.info.labels[0]]], np.int32)
-        return rows
+        return pixels
+
+    def read(self, start: int, stop: int) -> Rows:
+        return dict.fromkeys(self.layout.keys, self._pixels()[None])
+
+    def read_box(self, sample: int, boxes: Mapping[str, Box]) -> Rows:
+        keys, shape = self.layout.keys, self._field.shape
+        if self.layout.is_croppable and len(keys) == 1 and keys[0] in boxes:
+            pixels = jpeg_boxes.decode_box(read_whole(self.path), full_box(boxes[keys[0]], shape), shape)
+            if pixels is not None:
+                return {keys[0]: pixels}
+        return super().read_box(sample, boxes)

@@ -13,6 +13,7 @@ from hvdtrain.data.stamps import Stamp
 from hvdtrain.errors import InputError, did_you_mean
 
 Layout = TypeVar("Layout")
+EVENING_OUT = "Even them out with data.pad, data.patch or data.transform."
 
 
 @dataclass
@@ -29,14 +30,19 @@ class FileInfo(Generic[Layout]):
     long_integers: list[str] = field(default_factory=list)  # Keys with values that no float can hold.
     # For a file of one array: each key's word in the names of the files that make up a sample.
     pairing_words: dict[str, str] = field(default_factory=dict)
+    is_unnamed: bool = False  # Its name has none of those words, so it is an input unless others have one.
+    is_one_sample: bool = False  # The whole file is.
+    folder: str = ""  # The name of such a file's folder, which is its class unless a file holds its target.
+    affine: list[float] = field(default_factory=list)  # From a volume's indices to places in the world.
+    members: list[str] | None = None  # If it is a folder, the folders in it that are read. "" is all of it.
+    in_use_since: int = 0  # In nanoseconds, for a folder's reader to tell which of its files have changed.
     linked_files: dict[str, Stamp] = field(default_factory=dict)  # Other files that it takes values from.
     # Settings that were worked out: those that the content proves, and those that it left open.
     proven: dict[str, str] = field(default_factory=dict)
     assumed: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # Each is shown after the file's name.
-    mean_bytes: int = (
-        0  # Of a sample as it is read, where fields are ragged or text. It is part of the order.
-    )
+    # Of a sample as it is read, where fields are ragged or text. It is part of the order.
+    mean_bytes: int = 0
     tiles: dict[str, list[int]] = field(default_factory=dict)  # See `Part.tiles`.
     # By key, where the format says so: the names of its axes, and "UNITS since DATE" with a calendar.
     axes: dict[str, list[str]] = field(default_factory=dict)
@@ -59,13 +65,15 @@ class Probe:
     compression: str | None  # "gzip" or "zlib", around the whole file.
     selection: Selection
     previous: FileInfo[Any] | None  # The file before it, if it has the same format.
+    root: str = ""  # The start of the path that all the files share, in which no word counts.
+    keys: tuple[str, ...] | None = None  # Those that it gives, if a table says so and not its name.
 
 
 class FileSource(Source, Generic[Layout]):
     """A format: `probe` looks at a file once, and an instance reads it."""
 
     layout_type: ClassVar[Any]  # A dataclass of JSON values, or a dict of them.
-    reshaping_advice: ClassVar[str] = "Leave one of them out."  # For files whose samples differ in shape.
+    reshaping_advice: ClassVar[str] = EVENING_OUT  # For files whose samples differ in shape.
     streams: Sequence[Stream] = ()  # Those that an instance reads from.
 
     @staticmethod
@@ -104,6 +112,7 @@ def common_length(shapes: Mapping[str, tuple[int, ...]], path: str) -> int:
     if not have_one_length(shapes.values()):
         listing = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
         raise InputError(
-            f"{path}: the first axis must count the samples and be equal, but it holds {listing}."
+            f"{path}: the first axis must count the samples and be equal, but it holds {listing}. If the "
+            "file is one sample, set data.per_file: true."
         )
     return int(next(iter(shapes.values()))[0])

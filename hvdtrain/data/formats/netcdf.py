@@ -4,14 +4,15 @@ The netCDF4 library reads on one thread at a time, so it serves as the tests' or
 """
 
 import math
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import h5py
 import numpy as np
 
+from hvdtrain.data.casts import first_changed
 from hvdtrain.data.selection import Selection
 from hvdtrain.errors import InputError
 
@@ -26,10 +27,22 @@ _DEFAULT_FILLS = {
     "float32": 9.969209968386869e36,
     "float64": 9.969209968386869e36,
 }
-_VARIABLE_SIGNS = ("_Netcdf4Coordinates", "_Netcdf4Dimid")
-_FILE_SIGNS = ("_NCProperties", "_nc3_strict")
 _FLOAT32_STEPS = 2**24
-SHADOWED_PREFIX = "_nc4_non_coord_"  # Before the name of a variable that is called like a dimension.
+_MOST_SEARCHED_BYTES = 64 << 20
+_TIME_UNITS = re.compile(r"\s*\w+\s+since\s+\S", re.IGNORECASE)
+
+
+@dataclass
+class Variable:
+    """An array and what its file says of it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    attributes: Mapping[str, Any]
+    axes: Sequence[str] = ()
+    chunk: tuple[int, ...] | None = None
+    read_all: Callable[[], np.ndarray] | None = None  # Given if NetCDF's default fills apply to it.
 
 
 @dataclass
@@ -44,8 +57,10 @@ class Conventions:
     lowest: int | float | None = None
     highest: int | float | None = None
     passes_nan: bool = False  # To a transform, which can fill it in.
+    is_time: bool = False
+    gives_nan: bool = False  # For every missing value, which is then no error.
 
-    def _first_missing(self, packed: np.ndarray, what: str) -> tuple[int, Any] | None:
+    def is_missing(self, packed: np.ndarray, what: str) -> np.ndarray:
         is_missing = np.zeros(packed.shape, bool)
         for marker in self.markers:
             if not math.isnan(marker):
@@ -58,23 +73,45 @@ class Conventions:
             is_missing |= packed < self.lowest
         if self.highest is not None:
             is_missing |= packed > self.highest
-        if not is_missing.any():
-            return None
+        return is_missing
+
+    def _refusal(
+        self, packed: np.ndarray, is_missing: np.ndarray, what: str, first_sample: int
+    ) -> InputError:
         place = np.unravel_index(is_missing.argmax(), packed.shape)
-        return int(place[0]), packed[place].item()
+        value = packed[place].item()
+        reason = "" if value in self.markers or math.isnan(value) else ", outside its valid range"
+        remedy = (
+            "Set data.missing to mean, median or a number to fill such values in, to drop or mask to leave "
+            "them out, or to keep to read them like any other."
+        )
+        if self.is_time:
+            remedy = "A time cannot be filled in. Mend it, or leave the file out."
+        return InputError(
+            f"{what} has a missing value ({value:g}{reason}) in sample {first_sample + place[0]}. {remedy}"
+        )
+
+    def packed(self, stored: np.ndarray) -> np.ndarray:
+        return stored.view(stored.dtype.str.replace("i", "u")) if self.is_unsigned else stored
 
     def unpack(self, stored: np.ndarray, what: str, first_sample: int) -> np.ndarray:
-        packed = stored.view(stored.dtype.str.replace("i", "u")) if self.is_unsigned else stored
-        if found := self._first_missing(packed, what):
-            row, value = found
-            reason = "" if value in self.markers or math.isnan(value) else ", outside its valid range"
+        values = packed = self.packed(stored)
+        is_missing = self.is_missing(packed, what)
+        if not self.gives_nan and is_missing.any():
+            raise self._refusal(packed, is_missing, what, first_sample)
+        if self.gives_nan:
+            values = np.where(is_missing, packed.dtype.type(0), packed)
+        if self.scale is not None:
+            values = (values * np.float64(self.scale) + self.offset).astype(self.dtype)
+        elif self.gives_nan and (changed := first_changed(values, self.dtype)):
             raise InputError(
-                f"{what} has a missing value ({value:g}{reason}) in sample {first_sample + row}. Fill it in, "
-                "or set data.missing: keep to read such values like any other."
+                f"{what} is {changed[1]} in sample {first_sample + changed[0]}. It may have missing values, "
+                "so it is read as float64, which cannot hold that. Remove its fill value, or data.missing."
             )
-        if self.scale is None:
-            return packed
-        return (packed * np.float64(self.scale) + self.offset).astype(self.dtype)
+        if self.gives_nan:
+            values = values.astype(self.dtype, copy=False)
+            values[is_missing] = np.nan
+        return values
 
 
 class _Attributes:
@@ -114,13 +151,21 @@ class _Attributes:
         return []
 
 
-def _is_variable(dataset: h5py.Dataset) -> bool:
-    if any(sign in dataset.attrs for sign in _VARIABLE_SIGNS):
-        return True
-    return "DIMENSION_LIST" in dataset.attrs and any(sign in dataset.file.attrs for sign in _FILE_SIGNS)
+def _text(value: Any) -> str:
+    items = np.ravel(value).tolist()
+    text = items[0] if len(items) == 1 else ""
+    return text.decode(errors="replace") if isinstance(text, bytes) else str(text)
 
 
-def _unpacked_dtype(packed: np.dtype, scale: float, offset: float, selection: Selection) -> np.dtype:
+def time_units_of(variable: Variable) -> tuple[str, str] | None:
+    """Such as "hours since 2000-01-01", and the calendar."""
+    units = _text(variable.attributes.get("units", ""))
+    if not _TIME_UNITS.match(units):
+        return None
+    return units.strip(), _text(variable.attributes.get("calendar", "")).strip().lower() or "standard"
+
+
+def unpacked_dtype(packed: np.dtype, scale: float, offset: float, selection: Selection) -> np.dtype:
     """float32 where it tells all the packed values apart."""
     dtype = np.result_type(packed, np.float32)
     steps = abs(offset / scale) if scale else 0
@@ -131,35 +176,61 @@ def _unpacked_dtype(packed: np.dtype, scale: float, offset: float, selection: Se
     return dtype
 
 
+def _note_what_is_missing(conventions: Conventions, attributes: _Attributes, variable: Variable) -> None:
+    fills = attributes.packed("_FillValue", may_round=True)
+    if not fills and variable.dtype.name in _DEFAULT_FILLS and variable.read_all:
+        fills = attributes.as_packed(_DEFAULT_FILLS[variable.dtype.name])
+    conventions.markers = fills + attributes.packed("missing_value", may_round=True)
+    valid_range = attributes.packed("valid_range")
+    if len(valid_range) == 2:
+        conventions.lowest, conventions.highest = valid_range
+    else:
+        conventions.lowest = min(attributes.packed("valid_min"), default=None)
+        conventions.highest = max(attributes.packed("valid_max"), default=None)
+
+
+def _stays_integer(conventions: Conventions, variable: Variable) -> bool:
+    """Times must stay exact. And labels, which have a default fill like all else, should stay labels."""
+    if np.dtype(conventions.dtype).kind not in "iu":
+        return False
+    if conventions.is_time:
+        return True
+    is_declared = "_FillValue" in variable.attributes or "missing_value" in variable.attributes
+    is_large = math.prod(variable.shape) * variable.dtype.itemsize > _MOST_SEARCHED_BYTES
+    if is_declared or is_large or variable.read_all is None:
+        return False
+    return not conventions.is_missing(conventions.packed(variable.read_all()), variable.name).any()
+
+
+def _give_nan(conventions: Conventions, variable: Variable) -> None:
+    conventions.markers = [marker for marker in conventions.markers if not math.isnan(marker)]
+    has_limits = conventions.lowest is not None or conventions.highest is not None
+    if (conventions.markers or has_limits) and not _stays_integer(conventions, variable):
+        conventions.gives_nan = True
+        conventions.dtype = np.result_type(conventions.dtype, np.float32).name
+
+
 def conventions_of(
-    dataset: h5py.Dataset, name: str, path: str, selection: Selection
+    variable: Variable, path: str, selection: Selection
 ) -> tuple[Conventions | None, list[str]]:
     """None if the stored numbers are the values. Also gives warnings."""
-    if len(dataset.attrs) == 0:
-        return None, []
-    attributes = _Attributes(dataset.attrs, dataset.dtype, name)
-    stored = dataset.dtype
+    stored = variable.dtype
+    attributes = _Attributes(variable.attributes, stored, variable.name)
     packed = np.dtype(f"u{stored.itemsize}") if attributes.is_unsigned else stored
-    conventions = Conventions(packed.name, attributes.is_unsigned)
+    is_time = time_units_of(variable) is not None
+    conventions = Conventions(packed.name, attributes.is_unsigned, is_time=is_time)
 
     scale, offset = attributes.factor("scale_factor", path), attributes.factor("add_offset", path)
     if scale is not None or offset is not None:
         conventions.scale = 1.0 if scale is None else float(scale.item())
         conventions.offset = 0.0 if offset is None else float(offset.item())
-        conventions.dtype = _unpacked_dtype(packed, conventions.scale, conventions.offset, selection).name
+        conventions.dtype = unpacked_dtype(packed, conventions.scale, conventions.offset, selection).name
 
     if selection.config.missing != "keep":
-        fills = attributes.packed("_FillValue", may_round=True)
-        if not fills and stored.name in _DEFAULT_FILLS and _is_variable(dataset):
-            fills = attributes.as_packed(_DEFAULT_FILLS[stored.name])
-        conventions.markers = fills + attributes.packed("missing_value", may_round=True)
-        valid_range = attributes.packed("valid_range")
-        if len(valid_range) == 2:
-            conventions.lowest, conventions.highest = valid_range
-        else:
-            conventions.lowest = min(attributes.packed("valid_min"), default=None)
-            conventions.highest = max(attributes.packed("valid_max"), default=None)
-    if conventions == Conventions(stored.name):
+        _note_what_is_missing(conventions, attributes, variable)
+    if selection.config.handles_missing:
+        _give_nan(conventions, variable)
+    if conventions == Conventions(stored.name, is_time=is_time):
         return None, attributes.warnings
     conventions.passes_nan = selection.config.transform is not None
     return conventions, attributes.warnings

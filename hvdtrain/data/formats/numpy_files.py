@@ -10,10 +10,10 @@ import numpy as np
 from hvdtrain.data.formats.handles import cut_short, read_at
 from hvdtrain.data.formats.info import FileInfo, Probe, missing
 from hvdtrain.data.formats.raw import RawFile, RawLayout, RawLayouts, describe_arrays, describe_dtype
-from hvdtrain.data.formats.streams import Cursor, open_stream
-from hvdtrain.data.pairing import split_name
-from hvdtrain.data.selection import Selection
+from hvdtrain.data.formats.roles import Roles, require_no_resizing, roles_of_array, roles_of_group
+from hvdtrain.data.formats.streams import header_cursor
 from hvdtrain.data.source import require_numbers
+from hvdtrain.data.storage import open_binary
 from hvdtrain.errors import InputError
 
 # A zip member's header: its fixed size, and where in it the sizes of the name and the extra field are.
@@ -21,11 +21,18 @@ _ZIP_HEADER, _ZIP_SIZES_AT = 30, 26
 
 
 def _read_header(path: str, compression: str | None, origin: int = 0) -> RawLayout:
-    cursor: Any = Cursor(open_stream(path, compression, origin))
+    cursor: Any = header_cursor(path, compression, origin)
     major, _ = np.lib.format.read_magic(cursor)
     read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
     shape, fortran, dtype = read(cursor)
     return RawLayout(shape, describe_dtype(dtype), cursor.position, origin, compression, fortran)
+
+
+def _describe(layouts: RawLayouts, roles: Roles, probe: Probe) -> FileInfo[RawLayouts]:
+    if layouts and roles.is_one_sample:
+        require_no_resizing(probe)
+        layouts = {key: replace(layout, shape=(1, *layout.shape)) for key, layout in layouts.items()}
+    return roles.noted_in(describe_arrays(probe.path, layouts), probe)
 
 
 class NpyFile(RawFile):
@@ -33,25 +40,22 @@ class NpyFile(RawFile):
     def probe(probe: Probe) -> FileInfo[RawLayouts]:
         path = probe.path
         layout = _read_header(path, probe.compression)
-        words = probe.selection.arrays()
-        layouts = {}
-        if members := layout.dtype.names:
-            for key, name in words.items():
-                if name not in members:
-                    raise missing(key, "field", name, path, members)
-                require_numbers(layout.dtype[name].base, path)
-                layouts[key] = replace(layout, member=name)
-        else:
-            keys, _ = split_name(path, Selection(probe.selection.config).arrays())
-            # With a single name, as in prediction, any file is that one unless it is named for a target.
-            if not keys and len(words) == 1:
-                keys = list(words)
-            layouts = {key: layout for key in keys if key in words}
-            if layouts:
+        members = layout.dtype.names
+        if not members:
+            roles = roles_of_array(probe)
+            if roles.names:
                 require_numbers(layout.dtype, path)
-        info = describe_arrays(path, layouts)
-        info.pairing_words = words
-        return info
+            return _describe(dict.fromkeys(roles.names, layout), roles, probe)
+        roles = roles_of_group(probe, members.__contains__, lambda: members)
+        for key, name in roles.names.items():
+            if name not in members:
+                raise missing(key, "field", name, path, members)
+            require_numbers(layout.dtype[name].base, path)
+        if not roles.is_one_sample:
+            roles.words = roles.names
+        return _describe(
+            {key: replace(layout, member=name) for key, name in roles.names.items()}, roles, probe
+        )
 
 
 def _member_layout(path: str, name: str, member: zipfile.ZipInfo) -> RawLayout:
@@ -72,16 +76,17 @@ class NpzFile(RawFile):
     @staticmethod
     def probe(probe: Probe) -> FileInfo[RawLayouts]:
         path = probe.path
-        with zipfile.ZipFile(path) as archive:
+        with open_binary(path) as file, zipfile.ZipFile(file) as archive:
             items = archive.infolist()
         members = {
             item.filename.removesuffix(".npy"): item for item in items if item.filename.endswith(".npy")
         }
         if not members:
             raise InputError(f"{path} is a zip archive without arrays. Unpack it; save a spreadsheet as CSV.")
+        roles = roles_of_group(probe, members.__contains__, members.keys)
         layouts = {}
-        for key, name in probe.selection.arrays().items():
+        for key, name in roles.names.items():
             if name not in members:
                 raise missing(key, "array", name, path, list(members))
             layouts[key] = _member_layout(path, name, members[name])
-        return describe_arrays(path, layouts)
+        return _describe(layouts, roles, probe)

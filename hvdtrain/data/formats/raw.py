@@ -5,14 +5,16 @@ import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
+from hvdtrain.data.formats.arrays import StoredArray
 from hvdtrain.data.formats.handles import cut_short
 from hvdtrain.data.formats.info import FileInfo, FileSource, common_length
 from hvdtrain.data.formats.streams import open_stream
-from hvdtrain.data.source import Field, Rows, field_of
+from hvdtrain.data.formats.strided import packed_array
+from hvdtrain.data.source import Box, Field, Rows, field_of
+from hvdtrain.data.storage import size_of
 from hvdtrain.errors import InputError
 
 _MOST_COMPRESSED_FORTRAN_BYTES = 256 << 20
@@ -51,8 +53,12 @@ class RawLayout:
         """In Fortran order, a sample of several values is spread over the whole array."""
         return self.fortran and math.prod(self.shape[1:]) > 1
 
+    @property
+    def allows_boxes(self) -> bool:
+        return not self.compression and not self.member
 
-class RawArray:
+
+class RawArray(StoredArray):
     def __init__(self, path: str, layout: RawLayout, chunk: int = 1) -> None:
         self._layout = layout
         self._length, *self._shape = layout.shape
@@ -77,18 +83,21 @@ class RawArray:
         out.reshape(-1).view(np.uint8)[:] = whole[layout.offset + start * self._row_bytes :][: out.nbytes]
 
     def _read_spread(self, start: int, stop: int) -> np.ndarray:
-        stored_shape = (math.prod(self._shape), self._length)
-        if self._layout.compression:
-            whole = np.empty(stored_shape, self._dtype)
-            self._read_rows(0, whole)
-            columns = whole[:, start:stop]
-        else:
-            item = np.dtype((np.void, self._dtype.itemsize))
-            mapped = np.memmap(
-                self.stream.path, item, "r", self.stream.origin + self._layout.offset, stored_shape
-            )
-            columns = np.array(mapped[:, start:stop]).view(self._dtype)
-        return columns.reshape(*self._shape[::-1], stop - start).T
+        if not self._layout.compression:
+            return self._read_in_place((slice(start, stop),))
+        whole = np.empty((math.prod(self._shape), self._length), self._dtype)
+        self._read_rows(0, whole)
+        return whole[:, start:stop].reshape(*self._shape[::-1], stop - start).T
+
+    def _read_in_place(self, box: Box) -> np.ndarray:
+        layout = self._layout
+        offset = layout.origin + layout.offset
+        return packed_array(self.stream.path, offset, layout.shape, self._dtype, layout.fortran).read_box(box)
+
+    def read_box(self, box: Box) -> np.ndarray:
+        if self._layout.allows_boxes:
+            return self._read_in_place(box)
+        return self.read(box[0].start, box[0].stop)[:, *box[1:]]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         if self._spreads_samples:
@@ -113,7 +122,8 @@ def describe_arrays(path: str, layouts: RawLayouts) -> FileInfo[RawLayouts]:
         return FileInfo(0, {}, layouts)
     length = common_length({key: layout.shape for key, layout in layouts.items()}, path)
     info = FileInfo(length, {key: layout.field for key, layout in layouts.items()}, layouts)
-    file_size = Path(path).stat().st_size
+    info.tiles = {key: [1] * len(layout.shape[1:]) for key, layout in layouts.items() if layout.allows_boxes}
+    file_size = size_of(path)
     for layout in layouts.values():
         if not layout.compression:
             if file_size < layout.origin + layout.offset + layout.nbytes:
@@ -122,7 +132,7 @@ def describe_arrays(path: str, layouts: RawLayouts) -> FileInfo[RawLayouts]:
         info.is_compressed_stream = True
         if layout.spreads_samples:
             info.chunks = max(length, 1)
-            if layout.nbytes > _MOST_COMPRESSED_FORTRAN_BYTES:
+            if length > 1 and layout.nbytes > _MOST_COMPRESSED_FORTRAN_BYTES:
                 raise InputError(
                     f"{path}: a compressed array in Fortran order can only be read whole, and this one is "
                     "over 256 MB. Save it with np.savez, or pass it through np.ascontiguousarray first."
@@ -147,3 +157,9 @@ class RawFile(FileSource[RawLayouts]):
     def read_into(self, start: int, stop: int, out: Rows) -> None:
         for key, array in self._arrays.items():
             array.read_into(start, stop, out[key])
+
+    def read_box(self, sample: int, boxes: Mapping[str, Box]) -> Rows:
+        row = slice(sample, sample + 1)
+        return {
+            key: array.read_box((row, *boxes.get(key, ())))[0, ...] for key, array in self._arrays.items()
+        }

@@ -15,6 +15,7 @@ from hvdtrain.errors import InputError
 _WINDOW_BITS = {"gzip": 31, "zlib": 15, "deflate": -15}
 _GZIP_TRAILER = 8
 _PIECE = 1 << 20
+_HEADER_PIECE = 4 << 10
 # A read cannot know how many compressed bytes it needs, so it fetches more the longer it goes on.
 _LEAST_FETCH, _MOST_FETCH = 1 << 10, 1 << 16
 _FED_PIECE = 1 << 13  # A kept inflater also holds what it had not used of its last input.
@@ -37,10 +38,11 @@ class Stream:
     def __init__(self, path: str, origin: int = 0) -> None:
         self.path = path
         self.origin = origin
+        self.piece_bytes = _PIECE
 
     def pieces(self, offset: int = 0) -> Iterator[bytes]:
         """Everything from `offset` to the end."""
-        while piece := read_at(self.path, self.origin + offset, _PIECE):
+        while piece := read_at(self.path, self.origin + offset, self.piece_bytes):
             offset += len(piece)
             yield piece
 
@@ -215,3 +217,10 @@ class Cursor:
             size -= len(found[-1])
         self.position += sum(map(len, found))
         return b"".join(found)
+
+
+def header_cursor(path: str, compression: str | None = None, origin: int = 0) -> Cursor:
+    """One that does not read far ahead."""
+    stream = open_stream(path, compression, origin)
+    stream.piece_bytes = _HEADER_PIECE
+    return Cursor(stream)

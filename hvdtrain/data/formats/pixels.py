@@ -1,0 +1,43 @@
+"""Changing the size and the channels of pixels of any dtype, as [row, column, channel]."""
+
+import numpy as np
+from PIL import Image
+
+CHANNELS = {"gray": 1, "rgb": 3, "rgba": 4}
+_LUMA = np.array([0.299, 0.587, 0.114])  # The weights of Pillow's own conversion to gray.
+
+
+def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
+    """From gray or RGB, each with or without alpha, as Pillow does it for 8 bits."""
+    colors = pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1]
+    if channels == 1:
+        return colors if colors.shape[-1] == 1 else np.rint(colors @ _LUMA)[..., None].astype(pixels.dtype)
+    rgb = np.broadcast_to(colors, (*pixels.shape[:2], 3))
+    if channels == 3:
+        return rgb
+    if pixels.shape[-1] > colors.shape[-1]:
+        return np.dstack([rgb, pixels[..., colors.shape[-1]]])
+    opaque = 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
+    return np.dstack([rgb, np.full(pixels.shape[:2], opaque, pixels.dtype)])
+
+
+def resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Channel by channel, since Pillow has no deep colour."""
+    working_dtype = np.int32 if np.can_cast(pixels.dtype, np.int32) else np.float32
+    planes = (Image.fromarray(plane.astype(working_dtype)) for plane in np.moveaxis(pixels, -1, 0))
+    values = np.dstack(
+        [np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes]
+    )
+    if pixels.dtype == np.uint32:  # A float32 may round it up, past the top.
+        values = np.minimum(values.astype(np.float64), np.iinfo(np.uint32).max)
+    return values.astype(pixels.dtype)
+
+
+def _nearest(stored: int, wanted: int) -> np.ndarray:
+    places = Image.fromarray(np.arange(stored, dtype=np.int32)[None])
+    return np.asarray(places.resize((wanted, 1), Image.Resampling.NEAREST))[0]
+
+
+def resized_labels(labels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """By nearest neighbour, so that no new label appears between two others."""
+    return labels[np.ix_(_nearest(labels.shape[0], height), _nearest(labels.shape[1], width))]
