@@ -40,6 +40,7 @@ setup(
         "tensorboard>=2.21,<3",
         "matplotlib>=3.10,<4",
         "jinja2>=3.1,<4",
+        "cloudpickle>=3,<4",
         "loky>=3.5,<4",
         "wheel>=0.45,<1",
     ],

@@ -27,7 +27,7 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.references import blamed_on, construct, resolve
 from hvdtrain.config.schedule import ScheduleConfig
 from hvdtrain.config.settings import Config, Named
-from hvdtrain.data.feeds import TrainFeed
+from hvdtrain.data.feeds import PassFeed, TrainFeed
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.data.source import describe
 from hvdtrain.data.splits import Splits
@@ -35,7 +35,7 @@ from hvdtrain.engine.batches import BatchSignature, guard_with
 from hvdtrain.engine.evaluation import Evaluator
 from hvdtrain.engine.gpu import copied_to, own_gpu
 from hvdtrain.engine.gradients import Gradients
-from hvdtrain.engine.grouping import may_depend_on_grouping, try_task_in_groups
+from hvdtrain.engine.grouping import may_depend_on_grouping, try_more_padding, try_task_in_groups
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.learning_rate import LearningRates
 from hvdtrain.engine.loss_scale import LossScale
@@ -78,13 +78,11 @@ from hvdtrain.tasks.choice import (
     set_loss_and_metrics,
     set_loss_weights,
 )
+from hvdtrain.tasks.remarks import remark_on_data
 from hvdtrain.tasks.supervised import gives_logits
+from hvdtrain.tasks.units import in_own_units, predicts_plain_numbers, score_in_own_units
 
 T = TypeVar("T")
-
-_NOTABLE_READ_FACTOR = 2.0
-_NOTABLE_BYTES = 256 << 20
-_MOST_CLASSES_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -123,7 +121,15 @@ def splits(
 ) -> Splits:
     share = BatchShare(config.batch_size, config.most_per_pass, config.exact, ranks.size, ranks.rank)
     own_reader = task.open if type(task).open is not Task.open else None
-    return Splits(config.data, config.seed, share, ranks, own_reader, schema, targets)
+    scales_targets = config.data.normalize is True and predicts_plain_numbers(task)
+    return Splits(config.data, config.seed, share, ranks, own_reader, schema, targets, scales_targets)
+
+
+def predictor(task: Task, feed: PassFeed, cluster: Cluster, logits: bool = False) -> Predictor:
+    def predict(batch: dict[str, Any]) -> Any:
+        return in_own_units(task.predict(batch), task.model, feed.loader.preparation)
+
+    return Predictor(task, feed, cluster, logits or gives_logits(task), predict)
 
 
 def require_batch_fits(config: Config, ranks: int) -> None:
@@ -172,6 +178,7 @@ def parts(
     own_splits = splits(config, own_task, cluster, schema)
     feed = _train_feed(own_splits)
     set_class_weights(own_task, config.class_weight, own_splits.schema.get("classes", []))
+    score_in_own_units(own_task, own_splits.preparation)
     build_model(own_task, feed.fields)
     model = own_task.model
     require_trainable_in_pieces(model, is_new_run)
@@ -182,7 +189,7 @@ def parts(
     optimizer = make_optimizer(config.optimizer, model)
     default_rates = rates_to_start_from(config.schedule, optimizer)
     variables = Variables(model, {MAIN_OPTIMIZER: optimizer})
-    _remark_on_data(feed, own_splits.schema.get("classes", []), reporter)
+    remark_on_data(feed, own_splits, own_task, reporter)
     callbacks = make_callbacks(config.callbacks)
     return Parts(own_task, own_splits, feed, optimizer, default_rates, variables, callbacks)
 
@@ -231,19 +238,6 @@ def record(config: Config, parts: Parts, own_hooks: list[Hook], cluster: Cluster
     return definition.record(
         config, parts.task, parts.optimizer, own_hooks, steering, parts.splits, parts.feed, cluster
     )
-
-
-def _remark_on_data(feed: TrainFeed, classes: list[str], reporter: Reporter) -> None:
-    if classes:
-        shown = classes if len(classes) <= _MOST_CLASSES_SHOWN else [*classes[:_MOST_CLASSES_SHOWN], "..."]
-        reporter.note(f"{len(classes):,} classes, numbered from 0: {', '.join(shown)}")
-    dataset = feed.loader.dataset
-    if feed.read_factor > _NOTABLE_READ_FACTOR and len(dataset) * dataset.sample_bytes > _NOTABLE_BYTES:
-        reporter.note(
-            f"The files' chunks are large for a rank's share of data.window, so each is read about "
-            f"{feed.read_factor:.0f} times per epoch. Raise data.window, or set data.cache.",
-            warning=True,
-        )
 
 
 def plugins(entries: list[Named], kind: type[T], key: str) -> list[T]:
@@ -299,6 +293,16 @@ def _loss_scale(
 def _uses_xla(
     setting: str | bool, earlier: bool | None, step: Step, cluster: Cluster, reporter: Reporter
 ) -> bool:
+    if (
+        setting
+        and isinstance(step.feed, TrainFeed)
+        and any(own.is_ragged for own in step.feed.fields.values())
+    ):
+        if setting != "auto":
+            reporter.note(
+                "xla is not used, since it would compile anew for each padded length.", warning=True
+            )
+        return False
     if isinstance(setting, bool):
         return setting
     if step.gradients.recomputes:
@@ -348,6 +352,8 @@ def run(
     guard_with(parts.task, parts.feed.loader)
     if parts.feed.share.largest_piece < config.batch_size and may_depend_on_grouping(parts.task, step):
         try_task_in_groups(parts.task, parts.feed)
+    if parts.feed.loader.padder and not any("PyFunc" in op for op in step.op_types):
+        try_more_padding(parts.task, parts.feed.loader)
     tune(step, parts.task.model, config.xla, fixed_scale, state, cluster, reporter)
     return Run(config, parts.task, parts.optimizer, cluster, step, reporter, state)
 
@@ -422,12 +428,12 @@ def _callbacks(
 def _tester(config: Config, parts: Parts, evaluator: Evaluator | None, cluster: Cluster) -> Tester | None:
     if not (evaluator or config.tester):
         return None
-    predictor = None
+    outputs = None
     if evaluator and config.tester and config.tester.predictions:
         with _blamed_on_model(parts):
-            predictor = Predictor(parts.task, evaluator.feed, cluster, gives_logits(parts.task))
+            outputs = predictor(parts.task, evaluator.feed, cluster)
     every = config.tester.every if config.tester else None
-    return Tester(evaluator, predictor, every, Path(config.run_dir))
+    return Tester(evaluator, outputs, every, Path(config.run_dir))
 
 
 def hooks(

@@ -1,5 +1,6 @@
 """`hvdtrain check`: what a user should know before queueing a job."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -7,8 +8,11 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hvdtrain import build
 from hvdtrain.check_data import offer_to_task, survey
+from hvdtrain.check_picture import draw_samples
 from hvdtrain.checkpoint import resume
 from hvdtrain.checkpoint.manifest import Manifest
 from hvdtrain.cluster.cluster import Cluster
@@ -29,9 +33,12 @@ from hvdtrain.hooks.history import peak_memory
 from hvdtrain.hooks.validation import Validation
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.ownership import require_free_run_folder
+from hvdtrain.runs.ownership.outputs import claim_output
 from hvdtrain.runs.reporter import Reporter
 
 Say = Callable[[str], None]
+_PICTURED_SAMPLES = 4
+_PICTURE_KINDS = ("png", "jpg", "pdf", "svg")
 
 
 class _Notes(Reporter):
@@ -97,6 +104,26 @@ def _check_samples(parts: build.Parts, full: bool, say: Say) -> list[str]:
     return faults
 
 
+def _draw(path: Path, config: Config, loader: Loader) -> None:
+    kind = path.suffix.lower().removeprefix(".")
+    if kind not in _PICTURE_KINDS:
+        raise InputError(f"--picture: end the name in one of .{', .'.join(_PICTURE_KINDS)}.")
+    dataset = loader.dataset
+    output = claim_output(path, settings=[config.plain()], reads=dataset.files)
+    count = min(len(dataset), _PICTURED_SAMPLES)
+    samples = np.sort(np.random.default_rng(config.seed).choice(len(dataset), count, replace=False))
+    first, last = min(dataset.origin.files, default=""), max(dataset.origin.files, default="")
+    shared = itertools.takewhile(
+        lambda pair: pair[0] == pair[1], zip(first.split("/")[:-1], last.split("/"), strict=False)
+    )
+    folder = "/".join(name for name, _ in shared)
+    places = [dataset.locate(sample).replace(f" {folder}/", " ") for sample in samples.tolist()]
+    with blamed_on("data.transform failed"):
+        rows = loader.read(samples)
+    with output.writing() as draft:
+        draw_samples(draft, rows, places, dataset.origin.schema, loader.preparation, kind)
+
+
 def _check_step(step: Step, say: Say) -> list[str]:
     """A real forward and backward pass, and an update by nothing."""
     rows = step.feed.example(step.feed.share.largest_piece)
@@ -143,7 +170,9 @@ def _say_plan(config: Config, feed: TrainFeed, total_steps: int, say: Say) -> No
     )
 
 
-def check(config: Config, cluster: Cluster, ranks: int, full: bool, say: Say) -> None:
+def check(
+    config: Config, cluster: Cluster, ranks: int, full: bool, say: Say, picture: str | None = None
+) -> None:
     build.require_batch_fits(config, ranks)
     notes = _Notes(say)
     saved = _earlier_run(config.run_dir, cluster, notes)
@@ -153,7 +182,8 @@ def check(config: Config, cluster: Cluster, ranks: int, full: bool, say: Say) ->
     with ExitStack() as cleanup, precision(config.precision):
         build.plugins(config.reporters, Reporter, "reporters")
         assets = resume.assets(saved, config.init_from, cluster)
-        parts = build.parts(alone, cluster, notes, assets, saved is None, resume.schema(saved))
+        schema = resume.schema(saved, config.init_from, cluster)
+        parts = build.parts(alone, cluster, notes, assets, saved is None, schema)
         if config.micro_batch_size == "auto":
             say("micro_batch_size: auto is measured where the run starts. This check takes one sample.")
         own_hooks = build.plugins(config.hooks, Hook, "hooks")
@@ -164,6 +194,9 @@ def check(config: Config, cluster: Cluster, ranks: int, full: bool, say: Say) ->
         for hook in build.hooks(alone, parts, own_hooks, cluster, cleanup):
             if isinstance(hook, Validation) and saved is None:
                 hook.require_direction()
+        if picture:
+            cluster.from_chief(lambda: _draw(Path(picture), config, parts.feed.loader))
+            say(f"drew a few training samples in {picture}")
         faults = _check_samples(parts, full, say)
         planned = TrainFeed(Loader(parts.feed.loader.dataset, config.data, config.seed, training=True), share)
         planned.require_room()

@@ -28,7 +28,7 @@ def _write(task: Task, output: Output) -> None:
 
 def export_to(run: Restored, path: Path) -> Path:
     output = _claim(run, path)
-    _write(run.task(run.config()), output)
+    _write(run.task_for_raw_values(), output)
     return path
 
 
@@ -50,7 +50,7 @@ def _export_each(run: Restored, models: dict[str, keras.Model], folder: Path) ->
 def export_both(run: Restored, folder: Path) -> list[Path]:
     """Where Keras can write only one of the two, as for a layer without a config, that one will do."""
     outputs = {path: _claim(run, path) for path in (folder / "model.keras", folder / "saved_model")}
-    task = run.task(run.config())
+    task = run.task_for_raw_values()
     if inner := _inner_models(task.model):
         return _export_each(run, inner, folder)
     written = []

@@ -49,7 +49,7 @@ def _with_data(overrides: ByName, data: Any, split: str) -> dict[str, Any]:
     if data is not None:
         changed[f"data.{split}"] = data
     if f"data.{split}" in changed:
-        changed.setdefault("data.valid_fraction", None)
+        changed = dict.fromkeys(["data.valid_fraction", "data.mix"]) | changed
     return changed
 
 
@@ -75,12 +75,12 @@ def _open_with_data(
 def load_model(
     run_dir: Place, checkpoint: str | int = "last", *, model: Any = None, custom_objects: ByName = None
 ) -> "keras.Model":
-    """The Keras model of a run's "last", "best" or numbered checkpoint.
+    """The Keras model of a run's "last", "best" or numbered checkpoint. Like an export, it takes raw values.
 
     `model` (as for Trainer) or `custom_objects` is needed only for code that the checkpoint could not keep.
     """
     run = _open(run_dir, checkpoint, model, custom_objects)
-    return run.task(run.config()).model
+    return run.task_for_raw_values().model
 
 
 def evaluate(

@@ -12,12 +12,11 @@ from hvdtrain.data.feeds import PassFeed
 from hvdtrain.data.outputs import require_writable
 from hvdtrain.engine.evaluation import Evaluator
 from hvdtrain.engine.precision import precision
-from hvdtrain.engine.prediction import Predictor
 from hvdtrain.engine.task import Task
 from hvdtrain.errors import InputError
 from hvdtrain.restored import Restored
 from hvdtrain.runs.ownership import Output
-from hvdtrain.tasks.supervised import gives_logits
+from hvdtrain.tasks.units import score_in_own_units
 
 
 @contextmanager
@@ -28,6 +27,7 @@ def _task_and_feed(
         task = run.task(config, cluster)
         splits = build.splits(config, task, cluster, run.manifest.definition.data_schema, targets)
         feed = splits.pass_feed(split)
+        score_in_own_units(task, splits.preparation)
         if feed is None:
             raise InputError(
                 f"The run has no data.{split}. Give the data with --data, or choose another --split."
@@ -59,7 +59,7 @@ def predict(run: Restored, split: str, path: Path, cluster: Cluster) -> int:
         claimed: list[Output] = []
         cluster.from_chief(lambda: claimed.append(run.claim(path, "file", feed.loader.dataset.files)))
         with blamed_on("The data does not pass through the model"):
-            predictor = Predictor(task, feed, cluster, _loss_took_logits(run) or gives_logits(task))
+            predictor = build.predictor(task, feed, cluster, _loss_took_logits(run))
         require_writable(path, predictor.fields)
         draft = writing.enter_context(claimed[0].writing()) if claimed else None
         predictor.write(draft)

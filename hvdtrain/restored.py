@@ -24,6 +24,8 @@ from hvdtrain.config.loading import apply_overrides
 from hvdtrain.config.references import blamed_on, is_reference
 from hvdtrain.config.section import PYTHON_OBJECT
 from hvdtrain.config.settings import Config
+from hvdtrain.data.preparing.preparation import Preparation
+from hvdtrain.data.schema import Schema
 from hvdtrain.engine.precision import precision
 from hvdtrain.engine.task import Task
 from hvdtrain.engine.variables import Variables
@@ -33,6 +35,7 @@ from hvdtrain.runs.ownership.outputs import Output, OutputKind, claim_output
 from hvdtrain.runs.sources import map_code, use_kept_sources
 from hvdtrain.tasks.choice import build_model, make_task
 from hvdtrain.tasks.fitted import Fitted
+from hvdtrain.tasks.raw_model import for_raw_values
 from hvdtrain.tasks.supervised import Supervised
 
 _GIVE_MODEL = "From Python, pass the model as model=, or its classes and functions as custom_objects=."
@@ -219,6 +222,16 @@ class Restored:
             if self.code is None:
                 raise InputError(f"This checkpoint lacks the script's loss. {remedy}")
             keras.Model.compile(model, optimizer=None, jit_compile=False, **self._rebuilt("compile", remedy))
+
+    def task_for_raw_values(self) -> Task:
+        """Its model takes what the data holds, where the run's own takes prepared samples."""
+        task = self.task(self.config())
+        schema = Schema.from_json(self.manifest.definition.data_schema)
+        preparation = Preparation.model_validate(schema.preparation) if schema.preparation else None
+        if preparation is None or not preparation.changes_values:
+            return task
+        with blamed_on("The run's statistics and vocabularies cannot be put around its model"):
+            return Task(for_raw_values(task.model, preparation, schema.columns))
 
     def task(self, config: Config, cluster: Cluster | None = None) -> Task:
         is_overridden = any(

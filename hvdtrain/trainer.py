@@ -84,9 +84,8 @@ class Trainer:
             saved = attempt.open_folder()
             config = resume.with_earlier_pass_size(config, saved)
             assets = resume.assets(saved, config.init_from, cluster)
-            parts = build.parts(
-                config, cluster, attempt.reporter, assets, saved is None, resume.schema(saved)
-            )
+            schema = resume.schema(saved, config.init_from, cluster)
+            parts = build.parts(config, cluster, attempt.reporter, assets, saved is None, schema)
             if config.micro_batch_size == "auto":
                 config, parts = build.fitted_to_memory(config, parts, cluster, attempt.reporter)
             own_hooks = plugins(config.hooks, Hook, "hooks")

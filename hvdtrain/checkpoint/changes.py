@@ -19,7 +19,15 @@ from hvdtrain.errors import InputError
 
 Lines = dict[str, str]  # Under each changed key, a line that shows the change.
 
-_CHANGE_ORDER = ("seed", "batch_size", "data.shuffle", "data.window", "data.train")
+_CHANGE_ORDER = (
+    "seed",
+    "batch_size",
+    "data.shuffle",
+    "data.window",
+    "data.train",
+    "data.mix",
+    "data.group_by_length",
+)
 _CHANGE_SCORES = (
     "loss",
     "task",
@@ -29,6 +37,16 @@ _CHANGE_SCORES = (
     "data.weight",
     "data.classes",
     "data.valid",
+    *(
+        "data.split_by",
+        "data.time",
+        "data.patch",
+        "data.missing",
+        "data.categorical",
+        "data.text",
+        "data.tokens",
+    ),
+    *("data.normalize", "data.channels", "data.pad"),
 )
 _NEVER_ACCEPTED = ("weights.", "optimizer_state")
 # The first gave values that the checkpoint replaces, and Keras may draw the second anew in each process.

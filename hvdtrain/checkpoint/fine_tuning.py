@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from hvdtrain.checkpoint.files import Checkpoint
+from hvdtrain.checkpoint.manifest import Definition
 from hvdtrain.checkpoint.store import find_checkpoint
 from hvdtrain.config.references import blamed_on
 from hvdtrain.config.settings import InitFromConfig
@@ -26,10 +27,20 @@ def is_keras_file(path: str) -> bool:
     return path.endswith((".keras", ".h5"))
 
 
-def inherited_assets(config: InitFromConfig) -> dict[str, Any]:
+def _donors_definition(config: InitFromConfig) -> Definition | None:
     if is_keras_file(config.path):
-        return {}
-    return find_checkpoint(config.path, config.checkpoint, lambda text: None).manifest.definition.assets
+        return None
+    return find_checkpoint(config.path, config.checkpoint, lambda text: None).manifest.definition
+
+
+def inherited_assets(config: InitFromConfig) -> dict[str, Any]:
+    definition = _donors_definition(config)
+    return definition.assets if definition else {}
+
+
+def inherited_preparation(config: InitFromConfig) -> dict[str, Any] | None:
+    definition = _donors_definition(config)
+    return definition.data_schema.get("preparation") if definition else None
 
 
 def _matches(name: str, patterns: list[str]) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from hvdtrain.checkpoint.code.capture import array_name
 from hvdtrain.checkpoint.code.capture_keras import KerasCapture
 from hvdtrain.checkpoint.code.describe import Describer
+from hvdtrain.config.data import DataConfig
 from hvdtrain.config.settings import flatten
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.source import describe
@@ -23,18 +24,46 @@ _DEFINING = (
 )
 _SHOWN_AS_SETTINGS = tuple(
     f"task.{name}"
-    for name in ("loss_setting", "metric_settings", "weighted_metrics", "loss_weights", "class_weights")
+    for name in (
+        "loss_setting",
+        "metric_settings",
+        "weighted_metrics",
+        "loss_weights",
+        "class_weights",
+        "target_scales",
+    )
 )
 _DEFINING_DATA = ("shuffle", "window", "transform")
+# These count only where they are set, since a run from before they existed has no record of them.
+_DEFINING_WHERE_SET = (
+    *(
+        "split_by",
+        "mix",
+        "time",
+        "patch",
+        "missing",
+        "categorical",
+        "text",
+        "tokens",
+        "normalize",
+        "channels",
+    ),
+    *("pad", "pad_multiple", "group_by_length"),
+)
+_DEFINING_NOTHING = ("data.time.open_end", "data.time.static_file")
 
 
 def defining_settings(settings: Mapping[str, Any], threads: int | None) -> dict[str, Any]:
     """Of a plain config, under dotted keys."""
     chosen = {key: settings[key] for key in _DEFINING}
     chosen["data"] = {key: settings["data"][key] for key in _DEFINING_DATA}
+    usual = DataConfig(missing="keep" if settings["data"]["missing"] == "keep" else None).model_dump()
+    chosen["data"] |= {
+        key: settings["data"][key] for key in _DEFINING_WHERE_SET if settings["data"][key] != usual[key]
+    }
     if settings["exact"]:
         chosen |= {"micro_batch_size": settings["micro_batch_size"], "threads": threads}
-    return flatten(chosen)
+    return {key: value for key, value in flatten(chosen).items() if key not in _DEFINING_NOTHING}
 
 
 def describe_data(dataset: Dataset) -> str:

@@ -12,12 +12,12 @@ import numpy as np
 
 from hvdtrain.checkpoint.changes import Changes, changes_between, renumbered
 from hvdtrain.checkpoint.files import Checkpoint
-from hvdtrain.checkpoint.fine_tuning import inherited_assets
+from hvdtrain.checkpoint.fine_tuning import inherited_assets, inherited_preparation
 from hvdtrain.checkpoint.manifest import Definition, Manifest
 from hvdtrain.checkpoint.store import Store
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.settings import Config, InitFromConfig
-from hvdtrain.data.schema import FIRST_RULES
+from hvdtrain.data.schema import CURRENT_RULES, FIRST_RULES
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.naming import by_class_name
 from hvdtrain.engine.state import RunState
@@ -51,11 +51,14 @@ def with_earlier_pass_size(config: Config, saved: Saved | None) -> Config:
     return config
 
 
-def schema(saved: Saved | None) -> dict[str, Any] | None:
-    """A run goes on reading its data by the rules under which it began."""
-    if saved is None:
-        return None
-    return {"rules": saved.manifest.definition.data_schema.get("rules", FIRST_RULES)}
+def schema(saved: Saved | None, init_from: InitFromConfig | None, cluster: Cluster) -> dict[str, Any] | None:
+    """A run goes on reading and preparing its data as it began. A new one prepares it as its donor did."""
+    if saved:
+        began_with = saved.manifest.definition.data_schema
+        return {"rules": began_with.get("rules", FIRST_RULES), "preparation": began_with.get("preparation")}
+    if init_from and (preparation := cluster.from_chief(lambda: inherited_preparation(init_from))):
+        return {"rules": CURRENT_RULES, "preparation": preparation}
+    return None
 
 
 def manifest_of(

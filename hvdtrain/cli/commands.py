@@ -88,7 +88,7 @@ def check(options: Namespace) -> int:
     cluster = connect(None, config.thread_count)
     from hvdtrain.check import check
 
-    check(config, cluster, max(options.ranks, cluster.size), options.full, _say_once)
+    check(config, cluster, max(options.ranks, cluster.size), options.full, _say_once, options.picture)
     _say_once("Ready to train.")
     return EXIT_FINISHED
 

@@ -80,6 +80,7 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
     check = add("check", "check a config and its data before queueing", "config", overrides=True)
     check.add_argument("--ranks", type=_at_least(1), default=1, help="the number of ranks to plan for")
     check.add_argument("--full", action="store_true", help="read every sample")
+    check.add_argument("--picture", metavar="FILE.png", help="draw a few samples as the model will get them")
     evaluate = add("evaluate", "print a checkpoint's loss and metrics", "run_dir", overrides=True)
     predict = add("predict", "write a checkpoint's outputs, in input order", "run_dir", overrides=True)
     for command in (evaluate, predict):

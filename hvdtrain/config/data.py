@@ -78,6 +78,7 @@ class DataConfig(Section):
     text: Names = Field(default_factory=list)
     tokens: TokenConfig = TokenConfig()
     normalize: bool | Annotated[list[str], AsList] = False  # Or the inputs and targets to do it to.
+    channels: bool | None = None  # Whether statistics go by the last axis. By default, the shape decides.
     pad: Any = None
     pad_multiple: Count = 1
     group_by_length: bool = False
@@ -146,8 +147,8 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _nothing_is_idle(self) -> Self:
-        if self.split_by and not self.valid_fraction:
-            raise ValueError("split_by needs valid_fraction, the share to hold out")
+        if self.channels is not None and not (self.normalize or self.handles_missing):
+            raise ValueError("channels needs normalize or missing")
         if self.workers and self.transform is None:
             raise ValueError("workers run the transform, and there is none. For decoding, raise readers")
         if (self.pad_multiple > 1 or self.group_by_length) and not self.pads:
@@ -158,8 +159,8 @@ class DataConfig(Section):
             raise ValueError("tokens needs text, the columns to cut into tokens")
         if twice := set(self.categorical) & set(self.text):
             raise ValueError(f'"{min(twice)}" is under both categorical and text. Choose one')
-        if self.time and (self.patch or self.per_file):
-            raise ValueError("time cannot be combined with patch or per_file. Crop windows in a transform")
+        if self.time and (self.patch or self.per_file or self.text):
+            raise ValueError("time cannot be combined with patch, per_file or text. Crop in a transform")
         return self
 
     @model_validator(mode="after")

@@ -25,6 +25,13 @@ def checked_settings(settings: Mapping[str, Any]) -> Config:
         raise InputError(
             "data.weighted_metrics: fit weights the metrics that compile has as weighted_metrics."
         )
+    data = config.data
+    if data.handles_missing or data.word_columns or data.normalize or data.pads:
+        raise InputError(
+            "data: fit gives the model its samples as they are, so missing, categorical, text, normalize "
+            "and pad do not apply. Use Keras's preprocessing layers or data.transform, or train from a "
+            "config."
+        )
     if "learning_rate" in config.optimizer.arguments:
         raise InputError("schedule: give a Keras schedule to the optimizer, as its learning_rate.")
     if config.tester and config.tester.predictions:

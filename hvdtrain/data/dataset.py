@@ -17,11 +17,13 @@ from hvdtrain.data.formats.handles import forget_handles
 from hvdtrain.data.hold_out import split_runs
 from hvdtrain.data.part import Part
 from hvdtrain.data.schema import Schema
-from hvdtrain.data.source import Field, Rows, as_objects
+from hvdtrain.data.source import TEXT, Field, Rows, as_objects
 from hvdtrain.errors import RunError
 from hvdtrain.system.memory import aligned_empty
 
 T = TypeVar("T")
+Take = Callable[[slice | np.ndarray], Rows]  # Gives some of the samples that are held, by their places.
+
 RETRY_PAUSES = (0.1, 1.0, 5.0, 20.0)
 _LASTING_ERRORS = (errno.ENOENT, errno.EACCES, errno.EISDIR)
 _READ_BYTES = 8 << 20  # The most that one read joins, so that readers share the work.
@@ -53,6 +55,8 @@ class _Read(NamedTuple):
 class Dataset:
     """All the samples of `parts`, or the `runs` of them given as (first sample, length) rows."""
 
+    is_view = False
+
     def __init__(
         self,
         parts: Sequence[Part],
@@ -83,6 +87,26 @@ class Dataset:
         return [*self.origin.files, *self.origin.linked_files]
 
     @property
+    def gathered_bytes(self) -> int:
+        """Of a sample that `gather` gives. One that is only held, with `sample_bytes`, may share its rows."""
+        return self.sample_bytes
+
+    @property
+    def basis(self) -> "Dataset":
+        """What statistics are taken from: the same values, but each once."""
+        return self
+
+    def has_channels(self, key: str) -> bool | None:
+        """Whether the last axis holds different quantities, where that is known."""
+        return True if isinstance(self.origin.schema.columns.get(key), list) else None
+
+    def read_factor(self, run: float) -> float:
+        """About how many times each byte is read, if `run` neighbouring samples are read together."""
+        some_parts = range(0, len(self.parts), 1 + len(self.parts) // 100)
+        chunk = max(self.parts[number].chunk_length for number in some_parts)
+        return 1 + (chunk - 1) / max(run, 1) + self.origin.lead_in
+
+    @property
     def summary(self) -> str:
         """Such as "103 samples in 5 files (HDF5)"."""
         files = f" in {counted(len(self.origin.files), 'file')}" if self.origin.files else ""
@@ -104,10 +128,15 @@ class Dataset:
     def split(self, fraction: float, seed: int) -> tuple["Dataset", "Dataset"]:
         """The rest, and a held-out share taken in short runs spread evenly over all the files."""
         kept, held = split_runs(len(self), fraction, seed)
-        return (
-            Dataset(self.parts, self.fields, self.origin, self.cache, kept),
-            Dataset(self.parts, self.fields, self.origin, self.cache, held),
-        )
+        return self.subset(kept), self.subset(held)
+
+    def subset(self, runs: np.ndarray) -> "Dataset":
+        """Rising rows of (first sample, length), counted in this data set."""
+        starts, stops = runs[:, 0], runs[:, 0] + runs[:, 1]
+        edges = np.unique(np.concatenate([starts, stops, self._run_edges]))
+        is_kept = np.searchsorted(starts, edges[:-1], "right") > np.searchsorted(stops, edges[:-1], "right")
+        pieces = np.column_stack([self.stored(edges[:-1][is_kept]), np.diff(edges)[is_kept]])
+        return Dataset(self.parts, self.fields, self.origin, self.cache, pieces)
 
     def block_edges(self, block: int) -> np.ndarray:
         """Edges of blocks of about `block` samples, which hold whole chunks of one part."""
@@ -121,20 +150,41 @@ class Dataset:
         edges = np.append(self._run_edges[run] + into_run, len(self))
         return edges[np.diff(edges, prepend=-1) > 0]
 
+    @property
+    def stored_length(self) -> int:
+        return int(self._part_edges[-1])
+
+    def stored(self, samples: np.ndarray) -> np.ndarray:
+        """Their numbers among all the samples of the parts."""
+        run = np.searchsorted(self._run_edges, samples, side="right") - 1
+        return samples - self._run_edges[run] + self._run_starts[run]
+
     def positions(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each sample, the number of its part and its own number there."""
-        run = np.searchsorted(self._run_edges, samples, side="right") - 1
-        stored = samples - self._run_edges[run] + self._run_starts[run]
+        stored = self.stored(samples)
         part_numbers = np.searchsorted(self._part_edges, stored, side="right") - 1
         return part_numbers, stored - self._part_edges[part_numbers]
 
-    def locate(self, sample: int) -> str:
-        part_numbers, within = self.positions(np.array([sample]))
-        return f"sample {within[0]} of {self.parts[part_numbers[0]].name}"
+    def places_in_files(self, samples: np.ndarray) -> tuple[list[str], list[int]]:
+        part_numbers, within = self.positions(samples)
+        names = {number: self.parts[number].name for number in set(part_numbers.tolist())}
+        return [names[number] for number in part_numbers.tolist()], within.tolist()
+
+    def captions(self, samples: np.ndarray) -> dict[str, list[str]]:
+        """What tells the samples' predictions apart, such as their times. On rank 0 only."""
+        return {}
+
+    def locate(self, sample: int, epoch: int = 0) -> str:
+        (name,), (within,) = self.places_in_files(np.array([sample]))
+        return f"sample {within} of {name}"
+
+    def hold(self, samples: np.ndarray, readers: Executor | None, epoch: int) -> Take:
+        """Read the samples now, to be taken a few at a time."""
+        return taking_from(self.gather(samples, readers))
 
     def gather(self, samples: np.ndarray, readers: Executor | None = None) -> Rows:
         """The given samples, in the given order, fetched with few and large reads."""
-        out = {key: _room_for(len(samples), found) for key, found in self.fields.items()}
+        out = {key: room_for(len(samples), found) for key, found in self.fields.items()}
         reads = list(self._plan_reads(samples))
 
         def fetch(task: list[_Read]) -> None:
@@ -206,9 +256,21 @@ def with_retries(read: Callable[[], T], what: str) -> T:
             time.sleep(pauses.pop(0))
 
 
-def _room_for(count: int, found: Field) -> np.ndarray:
-    if found.holds_objects:
+def taking_from(rows: Rows) -> Take:
+    return lambda places: {key: values[places] for key, values in rows.items()}
+
+
+def runs_where(is_kept: np.ndarray) -> np.ndarray:
+    """Rows of (first sample, length)."""
+    starts, stops = np.flatnonzero(np.diff(is_kept, prepend=False, append=False)).reshape(-1, 2).T
+    return np.column_stack([starts, stops - starts])
+
+
+def room_for(count: int, found: Field) -> np.ndarray:
+    if found.is_ragged:
         return np.empty(count, object)
+    if found.dtype == TEXT:
+        return np.empty((count, *found.shape), object)
     return aligned_empty((count, *found.shape), found.dtype)
 
 

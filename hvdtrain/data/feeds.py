@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -22,6 +23,13 @@ _PASS_READ_BYTES = 16 << 20
 _MOST_BATCHES_PER_TURN = 16
 
 
+def _lengths(rows: Rows) -> np.ndarray:
+    """Of each sample: its values that vary in number, and the characters of its text."""
+    varying = (values for values in rows.values() if values.dtype == object)
+    sizes = [[len(item) if isinstance(item, str) else np.size(item) for item in values] for values in varying]
+    return np.sum(sizes, axis=0)
+
+
 class TrainFeed(Feed):
     """A data set in the order of `data/order.py`."""
 
@@ -31,7 +39,9 @@ class TrainFeed(Feed):
         dataset, config = loader.dataset, loader.config
         edges = dataset.block_edges(block_samples(len(dataset), dataset.sample_bytes, config.window))
         # Blocks of one sample are already a full shuffle, and need no window.
-        self._needs_window = len(edges) - 1 < len(dataset)
+        self._needs_window = len(edges) - 1 < len(dataset) or config.group_by_length
+        if config.group_by_length and not dataset.holds_objects:
+            raise InputError("data.group_by_length: the stored samples all have one length. Remove this key.")
         round_steps = 1
         if self._needs_window:
             in_window = round_samples(len(dataset), dataset.sample_bytes, config.window)
@@ -51,11 +61,14 @@ class TrainFeed(Feed):
     @property
     def read_factor(self) -> float:
         """About how many times each byte is read per epoch, over all ranks, because chunks get cut."""
-        dataset = self.loader.dataset
-        some_parts = range(0, len(dataset.parts), 1 + len(dataset.parts) // 100)
-        chunk = max(dataset.parts[number].chunk_length for number in some_parts)
         run = self.read_together if self.order.shuffle else self.read_together / self.share.ranks
-        return 1 + (chunk - 1) / max(run, 1) + dataset.origin.lead_in
+        return self.loader.dataset.read_factor(run)
+
+    @property
+    def blocks_per_round(self) -> float:
+        """How many places in the data a batch is drawn from, at most."""
+        order = self.order
+        return (len(order.edges) - 1) * min(1, order.round_steps * order.batch_size / order.samples)
 
     def require_room(self) -> None:
         needed = self.read_together * self.loader.dataset.sample_bytes
@@ -73,16 +86,33 @@ class TrainFeed(Feed):
         while True:
             while epoch_step < self.steps_per_epoch:
                 index, steps_done = divmod(epoch_step, self.order.round_steps)
-                planned = self.order.round(epoch, index, self.share.slots)[steps_done:]
-                yield from self._requests_of_round(epoch, epoch_step, planned)
-                epoch_step += len(planned)
+                planned = self.order.round(epoch, index, self.share.slots)
+                if self.loader.config.group_by_length:
+                    yield from self._request_by_length(epoch, index, planned, steps_done)
+                else:
+                    yield from self._requests_of_round(epoch, epoch_step, planned[steps_done:])
+                epoch_step += len(planned) - steps_done
             epoch += 1
             epoch_step = 0
 
+    def _sizes(self, first_step: int, steps: int) -> list[int]:
+        lengths = map(self.order.batch_length, range(first_step, first_step + steps))
+        return [len(piece) for length in lengths for piece in self.share.pieces(length)]
+
+    def _request_by_length(
+        self, epoch: int, index: int, planned: np.ndarray, steps_done: int
+    ) -> Iterator[Request]:
+        """All of the round is read, even on a resume, since the lengths decide what is left of it."""
+        by_length = partial(self.order.by_length, epoch, index, self.share.slots)
+        done = steps_done * len(self.share.slots)
+        if sizes := self._sizes(index * self.order.round_steps + steps_done, len(planned) - steps_done):
+            yield Request(
+                epoch, planned[planned != ABSENT], sizes, lambda rows: by_length(_lengths(rows))[done:]
+            )
+
     def _requests_of_round(self, epoch: int, first_step: int, planned: np.ndarray) -> Iterator[Request]:
         samples = planned[planned != ABSENT]
-        steps = range(first_step, first_step + len(planned))
-        sizes = [len(piece) for step in steps for piece in self.share.pieces(self.order.batch_length(step))]
+        sizes = self._sizes(first_step, len(planned))
         if not self._needs_window:
             for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
                 yield Request(epoch, samples[start:stop], [stop - start])

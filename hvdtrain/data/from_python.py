@@ -9,9 +9,37 @@ from hvdtrain.data.dataset import Dataset, Origin
 from hvdtrain.data.formats.info import missing
 from hvdtrain.data.part import Part
 from hvdtrain.data.schema import Schema
-from hvdtrain.data.selection import Selection, unnest
-from hvdtrain.data.source import Arrays, Field, Rows, Source, field_of, require_numbers
+from hvdtrain.data.selection import WORDS, Selection, unnest
+from hvdtrain.data.source import (
+    TEXT,
+    Arrays,
+    Field,
+    Rows,
+    Source,
+    as_objects,
+    common_shape,
+    field_of,
+    require_numbers,
+)
 from hvdtrain.errors import InputError
+
+_TRIAL_SAMPLES = 64  # So many show which sizes of an array of objects vary.
+
+
+def _ragged_field(samples: np.ndarray, what: str) -> Field:
+    """The first axis is open in any case."""
+    arrays = [np.asarray(sample) for sample in samples]
+    dtype = np.result_type(*[array for array in arrays if array.size] or arrays)
+    require_numbers(dtype, what)
+    shape = common_shape(array.shape for array in arrays)
+    if not shape:
+        raise InputError(f"{what} holds objects. Each should be an array, and all with as many axes.")
+    return field_of((None, *shape[1:]), dtype)
+
+
+def _as_words(values: np.ndarray) -> np.ndarray:
+    words = as_objects(None if value is None or value != value else str(value) for value in values.flat)
+    return words.reshape(values.shape)
 
 
 class _Selected(Source):
@@ -24,7 +52,7 @@ class _Selected(Source):
         first = unnest(source.read(0, 1))
         config = selection.config
         self._names = {name: name for name in first}
-        if config.x or config.y or config.weight:
+        if config.x or config.y or config.weight or config.word_columns:
             wanted = selection.arrays()
             # The config may name what files hold, while these samples already have their roles as keys.
             has_roles = wanted.keys() <= first.keys() - set(wanted.values())
@@ -35,8 +63,28 @@ class _Selected(Source):
             if name not in first:
                 raise missing(role, "array", name, key, list(first))
             values = np.asarray(first[name])
-            require_numbers(values.dtype, f'{key}: "{name}"')
-            self.fields[role] = field_of(values.shape[1:], values.dtype)
+            what = f'{key}: "{name}"'
+            if role.startswith(WORDS) and values.dtype.kind in "OUMT":
+                self.fields[role] = Field(values.shape[1:], TEXT)
+            elif values.dtype == object and config.takes_any_shapes:
+                self.fields[role] = _ragged_field(
+                    unnest(source.read(0, min(len(source), _TRIAL_SAMPLES)))[name], what
+                )
+            else:
+                require_numbers(values.dtype, what)
+                self.fields[role] = field_of(values.shape[1:], values.dtype)
+
+    def _ragged(self, role: str, values: np.ndarray, start: int) -> np.ndarray:
+        found = self.fields[role]
+        samples = as_objects(map(np.asarray, values))
+        for number, sample in enumerate(samples, start):
+            is_kept = sample.size == 0 or np.can_cast(sample.dtype, found.dtype)
+            if not is_kept or common_shape([sample.shape, found.shape]) != found.shape:
+                raise InputError(
+                    f'{self._key}: "{self._names[role]}" of sample {number} is {sample.shape} '
+                    f"{sample.dtype}, unlike the first ones, which are {found}."
+                )
+        return as_objects(sample.astype(found.dtype, copy=False) for sample in samples)
 
     def __len__(self) -> int:
         return len(self._source)
@@ -45,7 +93,11 @@ class _Selected(Source):
         given = unnest(self._source.read(start, stop))
         rows = {role: np.asarray(given[name]) for role, name in self._names.items()}
         for role, (shape, dtype) in self.fields.items():
-            if rows[role].shape != (stop - start, *shape) or not np.can_cast(rows[role].dtype, dtype):
+            if dtype == TEXT:
+                rows[role] = _as_words(rows[role])
+            elif None in shape:
+                rows[role] = self._ragged(role, rows[role], start)
+            elif rows[role].shape != (stop - start, *shape) or not np.can_cast(rows[role].dtype, dtype):
                 raise InputError(
                     f'{self._key}: read({start}, {stop}) gave "{self._names[role]}" as {rows[role].shape} '
                     f"{rows[role].dtype}, not as {(stop - start, *shape)} {dtype}."
@@ -74,6 +126,14 @@ def _as_sources(given: Any, key: str) -> list[Source]:
     return [Arrays(unnest(given))]
 
 
+def _mean_bytes(source: _Selected) -> int:
+    if not any(found.holds_objects for found in source.fields.values()):
+        return 0
+    count = min(len(source), _TRIAL_SAMPLES)
+    columns = source.read(0, count).values()
+    return max(1, sum(np.asarray(sample).nbytes for values in columns for sample in values) // count)
+
+
 def open_objects(given: Any, key: str, selection: Selection) -> Dataset:
     sources = [source for source in _as_sources(given, key) if len(source)]
     if not sources:
@@ -81,7 +141,8 @@ def open_objects(given: Any, key: str, selection: Selection) -> Dataset:
     selected = [_Selected(source, key, selection) for source in sources]
     if any(source.fields != selected[0].fields for source in selected):
         raise InputError(f"{key}: the sources give different names, shapes or dtypes.")
-    origin = Origin([type(sources[0]).__name__], schema=Schema(selection.classes, {}, selection.schema.rules))
+    schema = Schema(selection.classes, {}, selection.schema.rules)
+    origin = Origin([type(sources[0]).__name__], schema=schema, mean_bytes=_mean_bytes(selected[0]))
     return Dataset([_part(key, source) for source in selected], selected[0].fields, origin)
 
 

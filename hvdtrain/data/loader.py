@@ -1,21 +1,28 @@
-"""Turning sample numbers into micro-batches: read, transform, cut."""
+"""Turning sample numbers into micro-batches: read, cut, transform, prepare, pad."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from hvdtrain.config.data import DataConfig
-from hvdtrain.config.references import resolve, user_fault
+from hvdtrain.config.references import user_fault
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.prefetch import Load, Prefetcher
+from hvdtrain.data.preparing.padding import Padder
+from hvdtrain.data.preparing.preparation import Preparation
 from hvdtrain.data.seeds import Purpose, derive
-from hvdtrain.data.selection import nest, unnest
-from hvdtrain.data.source import Field, Rows, field_of, require_numbers
+from hvdtrain.data.source import Field, Rows
+from hvdtrain.data.transforming import Transform, fields_of, stacked
 from hvdtrain.errors import InputError
+
+T = TypeVar("T")
+# So many samples show which sizes a transform leaves open.
+_TRIAL_SAMPLES, _TRIAL_BYTES = 32, 256 << 20
 
 
 class Request(NamedTuple):
@@ -24,6 +31,7 @@ class Request(NamedTuple):
     epoch: int
     samples: np.ndarray
     sizes: list[int]  # Of the micro-batches that they are cut into.
+    arrange: Callable[[Rows], np.ndarray] | None = None  # Picks their order, once they have been read.
 
 
 class _Batch(NamedTuple):
@@ -33,73 +41,101 @@ class _Batch(NamedTuple):
     epoch: int
 
 
+def _ahead(items: Iterator[T], count: int) -> Iterator[T]:
+    """The same items, each made `count` turns before it is given out."""
+    made: deque[T] = deque()
+    for item in items:
+        made.append(item)
+        if len(made) > count:
+            yield made.popleft()
+    yield from made
+
+
 class Loader:
-    def __init__(self, dataset: Dataset, config: DataConfig, seed: int, training: bool) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        config: DataConfig,
+        seed: int,
+        training: bool,
+        preparation: Preparation | None = None,
+    ) -> None:
         self.dataset = dataset
         self.config = config
         self.seed = seed
         self.training = training
+        self.preparation = preparation
         # Finds a sample that must not reach the task, as (its row, what is wrong). It may be set at any time.
         self.guard: Callable[[Rows], tuple[int, str] | None] | None = None
-        self._transform: Callable[..., Any] | None = resolve(config.transform, "data.transform")
+        self._transform = None
+        if config.transform is not None:
+            self._transform = Transform(config.transform, config.workers, training)
         self._readers = ThreadPoolExecutor(config.readers, "reader") if config.readers > 1 else None
 
     @cached_property
-    def fields(self) -> dict[str, Field]:
-        """What a sample holds when it reaches the task."""
+    def raw_fields(self) -> dict[str, Field]:
+        """What a sample holds after the transform, before it is prepared."""
+        dataset = self.dataset
         if self._transform is None:
-            return self.dataset.fields
-        samples = np.array([0])
-        first = _Batch(self.dataset.gather(samples), samples, epoch=0)
+            return dataset.fields
+        count = min(_TRIAL_SAMPLES, 1 + _TRIAL_BYTES // dataset.gathered_bytes) if self.config.pads else 1
+        samples = np.unique(np.linspace(0, len(dataset) - 1, count).astype(np.int64))
+        trial = _Batch(dataset.gather(samples), samples, epoch=0)
         try:
-            sample = self._transform_one(first, place=0)
+            results = self._transform.here(trial.rows, self._transform_keys(trial))
         except Exception as error:
             raise user_fault(
                 "data.transform(sample, rng, training) failed on the first sample", error
             ) from error
-        for key, values in sample.items():
-            require_numbers(values.dtype, f'data.transform: the result\'s "{key}"')
-        return {key: field_of(values.shape, values.dtype) for key, values in sample.items()}
+        return fields_of(results, dataset.fields, may_vary=self.config.pads)
 
-    def _transform_one(self, batch: _Batch, place: int) -> Rows:
-        assert self._transform is not None
-        key = derive(self.seed, Purpose.TRANSFORM, batch.epoch, batch.samples[place])
-        sample = nest({name: values[place] for name, values in batch.rows.items()})
-        result = self._transform(sample, np.random.Generator(np.random.PCG64(key)), self.training)
-        if not isinstance(result, dict):
-            raise InputError(
-                f"data.transform must return the sample, a dict, but returned {type(result).__name__}."
-            )
-        return {key: np.asarray(values) for key, values in unnest(result).items()}
+    @cached_property
+    def padder(self) -> Padder | None:
+        if self.preparation is None or not self.config.pads:
+            return None
+        tokens = [key for key, own in self.preparation.encodings.items() if own.kind == "tokens"]
+        fields = self.preparation.fields(self.raw_fields)
+        return Padder(fields, self.config.pad or 0, self.config.pad_multiple, tokens)
 
-    def _transformed(self, batch: _Batch) -> Rows:
-        count = len(batch.samples)
-        out = {key: np.empty((count, *found.shape), found.dtype) for key, found in self.fields.items()}
-        for place, sample in enumerate(batch.samples):
-            result = self._transform_one(batch, place)
-            for key, target in out.items():
-                found = field_of(result[key].shape, result[key].dtype) if key in result else None
-                if found != self.fields[key]:
-                    raise InputError(
-                        f'data.transform gave "{key}" as {found} for sample {sample}, and as '
-                        f"{self.fields[key]} for the first. Give every sample the same shape and dtype."
-                    )
-                target[place] = result[key]
-        return out
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        """What a sample holds when it reaches the task."""
+        if self.padder:
+            return self.padder.fields
+        if ragged := [key for key, found in self.raw_fields.items() if found.is_ragged]:
+            raise InputError(f'data: the samples differ in the shape of "{ragged[0]}". Set data.pad: 0.')
+        return self.preparation.fields(self.raw_fields) if self.preparation else self.raw_fields
+
+    def _transform_keys(self, batch: _Batch) -> list[int]:
+        return [derive(self.seed, Purpose.TRANSFORM, batch.epoch, sample) for sample in batch.samples]
+
+    def _locate(self, batch: _Batch, place: int) -> str:
+        return self.dataset.locate(int(batch.samples[place]), batch.epoch)
+
+    def _start_transform(self, batch: _Batch) -> Callable[[], Rows]:
+        if self._transform is None:
+            return lambda: batch.rows
+        results = self._transform.start(batch.rows, self._transform_keys(batch))
+        return lambda: stacked(results(), self.raw_fields, partial(self._locate, batch))
+
+    def _prepared(self, rows: Rows, extra_padding: int = 0) -> Rows:
+        if self.preparation:
+            rows = self.preparation.apply(rows)
+        return self.padder(rows, extra_padding) if self.padder else rows
 
     def read_stored(self, samples: np.ndarray) -> Rows:
         return self.dataset.gather(samples, self._readers)
 
-    def read(self, samples: np.ndarray) -> Rows:
-        batch = _Batch(self.read_stored(samples), samples, epoch=0)
-        if self._transform:
-            batch = batch._replace(rows=self._transformed(batch))
-        return self._guarded(batch)
+    def read_raw(self, samples: np.ndarray) -> Rows:
+        return self._start_transform(_Batch(self.read_stored(samples), samples, epoch=0))()
+
+    def read(self, samples: np.ndarray, extra_padding: int = 0) -> Rows:
+        return self._guarded(_Batch(self._prepared(self.read_raw(samples), extra_padding), samples, epoch=0))
 
     def _guarded(self, batch: _Batch) -> Rows:
         if self.guard is not None and (fault := self.guard(batch.rows)):
             row, text = fault
-            raise InputError(f"{self.dataset.locate(int(batch.samples[row]))}: {text}")
+            raise InputError(f"{self._locate(batch, row)}: {text}")
         return batch.rows
 
     def stream(self, requests: Iterator[Request], budget: int) -> "Batches":
@@ -110,27 +146,31 @@ class Loader:
             Load(len(request.samples) * self.dataset.sample_bytes, partial(self._read_and_cut, request))
             for request in requests
         )
-        if self._transform is None:
+        if not (self._transform or self.preparation or self.dataset.is_view):
             return Batches(loads, budget, self._guarded)
         # A second stage, so that a window is not held twice and training need not wait for all of it.
-        sample_bytes = sum(found.nbytes for found in self.fields.values())
         stored = Batches(loads, budget * 3 // 4, self._guarded)
-        transformed = (
-            Load(len(batch.samples) * sample_bytes, partial(self._transform_batch, batch))
-            for batch in iter(stored.take, None)
-        )
-        return Batches(transformed, budget // 4, self._guarded, upstream=stored)
+        sample_bytes = sum(found.nbytes for found in self.fields.values())
+        if self.padder:
+            sample_bytes = max(sample_bytes, self.dataset.gathered_bytes)
+        finishing = (self._start_finishing(batch, sample_bytes) for batch in iter(stored.take, None))
+        return Batches(_ahead(finishing, self.config.workers), budget // 4, self._guarded, upstream=stored)
 
     def _read_and_cut(self, request: Request) -> Iterator[_Batch]:
-        rows = self.read_stored(request.samples)
-        edges = itertools.accumulate(request.sizes, initial=0)
-        return (
-            _Batch({key: values[cut] for key, values in rows.items()}, request.samples[cut], request.epoch)
-            for cut in itertools.starmap(slice, itertools.pairwise(edges))
-        )
+        take = self.dataset.hold(request.samples, self._readers, request.epoch)
+        edges = itertools.pairwise(itertools.accumulate(request.sizes, initial=0))
+        cuts: Iterator[slice | np.ndarray] = itertools.starmap(slice, edges)
+        if request.arrange:
+            places = request.arrange(take(slice(None)))
+            cuts = (places[start:stop] for start, stop in edges)
+        return (_Batch(take(cut), request.samples[cut], request.epoch) for cut in cuts)
 
-    def _transform_batch(self, batch: _Batch) -> Iterator[_Batch]:
-        return iter([batch._replace(rows=self._transformed(batch))])
+    def _start_finishing(self, batch: _Batch, sample_bytes: int) -> Load[Iterator[_Batch]]:
+        transformed = self._start_transform(batch)
+        return Load(
+            len(batch.samples) * sample_bytes,
+            lambda: iter([batch._replace(rows=self._prepared(transformed()))]),
+        )
 
 
 class Batches:

@@ -79,15 +79,16 @@ class Order:
         return min(self.batch_size, self.samples - epoch_step * self.batch_size)
 
     def _stream(self, epoch: int) -> _Stream:
-        if self._latest_stream is None or self._latest_stream.epoch != epoch:
+        stream = self._latest_stream  # Another thread may replace it.
+        if stream is None or stream.epoch != epoch:
             lengths = np.diff(self.edges)
             keys = scramble(derive(self.seed, Purpose.BLOCKS, epoch), np.arange(len(lengths)))
             blocks = np.argsort(keys)
             ends = np.cumsum(lengths[blocks])
-            self._latest_stream = _Stream(epoch, ends, shifts=self.edges[blocks + 1] - ends)
-        return self._latest_stream
+            stream = self._latest_stream = _Stream(epoch, ends, shifts=self.edges[blocks + 1] - ends)
+        return stream
 
-    def _samples_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+    def samples_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         stream = self._stream(epoch)
         # The rotation moves lanes even when the data is one block.
         rotation = derive(self.seed, Purpose.ROTATION, epoch) % self.samples
@@ -110,4 +111,18 @@ class Order:
         keys = scramble(derive(self.seed, Purpose.LANES, epoch), lane_start + step)
         keys[absent] = np.iinfo(np.uint64).max  # Sorted last, so that the gaps stay in the last step.
         positions = lane_start + np.argsort(keys, axis=0, kind="stable")
-        return np.where(absent, ABSENT, self._samples_at(epoch, positions))
+        return np.where(absent, ABSENT, self.samples_at(epoch, positions))
+
+    def by_length(self, epoch: int, index: int, slots: range, lengths: np.ndarray) -> np.ndarray:
+        """Places in a round's list of samples, such that each step's samples are of like length.
+
+        Every lane is sorted on its own, and the steps are shuffled, so no rank needs another's lengths.
+        An epoch's last step stays as it is if it is short.
+        """
+        first = index * self.round_steps * self.batch_size
+        full_steps = min(self.round_steps, (self.samples - first) // self.batch_size)
+        places = np.arange(len(lengths))
+        lanes = places[: full_steps * len(slots)].reshape(full_steps, len(slots))
+        ranked = np.take_along_axis(lanes, np.argsort(lengths[lanes], axis=0, kind="stable"), axis=0)
+        steps = np.argsort(scramble(derive(self.seed, Purpose.LENGTHS, epoch, index), np.arange(full_steps)))
+        return np.append(ranked[steps], places[lanes.size :])

@@ -37,6 +37,9 @@ class _Predictions:
                     return name
         return None
 
+    def captions(self, start: int, stop: int) -> dict[str, list[str]]:
+        return {} if self.dataset is None else self.dataset.captions(np.arange(start, stop))
+
     def predicted_classes(self, scores: np.ndarray) -> list[str]:
         """Empty where a score is NaN."""
         if scores.ndim == 1:
@@ -50,21 +53,45 @@ class _Predictions:
         return ["" if unknown else self.classes[n] for n, unknown in zip(numbers, is_unknown, strict=True)]
 
 
+def _write_texts(file: Any, name: str, texts: Sequence[str]) -> None:
+    import h5py
+
+    if name not in file:
+        encoded = [text.encode(errors="backslashreplace") for text in texts]
+        file.create_dataset(name, data=encoded, dtype=h5py.string_dtype())
+
+
+def _write_captions(file: Any, predictions: _Predictions) -> None:
+    if predictions.classes:
+        _write_texts(file, "classes", predictions.classes)
+    if (dataset := predictions.dataset) is None:
+        return
+    samples = np.arange(len(dataset))
+    for name, texts in dataset.captions(samples).items():
+        _write_texts(file, name, texts)
+    if dataset.origin.files and not dataset.is_view and dataset.stored_length == len(dataset.parts):
+        _write_texts(file, "file", dataset.places_in_files(samples)[0])
+
+
 def _to_hdf5(path: Path, predictions: _Predictions) -> None:
+    """An output that varies in size is a group, with a dataset under each sample's number."""
     import h5py
 
     with h5py.File(path, "w", locking=False) as file:
-        datasets = {
-            name: file.create_dataset(name, (predictions.count, *found.shape), found.dtype)
-            for name, found in predictions.fields.items()
-        }
-        if predictions.classes and "classes" not in file:
-            names = [name.encode(errors="backslashreplace") for name in predictions.classes]
-            file.create_dataset("classes", data=names, dtype=h5py.string_dtype())
+        for name, found in predictions.fields.items():
+            if found.is_ragged:
+                file.create_group(name, track_order=True)
+            else:
+                file.create_dataset(name, (predictions.count, *found.shape), found.dtype)
+        _write_captions(file, predictions)
         start = 0
         for piece in predictions.pieces:
             for name, values in piece.items():
-                datasets[name][start : start + len(values)] = values
+                if predictions.fields[name].is_ragged:
+                    for number, sample in enumerate(values, start):
+                        file[name][str(number)] = sample
+                else:
+                    file[name][start : start + len(values)] = values
             start += len(values)
 
 
@@ -91,6 +118,7 @@ def _csv_header(predictions: _Predictions) -> list[str]:
     leading = []
     if predictions.classes and predictions.dataset is not None:
         leading = ["file", "sample"] if predictions.dataset.origin.files else ["sample"]
+    leading += predictions.captions(0, 1)
     if predictions.scores is not None:
         leading.append("predicted_class")
     while set(leading) & set(names):  # A class may be called "file".
@@ -102,9 +130,8 @@ def _sample_ids(dataset: Dataset, start: int, stop: int) -> list[list[Any]]:
     """Columns: each sample's file and its number there, or only its number if it has no file."""
     if not dataset.origin.files:
         return [list(range(start, stop))]
-    part_numbers, within = dataset.positions(np.arange(start, stop))
-    names = {number: inert_cell(dataset.parts[number].name) for number in set(part_numbers.tolist())}
-    return [[names[number] for number in part_numbers.tolist()], within.tolist()]
+    names, within = dataset.places_in_files(np.arange(start, stop))
+    return [list(map(inert_cell, names)), within]
 
 
 def _to_csv(path: Path, predictions: _Predictions) -> None:
@@ -118,6 +145,9 @@ def _to_csv(path: Path, predictions: _Predictions) -> None:
             columns: list[Any] = []
             if predictions.classes and predictions.dataset is not None:
                 columns += _sample_ids(predictions.dataset, start, start + count)
+            columns += (
+                [*map(inert_cell, texts)] for texts in predictions.captions(start, start + count).values()
+            )
             if scores is not None:
                 columns.append([inert_cell(name) for name in predictions.predicted_classes(piece[scores])])
             for name, found in predictions.fields.items():
@@ -132,6 +162,8 @@ _WRITERS = {".h5": _to_hdf5, ".hdf5": _to_hdf5, ".npy": _to_npy, ".csv": _to_csv
 def require_writable(path: Path, fields: Mapping[str, Field]) -> None:
     if path.suffix.lower() not in _WRITERS:
         raise InputError(f"{path}: end the name in one of {', '.join(_WRITERS)} to choose a format.")
+    if _WRITERS[path.suffix.lower()] is not _to_hdf5 and any(found.is_ragged for found in fields.values()):
+        raise InputError(f"{path}: the outputs differ in size from sample to sample. Use .h5.")
     if path.suffix.lower() == ".npy" and len(fields) > 1:
         raise InputError(
             f"{path}: a .npy file holds one array, and the model has {len(fields)} outputs. Use .h5."

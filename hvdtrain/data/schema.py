@@ -17,12 +17,15 @@ class Schema:
     classes: list[str] = field(default_factory=list)
     columns: Columns = field(default_factory=dict)
     rules: int = CURRENT_RULES
+    preparation: dict[str, Any] | None = None  # See `Preparation`.
 
     def to_json(self) -> dict[str, Any]:
-        return {"classes": self.classes, "columns": self.columns, "rules": self.rules}
+        saved = {"classes": self.classes, "columns": self.columns, "rules": self.rules}
+        return saved | {"preparation": self.preparation} if self.preparation else saved
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any] | None) -> Self:
         if not saved:
             return cls()
-        return cls(saved.get("classes", []), saved.get("columns", {}), saved.get("rules", FIRST_RULES))
+        rules = saved.get("rules", FIRST_RULES)
+        return cls(saved.get("classes", []), saved.get("columns", {}), rules, saved.get("preparation"))

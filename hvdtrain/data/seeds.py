@@ -19,6 +19,9 @@ class Purpose(enum.IntEnum):
     MODEL = 6
     FIT = 7
     EPOCH_HOOK = 8
+    PATCHES = 9
+    MIXTURE = 10
+    LENGTHS = 11
 
 
 def derive(*parts: int) -> int:

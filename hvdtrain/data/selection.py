@@ -66,6 +66,15 @@ def _numbered(role: str, items: list[Any]) -> dict[str, Any]:
     return {f"{role}#{index}": item for index, item in enumerate(items)}
 
 
+def grouped(role: str, names: Any) -> dict[str, Any]:
+    """Key -> name, or names side by side. A list of lists is several inputs."""
+    if isinstance(names, dict):
+        return unnest({role: names})
+    if isinstance(names, list) and any(isinstance(item, list) for item in names):
+        return _numbered(role, names)
+    return {role: names}
+
+
 @dataclass(frozen=True)
 class Selection:
     config: DataConfig
@@ -120,7 +129,7 @@ class Selection:
         return apart | {WORDS + name: name for name in words}
 
     def columns(self, available: list[str], path: str) -> Columns:
-        """Key -> column, or columns side by side, for tables. A list of lists is several inputs."""
+        """Key -> column, or columns side by side, for tables."""
         config = self.config
         if config.y is None and config.x is None and self.targets and "y" not in available:
             raise InputError(f"data.y: name the column to predict. {path} has: {', '.join(available)}.")
@@ -128,10 +137,5 @@ class Selection:
         others = [name for name in available if name not in [*targets, config.split_by]]
         keys: Columns = {}
         for role, names in self._roles(others, "y").items():
-            if isinstance(names, dict):
-                keys |= unnest({role: names})
-            elif isinstance(names, list) and any(isinstance(item, list) for item in names):
-                keys |= _numbered(role, names)
-            else:
-                keys[role] = names
+            keys |= grouped(role, names)
         return self._with_words_apart(keys)

@@ -1,9 +1,10 @@
-"""Opening the training, validation and test data."""
+"""The training, validation and test data: opened, split, cut into samples and prepared, in that order."""
 
 import warnings
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from hvdtrain.config.data import DataConfig
 from hvdtrain.config.references import blamed_on
@@ -11,32 +12,42 @@ from hvdtrain.config.section import PYTHON_OBJECT
 from hvdtrain.data.cache import Cache
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.feeds import PassFeed, TrainFeed
-from hvdtrain.data.from_files import open_files
-from hvdtrain.data.from_python import open_objects
 from hvdtrain.data.listing import list_files
 from hvdtrain.data.loader import Loader
+from hvdtrain.data.opening import is_files, mixture_members, open_column, open_rows
+from hvdtrain.data.preparing import learning
+from hvdtrain.data.preparing.dropping import complete_rows
+from hvdtrain.data.preparing.preparation import Preparation
 from hvdtrain.data.schema import Schema
 from hvdtrain.data.selection import Selection
 from hvdtrain.data.shares import BatchShare
-from hvdtrain.data.source import Source, describe
+from hvdtrain.data.source import Source, common_shape, describe
+from hvdtrain.data.views.cutting import Cutter
+from hvdtrain.data.views.mixture import Mixture
 from hvdtrain.errors import InputError
 from hvdtrain.system.ranks import Ranks
 
 OwnReader = Callable[[str, list[str]], Source | None]  # A task's `open`.
 
 
-def _is_files(given: Any) -> bool:
-    if isinstance(given, list):
-        return all(isinstance(item, str) for item in given)
-    return isinstance(given, str)
+class _Stored(NamedTuple):
+    """A split before it is cut into samples."""
+
+    key: str
+    cutter: Cutter
+    members: list[Dataset]  # Several for a mixture.
 
 
-def _require_same_shapes(dataset: Dataset, train: Dataset, split: str) -> None:
-    for key in dataset.fields.keys() & train.fields.keys():
-        if dataset.fields[key].shape != train.fields[key].shape:
+def _require_same_shapes(loader: Loader, train: Loader, split: str) -> None:
+    config = loader.config
+    fields, trained = loader.dataset.fields, train.dataset.fields
+    if config.transform is not None and not config.pads:
+        return  # It may even them out, or give whole images where it crops for training.
+    for key in fields.keys() & trained.keys():
+        fits = fields[key].shape == trained[key].shape
+        if not fits and not (config.pads and common_shape([fields[key].shape, trained[key].shape])):
             raise InputError(
-                f"data.{split} has samples of {describe(dataset.fields)}, but data.train has "
-                f"{describe(train.fields)}."
+                f"data.{split} has samples of {describe(fields)}, but data.train has {describe(trained)}."
             )
 
 
@@ -44,6 +55,7 @@ class Splits:
     """`schema` holds what the training data decided and other data must follow: see `Schema`.
 
     It is JSON, and is saved with each checkpoint. Pass it in where the training data is not opened.
+    `scales_targets` says whether `normalize: true` applies to them.
     """
 
     def __init__(
@@ -55,6 +67,7 @@ class Splits:
         own_reader: OwnReader | None = None,
         schema: dict[str, Any] | None = None,
         targets: bool = True,
+        scales_targets: bool = False,
     ) -> None:
         self._config = config
         self._seed = seed
@@ -62,68 +75,125 @@ class Splits:
         self._ranks = ranks
         self._own_reader = own_reader
         self._targets = targets
+        self._scales_targets = scales_targets
         self._schema = Schema.from_json(schema)
         self._knows_training_data = bool(schema)
         self._cache = Cache(config.cache) if config.cache else None
+        saved = self._schema.preparation
+        self.preparation = Preparation.model_validate(saved) if saved else None
+        self.notes: list[str] = []  # What the user should hear.
 
     @property
     def schema(self) -> dict[str, Any]:
-        return self._schema.to_json()
+        preparation = self.preparation.model_dump(mode="json") if self.preparation else None
+        return replace(self._schema, preparation=preparation).to_json()
 
-    def _open(self, split: str) -> Dataset | None:
+    def _given(self, split: str) -> Any:
         key = f"data.{split}"
         given = getattr(self._config, split)
         if isinstance(given, str) and PYTHON_OBJECT in given:
             raise InputError(
                 f"{key} was passed from Python, so the run folder does not hold it. Give the data again."
             )
-        if self._own_reader and (given is None or _is_files(given)):
+        if self._own_reader and (given is None or is_files(given)):
             files = self._ranks.from_chief(lambda: [] if given is None else list_files(given, key))
             with blamed_on(f"{key}: the task failed to open it"):
                 own = self._own_reader(split, files)
             if own is not None:
-                given = own
-        if given is None:
+                return own
+        return given
+
+    def _open(self, split: str) -> _Stored | None:
+        if (given := self._given(split)) is None:
             return None
-        selection = Selection(self._config, self._targets, self._schema)
-        if _is_files(given):
-            dataset = open_files(given, key, selection, self._ranks)
-        else:
-            with blamed_on(f"{key}: reading the first sample failed"):
-                dataset = open_objects(given, key, selection)
-        dataset.cache = self._cache
+        key, config, ranks = f"data.{split}", self._config, self._ranks
+        selection = Selection(config, self._targets, self._schema)
+        whole = open_rows(given, key, selection, ranks)
+        whole.cache = self._cache
+        members = [whole]
         if split == "train":
-            self._schema = dataset.origin.schema
+            self._schema = whole.origin.schema
             self._knows_training_data = True
-        elif self._knows_training_data and dataset.origin.schema.classes and not selection.classes:
+            if config.mix:
+                members = mixture_members(whole, given, len(config.mix), ranks)
+        elif self._knows_training_data and whole.origin.schema.classes and not selection.classes:
             warnings.warn(
                 f"{key} has class names as targets, but data.train has numbers. The names are numbered in "
                 "alphabetical order. To be sure of their numbers, list them in data.classes.",
                 stacklevel=2,
             )
-        return dataset
+        reopen = partial(open_column, given, key, selection, ranks)
+        return _Stored(key, Cutter(whole, reopen, config, self._targets, self._seed, ranks), members)
+
+    def _without_gaps(self, stored: _Stored) -> _Stored:
+        """Every sample gets a prediction, so nothing is dropped for that."""
+        if self._config.missing != "drop" or not self._targets:
+            return stored
+        members = [complete_rows(rows, stored.key, self._ranks) for rows in stored.members]
+        before, after = sum(map(len, stored.members)), sum(map(len, members))
+        self.notes.append(
+            f"{stored.key}: {before - after:,} of {before:,} rows lack a value, and are dropped"
+        )
+        return stored._replace(members=members)
 
     @cached_property
-    def _train_and_held_out(self) -> tuple[Dataset, Dataset | None]:
+    def _train_and_held_out(self) -> tuple[_Stored, _Stored | None]:
         if (train := self._open("train")) is None:
             raise InputError(
                 "data.train: this key is required. Give a glob, a folder, a file or a list of them."
             )
-        fraction = self._config.valid_fraction
-        return train.split(fraction, self._seed) if fraction else (train, None)
+        if not (fraction := self._config.valid_fraction):
+            return self._without_gaps(train), None
+        kept, held = zip(*(train.cutter.split(rows, fraction) for rows in train.members), strict=True)
+        return (
+            self._without_gaps(train._replace(members=list(kept))),
+            self._without_gaps(_Stored("data.valid_fraction", train.cutter, list(held))),
+        )
+
+    def _samples(self, stored: _Stored, training: bool) -> Dataset:
+        config = self._config
+        members = [stored.cutter.cut(rows, stored.key, training) for rows in stored.members]
+        if len(members) == 1:
+            return members[0]
+        return Mixture(members, config.mix if training else None, self._seed, config.window)
 
     def training_samples(self) -> Dataset:
-        return self._train_and_held_out[0]
+        if self._config.split_by and not self._config.valid_fraction:
+            raise InputError("data.split_by needs data.valid_fraction, the share to hold out.")
+        return self._samples(self._train_and_held_out[0], training=True)
 
     def dataset(self, split: str) -> Dataset | None:
+        """The samples that are scored."""
+        stored = None
         if split == "train":
-            return self.training_samples()
-        if split == "valid" and self._config.valid is None and self._config.train is not None:
-            return self._train_and_held_out[1] or self._open(split)
-        return self._open(split)
+            stored = self._train_and_held_out[0]
+        elif split == "valid" and self._config.valid is None and self._config.train is not None:
+            stored = self._train_and_held_out[1]
+        if stored is None and (stored := self._open(split)):
+            stored = self._without_gaps(stored)
+        return self._samples(stored, training=False) if stored else None
+
+    def _prepare(self, loader: Loader) -> Preparation | None:
+        """A run keeps what it began with, or inherited, since its weights mean nothing without that."""
+        config = self._config
+        if not learning.is_needed(config):
+            return None
+        settings = learning.settings_of(config, loader.raw_fields)
+        if self.preparation and self.preparation.settings == settings:
+            return self.preparation
+        if self.preparation and self.preparation.changes_values:
+            self.notes.append(
+                "The data's settings have changed, so statistics and vocabularies are made anew."
+            )
+        scored = self.dataset("train")
+        assert scored is not None
+        basis = scored.basis if config.transform is None else scored
+        learned = learning.learn(Loader(basis, config, self._seed, False), self._scales_targets, self._ranks)
+        return learned.model_copy(update={"raw": loader.raw_fields, "settings": settings})
 
     def train_feed(self) -> TrainFeed:
         loader = Loader(self.training_samples(), self._config, self._seed, training=True)
+        loader.preparation = self.preparation = self._prepare(loader)
         feed = TrainFeed(loader, self.share)
         feed.require_room()
         return feed
@@ -131,7 +201,12 @@ class Splits:
     def pass_feed(self, split: str, like: TrainFeed | None = None) -> PassFeed | None:
         if (dataset := self.dataset(split)) is None:
             return None
-        loader = Loader(dataset, self._config, self._seed, training=False)
+        if self.preparation is None and learning.is_needed(self._config):
+            raise InputError(
+                f"data: this run was trained without {', '.join(learning.SETTINGS)}, so they cannot be set "
+                "for it now. Even out the data, or do it in data.transform."
+            )
+        loader = Loader(dataset, self._config, self._seed, False, self.preparation)
         if like and self._own_reader is None:
-            _require_same_shapes(dataset, like.loader.dataset, split)
+            _require_same_shapes(loader, like.loader, split)
         return PassFeed(loader, self.share.largest_piece, self._ranks.size, self._ranks.rank)

@@ -37,7 +37,7 @@ def samples_in(arguments: Sequence[tf.Tensor]) -> Any:
 
 @dataclass(frozen=True)
 class BatchSignature:
-    """For samples of one shape."""
+    """A size that varies stays open in the trace, so padding to other lengths compiles nothing new."""
 
     fields: Mapping[str, Field]
 

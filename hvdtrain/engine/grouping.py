@@ -1,5 +1,6 @@
 """Noticing values that depend on which samples share a pass, and so on the number of ranks."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.data.feed import Feed
+from hvdtrain.data.loader import Loader
 from hvdtrain.data.selection import nest
 from hvdtrain.engine.forward import forward
 from hvdtrain.engine.step import Step
@@ -76,3 +78,29 @@ def try_task_in_groups(task: Task, feed: Feed) -> None:
     is_narrow = task.model.compute_dtype in ("float16", "bfloat16")
     subject = "The loss, as this model gives it,"
     warn_if_grouping_matters(subject, repeatable_loss_of, 5e-2 if is_narrow else 1e-3)
+
+
+def try_more_padding(task: Task, loader: Loader) -> None:
+    """How far a sample is padded depends on which others share its pass."""
+    samples = np.arange(min(2, len(loader.dataset)))
+
+    def loss_with(extra: int) -> list[float]:
+        batch = nest({key: tf.constant(values) for key, values in loader.read(samples, extra).items()})
+        result = forward(task, batch, tf.constant([0, 0], tf.int64), False, len(samples))
+        return [float(total / weight) for total, weight in result.parts]
+
+    is_narrow = task.model.compute_dtype in ("float16", "bfloat16")
+    try:
+        depends = differ(
+            loss_with(0), loss_with(math.ceil(8 / loader.config.pad_multiple)), 5e-2 if is_narrow else 1e-5
+        )
+    except Exception:  # Users' code need not run eagerly, or on longer samples.
+        return
+    if depends:
+        warnings.warn(
+            "The loss changes with the amount of padding, so it depends on which samples share a pass: on "
+            "the number of ranks and on micro_batch_size. Mask the padding, with Embedding(mask_zero=True) "
+            "or a Masking layer. `exact: true` with a micro_batch_size keeps the passes the same on any "
+            "ranks.",
+            stacklevel=2,
+        )

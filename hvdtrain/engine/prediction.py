@@ -1,6 +1,6 @@
 """The model's outputs for a whole data set, computed on all ranks and delivered to rank 0 in input order."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +8,14 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.data.dataset import room_for
 from hvdtrain.data.feeds import PassFeed
 from hvdtrain.data.outputs import write_predictions
 from hvdtrain.data.source import Field, Rows, field_of
+from hvdtrain.data.views.patches import Patches
+from hvdtrain.data.views.stitching import Stitcher
 from hvdtrain.engine.batches import BatchSignature, guard_with
+from hvdtrain.engine.cropping import cropped, input_mask_key, ragged_on_chief
 from hvdtrain.engine.task import Task
 from hvdtrain.internals.tensorflow_internals import Compiled
 
@@ -28,40 +32,73 @@ def named_outputs(outputs: Any) -> dict[str, tf.Tensor]:
 
 
 class Predictor:
-    def __init__(self, task: Task, feed: PassFeed, cluster: Cluster, gives_logits: bool = False) -> None:
+    """`predict` gives the outputs for a batch. By default that is the task's own method."""
+
+    def __init__(
+        self,
+        task: Task,
+        feed: PassFeed,
+        cluster: Cluster,
+        gives_logits: bool = False,
+        predict: Callable[[dict[str, Any]], Any] | None = None,
+    ) -> None:
         self._gives_logits = gives_logits
         self.feed = feed
-        self.samples = len(feed.loader.dataset)
         self._cluster = cluster
         self._signature = signature = BatchSignature(feed.loader.fields)
+        self._mask_key = input_mask_key(signature.fields)
+        outputs_for = predict or task.predict
         self._compiled = Compiled(
-            lambda *values: named_outputs(task.predict(signature.as_batch(values))), signature.specs(None)
+            lambda *values: named_outputs(outputs_for(signature.as_batch(values))), signature.specs(None)
         )
         guard_with(task, feed.loader)
-        first = self._predict(feed.loader.read(np.array([0])))
-        self.fields: dict[str, Field] = {
-            name: field_of(out.shape[1:], out.dtype) for name, out in first.items()
-        }
+        self._outputs = self._output_fields(feed.loader.read(np.array([0])))
+        dataset = feed.loader.dataset
+        self._stitcher = Stitcher(dataset, self._outputs) if isinstance(dataset, Patches) else None
+        self._answered = dataset.base if isinstance(dataset, Patches) else dataset
+        self.fields = self._stitcher.fields if self._stitcher else self._outputs
+        self.samples = len(self._answered)
+
+    def _output_fields(self, batch: Rows) -> dict[str, Field]:
+        """With padding, the sizes that the trace leaves open are taken to vary."""
+        outputs = self._compiled(*self._signature.as_arguments(batch))
+        traced = self._compiled.concrete.structured_outputs
+        fields = {}
+        for name, output in outputs.items():
+            is_traced = self._mask_key is not None and traced[name].shape.rank is not None
+            fields[name] = field_of(
+                (traced[name] if is_traced else output).shape[1:], output.dtype.as_numpy_dtype
+            )
+        return fields
 
     def _predict(self, batch: Rows) -> Rows:
         self._cluster.tick()
-        outputs = self._compiled(*self._signature.as_arguments(batch))
-        return {name: output.numpy() for name, output in outputs.items()}
+        outputs = {
+            name: out.numpy() for name, out in self._compiled(*self._signature.as_arguments(batch)).items()
+        }
+        for name, found in self._outputs.items():
+            if self._mask_key and found.is_ragged:
+                outputs[name] = cropped(outputs[name], found, batch[self._mask_key])
+        return outputs
 
     def write(self, path: Path | None) -> None:
         """Every rank calls it, and rank 0 with a path."""
-        write_predictions(path, self, self.fields, self.feed.loader.dataset, logits=self._gives_logits)
+        pieces = self._stitcher(self) if self._stitcher and path else self
+        write_predictions(path, pieces, self.fields, self._answered, logits=self._gives_logits)
+
+    def _on_chief(self, name: str, own: list[Rows]) -> np.ndarray:
+        found = self._outputs[name]
+        joined = np.concatenate([room_for(0, found), *(piece[name] for piece in own)])
+        if found.is_ragged:
+            return ragged_on_chief(joined, found, self._cluster)
+        return self._cluster.concatenate_on_chief(joined)
 
     def __iter__(self) -> Iterator[Rows]:
         """Consecutive pieces on rank 0. The other ranks must iterate too, and get empty ones."""
         batches, turns = self.feed.in_turns()
-        nothing = {name: np.empty((0, *found.shape), found.dtype) for name, found in self.fields.items()}
         try:
             for count in turns:
-                own = [nothing, *(self._predict(next(batches)) for _ in range(count))]
-                yield {
-                    name: self._cluster.concatenate_on_chief(np.concatenate([piece[name] for piece in own]))
-                    for name in self.fields
-                }
+                own = [self._predict(next(batches)) for _ in range(count)]
+                yield {name: self._on_chief(name, own) for name in self._outputs}
         finally:
             batches.close()

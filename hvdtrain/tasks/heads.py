@@ -10,10 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.config.settings import Named
+from hvdtrain.data.preparing.preparation import Scale
 from hvdtrain.engine.objective import Part
 from hvdtrain.errors import InputError
 from hvdtrain.internals.keras_internals import comes_from_logits, mask_of
 from hvdtrain.tasks.losses import SummedLoss, align
+from hvdtrain.tasks.masks import both_masks, masked
 from hvdtrain.tasks.metrics import OutputMetric
 from hvdtrain.tasks.stock import name_of
 
@@ -76,6 +78,12 @@ def outputs_named_in(settings: Any) -> set[str]:
     return {name for entry in _listed(settings) if entry.name is None for name in entry.arguments}
 
 
+def _aligned_mask(present: tf.Tensor | None, target: tf.Tensor, output: tf.Tensor) -> tf.Tensor | None:
+    if present is None or present.shape.rank < target.shape.rank:
+        return present
+    return align(present, output)
+
+
 class Head:
     """`target` and `output` give shapes and dtypes. `activation` is the last layer's, where that is known."""
 
@@ -110,19 +118,37 @@ class Head:
         output = tf.cast(output, tf.float64 if output.dtype == tf.float64 else tf.float32)
         return align(tf.cast(target, output.dtype), output), output
 
-    def loss(self, target: tf.Tensor, output: tf.Tensor, weight: tf.Tensor | None) -> Part:
-        return self._loss(*self._comparable(target, output), weight, mask_of(output))
+    def loss(
+        self, target: tf.Tensor, output: tf.Tensor, weight: tf.Tensor | None, present: tf.Tensor | None = None
+    ) -> Part:
+        """`present` marks the targets that are neither padding nor missing."""
+        mask, present = mask_of(output), _aligned_mask(present, target, output)
+        target, output = self._comparable(target, output)
+        if present is not None:
+            target, output, present = masked(target, output, present, self._loss.stock_name)
+        return self._loss(target, output, weight, both_masks(mask, present))
 
     def update_metrics(
-        self, target: tf.Tensor, output: tf.Tensor, weight: tf.Tensor | None, in_use: Sequence[keras.Metric]
+        self,
+        target: tf.Tensor,
+        output: tf.Tensor,
+        weight: tf.Tensor | None,
+        in_use: Sequence[keras.Metric],
+        present: tf.Tensor | None = None,
+        scale: Scale | None = None,
     ) -> dict[str, keras.Metric]:
         """Returns them under their logged names. `in_use` are those of the outputs before it."""
-        mask = mask_of(output)
+        mask, present = mask_of(output), _aligned_mask(present, target, output)
         target, output = self._comparable(target, output)
+        if scale is not None:
+            target, output = scale.restored(target), scale.restored(output)
         if not self._metrics:
             self._make_metrics(target, output, in_use)
         for metric in self._metrics.values():
-            metric.update(target, output, weight, mask)
+            own_target, own_output, counted = target, output, present
+            if present is not None:
+                own_target, own_output, counted = masked(target, output, present, metric.stock_name)
+            metric.update(own_target, own_output, weight, both_masks(mask, counted))
         return {name: metric.metric for name, metric in self._metrics.items()}
 
     def _make_metrics(self, target: tf.Tensor, output: tf.Tensor, in_use: Sequence[keras.Metric]) -> None:

@@ -92,15 +92,15 @@ class SummedLoss:
             arguments = {"from_logits": getattr(found, "from_logits", False)} | loss_arguments(found)
             if type(found).__call__ is not keras.Loss.__call__:
                 self._own_call = found
-        self._stock_name = stock_name(found)
+        self.stock_name = stock_name(found)
         self.meaning = _meaning_of(stock_ancestor_name(found), arguments)
-        self.takes_class_numbers = bool(self._stock_name) and self.meaning.kind == "sparse_categorical"
-        self.needs_probabilities = "entropy" in self._stock_name and not self.meaning.from_logits
+        self.takes_class_numbers = bool(self.stock_name) and self.meaning.kind == "sparse_categorical"
+        self.needs_probabilities = "entropy" in self.stock_name and not self.meaning.from_logits
 
     def _require_like_shapes(self, target: tf.Tensor, output: tf.Tensor) -> None:
-        compares_like = self._stock_name not in ("", "ctc", "circle") and not self.takes_class_numbers
+        compares_like = self.stock_name not in ("", "ctc", "circle") and not self.takes_class_numbers
         if compares_like and not target.shape[1:].is_compatible_with(output.shape[1:]):
-            is_categorical = "categorical" in self._stock_name
+            is_categorical = "categorical" in self.stock_name
             hint = " For class numbers use sparse_categorical_crossentropy." if is_categorical else ""
             raise InputError(
                 f"loss: {self.name} compares like with like, but a target is {target.shape[1:]} and an "
@@ -140,7 +140,7 @@ class SummedLoss:
 
     def try_in_groups(self, target: tf.Tensor, output: tf.Tensor) -> None:
         """Warn if the loss looks at several samples at once. The arguments give shapes and dtypes."""
-        if self._stock_name and self._stock_name not in ACROSS_SAMPLES:
+        if self.stock_name and self.stock_name not in ACROSS_SAMPLES:
             return
 
         def loss_of(groups: Grouping) -> float:

@@ -95,7 +95,7 @@ class OutputMetric:
             self._meaning = self._meaning._replace(axis=-1)
         setting = _made_specific(setting, meaning, target, output)
         found = look_up(keras.metrics, setting, "metrics")
-        self._stock_name = stock_name(found)
+        self.stock_name = stock_name(found)
         self._to_probabilities: Callable[[tf.Tensor], tf.Tensor] | None = None
         if self._would_misread_logits(found, setting, meaning):
             found = self._fitted_to_logits(found, setting, _kind_of_logits(meaning, target, output))
@@ -106,18 +106,18 @@ class OutputMetric:
         elif any(found is other for other in in_use):
             found = _copy_of(found, self._name)
         self.metric: keras.Metric = found
-        self._is_tried = bool(self._stock_name) and self._stock_name not in ACROSS_SAMPLES
+        self._is_tried = bool(self.stock_name) and self.stock_name not in ACROSS_SAMPLES
 
     def _would_misread_logits(self, found: Any, setting: Named, meaning: OutputMeaning) -> bool:
-        gets_margins = meaning.kind == "hinge" and self._stock_name == "binaryaccuracy"
-        if not (meaning.from_logits or gets_margins) or not _WANTS_PROBABILITIES.search(self._stock_name):
+        gets_margins = meaning.kind == "hinge" and self.stock_name == "binaryaccuracy"
+        if not (meaning.from_logits or gets_margins) or not _WANTS_PROBABILITIES.search(self.stock_name):
             return False
         return not _is_set_for_logits(
             found.get_config() if isinstance(found, keras.Metric) else setting.arguments
         )
 
     def _fitted_to_logits(self, found: Any, setting: Named, kind: str | None) -> Any:
-        if is_keras_name(setting) and "crossentropy" in self._stock_name:  # It is exact for large logits.
+        if is_keras_name(setting) and "crossentropy" in self.stock_name:  # It is exact for large logits.
             for_logits = Named(name=setting.name, **setting.arguments | {"from_logits": True})
             return look_up(keras.metrics, for_logits, "metrics")
         if is_keras_name(setting) and kind is not None:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from hvdtrain.internals.keras_internals import all_layers, declares_inputs
 
 _WIDE_INTEGERS = ("int32", "int64", "uint32", "uint64")
+_TRIAL_SIZE = 64  # For an axis that varies. It survives several halvings.
 
 
 def largest_exact_integer(dtype: str) -> int:
@@ -21,12 +22,12 @@ def largest_exact_integer(dtype: str) -> int:
     return 2 ** (ml_dtypes.finfo(tf.as_dtype(dtype).as_numpy_dtype).nmant + 1)
 
 
-def _declare_integer_input(model: keras.Sequential, spec: tf.TensorSpec) -> None:
-    """Keras would give it an input of the first layer's float dtype, which rounds large ids."""
+def _declare_input(model: keras.Sequential, spec: tf.TensorSpec, dtype: str | None) -> None:
+    """Keras would take the first batch's sizes, and the first layer's dtype, which rounds large ids."""
     layers = model.layers
     for _ in layers:
         model.pop(rebuild=False)
-    model.add(keras.Input(spec.shape[1:], dtype="int64"), rebuild=False)
+    model.add(keras.Input(spec.shape[1:], dtype=dtype), rebuild=False)
     for layer in layers:
         model.add(layer, rebuild=layer is layers[-1])
 
@@ -37,6 +38,15 @@ def _rounds_ids(model: keras.Model) -> bool:
     first = model.layers[0]
     is_embedding = isinstance(first, keras.layers.Embedding)
     return is_embedding and first.input_dim > largest_exact_integer(first.compute_dtype)
+
+
+def _would_fix_open_sizes(model: keras.Model, specs: Any) -> bool:
+    is_unbuilt = isinstance(model, keras.Sequential) and not model.built and bool(model.layers)
+    return is_unbuilt and isinstance(specs, tf.TensorSpec) and not specs.shape.is_fully_defined()
+
+
+def _zeros_like(spec: tf.TensorSpec) -> tf.Tensor:
+    return tf.zeros([_TRIAL_SIZE if size is None else size for size in spec.shape], spec.dtype)
 
 
 def has_preprocessor(model: keras.Model) -> bool:
@@ -55,7 +65,9 @@ class ModelInputs:
         self._keeps_integers = True
         self._has_warned = False
         if _rounds_ids(model) and isinstance(specs, tf.TensorSpec):
-            _declare_integer_input(model, specs)
+            _declare_input(model, specs, "int64")
+        elif _would_fix_open_sizes(model, specs):
+            _declare_input(model, specs, None)
         self._declared = self._declared_inputs()
         self._try_model()
         self._declared = self._declared_inputs()  # A Sequential has them once it is built.
@@ -90,7 +102,7 @@ class ModelInputs:
         is_undecided = has_integers and not declares_inputs(self._model)
         if self._model.built and not is_undecided:
             return
-        zeros = tf.nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), self.specs)
+        zeros = tf.nest.map_structure(_zeros_like, self.specs)
         try:
             self._model(self(zeros), training=False)
             if is_undecided:

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from hvdtrain.data.preparing.preparation import Scale
 from hvdtrain.data.selection import nest
 from hvdtrain.data.source import Field
 from hvdtrain.engine.objective import LossInParts, Part, is_fixed_by_shapes
@@ -17,6 +19,7 @@ from hvdtrain.internals.keras_internals import child_layers
 from hvdtrain.tasks.class_weights import weights_of
 from hvdtrain.tasks.heads import LONE, Head, by_name, loss_for, metrics_for, outputs_named_in, targets_by_name
 from hvdtrain.tasks.losses import SummedLoss, match_rank
+from hvdtrain.tasks.masks import like_targets
 from hvdtrain.tasks.model_inputs import ModelInputs
 
 
@@ -26,6 +29,9 @@ class Supervised(Task):
     weighted_metrics = True  # Whether the samples' weights count in the metrics too.
     loss_weights: Mapping[str, float] | Sequence[float] | None = None
     class_weights: Mapping[int, float] | None = None
+    target_scales: Mapping[str, Scale | None] | None = (
+        None  # By key. They bring the metrics to the targets' units.
+    )
 
     def __init__(
         self, model: keras.Model | None = None, loss: Any = None, metrics: Sequence[Any] = ()
@@ -59,13 +65,23 @@ class Supervised(Task):
             self._make_heads(targets, outputs)
         if training and self.class_weights:
             weight = self._with_class_weights(weight, targets, outputs)
-        parts = {name: head.loss(targets[name], outputs[name], weight) for name, head in self._heads.items()}
+        present = targets_by_name(like_targets(y, batch.get("present", {})), list(outputs))
+        parts = {
+            name: head.loss(targets[name], outputs[name], weight, present[name])
+            for name, head in self._heads.items()
+        }
         if not training:
             metric_weight = weight if self.weighted_metrics else None
+            scales = targets_by_name(like_targets(y, self.target_scales or {}), list(outputs))
             updated: dict[str, keras.Metric] = {}
             for name, head in self._heads.items():
                 updated |= head.update_metrics(
-                    targets[name], outputs[name], metric_weight, [*updated.values()]
+                    targets[name],
+                    outputs[name],
+                    metric_weight,
+                    [*updated.values()],
+                    present[name],
+                    scales[name],
                 )
             self.metrics.update(updated)
         return _combined(parts, self._factors(), tf.shape(next(iter(targets.values())))[0], weight)
@@ -133,7 +149,10 @@ class Supervised(Task):
             return None
         fault = self.model_inputs.first_bad_sample(batch["x"])
         if "y" in batch and self._heads:
+            present = targets_by_name(like_targets(batch["y"], batch.get("present", {})), self._output_names)
             for name, labels in targets_by_name(batch["y"], self._output_names).items():
+                if present[name] is not None:
+                    labels = np.where(present[name].T, labels.T, 0).T
                 fault = fault or self._heads[name].first_bad_sample(labels)
         return fault
 

@@ -1,0 +1,86 @@
+"""Opening one split's files or objects, and finding the entries of a mixture among them."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hvdtrain.config.references import blamed_on
+from hvdtrain.data.dataset import Dataset, runs_where
+from hvdtrain.data.from_files import open_files
+from hvdtrain.data.from_python import open_objects
+from hvdtrain.data.listing import list_files
+from hvdtrain.data.schema import Schema
+from hvdtrain.data.selection import Selection
+from hvdtrain.data.views.stacking import row_settings
+from hvdtrain.errors import InputError
+from hvdtrain.system.ranks import Ranks
+
+_ONE_COLUMN: dict[str, Any] = dict.fromkeys(
+    ["weight", "classes", "split_by", "transform", "pad", "patch"]
+) | {key: [] for key in ("categorical", "text", "paths")}
+
+
+def is_files(given: Any) -> bool:
+    if isinstance(given, list):
+        return all(isinstance(item, str) for item in given)
+    return isinstance(given, str)
+
+
+def _open(given: Any, key: str, selection: Selection, ranks: Ranks) -> Dataset:
+    if is_files(given):
+        return open_files(given, key, selection, ranks)
+    with blamed_on(f"{key}: reading the first sample failed"):
+        return open_objects(given, key, selection)
+
+
+def open_rows(given: Any, key: str, selection: Selection, ranks: Ranks) -> Dataset:
+    """All that is stored, as the views need it."""
+    if selection.config.time:
+        config = selection.config.model_copy(update=row_settings(selection.config, selection.targets))
+        selection = replace(selection, config=config, targets=selection.targets and config.y is not None)
+    return _open(given, key, selection, ranks)
+
+
+def open_column(
+    given: Any, key: str, selection: Selection, ranks: Ranks, files: Any = None, **changes: Any
+) -> Dataset:
+    """Something else of the same data, or of other `files`. `changes` to the settings name it."""
+    config = selection.config.model_copy(update=_ONE_COLUMN | changes)
+    alone = Selection(config, targets=False, schema=Schema(rules=selection.schema.rules))
+    with warnings.catch_warnings(action="ignore"):  # What is odd about these files has been said.
+        return _open(files or given, key, alone, ranks)
+
+
+def mixture_members(whole: Dataset, given: Any, count: int, ranks: Ranks) -> list[Dataset]:
+    """They are opened as one, so that they agree on columns, dtypes and classes."""
+    if not isinstance(given, list) or len(given) != count:
+        raise InputError(f"data.mix has {count} weights, so data.train must be a list of {count} entries.")
+
+    def entry_of_each_part() -> list[int]:
+        if not is_files(given):
+            return list(range(len(whole.parts)))
+        entries: dict[str, int] = {}
+        for number, pattern in enumerate(given):
+            for path in list_files(pattern, "data.train"):
+                if entries.setdefault(path, number) != number:
+                    raise InputError(
+                        f"data.mix: {path} is in two entries of data.train. Leave it out of one."
+                    )
+        if not all(part.name in entries for part in whole.parts):
+            raise InputError("data.mix cannot be combined with data.paths. Repeat rows in the table instead.")
+        return [entries[part.name] for part in whole.parts]
+
+    def runs_of_each_entry() -> list[list[list[int]]]:
+        entries = np.array(entry_of_each_part())
+        edges = np.cumsum([0, *(part.length for part in whole.parts)])
+        found = []
+        for number in range(count):
+            first, parts = runs_where(entries == number).T
+            if not len(first):
+                raise InputError(f"data.mix: entry {number + 1} of data.train holds no samples.")
+            found.append(np.column_stack([edges[first], edges[first + parts] - edges[first]]).tolist())
+        return found
+
+    return [whole.subset(np.array(runs)) for runs in ranks.from_chief(runs_of_each_entry)]

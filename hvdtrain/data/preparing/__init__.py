@@ -1,0 +1,1 @@
+"""What the training data decides about all samples: fills, vocabularies, statistics and padding."""

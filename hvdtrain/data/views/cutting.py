@@ -1,0 +1,88 @@
+"""From the stored samples of one split to those that are trained on or scored."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from hvdtrain.config.data import DataConfig
+from hvdtrain.config.views import TimeConfig
+from hvdtrain.data.dataset import Dataset, runs_where
+from hvdtrain.data.selection import leaves
+from hvdtrain.data.views import leak_free
+from hvdtrain.data.views.patches import Patches
+from hvdtrain.data.views.side_columns import FileGroups, Open, SideColumn
+from hvdtrain.data.views.stacking import stacks_for
+from hvdtrain.data.views.timeline import Calendar
+from hvdtrain.data.views.windows import Windows
+from hvdtrain.errors import InputError
+from hvdtrain.system.ranks import Ranks
+
+
+class Cutter:
+    """`whole` is all that the split's files hold. Every rank makes the same calls."""
+
+    def __init__(
+        self, whole: Dataset, reopen: Open, config: DataConfig, targets: bool, seed: int, ranks: Ranks
+    ) -> None:
+        self.whole = whole
+        self._reopen = reopen
+        self._config = config
+        self._targets = targets
+        self._seed = seed
+        self._ranks = ranks
+
+    def _column(self, name: str, key: str) -> SideColumn:
+        others = leaves([self._config.x or "x", self._config.y or "y", self._config.weight])
+        return SideColumn(name, key, others, self._reopen, self.whole)
+
+    @cached_property
+    def _calendar(self) -> Calendar:
+        return Calendar(self.whole, self._config.time or TimeConfig(history=1), self._column)
+
+    def _held_out(self, rows: Dataset, by: str, fraction: float) -> Callable[[], np.ndarray]:
+        """What rank 0 calls, once all have opened the column."""
+        if by == "time":
+            calendar = self._calendar
+            return lambda: leak_free.latest(calendar.times_of(rows), fraction)
+        column = FileGroups(self.whole) if by == "file" else self._column(by, "data.split_by")
+        return lambda: leak_free.whole_groups(
+            column.groups[1][rows.stored(np.arange(len(rows)))], fraction, self._seed, by
+        )
+
+    def split(self, rows: Dataset, fraction: float) -> tuple[Dataset, Dataset]:
+        """Before anything is cut, so that no window or patch has a part on each side."""
+        by = self._config.split_by or ("time" if self._config.time else None)
+        if by is None:
+            return rows.split(fraction, self._seed)
+        find_held = self._held_out(rows, by, fraction)
+
+        def both_sides() -> list[list[list[int]]]:
+            is_held = find_held()
+            return [runs_where(~is_held).tolist(), runs_where(is_held).tolist()]
+
+        kept, held = self._ranks.from_chief(both_sides)
+        return rows.subset(np.array(kept)), rows.subset(np.array(held))
+
+    def _static_fields(self, time: TimeConfig) -> dict[str, np.ndarray]:
+        static = {}
+        for name in time.static:
+            try:
+                found = self._reopen(time.static_file or self.whole.origin.files[:1] or None, x=name, y=None)
+            except InputError as error:
+                raise InputError(f"data.time.static: {str(error).removeprefix('data.x: ')}") from None
+            values = found.gather(np.arange(len(found)))["x"]
+            static[name] = values[0] if len(values) == 1 else values  # It may have a time axis of one row.
+        return static
+
+    def _windows(self, rows: Dataset, time: TimeConfig, key: str) -> Dataset:
+        is_table = bool(rows.origin.schema.columns)
+        stacks = stacks_for(self._config, self._targets, rows.fields, is_table, self._static_fields(time))
+        return Windows(rows, self._calendar, self._calendar.timeline(rows, self._ranks), stacks, time, key)
+
+    def cut(self, rows: Dataset, key: str, training: bool) -> Dataset:
+        if time := self._config.time:
+            return self._windows(rows, time, key)
+        if patch := self._config.patch:
+            return Patches(rows, patch, self._seed if training else None)
+        return rows

@@ -1,0 +1,213 @@
+"""Patches of samples that are too large for a batch."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hvdtrain.config.views import PatchConfig
+from hvdtrain.data.dataset import Dataset, Take, room_for, taking_from, with_retries
+from hvdtrain.data.part import Part
+from hvdtrain.data.seeds import Purpose, derive, scramble
+from hvdtrain.data.selection import role_of
+from hvdtrain.data.source import Box, Field, Rows, as_objects
+from hvdtrain.data.views.grids import Grid
+from hvdtrain.data.views.view import View
+from hvdtrain.errors import InputError
+
+_MOST_SHARED_BYTES = 64 << 20  # A chunk of several samples is read whole up to this size.
+_MOST_TASKS = 64
+
+
+class _Patch(NamedTuple):
+    place: int  # In the result.
+    sample: int  # Of the base.
+    corner: list[int]
+
+
+def box_at(corner: Sequence[int], size: Sequence[int]) -> Box:
+    return tuple(slice(start, start + side) for start, side in zip(corner, size, strict=True))
+
+
+def _cut_keys(fields: Mapping[str, Field], size: list[int], where: str) -> list[str]:
+    """The first input, and all that have its extent. A label goes whole with each patch."""
+    axes = len(size)
+    inputs = [
+        found.shape for key, found in fields.items() if role_of(key) == "x" and len(found.shape) >= axes
+    ]
+    if not inputs:
+        raise InputError(f"data.patch.size has {axes} axes, and no input of {where} has as many.")
+    extent = inputs[0][:axes]
+    if None in extent:
+        raise InputError(
+            f"data.patch: the samples within {where} differ in size. Crop them in data.transform."
+        )
+    if any(side > length for side, length in zip(size, extent, strict=True)):
+        raise InputError(
+            f"data.patch.size is {size}, but {where} is only {extent}. Lower it, or leave that out."
+        )
+    for key, found in fields.items():
+        if axes > 1 and len(found.shape) >= axes and found.shape[:axes] != extent:
+            raise InputError(
+                f'data.patch: in {where}, the input is {extent} and "{key}" is {found.shape}, so they cannot '
+                "be cut alike. Give them one size."
+            )
+    return [key for key, found in fields.items() if found.shape[:axes] == extent]
+
+
+class Patches(View):
+    """They cover each sample. With a `seed` and `config.random`, they lie elsewhere in each epoch instead."""
+
+    def __init__(self, base: Dataset, config: PatchConfig, seed: int | None = None) -> None:
+        self.base = base
+        self.size = config.size
+        self._config = config
+        self._seed = seed if config.random else None
+        self.cut_keys: list[str] = []
+        self._grids: list[Grid] = []
+        self._grid_numbers = np.empty(len(base), np.int32)
+        self._chunk_numbers = np.full(
+            len(base), -1
+        )  # For samples that are read whole, with their neighbours.
+        self._survey()
+
+        counts = np.array([config.random if self._seed is not None else len(grid) for grid in self._grids])
+        self.edges = np.append(0, np.cumsum(counts[self._grid_numbers]))
+        fields = {
+            key: Field((*self.size, *found.shape[len(self.size) :]), found.dtype)
+            if key in self.cut_keys
+            else found
+            for key, found in base.fields.items()
+        }
+        super().__init__(base, int(self.edges[-1]), list(self._chunk_starts()), fields)
+
+    def _survey(self) -> None:
+        base = self.base
+        part_numbers, within = base.positions(np.arange(len(base)))
+        firsts = np.flatnonzero(np.diff(part_numbers, prepend=-1)).tolist()
+        known: dict[Any, int] = {}
+        for first, stop in zip(firsts, [*firsts[1:], len(base)], strict=True):
+            part = base.parts[part_numbers[first]]
+            fields = part.fields or base.fields
+            chunk_bytes = part.chunk_length * sum(found.nbytes for found in fields.values())
+            if part.chunk_length > 1 and chunk_bytes <= _MOST_SHARED_BYTES:
+                chunks = part.chunk_of(within[first:stop])
+                self._chunk_numbers[first:stop] = first + np.unique(chunks, return_inverse=True)[1]
+            layout = (*fields.items(), *(tuple(tile) for tile in part.tiles.values()))
+            if layout not in known:
+                known[layout] = len(self._grids)
+                self._grids.append(self._grid(part, fields))
+            self._grid_numbers[first:stop] = known[layout]
+
+    def _grid(self, part: Part, fields: Mapping[str, Field]) -> Grid:
+        keys = _cut_keys({key: fields[key] for key in self.base.fields}, self.size, part.name)
+        self.cut_keys = self.cut_keys or keys
+        if missing := set(self.cut_keys) - set(keys):
+            raise InputError(f'data.patch: in {part.name}, "{min(missing)}" is not as long as the input.')
+        tiles = [part.tiles[key][: len(self.size)] for key in self.cut_keys if key in part.tiles]
+        tile = np.max(tiles, axis=0).tolist() if len(tiles) == len(self.cut_keys) else None
+        return Grid(fields[keys[0]].shape[: len(self.size)], tile, self._config)
+
+    def grid_of(self, sample: int) -> Grid:
+        return self._grids[self._grid_numbers[sample]]
+
+    def _chunk_starts(self) -> Iterator[int]:
+        enters_chunk = np.diff(self._chunk_numbers, prepend=-1) != 0
+        for sample, first in enumerate(self.edges[:-1].tolist()):
+            grid = self.grid_of(sample)
+            if self._chunk_numbers[sample] >= 0:
+                if enters_chunk[sample]:
+                    yield first
+            elif grid.is_read_whole:
+                yield first
+            elif self._seed is None:
+                yield from (first + grid.cell_starts).tolist()
+            else:
+                yield from range(first, int(self.edges[sample + 1]))
+
+    @property
+    def summary(self) -> str:
+        where = "at random places in" if self._seed is not None else "that cover"
+        return f"{len(self):,} patches of {' x '.join(map(str, self.size))} {where} {self.base.summary}"
+
+    def samples_of(self, patches: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.edges, patches, side="right") - 1
+
+    def places_in_files(self, samples: np.ndarray) -> tuple[list[str], list[int]]:
+        return self.base.places_in_files(self.samples_of(samples))
+
+    def locate(self, sample: int, epoch: int = 0) -> str:
+        ((patch,),) = self._reads(np.array([sample]), epoch)
+        return f"the patch at {tuple(patch.corner)} of {super().locate(sample)}"
+
+    def _reads(self, patches: np.ndarray, epoch: int) -> list[list[_Patch]]:
+        axes = len(self.size)
+        key = derive(self._seed or 0, Purpose.PATCHES, epoch)
+        draws = scramble(key, patches[:, None] * axes + np.arange(axes)).tolist()
+        reads = defaultdict(list)
+        for place, (patch, sample) in enumerate(
+            zip(patches.tolist(), self.samples_of(patches).tolist(), strict=True)
+        ):
+            grid, own = self.grid_of(sample), patch - int(self.edges[sample])
+            if self._seed is None:
+                corner, cell = grid.corners[own].tolist(), int(grid.cells[own])
+            else:
+                choices = (length - side + 1 for length, side in zip(grid.shape, self.size, strict=True))
+                corner = [draw % count for draw, count in zip(draws[place], choices, strict=True)]
+                cell = 0 if grid.is_read_whole else own
+            chunk = int(self._chunk_numbers[sample])
+            reads[(sample, cell) if chunk < 0 else chunk].append(_Patch(place, sample, corner))
+        return list(reads.values())
+
+    def _put(self, patch: _Patch, piece: Mapping[str, Any], origin: Sequence[int], out: Rows) -> None:
+        box = box_at([start - first for start, first in zip(patch.corner, origin, strict=True)], self.size)
+        for key, values in out.items():
+            value = piece[key][box] if key in self.cut_keys else piece[key]
+            values[patch.place : patch.place + 1] = (
+                as_objects([value]) if self.fields[key].is_ragged else value
+            )
+
+    def _read_whole(self, patches: list[_Patch], out: Rows) -> None:
+        samples = sorted({patch.sample for patch in patches})
+        rows = self.base.gather(np.array(samples))
+        for patch in patches:
+            piece = {key: values[samples.index(patch.sample)] for key, values in rows.items()}
+            self._put(patch, piece, [0] * len(self.size), out)
+
+    def _read_cell(self, patches: list[_Patch], out: Rows) -> None:
+        by_axis = list(zip(*(patch.corner for patch in patches), strict=True))
+        origin = [min(starts) for starts in by_axis]
+        extent = [max(starts) - min(starts) + side for starts, side in zip(by_axis, self.size, strict=True)]
+        boxes = dict.fromkeys(self.cut_keys, box_at(origin, extent))
+        (number,), (within,) = self.base.positions(np.array([patches[0].sample]))
+        part = self.base.parts[number]
+        piece = with_retries(
+            lambda: part.source.read_box(int(within), boxes), f"sample {within} of {part.name}"
+        )
+        for patch in patches:
+            self._put(patch, piece, origin, out)
+
+    def _is_read_whole(self, sample: int) -> bool:
+        is_cached = self.base.cache is not None and self.grid_of(sample).is_read_whole
+        return is_cached or self._chunk_numbers[sample] >= 0
+
+    def hold(self, samples: np.ndarray, readers: Executor | None, epoch: int) -> Take:
+        out = {key: room_for(len(samples), found) for key, found in self.fields.items()}
+        reads = self._reads(samples, epoch)
+
+        def fetch(task: list[list[_Patch]]) -> None:
+            for patches in task:
+                read = self._read_whole if self._is_read_whole(patches[0].sample) else self._read_cell
+                read(patches, out)
+
+        if readers is None or len(reads) <= 1:
+            fetch(reads)
+        else:
+            list(
+                readers.map(
+                    fetch, [reads[start::_MOST_TASKS] for start in range(min(len(reads), _MOST_TASKS))]
+                )
+            )
+        return taking_from(out)

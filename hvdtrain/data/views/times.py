@@ -1,0 +1,145 @@
+"""The time of each row, as a number that means the same in every file."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.views.side_columns import SideColumn, is_absent
+from hvdtrain.errors import InputError
+from hvdtrain.system.extras import import_extra
+
+_USUAL_NAMES = ("time", "timestamp", "datetime", "date")
+_SINCE_1970 = "seconds since 1970-01-01"
+# cftime knows none of these, which xarray and pandas write.
+_FINE_UNITS = {"nanoseconds": 1e-9}
+_NO_NAMES = {"npy", "IDX", "image"}  # Any file of these formats could pass for the times.
+
+
+class Times(NamedTuple):
+    values: np.ndarray  # Seconds, if they are dates.
+    as_text: Callable[[np.ndarray], list[str]]
+
+
+def _require_time_first(axes: Sequence[str], name: str | None) -> None:
+    later = [axis for axis in axes[1:] if axis == name or (name is None and axis.lower() == "time")]
+    if later and "time" not in axes[0].lower():
+        raise InputError(
+            f"data.time: the variables' axes are ({', '.join(axes)}), and windows run along the first. Store "
+            f'them with "{later[0]}" first.'
+        )
+
+
+def find_coordinate(
+    rows: Dataset, name: str | None, column: Callable[[str], SideColumn]
+) -> SideColumn | None:
+    """The one that is named, that of the first axis, or one with a usual name."""
+    axes = next(iter(rows.origin.axes.values()), ())
+    _require_time_first(axes, name)
+    if name:
+        return column(name)
+    if _NO_NAMES & set(rows.origin.formats):
+        return None
+    for candidate in dict.fromkeys([*axes[:1], *_USUAL_NAMES]):
+        try:
+            return column(candidate)
+        except InputError as error:
+            if not is_absent(error, candidate):
+                raise
+    return None
+
+
+def _as_numbers(values: np.ndarray) -> list[str]:
+    return [str(value) for value in values.tolist()]
+
+
+def _as_dates(seconds: np.ndarray) -> list[str]:
+    moments = np.round(seconds * 1e6).astype("datetime64[us]")
+    return np.datetime_as_string(moments, "us" if (seconds % 1).any() else "s").tolist()
+
+
+def _parsed(texts: np.ndarray, date_format: str | None) -> Times | None:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    column = pa.array(texts, pa.string())
+    for kind in () if date_format else (pa.int64(), pa.float64()):
+        with suppress(pa.ArrowInvalid):
+            return Times(column.cast(kind).to_numpy(), _as_numbers)
+    for zone in (None, "UTC"):
+        with suppress(pa.ArrowInvalid):
+            dates = (
+                pc.strptime(column, date_format, "ns")
+                if date_format
+                else column.cast(pa.timestamp("ns", zone))
+            )
+            return Times(dates.cast(pa.int64()).to_numpy() / 1e9, _as_dates)
+    return None
+
+
+def _from_text(column: SideColumn, date_format: str | None) -> Times:
+    texts = column.stored
+    if times := _parsed(texts, date_format):
+        return times
+    readable, unreadable = 0, len(texts)  # Lengths of the column's start.
+    while unreadable - readable > 1:
+        middle = (readable + unreadable) // 2
+        if _parsed(texts[:middle], date_format):
+            readable = middle
+        else:
+            unreadable = middle
+    raise column.fault(
+        readable,
+        f'is "{texts[readable]}", not {date_format or "a number or a date like 2024-01-31 12:00"}. Mend it, '
+        'give data.time.format, such as "%d/%m/%Y", or set data.time.joined: true to go by the rows\' order.',
+    )
+
+
+def _seconds_of(values: np.ndarray, units: str, calendar: str) -> np.ndarray:
+    cftime = import_extra("cftime", "netcdf", "Reading dates")
+    unit, _, origin = units.partition(" since ")
+    factor = _FINE_UNITS.get(unit.lower(), 1)
+    if factor != 1:
+        units = f"seconds since {origin}"
+    start, after_one = cftime.date2num(cftime.num2date([0, 1], units, calendar), _SINCE_1970, calendar)
+    return start + values * factor * float(after_one - start)
+
+
+def _from_offsets(column: SideColumn, first_units: tuple[str, str]) -> Times:
+    """Each file may count from a date of its own."""
+    seconds = np.empty(len(column.stored))
+    start = 0
+    for number, part in enumerate(column.dataset.parts):
+        own = slice(start, start + part.length)
+        units = column.time_units(number)
+        if units is None:
+            raise column.fault(start, f'has no units, while the first file has "{first_units[0]}". Add them.')
+        try:
+            seconds[own] = _seconds_of(column.stored[own].astype(np.float64), *units)
+        except ValueError as error:
+            remedy = "Mend them, or set data.time.joined: true to go by the rows' order."
+            raise column.fault(start, f'has the units "{units[0]}" ({error}). {remedy}') from None
+        start = own.stop
+
+    def as_text(values: np.ndarray) -> list[str]:
+        cftime = import_extra("cftime", "netcdf", "Reading dates")
+        return [date.isoformat() for date in cftime.num2date(values, _SINCE_1970, first_units[1])]
+
+    return Times(seconds, as_text)
+
+
+def read_times(column: SideColumn, date_format: str | None) -> Times:
+    values = column.stored
+    if values.dtype == object:
+        times = _from_text(column, date_format)
+    elif date_format:
+        raise InputError(f'data.time.format is for text, and "{column.name}" holds numbers. Remove it.')
+    elif units := column.time_units(0):
+        times = _from_offsets(column, units)
+    else:
+        times = Times(values.astype(np.float64 if values.dtype.kind == "f" else np.int64), _as_numbers)
+    if not np.isfinite(times.values).all():
+        raise column.fault(np.isfinite(times.values).argmin(), "is missing. Fill it in.")
+    return times

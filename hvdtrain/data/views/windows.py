@@ -1,0 +1,148 @@
+"""Windows of consecutive rows. With history 3, lead 2, horizon 2 and stride 2:
+
+rows        0 1 2 3 4 5 6 7 8
+window 0    x x x . y y
+window 1        x x x . y y
+"""
+
+import math
+from collections.abc import Mapping
+from concurrent.futures import Executor
+
+import numpy as np
+
+from hvdtrain.config.units import counted
+from hvdtrain.config.views import TimeConfig
+from hvdtrain.data.dataset import Dataset, Take
+from hvdtrain.data.selection import role_of
+from hvdtrain.data.source import Field, Rows
+from hvdtrain.data.views.stacking import Stack
+from hvdtrain.data.views.timeline import Calendar, Timeline
+from hvdtrain.data.views.view import View
+from hvdtrain.errors import InputError
+
+# A block of windows also reads the rows and the chunk in which it ends. This keeps those to a seventh of it,
+# and is part of what defines a run.
+_ROWS_PER_WASTED_ROW = 7
+_SINGLE_ROWS = TimeConfig(history=1, lead=0)
+
+
+def _offsets(key: str, config: TimeConfig) -> np.ndarray:
+    """Of the key's rows from a window's first. A single row of targets has no axis for them."""
+    if role_of(key) in ("x", "words"):
+        return np.arange(config.history)
+    first = config.history - 1 + config.lead
+    return np.array(first) if config.horizon == 1 else first + np.arange(config.horizon)
+
+
+class Windows(View):
+    """The rows are held, and a window is put together when it is taken. So each row is read and kept once."""
+
+    noun = "window"
+
+    def __init__(
+        self,
+        rows: Dataset,
+        calendar: Calendar,
+        timeline: Timeline,
+        stacks: Mapping[str, Stack],
+        config: TimeConfig,
+        key: str,
+    ) -> None:
+        self._calendar = calendar
+        self._timeline = timeline
+        self._stacks = stacks
+        self._config = config
+        self._key = key
+        self._offsets = {name: _offsets(name, config) for name in stacks}
+        self._read_offsets = np.unique(np.concatenate([own.ravel() for own in self._offsets.values()]))
+        span = config.history - 1 + config.lead + config.horizon
+        if config.open_end and not any(role_of(name) == "y" for name in stacks):
+            span = config.history
+
+        lengths = np.diff(timeline.stretch_edges)
+        self._edges = np.append(0, np.cumsum(np.maximum((lengths - span) // config.stride + 1, 0)))
+        if self._edges[-1] == 0:
+            raise InputError(
+                f"{key}: a window spans {span} rows, but the longest stretch without a gap has "
+                f"{lengths.max()}. "
+                "Shorten it, use more data, or set data.time.gap if the times are uneven. To predict past "
+                "the end, set data.time.open_end: true."
+            )
+        self._wasted_rows = max(span - config.stride, 0) + rows.parts[0].chunk_length - 1
+        chunk = max(1, math.ceil(_ROWS_PER_WASTED_ROW * self._wasted_rows / config.stride))
+        fields = {
+            name: Field((*self._offsets[name].shape, *stack.field.shape), stack.field.dtype)
+            for name, stack in stacks.items()
+        }
+        super().__init__(rows, int(self._edges[-1]), chunk, fields)
+        row_bytes = sum(stack.field.nbytes for stack in stacks.values())
+        self.sample_bytes = row_bytes * min(config.stride, len(self._read_offsets))
+
+    @property
+    def gathered_bytes(self) -> int:
+        return sum(found.nbytes for found in self.fields.values())
+
+    @property
+    def basis(self) -> Dataset:
+        return Windows(self.base, self._calendar, self._timeline, self._stacks, _SINGLE_ROWS, self._key)
+
+    @property
+    def summary(self) -> str:
+        coordinate = self._calendar.coordinate
+        order = f'by "{coordinate.name}"' if coordinate else "in stored order"
+        stretches = len(self._edges) - 1
+        gaps = f"{stretches:,} stretches that no window leaves" if stretches > 1 else "no gap"
+        rows = self.base.summary.replace("sample", "row", 1)
+        return f"{counted(len(self), 'window')} from {rows} {order}, with {gaps}"
+
+    def has_channels(self, key: str) -> bool | None:
+        if key not in self._stacks:
+            return None
+        stack = self._stacks[key]
+        return stack.has_channels or (len(stack.grid) == 1 and not self.origin.axes)
+
+    def read_factor(self, run: float) -> float:
+        rows = min(run, self.parts[0].chunk_length) * self._config.stride
+        return 1 + self._wasted_rows / max(rows, 1) + self.origin.lead_in
+
+    def _first_places(self, samples: np.ndarray) -> np.ndarray:
+        stretch = np.searchsorted(self._edges, samples, side="right") - 1
+        return self._timeline.stretch_edges[stretch] + (samples - self._edges[stretch]) * self._config.stride
+
+    def places_in_files(self, samples: np.ndarray) -> tuple[list[str], list[int]]:
+        return self.base.places_in_files(self._timeline.rows_at(self._first_places(samples)))
+
+    def locate(self, sample: int, epoch: int = 0) -> str:
+        place = super().locate(sample)
+        return place if self._config is _SINGLE_ROWS else f"the window that starts at {place}"
+
+    def captions(self, samples: np.ndarray) -> dict[str, list[str]]:
+        """Of each window's last row of x, when a forecast is made."""
+        rows = self._timeline.rows_at(self._first_places(samples) + self._config.history - 1)
+        return self._calendar.captions(self.base.stored(rows))
+
+    def _needed_places(self, firsts: np.ndarray) -> np.ndarray:
+        """Rising. Listing every window's rows would take as much memory as the windows themselves."""
+        firsts = np.unique(firsts)
+        runs = np.split(self._read_offsets, np.flatnonzero(np.diff(self._read_offsets) > 1) + 1)
+        places = []
+        for run in runs:
+            lengths = np.minimum(np.diff(firsts, append=firsts[-1] + len(run)), len(run))
+            before = np.cumsum(lengths) - lengths
+            places.append(np.repeat(firsts + run[0] - before, lengths) + np.arange(lengths.sum()))
+        return np.unique(np.concatenate(places))
+
+    def hold(self, samples: np.ndarray, readers: Executor | None, epoch: int) -> Take:
+        firsts = self._first_places(samples)
+        places = self._needed_places(firsts)
+        rows = self.base.gather(self._timeline.rows_at(places), readers)
+        stacked = {name: stack.of(rows) for name, stack in self._stacks.items()}
+
+        def take(chosen: slice | np.ndarray) -> Rows:
+            return {
+                name: values[np.searchsorted(places, np.add.outer(firsts[chosen], self._offsets[name]))]
+                for name, values in stacked.items()
+            }
+
+        return take

@@ -1,0 +1,57 @@
+"""What a run says about its data when it starts."""
+
+from hvdtrain.data.feeds import TrainFeed
+from hvdtrain.data.preparing.telling import lines_about
+from hvdtrain.data.selection import PRESENT, role_of
+from hvdtrain.data.splits import Splits
+from hvdtrain.engine.task import Task
+from hvdtrain.runs.reporter import Reporter
+from hvdtrain.tasks.supervised import Supervised
+from hvdtrain.tasks.units import target_scales
+
+_NOTABLE_READ_FACTOR = 2.0
+_NOTABLE_BYTES = 256 << 20
+_MOST_CLASSES_SHOWN = 12
+_FEWEST_WELL_MIXED_BLOCKS = 8
+
+
+def _remark_on_preparation(feed: TrainFeed, splits: Splits, task: Task, reporter: Reporter) -> None:
+    if (preparation := splits.preparation) is None:
+        return
+    lines = list(lines_about(preparation))
+    has_numeric_targets = not preparation.has_classes and any(role_of(key) == "y" for key in preparation.raw)
+    if feed.loader.config.normalize is True and has_numeric_targets and not target_scales(preparation):
+        lines.append("y: not normalised, as the loss or the last layer is not a plain regression's")
+    for line in lines:
+        reporter.note(line)
+    has_masks = any(key.startswith(f"{PRESENT}y") for key in feed.fields)
+    if has_masks and not isinstance(task, Supervised):
+        reporter.note('Some targets are padding or missing. The loss must count only batch["present"]["y"].')
+
+
+def _remark_on_reading(feed: TrainFeed, reporter: Reporter) -> None:
+    dataset, config = feed.loader.dataset, feed.loader.config
+    if feed.read_factor > _NOTABLE_READ_FACTOR and len(dataset) * dataset.sample_bytes > _NOTABLE_BYTES:
+        reporter.note(
+            f"The files' chunks are large for a rank's share of data.window, so each is read about "
+            f"{feed.read_factor:.0f} times per epoch. Raise data.window, or set data.cache.",
+            warning=True,
+        )
+    has_rounds = feed.order.round_steps < feed.steps_per_epoch
+    wanted = min(_FEWEST_WELL_MIXED_BLOCKS, feed.share.batch_size)
+    if dataset.is_view and config.shuffle and has_rounds and feed.blocks_per_round < wanted - 0.5:
+        reporter.note(
+            "Neighbouring samples are read together, and data.window holds few such runs, so the samples of "
+            "a batch will be much alike. Raise data.window, and data.memory with it.",
+            warning=True,
+        )
+
+
+def remark_on_data(feed: TrainFeed, splits: Splits, task: Task, reporter: Reporter) -> None:
+    if classes := splits.schema.get("classes", []):
+        shown = classes if len(classes) <= _MOST_CLASSES_SHOWN else [*classes[:_MOST_CLASSES_SHOWN], "..."]
+        reporter.note(f"{len(classes):,} classes, numbered from 0: {', '.join(shown)}")
+    for note in splits.notes:
+        reporter.note(note)
+    _remark_on_preparation(feed, splits, task, reporter)
+    _remark_on_reading(feed, reporter)
