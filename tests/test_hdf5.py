@@ -223,3 +223,31 @@ def test_matlab_arrays_with_the_samples_last_are_read_as_before_with_a_warning(t
     for options in ({}, {"targets": False}, {"schema": AS_RELEASED}):
         with pytest.warns(UserWarning, match="last axis"):
             assert read_all(path, **options)["x"].tolist() == X.tolist()
+
+
+@pytest.mark.parametrize("text", ["S8", h5py.string_dtype()])
+@pytest.mark.parametrize("options", [{}, {"chunks": (2,), "compression": "gzip"}])
+def test_a_dataset_of_records_is_a_table(tmp_path, text, options):
+    columns = [("age", ">f4"), ("place", "i2", (2,)), ("id", "i8"), ("port", text), ("kind", text)]
+    rows = [(1.5, (1, 2), 2**60 + 1, "Köln".encode(), b"dog"), (np.nan, (3, 4), 5, b"", b"cat")] * 2
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("runs/events", data=np.array(rows, columns), **options)
+    found = read_all(path, x=["age", "place", "port"], y="kind", categorical="port", missing="mean")
+    np.testing.assert_array_equal(found["x"], [[1.5, 1, 2], [np.nan, 3, 4]] * 2)
+    assert found["y"].tolist() == [1, 0] * 2 and found["words.port"].tolist() == ["Köln", None] * 2
+    assert read_all(path, x="place", y="id")["y"].tolist() == [2**60 + 1, 5] * 2
+    for config, cause in [
+        ({"y": "kind"}, '"port" holds text'),
+        ({"x": "ages", "y": "id"}, 'no column "ages"'),
+        ({"x": "id", "y": "port"}, '"port" has no value in sample 1'),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            read_all(path, **config)
+
+
+def test_pandas_pickled_column_names_are_never_loaded(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["frame/table"] = np.zeros(3, [("index", "i8"), ("values_block_0", "f8", (2,))])
+        file["frame"].attrs["pandas_type"] = "frame_table"
+    with pytest.raises(InputError, match="written by pandas"):
+        open_data(tmp_path, y="a")

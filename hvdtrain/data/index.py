@@ -153,7 +153,7 @@ def build_index(patterns: str | list[str], key: str, selection: Selection, ranks
 
 
 def index_listed_files(
-    paths: list[str], tables: Any, keys: tuple[str, ...], selection: Selection, ranks: Ranks
+    paths: list[str], tables: Any, keys: dict[str, str], selection: Selection, ranks: Ranks
 ) -> Index:
     """For distinct files that give `keys`, whatever they are called. `tables` names the cache."""
     index = Index(_cache_path([tables, keys], selection), root="")

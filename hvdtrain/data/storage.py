@@ -79,3 +79,10 @@ def read_remote(url: str, offset: int, size: int) -> bytes:
         if offset >= size_of(url):  # Stores refuse a range that starts past the end.
             return b""
         raise
+
+
+def exists(path: str) -> bool:
+    if is_url(path):
+        system, name = remote(path)
+        return system.exists(name)
+    return Path(path).exists()

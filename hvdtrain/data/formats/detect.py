@@ -6,7 +6,7 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -40,8 +40,12 @@ class Format(NamedTuple):
         return self.signature(head)
 
 
+def _never(head: bytes) -> bool:
+    return False
+
+
 _IMAGES = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|BM.{4}\x00{4}|RIFF.{4}WEBP|P[56]\s[\d#]"
-_ZARR = Format("Zarr", lambda head: False, "zarr_store.ZarrStore")  # A folder, without first bytes.
+_ZARR = Format("Zarr", _never, "zarr_store.ZarrStore")  # A folder, without first bytes.
 # The first that matches counts, so text comes last.
 FORMATS = (
     Format("TFRecord", is_record_header, "tfrecord.TfRecordFile", may_be_gzipped=True),
@@ -55,6 +59,7 @@ FORMATS = (
     Format("image", _IMAGES, "images.ImageFile"),
     Format("HDF5", rb"(|.{512}|.{1024}|.{2048}|.{4096})\x89HDF", "hdf5.Hdf5File"),
     Format("NetCDF-3", rb"CDF[\x01\x02\x05]", "netcdf3.Netcdf3File"),
+    Format("HDF5 table", _never, "hdf5_table.Hdf5Table"),  # Which HDF5's probe finds.
     _ZARR,
     Format("half of a NIfTI pair", rb".{344}ni1\x00|.{4}ni2\x00", advice="Save it as one file: nib-convert"),
     Format("DICOM", rb".{128}DICM", advice="Convert each series to NIfTI, such as with dcm2niix"),
@@ -127,7 +132,7 @@ def probe(
     selection: Selection,
     previous: FileInfo[Any] | None = None,
     root: str = "",
-    keys: tuple[str, ...] | None = None,
+    keys: Mapping[str, str] | None = None,
 ) -> FileInfo[Any]:
     """Look at a file once. `previous` is the file before it, which may spare reading this one."""
     name = "data"
@@ -142,8 +147,9 @@ def probe(
         ) from error
     info.format = info.format or name  # A format may hand a file on to another.
     if selection.config.per_file and not info.is_one_sample:
+        setting = "data.per_file" if keys is None else "data.paths"
         raise InputError(
-            f"data.per_file: {path} is read as {info.format}, which holds a sample in each row or record. "
-            "Remove data.per_file, or leave the file out."
+            f"{setting}: {path} is read as {info.format}, which holds a sample in each row or record. "
+            f"Remove {setting}, or leave the file out."
         )
     return info

@@ -10,6 +10,7 @@ from hvdtrain.data.formats.arrays import StoredArray
 from hvdtrain.data.formats.handles import open_hdf5
 from hvdtrain.data.formats.hdf5_arrays import OWN_FILTERS, ChunkedArray, ChunkLayout, LibraryArray
 from hvdtrain.data.formats.hdf5_storage import is_written, require_no_links, trace_storage
+from hvdtrain.data.formats.hdf5_table import describe_table, find_table
 from hvdtrain.data.formats.info import FileInfo, Probe, missing
 from hvdtrain.data.formats.netcdf import Variable, conventions_of
 from hvdtrain.data.formats.raw import RawArray, RawLayout, describe_dtype
@@ -179,6 +180,8 @@ class Hdf5File(VariableFile[DatasetLayout]):
     @staticmethod
     def probe(probe: Probe) -> FileInfo[Any]:
         with open_hdf5(probe.path) as file:
+            if (table := find_table(file, probe)) is not None:
+                return describe_table(table, probe)
             return _describe(file, probe)
 
     def open_array(self, layout: DatasetLayout) -> StoredArray:

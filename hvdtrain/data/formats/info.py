@@ -66,7 +66,7 @@ class Probe:
     selection: Selection
     previous: FileInfo[Any] | None  # The file before it, if it has the same format.
     root: str = ""  # The start of the path that all the files share, in which no word counts.
-    keys: tuple[str, ...] | None = None  # Those that it gives, if a table says so and not its name.
+    keys: Mapping[str, str] | None = None  # For a file that a table lists: its keys, and their column.
 
 
 class FileSource(Source, Generic[Layout]):

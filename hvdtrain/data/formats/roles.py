@@ -65,12 +65,10 @@ def roles_of_array(probe: Probe) -> Roles:
 def roles_of_group(probe: Probe, has: Callable[[str], bool], held: Callable[[], Collection[str]]) -> Roles:
     """For a file of named arrays. `held` lists them, which may be slow."""
     config = probe.selection.config
-    names = probe.selection.arrays()
+    names = probe.selection.arrays() if probe.keys is None else dict(probe.keys)
     if not config.per_file:
         return Roles(names, is_one_sample=False)
-    if probe.keys is not None:
-        names = {key: names[key] for key in probe.keys}
-    elif config.y is None and not has("y"):
+    if config.y is None and probe.keys is None and not has("y"):
         names.pop("y", None)  # The folder will be the class.
     if not any(map(has, names.values())) and len(arrays := held()) == 1:
         roles = roles_of_array(probe)
