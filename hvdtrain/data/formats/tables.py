@@ -16,15 +16,15 @@ MOST_CLASSES = 100_000
 LONGEST_IN_FLOAT = 2**53 - 1  # Above it, a float64 stands for several integers.
 MISSING_CLASS = -1
 MISSING_ADVICE = "set data.missing to mean, median, a number, drop or mask"
-WORDS_ADVICE = "list the column under data.categorical or data.text"
+WORDS_ADVICE = "list it under data.categorical or data.text"
 _OBJECT_BYTES = 64  # About what Python adds to a str or an array.
 
 
-def without_target_words(keys: dict[str, Any], selection: Selection) -> dict[str, Any]:
+def without_target_words(keys: dict[str, Any], selection: Selection, default_y: str = "y") -> dict[str, Any]:
     """Refuses words where numbers are needed, and keeps a default target out of the inputs."""
     config = selection.config
-    if config.y is None and "y" not in leaves(config.x):
-        keys = {key: names for key, names in keys.items() if key != WORDS + "y"}
+    if config.y is None and default_y not in leaves(config.x):
+        keys = {key: names for key, names in keys.items() if key != WORDS + default_y}
     for key, names in keys.items():
         for name in leaves(names) if role_of(key) in ("y", "weight") else []:
             is_class = key == "y" and names == name and name in config.categorical
@@ -108,7 +108,7 @@ def assemble(columns: Columns, values: Mapping[str, np.ndarray]) -> Rows:
     for key, names in columns.items():
         if isinstance(names, list):
             rows[key] = np.column_stack([values[name].reshape(len(values[name]), -1) for name in names])
-        elif role_of(key) == "x" and values[names].ndim == 1:
+        elif role_of(key) == "x" and values[names].ndim == 1 and values[names].dtype != object:
             rows[key] = values[names][:, None]
         else:
             rows[key] = values[names]

@@ -1,49 +1,48 @@
-"""TFRecord files of tf.train.Example: plain, gzip or zlib."""
+"""TFRecord files of tf.train.Example or SequenceExample: plain, gzip or zlib."""
 
 import bisect
-import math
 import struct
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from hvdtrain.data.casts import first_changed
+from hvdtrain.data.formats.example_features import KIND_DTYPES, Feature, names_held, parse_example
 from hvdtrain.data.formats.handles import read_at
 from hvdtrain.data.formats.info import FileInfo, FileSource, Probe, missing
 from hvdtrain.data.formats.record_framing import checksum, is_record_header
+from hvdtrain.data.formats.record_values import ValueReader, ValueSurvey, chosen_names, note_surveys
 from hvdtrain.data.formats.streams import Cursor, open_stream
 from hvdtrain.data.selection import Selection
-from hvdtrain.data.source import Rows, field_of, require_numbers
+from hvdtrain.data.source import Field, Rows, as_objects, field_of
+from hvdtrain.data.storage import size_of
 from hvdtrain.errors import InputError
 
 _HEADER, _FOOTER = 12, 4
 _CHUNK_BYTES = 128 << 10
-_KIND_DTYPES = {"float_list": "float32", "int64_list": "int64", "bytes_list": "string"}
-
-
-@dataclass
-class Feature:
-    name: str
-    kind: str  # A key of _KIND_DTYPES.
-    shape: list[int]
-    dtype: str
 
 
 @dataclass
 class RecordLayout:
-    features: dict[str, Feature]
     compression: str | None
     starts: list[int]  # Each chunk's first record.
     offsets: list[int]  # Each chunk's first byte, and the end.
+    features: dict[str, Feature] = field(default_factory=dict)
+    readers: dict[str, ValueReader] = field(default_factory=dict)
+    is_fixed: bool = False  # All features are numbers of one shape, which TensorFlow parses many at a time.
     is_unread: bool = False  # Taken to be one record like that of the file before.
 
 
+def _place(path: str, index: int, name: str | None = None) -> str:
+    record = f"{path}: record {index} (counting from 0)"
+    return record if name is None else f'{record}, feature "{name}"'
+
+
 def _bad_record(path: str, index: int, fault: str) -> InputError:
-    return InputError(f"{path}: record {index} (counting from 0) {fault}.")
+    return InputError(f"{_place(path, index)} {fault}.")
 
 
 def _next_record(cursor: Cursor, path: str, index: int) -> bytes | None:
@@ -61,48 +60,53 @@ def _next_record(cursor: Cursor, path: str, index: int) -> bytes | None:
     return content
 
 
-def _feature(name: str, stored: Any, path: str, selection: Selection) -> Feature:
-    kind = stored.WhichOneof("kind")
-    values = getattr(stored, kind).value
-    declared = selection.config.features.get(name)
-    dtype = declared.dtype if declared else None
-    count: float = len(values)
-    if dtype:
-        require_numbers(np.dtype(dtype), f"data.features.{name}")
-    if kind == "bytes_list":
-        if not dtype or count != 1:
-            raise InputError(
-                f'{path}: feature "{name}" is {len(values[0]):,} raw bytes. Say what they hold, such as '
-                f"data.features: {{{name}: {{dtype: int16, shape: [128, 128, 128, 4]}}}}."
-            )
-        count = len(values[0]) / np.dtype(dtype).itemsize
-    if declared and declared.shape is not None:
-        shape = declared.shape
-    elif count == 1:
-        shape = []
-    else:
-        shape = [int(count)]
-    if math.prod(shape) != count:
-        raise InputError(
-            f"data.features.{name}: shape {shape} does not fit the {count:.10g} values in {path}."
+class _FeatureSurvey:
+    """What the features hold in all records of a file."""
+
+    def __init__(self, path: str, selection: Selection, first_record: bytes) -> None:
+        self._path = path
+        self._held = names_held(parse_example(first_record, _place(path, 0)))
+        names = chosen_names(selection, "x", "y", has_default_x="x" in self._held)
+        self._features = {key: Feature.named(key, name, selection) for key, name in names.items()}
+        self._surveys = {key: ValueSurvey(key, name, selection) for key, name in names.items()}
+        self._has_gaps = False
+        if not selection.config.handles_missing:
+            self._require([key for key, name in names.items() if name not in self._held])
+
+    def _require(self, absent_keys: list[str]) -> None:
+        for key in absent_keys:
+            raise missing(key, "feature", self._features[key].name, self._path, self._held)
+
+    def add(self, record: bytes, index: int) -> None:
+        example = parse_example(record, _place(self._path, index))
+        for key, feature in self._features.items():
+            where = _place(self._path, index, feature.name)
+            value = feature.value(example, where)
+            self._has_gaps = self._has_gaps or value is None
+            self._surveys[key].add_value(value, where)
+
+    def note_in(self, info: FileInfo[RecordLayout]) -> None:
+        self._require([key for key, feature in self._features.items() if not feature.kind])
+        layout = info.layout
+        layout.features = self._features
+        layout.readers = {key: survey.reader() for key, survey in self._surveys.items()}
+        info.fields = {key: _field(feature, layout.readers[key]) for key, feature in self._features.items()}
+        layout.is_fixed = not self._has_gaps and all(
+            reader.kind == "numbers" and not (reader.stored.is_ragged or layout.features[key].is_sequence)
+            for key, reader in layout.readers.items()
         )
-    return Feature(name, kind, shape, np.dtype(dtype or _KIND_DTYPES[kind]).str)
+        note_surveys(info, self._surveys)
 
 
-def _features(record: bytes, path: str, selection: Selection) -> dict[str, Feature]:
-    import tensorflow as tf
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-
-    try:
-        held = tf.train.Example.FromString(record).features.feature
-    except DecodeError:
-        raise _bad_record(path, 0, "is not a tf.train.Example. Read the file with your own Source") from None
-    features = {}
-    for key, name in selection.arrays().items():
-        if name not in held or not held[name].WhichOneof("kind"):
-            raise missing(key, "feature", name, path, sorted(held))
-        features[key] = _feature(name, held[name], path, selection)
-    return features
+def _field(feature: Feature, reader: ValueReader) -> Field:
+    if reader.kind != "numbers":
+        return reader.stored
+    shape, dtype = reader.stored
+    if feature.shape is None and shape[-1] == 1:
+        shape = shape[:-1]
+    # Integers that come as floats have gaps, which a declared integer type could not hold.
+    has_gaps = np.dtype(dtype).kind == "f" and feature.kind != "float_list"
+    return field_of(shape, dtype if has_gaps else feature.dtype or dtype)
 
 
 def _like_previous(probe: Probe) -> FileInfo[RecordLayout] | None:
@@ -113,9 +117,12 @@ def _like_previous(probe: Probe) -> FileInfo[RecordLayout] | None:
     path, previous = probe.path, probe.previous
     if probe.compression != "gzip" or previous is None or previous.length != 1:
         return None
+    config = probe.selection.config
+    if not previous.layout.is_fixed or config.pads or config.patch:
+        return None
     (record_size,) = struct.unpack("<Q", Cursor(open_stream(path, "gzip", marks=[8])).read(8))
     size = _HEADER + record_size + _FOOTER
-    if read_at(path, Path(path).stat().st_size - 4, 4) != struct.pack("<I", size & 0xFFFFFFFF):
+    if read_at(path, size_of(path) - 4, 4) != struct.pack("<I", size & 0xFFFFFFFF):
         return None
     # Without its size in the layout, all such files share one FileInfo.
     layout = replace(previous.layout, compression="gzip", offsets=[0], is_unread=True)
@@ -130,20 +137,23 @@ class TfRecordFile(FileSource[RecordLayout]):
         if alike := _like_previous(probe):
             return alike
         cursor = Cursor(open_stream(probe.path, probe.compression))
-        layout = RecordLayout({}, probe.compression, starts=[0], offsets=[0])
+        layout = RecordLayout(probe.compression, starts=[0], offsets=[0])
+        survey = None
         count = 0
         offset = 0
         while (record := _next_record(cursor, probe.path, count)) is not None:
-            if count == 0:
-                layout.features = _features(record, probe.path, probe.selection)
+            survey = survey or _FeatureSurvey(probe.path, probe.selection, record)
+            survey.add(record, count)
             if offset - layout.offsets[-1] >= _CHUNK_BYTES:
                 layout.starts.append(count)
                 layout.offsets.append(offset)
             count += 1
             offset = cursor.position
         layout.offsets.append(offset)
-        fields = {key: field_of(feature.shape, feature.dtype) for key, feature in layout.features.items()}
-        return FileInfo(count, fields, layout, layout.starts, is_compressed_stream=bool(probe.compression))
+        info = FileInfo(count, {}, layout, layout.starts, is_compressed_stream=bool(probe.compression))
+        if survey:
+            survey.note_in(info)
+        return info
 
     def __init__(self, path: str, info: FileInfo[RecordLayout], class_numbers: Mapping[str, int]) -> None:
         super().__init__(path, info, class_numbers)
@@ -176,15 +186,15 @@ class TfRecordFile(FileSource[RecordLayout]):
             position = end + _FOOTER
         return records
 
-    def _parse(self, records: list[bytes]) -> Rows:
+    def _parse_fixed(self, records: list[bytes]) -> Rows:
         import tensorflow as tf
 
-        features = self.layout.features
+        features, fields = self.layout.features, self.info.fields
         specs = {
             feature.name: tf.io.FixedLenFeature(
-                [] if feature.kind == "bytes_list" else feature.shape, _KIND_DTYPES[feature.kind]
+                [] if feature.kind == "bytes_list" else fields[key].shape, KIND_DTYPES[feature.kind]
             )
-            for feature in features.values()
+            for key, feature in features.items()
         }
         try:
             with tf.device("CPU"):
@@ -196,14 +206,32 @@ class TfRecordFile(FileSource[RecordLayout]):
             values = parsed[feature.name].numpy()
             if feature.kind == "bytes_list":
                 values = np.stack(
-                    [np.frombuffer(raw, feature.dtype).reshape(feature.shape) for raw in values]
+                    [np.frombuffer(raw, feature.dtype).reshape(fields[key].shape) for raw in values]
                 )
             rows[key] = values
         return rows
 
-    def _as_declared(self, values: np.ndarray, feature: Feature, start: int) -> np.ndarray:
+    def _parse_each(self, key: str, examples: list[Any], start: int) -> np.ndarray:
+        feature, reader = self.layout.features[key], self.layout.readers[key]
+
+        def where(row: int) -> str:
+            return _place(self.path, start + row, feature.name)
+
+        values = [feature.value(example, where(row)) for row, example in enumerate(examples)]
+        rows = reader.rows(values, where, self.class_numbers)
+        if reader.kind != "numbers":
+            return rows
+        shape = self.info.fields[key].shape
+        if not reader.stored.is_ragged:
+            return self._as_declared(rows.reshape(len(rows), *shape), key, start)
+        return as_objects(
+            self._as_declared(sample.reshape(1, *sample.shape[: len(shape)]), key, index)[0]
+            for index, sample in enumerate(rows, start)
+        )
+
+    def _as_declared(self, values: np.ndarray, key: str, start: int) -> np.ndarray:
         """Floats may be declared less precise. Integers are ids or labels, and must stay what they are."""
-        dtype = np.dtype(feature.dtype)
+        feature, dtype = self.layout.features[key], np.dtype(self.info.fields[key].dtype)
         is_float_to_float = values.dtype.kind == "f" and dtype.kind in "fc"
         if not is_float_to_float and (changed := first_changed(values, dtype)):
             row, value = changed
@@ -215,17 +243,21 @@ class TfRecordFile(FileSource[RecordLayout]):
         return values.astype(dtype, copy=False)
 
     def read(self, start: int, stop: int) -> Rows:
-        rows = self._parse_or_blame(self._records(start, stop), start)
-        return {key: self._as_declared(rows[key], self.layout.features[key], start) for key in rows}
+        records = self._records(start, stop)
+        if self.layout.is_fixed:
+            rows = self._parse_or_blame(records, start)
+            return {key: self._as_declared(values, key, start) for key, values in rows.items()}
+        examples = [parse_example(record, _place(self.path, at)) for at, record in enumerate(records, start)]
+        return {key: self._parse_each(key, examples, start) for key in self.layout.features}
 
     def _parse_or_blame(self, records: list[bytes], start: int) -> Rows:
         try:
-            return self._parse(records)
+            return self._parse_fixed(records)
         except ValueError:
             for index, record in enumerate(records, start):
                 try:
-                    self._parse([record])
+                    self._parse_fixed([record])
                 except ValueError as error:
-                    fault = f"has other features or sizes than the first ({error}). Pad them to one size"
+                    fault = f"has other features or sizes than the first ({error}). Mend it, or set data.pad"
                     raise _bad_record(self.path, index, fault) from None
             raise
