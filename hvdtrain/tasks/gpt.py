@@ -15,6 +15,7 @@ from hvdtrain.data.source import Field, Source
 from hvdtrain.engine.task import Task
 from hvdtrain.errors import InputError
 from hvdtrain.tasks import text
+from hvdtrain.tasks.token_cache import stored_tokens
 
 _SAMPLING_BATCH = 128
 
@@ -98,42 +99,48 @@ class GPT(Task):
         *prefix, rest = map(self._vocabulary.encode, self._parts(line))
         return [*prefix[0], text.SEPARATOR, *rest] if prefix else rest
 
-    def _sequences(self, texts: dict[str, str]) -> Iterator[np.ndarray]:
-        for path, content in texts.items():
-            for number, line in enumerate(content.split("\n"), 1):
-                if len(tokens := self._encode_line(line.strip(" "))) >= self._context:
-                    raise InputError(
-                        f"{path}, line {number} has {len(tokens)} tokens. Raise model_args.context to "
-                        f"{len(tokens) + 1} or more, or remove the line."
-                    )
-                if line.strip():
-                    yield np.array(tokens, np.int32)
+    def _padded_lines(self, path: str) -> Iterator[np.ndarray]:
+        for number, line in enumerate(text.lines_of(path), 1):
+            if len(tokens := self._encode_line(line.strip(" "))) >= self._context:
+                raise InputError(
+                    f"{path}, line {number} has {len(tokens)} tokens. Raise model_args.context to "
+                    f"{len(tokens) + 1} or more, or remove the line."
+                )
+            if line.strip():
+                yield np.array(tokens + [text.PAD] * (self._context - len(tokens)), np.int32)
+
+    def _encode_files(self, files: list[str], unknown: set[str]) -> Iterator[np.ndarray]:
+        for path in files:
+            if self._lines:
+                yield from self._padded_lines(path)
+            else:
+                for piece in text.pieces_of(path, self._tokenizer):
+                    yield np.array(self._vocabulary.encode(piece), np.int32)
+        unknown.update(self._vocabulary.unknown)
+        self._vocabulary.unknown.clear()
+
+    def _texts(self, path: str) -> Iterator[str]:
+        if self._lines:
+            return (part for line in text.lines_of(path) for part in self._parts(line))
+        return text.pieces_of(path, self._tokenizer)
 
     def open(self, split: str, files: list[str]) -> Source | None:
         if not files:
             return self._held_out if split == "valid" else None
-        texts = {path: text.read_text(path) for path in files}
         if "vocabulary" not in self.assets:
-            pieces = (
-                part
-                for content in texts.values()
-                for line in content.split("\n")
-                for part in self._parts(line)
-            )
-            self.assets["vocabulary"] = text.Vocabulary.tokens_of(
-                pieces if self._lines else texts.values(), self._tokenizer
-            )
-        samples: Any = (
-            list(self._sequences(texts))
-            if self._lines
-            else text.encode_running(texts.values(), self._vocabulary)
-        )
-        self._vocabulary.warn_of_unknown(f"data.{split}")
+            texts = (piece for path in files for piece in self._texts(path))
+            self.assets["vocabulary"] = text.Vocabulary.tokens_of(texts, self._tokenizer)
+        vocabulary = self._vocabulary.tokens
+        stride = self._context if self._lines else 1  # The holdout starts at a whole line, or at any token.
+        settings = [vocabulary, self._tokenizer, self._lines, self._separator, stride]
+        tokens = stored_tokens(files, settings, partial(self._encode_files, files), len(vocabulary))
+        text.warn_of_unknown(tokens.unknown, f"data.{split}")
         source = text.Lines if self._lines else text.Windows
         if split == "train" and self._holdout:
-            kept = int(len(samples) * (1 - self._holdout))
-            samples, self._held_out = samples[:kept], source(samples[kept:], self._context)
-        return source(samples, self._context)
+            kept = int(len(tokens) // stride * (1 - self._holdout))
+            tokens, held_out = tokens.cut_at(kept * stride)
+            self._held_out = source(held_out, self._context)
+        return source(tokens, self._context)
 
     def build(self, fields: Mapping[str, Field]) -> None:
         self.model = transformer(len(self._vocabulary.tokens), *self._size)

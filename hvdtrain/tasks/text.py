@@ -1,14 +1,18 @@
 """Text as tokens: tokenizers, the vocabulary, and samples from running text or from lines."""
 
+import io
 import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from contextlib import contextmanager
+from typing import TextIO
 
 import numpy as np
 
 from hvdtrain import InputError, Source
+from hvdtrain.data.storage import open_binary
+from hvdtrain.tasks.token_cache import StoredTokens
 
 SPECIALS = ("<pad>", "<end>", "<unknown>", "<separator>")
 PAD, END, UNKNOWN, SEPARATOR = range(len(SPECIALS))
@@ -20,13 +24,32 @@ TOKENIZERS = {
 _PIECE = 1 << 20
 
 
-def read_text(path: str) -> str:
+@contextmanager
+def _opened(path: str) -> Iterator[TextIO]:
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path} is not UTF-8 text (byte {error.start:,}). Convert it: iconv -t utf-8"
-        ) from None
+        with open_binary(path) as stored, io.TextIOWrapper(stored, encoding="utf-8-sig") as file:
+            try:
+                yield file
+            except UnicodeDecodeError as error:
+                place = stored.tell() - len(error.object) + error.start
+                raise InputError(
+                    f"{path} is not UTF-8 text (byte {place:,}). Convert it: iconv -t utf-8"
+                ) from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+def lines_of(path: str) -> Iterator[str]:
+    with _opened(path) as file:
+        for line in file:
+            yield line.removesuffix("\n")
+
+
+def pieces_of(path: str, tokenizer: str) -> Iterator[str]:
+    """Where a token may have several characters, a piece ends with a line."""
+    with _opened(path) as file:
+        while piece := file.read(_PIECE):
+            yield piece if tokenizer == "char" else piece + file.readline()
 
 
 class Vocabulary:
@@ -48,35 +71,18 @@ class Vocabulary:
         self.unknown.update(set(tokens) - self._numbers.keys())
         return [self._numbers.get(token, UNKNOWN) for token in tokens]
 
-    def warn_of_unknown(self, where: str) -> None:
-        if self.unknown:
-            warnings.warn(
-                f"{where} has tokens outside the vocabulary, read as <unknown>: {sorted(self.unknown)[:10]}",
-                stacklevel=2,
-            )
-        self.unknown.clear()
 
-
-def encode_running(texts: Iterable[str], vocabulary: Vocabulary) -> np.ndarray:
-    dtype = np.min_scalar_type(len(vocabulary.tokens))
-    pieces = (piece for text in texts for piece in _whole_lines(text))
-    return np.concatenate(
-        [np.empty(0, dtype), *(np.array(vocabulary.encode(piece), dtype) for piece in pieces)]
-    )
-
-
-def _whole_lines(text: str) -> Iterator[str]:
-    start = 0
-    while start < len(text):
-        stop = text.find("\n", start + _PIECE) + 1 or len(text)
-        yield text[start:stop]
-        start = stop
+def warn_of_unknown(tokens: list[str], where: str) -> None:
+    if tokens:
+        warnings.warn(
+            f"{where} has tokens outside the vocabulary, read as <unknown>: {tokens[:10]}", stacklevel=2
+        )
 
 
 class Windows(Source):
     """Running text, cut so that every token but the first is a target exactly once."""
 
-    def __init__(self, tokens: np.ndarray, context: int) -> None:
+    def __init__(self, tokens: StoredTokens | np.ndarray, context: int) -> None:
         self._tokens = tokens
         self._context = context
 
@@ -85,7 +91,7 @@ class Windows(Source):
 
     def read(self, start: int, stop: int) -> dict[str, np.ndarray]:
         tokens = np.full((stop - start) * self._context + 1, PAD, np.int32)
-        found = self._tokens[start * self._context :][: len(tokens)]
+        found = self._tokens[start * self._context : stop * self._context + 1]
         tokens[: len(found)] = found
         return {"x": tokens[:-1].reshape(stop - start, -1), "y": tokens[1:].reshape(stop - start, -1)}
 
@@ -93,16 +99,19 @@ class Windows(Source):
 class Lines(Source):
     """One sequence a sample, between <end> tokens. Padding and any prefix are no targets."""
 
-    def __init__(self, sequences: Sequence[np.ndarray], context: int) -> None:
-        self._sequences = sequences
+    def __init__(self, tokens: StoredTokens | np.ndarray, context: int) -> None:
+        """In `tokens`, each sequence is padded to `context`, so that its number gives its place."""
+        self._tokens = tokens
         self._context = context
 
     def __len__(self) -> int:
-        return len(self._sequences)
+        return len(self._tokens) // self._context
 
     def read(self, start: int, stop: int) -> dict[str, np.ndarray]:
         x, y = np.full((2, stop - start, self._context), PAD, np.int32)
-        for row, sequence in enumerate(self._sequences[start:stop]):
+        stored = self._tokens[start * self._context : stop * self._context].reshape(-1, self._context)
+        for row, padded in enumerate(stored):
+            sequence = padded[padded != PAD]
             x[row, : len(sequence) + 1] = (END, *sequence)
             y[row, : len(sequence) + 1] = (*sequence, END)
             prefix_length = np.flatnonzero(sequence == SEPARATOR).max(initial=-1) + 1

@@ -60,8 +60,9 @@ def choose_arrow_columns(schema: pa.Schema, path: str, selection: Selection) -> 
             )
         elif axes != np.argsort(axes).tolist():
             warnings.append(
-                f"the axes of \"{name}\" are put in the order {axes}, as Arrow's specification says. pyarrow's "
-                "from_numpy_ndarray records the inverse, so check the shape, or write contiguous arrays."
+                f'the axes of "{name}" are put in the order {axes}, as Arrow\'s specification says. '
+                "pyarrow's from_numpy_ndarray records the inverse, so check the shape, or write contiguous "
+                "arrays."
             )
     return columns, warnings
 
