@@ -243,6 +243,11 @@ def test_a_dataset_of_records_is_a_table(tmp_path, text, options):
     ]:
         with pytest.raises(InputError, match=cause):
             read_all(path, **config)
+    with h5py.File(path := tmp_path / "b.h5", "w") as file:
+        file["other"], file["yet_another"] = np.array(rows[:1], columns), np.array(rows, columns)
+    with pytest.raises(InputError, match=r"several tables.*as in other/age"):
+        open_data(path, x="age", y="kind")
+    assert read_all(path, x="other/age", y="other/kind")["x"].tolist() == [[1.5]]
 
 
 def test_pandas_pickled_column_names_are_never_loaded(tmp_path):

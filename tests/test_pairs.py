@@ -76,6 +76,7 @@ def test_doubles_are_refused_and_strays_are_warned_of(tmp_path):
     write(tmp_path / "previews/1.png", LABELS)
     with pytest.warns(UserWarning, match=r"left out .*previews/1.png"):
         assert len(open_data(tmp_path, x="images", y="masks")) == 3
+    with pytest.warns(UserWarning, match="left out"):
         with pytest.raises(InputError, match='no "maks" file'):
             open_data(tmp_path, x="images", y="maks")
         write(tmp_path / "images/1.jpg", LABELS)

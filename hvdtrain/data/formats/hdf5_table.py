@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import h5py
@@ -26,9 +27,24 @@ _SCANNED_BYTES = 16 << 20  # At a time.
 @dataclass
 class TableLayout:
     name: str
+    prefix: str
     raw: RawLayout | None = None
     has_classes: bool = False
     allows_missing: bool = False
+
+
+@dataclass
+class Table:
+    dataset: h5py.Dataset
+    prefix: str = ""  # Before the name of each column, where the config says which table it means.
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        stored = self.dataset.dtype
+        return np.dtype([(self.prefix + name, stored[name]) for name in stored.names])
+
+    def __len__(self) -> int:
+        return len(self.dataset)
 
 
 def _is_table(item: Any) -> bool:
@@ -49,11 +65,14 @@ def _refuse_pandas(file: h5py.File, path: str) -> None:
         )
 
 
-def find_table(file: h5py.File, probe: Probe) -> h5py.Dataset | None:
+def find_table(file: h5py.File, probe: Probe) -> Table | None:
     """None if the names in the config are those of datasets, or nothing in the file is a table."""
     config = probe.selection.config
     wanted = leaves([config.x, config.y])
     names = leaves(config.x or "x")
+    folder = names[0].rpartition("/")[0]
+    if folder and not config.per_file and _is_table(file.get(folder)):
+        return Table(file[folder], f"{folder}/")
     if config.per_file or any(name in file and not _is_table(file.get(name)) for name in names):
         return None
     datasets: list[h5py.Dataset] = []
@@ -68,10 +87,10 @@ def find_table(file: h5py.File, probe: Probe) -> h5py.Dataset | None:
     if len(fitting) > 1:
         listing = ", ".join(table.name for table in fitting[:5])
         raise InputError(
-            f"{probe.path} has several tables with these columns: {listing}. Keep one in each file, or name "
-            "a column that only one of them has."
+            f"{probe.path} has several tables with these columns: {listing}. Say which in data.x and data.y, "
+            f"as in {fitting[0].name.lstrip('/')}/{fitting[0].dtype.names[0]}."
         )
-    return next(iter(fitting or found), None)
+    return Table((fitting or found)[0]) if found else None
 
 
 def _is_text(dtype: np.dtype) -> bool:
@@ -94,13 +113,13 @@ def _words(values: np.ndarray, what: str, first_sample: int) -> np.ndarray:
     return as_objects(words)
 
 
-def _column_in_pieces(table: h5py.Dataset, name: str) -> Iterator[tuple[int, np.ndarray]]:
+def _column_in_pieces(table: Table, name: str) -> Iterator[tuple[int, np.ndarray]]:
     rows = max(1, _SCANNED_BYTES // table.dtype.itemsize)
     for start in range(0, len(table), rows):
-        yield start, table.fields(name)[start : start + rows]
+        yield start, table.dataset.fields(name.removeprefix(table.prefix))[start : start + rows]
 
 
-def _labels(table: h5py.Dataset, name: str, path: str) -> list[str]:
+def _labels(table: Table, name: str, path: str) -> list[str]:
     labels: set[str] = set()
     for start, values in _column_in_pieces(table, name):
         labels.update(filter(None, _words(values, f'{path}: "{name}"', start)))
@@ -108,13 +127,13 @@ def _labels(table: h5py.Dataset, name: str, path: str) -> list[str]:
     return sorted(labels)
 
 
-def _text_bytes(table: h5py.Dataset, name: str) -> int:
+def _text_bytes(table: Table, name: str) -> int:
     if table.dtype[name].kind != "O":
         return len(table) * table.dtype[name].itemsize
     return sum(sum(map(len, values)) for _, values in _column_in_pieces(table, name))
 
 
-def _has_long_integers(table: h5py.Dataset, name: str) -> bool:
+def _has_long_integers(table: Table, name: str) -> bool:
     dtype = table.dtype[name].base
     if dtype.kind not in "iu" or dtype.itemsize < 8:
         return False
@@ -122,7 +141,7 @@ def _has_long_integers(table: h5py.Dataset, name: str) -> bool:
     return any(max(int(values.max()), -int(values.min())) > tables.LONGEST_IN_FLOAT for _, values in pieces)
 
 
-def _numeric_field(table: h5py.Dataset, key: str, names: str | list[str], path: str) -> Field:
+def _numeric_field(table: Table, key: str, names: str | list[str], path: str) -> Field:
     for name in leaves(names):
         if _is_text(table.dtype[name]):
             raise InputError(
@@ -134,26 +153,32 @@ def _numeric_field(table: h5py.Dataset, key: str, names: str | list[str], path: 
     return field_of(sample.shape[1:], sample.dtype)
 
 
-def describe_table(table: h5py.Dataset, probe: Probe) -> FileInfo[TableLayout]:
-    path, selection = probe.path, probe.selection
-    available = list(table.dtype.names)
-    if "pandas_type" in table.parent.attrs and "index" not in leaves(selection.config.x):
-        available = [name for name in available if name != "index"]
-    layout = TableLayout(table.name, allows_missing=selection.config.handles_missing)
-    info = FileInfo(len(table), {}, layout, table.chunks[0] if table.chunks else 1, format="HDF5 table")
-    what = f'{path}: "{table.name}"'
+def _layout(table: Table, probe: Probe) -> TableLayout:
+    dataset = table.dataset
+    layout = TableLayout(dataset.name, table.prefix, allows_missing=probe.selection.config.handles_missing)
+    if dataset.chunks or dataset.dtype.hasobject or dataset.id.get_offset() is None:
+        return layout
+    if dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True):
+        dtype = describe_dtype(np.lib.format.drop_metadata(dataset.dtype))
+        layout.raw = RawLayout(dataset.shape, dtype, dataset.id.get_offset())
+    return layout
+
+
+def describe_table(table: Table, probe: Probe) -> FileInfo[TableLayout]:
+    path, selection, dataset = probe.path, probe.selection, table.dataset
+    what = f'{path}: "{dataset.name}"'
     if is_url(path):
-        require_no_links(table.file, table.name, what)
-    storage = trace_storage(table.file, table.name, what)
+        require_no_links(dataset.file, dataset.name, what)
+    storage = trace_storage(dataset.file, dataset.name, what)
+    layout = _layout(table, probe)
+    info = FileInfo(len(table), {}, layout, dataset.chunks[0] if dataset.chunks else 1, format="HDF5 table")
     info.linked_files = {linked: stamp_of(linked) for linked in sorted(storage.files)}
     if storage.has_gaps:
-        info.warnings.append(f'parts of "{table.name}" have no source, and are read as the fill value.')
-    is_plain = not table.dtype.hasobject and table.id.get_type() == h5py.h5t.py_create(
-        table.dtype, logical=True
-    )
-    if is_plain and not table.chunks and (offset := table.id.get_offset()) is not None:
-        layout.raw = RawLayout(table.shape, describe_dtype(np.lib.format.drop_metadata(table.dtype)), offset)
+        info.warnings.append(f'parts of "{dataset.name}" have no source, and are read as the fill value.')
 
+    available = list(table.dtype.names or ())
+    if "pandas_type" in dataset.parent.attrs and selection.config.x is None and "index" in available:
+        available.remove("index")
     info.columns = tables.choose_columns(available, path, selection)
     numeric: list[str] = []
     for key, names in info.columns.items():
@@ -198,7 +223,8 @@ class Hdf5Table(FileSource[TableLayout]):
             )
 
     def read(self, start: int, stop: int) -> Rows:
-        records = self._records.read(start, stop)
+        stored = self._records.read(start, stop)
+        records = {self.layout.prefix + name: stored[name] for name in stored.dtype.names or ()}
         rows: Rows = {}
         for key, names in self.info.columns.items():
             if key.startswith(WORDS) or (role_of(key) == "y" and self.layout.has_classes):

@@ -7,7 +7,7 @@ from PIL import Image, JpegImagePlugin
 
 from hvdtrain.data.source import Box
 
-_MARGIN = 4  # Columns. Colours are interpolated from their neighbours, which the edge of a crop lacks.
+_MARGIN = 2  # Columns. Colours are interpolated from their neighbours, which the edge of a crop lacks.
 
 
 def is_croppable(image: Image.Image) -> bool:
@@ -26,10 +26,9 @@ def decode_box(content: bytes, box: Box, shape: tuple[int, ...]) -> np.ndarray |
     left, right = max(columns.start - _MARGIN, 0), min(columns.stop + _MARGIN, shape[1])
     window = [rows.start, left, rows.stop - rows.start, right - left]
     try:
-        with tf.device("CPU"):
-            pixels = tf.raw_ops.DecodeAndCropJpeg(
-                contents=content, crop_window=window, channels=shape[2], dct_method="INTEGER_ACCURATE"
-            )
+        pixels = tf.raw_ops.DecodeAndCropJpeg(
+            contents=content, crop_window=window, channels=shape[2], dct_method="INTEGER_ACCURATE"
+        )
     except tf.errors.InvalidArgumentError:
         return None
     return np.asarray(pixels)[:, columns.start - left : columns.stop - left, channels]

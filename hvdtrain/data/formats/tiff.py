@@ -157,12 +157,12 @@ class TiffFile(FileSource[TiffLayout]):
             return ImageFile.probe(probe)
         try:
             stack = open_stack(probe.path)
-        except ValueError:
+        except (ValueError, TypeError, LookupError, RuntimeError) as error:
             if _has_one_page(
                 probe.path
             ):  # Pillow is content with less, and ignores what refers to other files.
                 return ImageFile.probe(probe)
-            raise
+            raise ValueError(error) from None
         return _as_image(stack, roles, probe) or _describe(stack, roles, probe)
 
     def _stored(self, box: Box) -> np.ndarray:
