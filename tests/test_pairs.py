@@ -104,6 +104,12 @@ def test_masks_of_other_depths(tmp_path, labels):
     np.testing.assert_array_equal(read_all(tmp_path, y="mask", image={"bits": 8})["y"][0], labels)
 
 
+def test_an_image_that_is_its_own_target_is_no_mask(tmp_path):
+    write(tmp_path / "images/1.png", LABELS)
+    found = read_all(tmp_path / "images", x="images", y="images", image={"size": [3, 3]})
+    np.testing.assert_array_equal(found["y"], found["x"], strict=True)
+
+
 def test_sizes_may_differ_if_something_evens_them_out(tmp_path):
     for number, dtype in ((2, "f4"), (5, "i2")):
         tifffile.imwrite(tmp_path / f"{number}_ct.tif", np.ones((number, 6, 8), dtype))

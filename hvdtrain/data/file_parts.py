@@ -72,6 +72,10 @@ class Files(Source):
         with self._watching():
             for source in self._sources:
                 rows |= self._cast(source.read(start, stop), source.path, start)
+        for key, values in rows.items():
+            # Ragged samples are not copied into a batch before a transform gets them, and it may write.
+            if self._fields[key].is_ragged and not values.flags.writeable:
+                rows[key] = values.copy()
         return rows
 
     def read_into(self, start: int, stop: int, out: Rows) -> None:

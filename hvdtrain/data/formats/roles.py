@@ -46,7 +46,9 @@ def roles_of_sample(probe: Probe, has_defaults: bool = False) -> Roles:
     words = _words(probe.selection, has_defaults)
     named = keys_named(probe.path.removeprefix(probe.root), _words(Selection(config), has_defaults))
     inputs = [key for key in words if role_of(key) == "x"]
-    keys = inputs if not named and len(inputs) == 1 else named
+    keys = named
+    if not named and len(inputs) == 1:
+        keys = [key for key in words if words[key] == words[inputs[0]]]
     return Roles({key: "" for key in keys if key in words}, True, words, is_unnamed=not named)
 
 
