@@ -70,7 +70,10 @@ class _FeatureSurvey:
         self._features = {key: Feature.named(key, name, selection) for key, name in names.items()}
         self._surveys = {key: ValueSurvey(key, name, selection) for key, name in names.items()}
         self._has_gaps = False
-        if not selection.config.handles_missing:
+        config = selection.config
+        self._expects_differences = config.pads or config.patch is not None or config.handles_missing
+        self._seen_sizes: set[int] = set()
+        if not config.handles_missing:
             self._require([key for key, name in names.items() if name not in self._held])
 
     def _require(self, absent_keys: list[str]) -> None:
@@ -78,6 +81,10 @@ class _FeatureSurvey:
             raise missing(key, "feature", self._features[key].name, self._path, self._held)
 
     def add(self, record: bytes, index: int) -> None:
+        # Parsing every record makes indexing several times slower. Each is checked when it is read.
+        if len(record) in self._seen_sizes and not self._expects_differences and self._is_fixed():
+            return
+        self._seen_sizes.add(len(record))
         example = parse_example(record, _place(self._path, index))
         for key, feature in self._features.items():
             where = _place(self._path, index, feature.name)
@@ -85,16 +92,21 @@ class _FeatureSurvey:
             self._has_gaps = self._has_gaps or value is None
             self._surveys[key].add_value(value, where)
 
+    def _is_fixed(self) -> bool:
+        for key, survey in self._surveys.items():
+            if survey.kind != "numbers" or self._features[key].is_sequence:
+                return False
+            if survey.field is None or survey.field.is_ragged:
+                return False
+        return not self._has_gaps
+
     def note_in(self, info: FileInfo[RecordLayout]) -> None:
         self._require([key for key, feature in self._features.items() if not feature.kind])
         layout = info.layout
         layout.features = self._features
         layout.readers = {key: survey.reader() for key, survey in self._surveys.items()}
         info.fields = {key: _field(feature, layout.readers[key]) for key, feature in self._features.items()}
-        layout.is_fixed = not self._has_gaps and all(
-            reader.kind == "numbers" and not (reader.stored.is_ragged or layout.features[key].is_sequence)
-            for key, reader in layout.readers.items()
-        )
+        layout.is_fixed = self._is_fixed()
         note_surveys(info, self._surveys)
 
 
