@@ -38,7 +38,8 @@ def _opened(path: str) -> Iterator[pq.ParquetFile]:
         ):
             yield file
     except (OSError, pa.ArrowException) as error:
-        if getattr(error, "errno", None):
+        # Arrow raises a plain OSError for damage. Object stores raise its subclasses, without a number.
+        if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
             raise  # The storage failed, and may recover.
         if "decrypt" in str(error).lower():
             raise InputError(
