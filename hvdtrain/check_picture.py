@@ -11,7 +11,7 @@ import numpy as np
 from hvdtrain.data.preparing.preparation import Preparation
 from hvdtrain.data.preparing.words import FIRST_TOKEN_ID
 from hvdtrain.data.schema import Schema
-from hvdtrain.data.selection import PRESENT
+from hvdtrain.data.selection import PRESENT, leaves
 from hvdtrain.data.source import Rows
 
 _PANEL_INCHES = (3.4, 2.4)
@@ -51,10 +51,20 @@ def _plane(values: np.ndarray) -> tuple[np.ndarray, str]:
     return values[tuple(index)], f" at [{shown}]" if any(part != slice(None) for part in index) else ""
 
 
-def _draw(panel: Any, values: np.ndarray) -> str:
+def _column_names(key: str, schema: Schema, preparation: Preparation | None) -> list[str]:
+    names = leaves(schema.columns.get(key))
+    if preparation and key in preparation.encodings:
+        for column in preparation.encodings[key].columns:
+            names += (f"{column}={word}" for word in preparation.vocabularies[column])
+    return [textwrap.shorten(name, 18, placeholder="...") for name in names]
+
+
+def _draw(panel: Any, values: np.ndarray, names: list[str]) -> str:
     """Masked values are NaN, and stay blank."""
     if values.ndim == 1 and len(values) <= _MOST_BARS:
         panel.bar(np.arange(len(values)), values)
+        if len(names) == len(values):
+            panel.set_xticks(range(len(names)), names, rotation=90, parse_math=False)
         return ""
     if values.ndim == 1 or (values.ndim == 2 and values.shape[1] <= _MOST_LINES):
         panel.plot(values, marker=".", linewidth=1)
@@ -95,7 +105,7 @@ def draw_samples(
             elif (text := _as_text(key, rows[key][row], schema, preparation)) is not None:
                 _write(panel, text)
             else:
-                part = _draw(panel, values)
+                part = _draw(panel, values, _column_names(key, schema, preparation))
             panel.set_title(f"{key} {values.shape}{part}", loc="left", fontsize=8, parse_math=False)
             panel.tick_params(labelsize=7)
     with warnings.catch_warnings(action="ignore"):  # A font lacks some scripts' letters.

@@ -125,7 +125,7 @@ class Head:
         mask, present = mask_of(output), _aligned_mask(present, target, output)
         target, output = self._comparable(target, output)
         if present is not None:
-            target, output, present = masked(target, output, present, self._loss.stock_name)
+            target, output, present = masked(target, output, present, self._loss.stock_name, is_loss=True)
         return self._loss(target, output, weight, both_masks(mask, present))
 
     def update_metrics(
@@ -147,7 +147,9 @@ class Head:
         for metric in self._metrics.values():
             own_target, own_output, counted = target, output, present
             if present is not None:
-                own_target, own_output, counted = masked(target, output, present, metric.stock_name)
+                own_target, own_output, counted = masked(
+                    target, output, present, metric.stock_name, is_loss=False
+                )
             metric.update(own_target, own_output, weight, both_masks(mask, counted))
         return {name: metric.metric for name, metric in self._metrics.items()}
 

@@ -28,23 +28,23 @@ def both_masks(of_output: tf.Tensor | None, present: tf.Tensor | None) -> tf.Ten
 
 
 def masked(
-    target: tf.Tensor, output: tf.Tensor, present: tf.Tensor, stock_name: str
+    target: tf.Tensor, output: tf.Tensor, present: tf.Tensor, stock_name: str, is_loss: bool
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """The target and output to compare, and a mask for the values that this gives.
 
     `present` has the target's shape, or that of its first axes.
     """
-    spread = present
-    while spread.shape.rank < target.shape.rank:
-        spread = spread[..., None]
+    spread = match_rank(present, target)
     target = tf.where(spread, target, tf.zeros_like(target))
     if "sparse" in stock_name or not target.shape.is_compatible_with(output.shape):
         return target, output, present
-    if not stock_name or stock_name in ("dice", "tversky"):  # These may give one number, which takes no mask.
+    # These may pool values before any mask can apply, so they get no error where there is no target.
+    may_pool = stock_name in ("", "dice", "tversky")
+    if may_pool:
         output = tf.where(spread, output, tf.zeros_like(output))
-    if present.shape.rank < target.shape.rank or target.shape.rank == 1:
+    if present.shape.rank < target.shape.rank or target.shape.rank == 1 or (may_pool and is_loss):
         return target, output, present
     if target.shape[-1] != 1 and _VALUE_BY_VALUE.fullmatch(stock_name):
         return target[..., None], output[..., None], present
-    counts_if = tf.reduce_all if stock_name and stock_name not in ("dice", "tversky") else tf.reduce_any
+    counts_if = tf.reduce_any if may_pool else tf.reduce_all
     return target, output, counts_if(present, axis=-1)

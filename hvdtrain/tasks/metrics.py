@@ -153,6 +153,10 @@ class OutputMetric:
             # It flattens the labels first, and then cannot spread a sample's weight over its pixels.
             labels = target if self.metric.sparse_y_true else target[..., 0]
             weight = tf.broadcast_to(match_rank(weight, labels), tf.shape(labels))
+        is_a_mean = isinstance(self.metric, keras.metrics.Mean)
+        if weight is not None and is_a_mean and not weight.shape[1:].is_fully_defined():
+            # It takes each sample's mean over the padded length, which differs from batch to batch.
+            weight *= tf.cast(tf.reduce_prod(tf.shape(weight)[1:]), weight.dtype)
         self.metric.update_state(target, output, sample_weight=weight)
         if not self._is_tried:  # After an update, since a metric may make its variables in the first.
             self._is_tried = True

@@ -4,6 +4,7 @@ They do what `Preparation.apply` does in NumPy, so that an export takes raw valu
 """
 
 import re
+import warnings
 from typing import Any
 
 import keras
@@ -29,7 +30,11 @@ class _Inputs:
 
     def _input(self, name: str, shape: tuple[Any, ...], dtype: str) -> Any:
         if name not in self.made:
-            self.made[name] = keras.Input(shape, dtype=dtype, name=re.sub(r"[^A-Za-z0-9_.-]", "_", name))
+            # A SavedModel's inputs must be named like variables, while the dict's keys can be any text.
+            is_plain = re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)
+            self.made[name] = keras.Input(
+                shape, dtype=dtype, name=name if is_plain else f"input_{len(self.made)}"
+            )
         return self.made[name]
 
     def numbers(self, key: str) -> Any:
@@ -115,4 +120,5 @@ def for_raw_values(model: keras.Model, preparation: Preparation, columns: Column
             values = _encoded(preparation.encodings[key], values, inputs, preparation)
         prepared[key] = ops.cast(values, model.variable_dtype) if "float" in values.dtype else values
     outputs = in_own_units(model(nest(prepared)["x"]), model, preparation)
-    return keras.Model(inputs.as_structure(), outputs, name=f"{model.name}_on_raw_values")
+    with warnings.catch_warnings(action="ignore"):  # Of keys that differ from the inputs' names.
+        return keras.Model(inputs.as_structure(), outputs, name=f"{model.name}_on_raw_values")
