@@ -41,6 +41,7 @@ setup(
         "matplotlib>=3.10,<4",
         "jinja2>=3.1,<4",
         "cloudpickle>=3,<4",
+        "isal>=1.7,<2",
         "loky>=3.5,<4",
         "wheel>=0.45,<1",
     ],

@@ -28,9 +28,10 @@ from hvdtrain.system.memory import keep_freed_memory
 from hvdtrain.system.ranks import Ranks
 
 BATCH, HISTORY, CROP = 16, 6, 224
-WINDOWS = {"x": VARIABLES, "y": "t2m", "time": {"history": HISTORY}}
-PATCHES = {"per_file": True, "patch": {"size": [64, 64, 64]}}
+WINDOWS: dict[str, Any] = {"x": VARIABLES, "y": "t2m", "time": {"history": HISTORY}}
+PATCHES: dict[str, Any] = {"per_file": True, "patch": {"size": [64, 64, 64]}}
 CROPS = {"patch": {"size": [CROP, CROP], "random": 1}}
+_XARRAY_WINDOWS = 1000  # A whole epoch would take it a minute.
 Epoch = Callable[[], Iterator[int]]  # Gives the size of each batch.
 
 
@@ -48,7 +49,7 @@ def our_epoch(feed: TrainFeed) -> Iterator[int]:
 def xarray_epoch(stores: list[xr.Dataset]) -> Iterator[int]:
     """The files stay open, and one slice serves both x and y. Windows across files are left out."""
     starts = [(store, row) for store in stores for row in range(store.sizes["time"] - HISTORY)]
-    order = np.random.default_rng(0).permutation(len(starts))
+    order = np.random.default_rng().permutation(len(starts))[:_XARRAY_WINDOWS]
     for first in range(0, len(order), BATCH):
         windows = []
         for store, row in (starts[number] for number in order[first : first + BATCH]):
@@ -80,7 +81,8 @@ def tf_data_crops(folder: Path) -> Epoch:
 def samples_per_second(epoch: Epoch) -> float:
     start = time.perf_counter()
     rate = sum(epoch()) / (time.perf_counter() - start)
-    time.sleep(1)  # For reads into the next epoch to end.
+    while psutil.Process().cpu_percent(0.3) > 10:  # Until reads into the next epoch have ended.
+        pass
     return rate
 
 
@@ -134,7 +136,7 @@ def print_bytes_and_speed(scratch: Path, rounds: int) -> None:
             race(
                 name,
                 partial(our_epoch, open_feed(folder, WINDOWS)),
-                partial(xarray_epoch, stores[:1]),
+                partial(xarray_epoch, stores),
                 rounds,
             )
         )

@@ -144,7 +144,8 @@ class FileParts(Sequence[Part]):
         self._watched_since = 0 if is_chief else time.time_ns()
         self._opened: dict[int, Files] = {}
         self._chunks_by_infos: dict[tuple[int, ...], int | list[int]] = {}
-        sample_bytes = max(1, sum(found.nbytes for found in fields.values()))
+        least_bytes = sum(found.nbytes for found in fields.values())
+        sample_bytes = max(1, least_bytes, *(info.mean_bytes for info in index.infos))
         infos = (index.infos[number] for number in index.info_numbers)
         compressed_samples = sum(info.length for info in infos if info.is_compressed_stream)
         self._mark_samples = max(1, _MARK_BYTES // sample_bytes, compressed_samples // _MOST_MARKS)

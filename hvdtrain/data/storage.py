@@ -74,7 +74,7 @@ def read_remote(url: str, offset: int, size: int) -> bytes:
     """Up to `size` bytes; fewer only at the end of the file."""
     system, name = remote(url)
     try:
-        return system.cat_file(name, offset, offset + size) if size else b""
+        return system.cat_file(name, start=offset, end=offset + size) if size else b""
     except OSError:
         if offset >= size_of(url):  # Stores refuse a range that starts past the end.
             return b""

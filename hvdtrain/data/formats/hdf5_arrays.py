@@ -1,12 +1,12 @@
 """Ways to read an HDF5 dataset. h5py has one lock for all threads, so the common layouts go around it."""
 
 import math
-import zlib
 from dataclasses import dataclass
 from functools import partial
 
 import h5py
 import numpy as np
+from isal import isal_zlib  # It inflates twice as fast as zlib.
 
 from hvdtrain.data.formats.arrays import Corner, StoredArray, copy_tiles, full_box, join_tiles
 from hvdtrain.data.formats.handles import hdf5_dataset, read_at
@@ -72,8 +72,8 @@ class ChunkedArray(StoredArray):
         applied = [code for bit, code in enumerate(self.layout.filters) if not skipped_filters & (1 << bit)]
         if _DEFLATE in applied:
             try:
-                content = zlib.decompress(stored, bufsize=math.prod(shape) * dtype.itemsize)
-            except zlib.error as error:
+                content = isal_zlib.decompress(stored, bufsize=math.prod(shape) * dtype.itemsize)
+            except isal_zlib.error as error:
                 raise _damaged(self.path, self.name, corner[0], error) from None
         if _SHUFFLE in applied:
             byte_planes = np.frombuffer(content, np.uint8).reshape(dtype.itemsize, -1)

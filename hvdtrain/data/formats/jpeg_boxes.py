@@ -24,10 +24,13 @@ def decode_box(content: bytes, box: Box, shape: tuple[int, ...]) -> np.ndarray |
         return None
     rows, columns, channels = box
     left, right = max(columns.start - _MARGIN, 0), min(columns.stop + _MARGIN, shape[1])
-    window = [rows.start, left, rows.stop - rows.start, right - left]
+    window = np.array([rows.start, left, rows.stop - rows.start, right - left], np.int32)
     try:
         pixels = tf.raw_ops.DecodeAndCropJpeg(
-            contents=content, crop_window=window, channels=shape[2], dct_method="INTEGER_ACCURATE"
+            contents=np.array(content, object),
+            crop_window=window,
+            channels=shape[2],
+            dct_method="INTEGER_ACCURATE",
         )
     except tf.errors.InvalidArgumentError:
         return None
