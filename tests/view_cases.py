@@ -66,7 +66,10 @@ def noisy(sample, rng, training):
 
 
 def cases(folder):
-    classes = {"loss": {"name": "sparse_categorical_crossentropy", "from_logits": True}, "metrics": ["accuracy"]}
+    classes = {
+        "loss": {"name": "sparse_categorical_crossentropy", "from_logits": True},
+        "metrics": ["accuracy"],
+    }
     regression = {"loss": "mse", "metrics": ["mae", "root_mean_squared_error"]}
     pairs = {"train": folder / "pairs", "x": "images", "y": "masks", "normalize": True}
     windows = {"x": ["sst", "wind"], "y": "sst", "time": {"history": 3}, "missing": "mask", "normalize": True}

@@ -9,6 +9,7 @@ import numpy as np
 
 from hvdtrain.config.views import PatchConfig
 from hvdtrain.data.dataset import Dataset, Take, room_for, taking_from, with_retries
+from hvdtrain.data.order import block_samples
 from hvdtrain.data.part import Part
 from hvdtrain.data.seeds import Purpose, derive, scramble
 from hvdtrain.data.selection import role_of
@@ -131,6 +132,10 @@ class Patches(View):
     def summary(self) -> str:
         where = "at random places in" if self._seed is not None else "that cover"
         return f"{len(self):,} patches of {' x '.join(map(str, self.size))} {where} {self.base.summary}"
+
+    def block_edges(self, block: int) -> np.ndarray:
+        """Each chunk is a read of its own, so larger blocks would only mix worse."""
+        return super().block_edges(block_samples(len(self), self.sample_bytes, window=1))
 
     def samples_of(self, patches: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.edges, patches, side="right") - 1
