@@ -2,6 +2,7 @@
 
 import gc
 import os
+import socket
 import sys
 import tempfile
 import warnings
@@ -9,7 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from hvdtrain.cluster.cuda import gpu_grant, preload_libraries, why_no_gpu
 from hvdtrain.errors import InputError
+from hvdtrain.system.launcher import usable_cores
 from hvdtrain.system.memory import keep_freed_memory, without_garbage_collection
 
 
@@ -41,6 +44,7 @@ def core_quota() -> float:
 
 def import_tensorflow() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    preload_libraries()
     is_first = "keras" not in sys.modules
     if is_first:
         os.environ["KERAS_BACKEND"] = "tensorflow"
@@ -83,3 +87,27 @@ def start_tensorflow(threads: int, local_rank: int, local_size: int) -> int:
     with quiet_stderr():
         tf.constant(0) + 0
     return tf.config.threading.get_intra_op_parallelism_threads()
+
+
+def describe_device() -> str:
+    """Such as "CPU, 4 threads" or "GPU 0 (NVIDIA H100)". TensorFlow must have started."""
+    import tensorflow as tf
+
+    if gpus := tf.config.get_visible_devices("GPU"):
+        model = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "unknown model")
+        return f"GPU {gpus[0].name.rpartition(':')[2]} ({model})"
+    threads = tf.config.threading.get_intra_op_parallelism_threads() or len(usable_cores())
+    return f"CPU, {threads} thread{'' if threads == 1 else 's'}"
+
+
+def require_granted_gpus(allow_cpu: bool) -> None:
+    """TensorFlow would go on without them, at a small part of the speed."""
+    import tensorflow as tf
+
+    grant = gpu_grant()
+    if allow_cpu or grant is None or tf.config.list_physical_devices("GPU"):
+        return
+    raise InputError(
+        f"This job was granted GPUs ({grant}), but TensorFlow sees none on {socket.gethostname()}. "
+        f"{why_no_gpu()}\nTo train on the CPU all the same, set allow_cpu: true."
+    )
