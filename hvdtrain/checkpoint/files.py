@@ -19,6 +19,7 @@ from hvdtrain.engine.variables import MODEL
 from hvdtrain.internals.tensorflow_internals import listed_variable_key
 from hvdtrain.runs.folder import FORMAT, require_known_format
 from hvdtrain.system.files import sync
+from hvdtrain.system.retries import StorageError, may_pass, open_retrying, read_retrying, retrying
 
 MANIFEST = "checkpoint.json"
 CODE = "code.zip"
@@ -29,7 +30,7 @@ class DamagedError(Exception):
 
 
 def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
+    with open_retrying(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -58,11 +59,11 @@ def write_checkpoint(folder: Path, values: Mapping[str, tf.Tensor], manifest: Ma
         # They live until the next garbage collection, and the run copies whatever they still refer to.
         for variable in variables:
             tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.constant([], variable.dtype))
+    # Not by glob, which may take a folder that it cannot read for an empty one.
+    files = [file for file in sorted(folder.iterdir()) if file.name == CODE or file.name.startswith("ckpt-")]
     written = {
         "variables": {name: value.dtype.name for name, value in values.items()},
-        "files": {
-            file.name: _file_digest(file) for file in sorted([*folder.glob("ckpt-*"), *folder.glob(CODE)])
-        },
+        "files": {file.name: _file_digest(file) for file in files},
     }
     # Through JSON and back, so that the digest is of what a reader will see.
     content = json.loads(json.dumps({"format": FORMAT, **manifest.model_dump(), **written}))
@@ -73,7 +74,9 @@ def write_checkpoint(folder: Path, values: Mapping[str, tf.Tensor], manifest: Ma
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        content = dict(json.loads((folder / MANIFEST).read_bytes()))
+        content = dict(json.loads(read_retrying(folder / MANIFEST)))
+    except StorageError:
+        raise
     except (OSError, ValueError, TypeError) as error:
         raise DamagedError(f"{MANIFEST} cannot be read: {error}") from None
     if content.pop("sha256", None) != _digest(content):
@@ -82,16 +85,33 @@ def read_manifest(folder: Path) -> Manifest:
     return Manifest.model_validate(migrated(content))
 
 
+def _is_the_storages_fault(error: Exception) -> bool:
+    """The files have passed their checksums, and TensorFlow may call a failed read a lost file."""
+    return may_pass(error) or isinstance(error, tf.errors.NotFoundError | tf.errors.DataLossError)
+
+
 class _StoredValues(Mapping[str, np.ndarray]):
     """Each is read when it is asked for, so that a checkpoint is never in memory whole."""
 
     def __init__(self, prefix: Path, dtypes: Mapping[str, str]) -> None:
-        self._reader = tf.train.load_checkpoint(str(prefix))
+        self._prefix = prefix
+        self._reader: Any = None
         self._dtypes = dtypes
         self._places = {name: index for index, name in enumerate(dtypes)}
 
+    def _read(self, key: str) -> Any:
+        reader, self._reader = self._reader, None  # After an error its files are opened anew.
+        if reader is None:
+            # Python's error tells a missing file from failing storage, and TensorFlow's does not.
+            self._prefix.with_suffix(".index").stat()
+            reader = tf.train.load_checkpoint(str(self._prefix))
+        value = reader.get_tensor(key)
+        self._reader = reader
+        return value
+
     def __getitem__(self, name: str) -> np.ndarray:
-        value = self._reader.get_tensor(listed_variable_key("variables", self._places[name]))
+        key = listed_variable_key("variables", self._places[name])
+        value = retrying(lambda: self._read(key), f"reading {self._prefix}", _is_the_storages_fault)
         return np.asarray(value, tf.as_dtype(self._dtypes[name]).as_numpy_dtype)
 
     def __iter__(self) -> Iterator[str]:
@@ -113,6 +133,8 @@ class Checkpoint:
             try:
                 if _file_digest(folder / name) != digest:
                     raise DamagedError(f"{name} fails its checksum")
+            except StorageError:
+                raise
             except OSError as error:
                 raise DamagedError(f"{name} cannot be read: {error.strerror}") from None
         return cls(folder, manifest)
@@ -123,7 +145,7 @@ class Checkpoint:
 
     def code(self) -> bytes | None:
         """Format 1 has none."""
-        return (self.folder / CODE).read_bytes() if CODE in self.manifest.files else None
+        return read_retrying(self.folder / CODE) if CODE in self.manifest.files else None
 
     @contextmanager
     def values(self) -> Iterator[Mapping[str, np.ndarray]]:

@@ -20,6 +20,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.runs.folder import RunFolder, checkpoint_steps
 from hvdtrain.runs.ownership import holds_only
 from hvdtrain.system.files import sync, write_text
+from hvdtrain.system.retries import retrying
 
 
 def _draft_of(folder: Path) -> Path:
@@ -39,7 +40,7 @@ class Store:
         return self.path / f"step-{step:08}"
 
     def steps(self) -> list[int]:
-        return checkpoint_steps(self.path)
+        return retrying(lambda: checkpoint_steps(self.path), f"listing {self.path}")
 
     def newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
         """The newest good checkpoint; None only if there are none at all."""
@@ -62,6 +63,9 @@ class Store:
 
     def tidy(self, resumed_step: int) -> None:
         """Clear away unfinished saves, and set aside the damaged checkpoints that a resume passed over."""
+        retrying(lambda: self._tidy(resumed_step), f"tidying {self.path}")
+
+    def _tidy(self, resumed_step: int) -> None:
         for draft in self.path.glob(".draft-*"):
             shutil.rmtree(draft, ignore_errors=True)
         for step in self.steps():
@@ -85,6 +89,10 @@ class Store:
 
     def commit(self, step: int, fill: Callable[[Path], object]) -> None:
         """A checkpoint exists once its folder has its name, and it has its name only when it is whole."""
+        # From the start each time: after a failed write or sync, nothing of the draft can be trusted.
+        retrying(lambda: self._commit(step, fill), f"writing {self.folder(step)}")
+
+    def _commit(self, step: int, fill: Callable[[Path], object]) -> None:
         draft = _draft_of(self.folder(step))
         try:
             draft.mkdir(parents=True)
@@ -92,7 +100,7 @@ class Store:
             if self.folder(step).exists():
                 self._give_way(step)
             draft.rename(self.folder(step))
-            sync(self.path)
+            retrying(lambda: sync(self.path), f"syncing {self.path}")
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
@@ -118,6 +126,9 @@ class Store:
         return True  # It may have been; that is for the user to judge.
 
     def retain(self, keep: int, best_steps: set[int]) -> None:
+        retrying(lambda: self._retain(keep, best_steps), f"removing old checkpoints from {self.path}")
+
+    def _retain(self, keep: int, best_steps: set[int]) -> None:
         for step in self.steps()[:-keep]:
             if step not in best_steps and not self.is_permanent(step) and self._is_ours_alone(step):
                 _remove(self.folder(step))
@@ -128,7 +139,7 @@ class Store:
                 sync(Path(shutil.copy(file, draft)))
             Checkpoint.verified(draft)
 
-        if archive.folder(step).exists():
+        if step in archive.steps():
             if read_manifest(archive.folder(step)).files != read_manifest(self.folder(step)).files:
                 raise FileExistsError(
                     f"{archive.folder(step)} is another run's. Give each run its own archive"
@@ -140,7 +151,7 @@ class Store:
 def find_checkpoint(place: str | Path, which: str | int, warn: Callable[[str], None]) -> Checkpoint:
     """A checkpoint folder itself, or a run's "last", "best" or numbered one."""
     folder = Path(place).absolute()
-    if not (folder / MANIFEST).exists():
+    if not retrying((folder / MANIFEST).exists, f"reading {folder}"):
         store = Store(RunFolder.existing(place).checkpoints)
         if which in ("last", "best"):
             if (newest := store.newest(warn)) is None:

@@ -13,6 +13,7 @@ from hvdtrain.checkpoint.manifest import Manifest
 from hvdtrain.checkpoint.store import Store
 from hvdtrain.config.settings import CheckpointConfig
 from hvdtrain.errors import RunError
+from hvdtrain.system.retries import StorageError
 
 
 class Contents(NamedTuple):
@@ -67,6 +68,8 @@ class Writer:
         try:
             self._store.save(values, manifest, code, self._verify_lock)
             self._store.retain(self._config.keep, manifest.best_steps)
+        except StorageError as error:
+            raise RunError(f"saving step {manifest.step}: {error} Earlier checkpoints are whole.") from error
         except (OSError, tf.errors.OpError) as error:
             cause = error.message.split("}} ")[-1] if isinstance(error, tf.errors.OpError) else error
             raise RunError(

@@ -16,6 +16,7 @@ from hvdtrain.runs.metrics import is_training_row
 from hvdtrain.runs.reporter import Reporter, RunInfo
 from hvdtrain.runs.result import Result
 from hvdtrain.runs.timing import PARTS
+from hvdtrain.system.retries import StorageError, retrying
 
 _PLAIN_PROGRESS_SECONDS = 30.0
 _LAUNCHER_TAG_COLUMNS = 16  # horovodrun puts a tag before each write.
@@ -27,6 +28,7 @@ class Console(Reporter):
         self._log_file = log_file
         self._verbosity = verbosity
         self._unlogged: list[str] | None = []  # The log is opened only once the run is sure to start.
+        self._waits_for_storage = True
         self._bar: tqdm[Any] | None = None
         self._last_said = time.monotonic()
 
@@ -44,8 +46,23 @@ class Console(Reporter):
         if self._unlogged is not None:
             self._unlogged.append(line)
             return
-        with suppress(OSError), self._log_file.open("a", encoding="utf-8") as log:
-            log.write(line)
+        self._append(line)
+
+    def _append(self, text: str) -> None:
+        def write() -> None:
+            with self._log_file.open("a", encoding="utf-8") as log:
+                log.write(text)
+
+        with suppress(OSError):
+            if self._waits_for_storage:
+                try:
+                    retrying(write, f"writing {self._log_file}")
+                except StorageError:
+                    self._waits_for_storage = (
+                        False  # The log is only a copy, and not worth a wait for each line.
+                    )
+            else:
+                write()
 
     def note(self, text: str, warning: bool = False) -> None:
         if not warning:
@@ -57,8 +74,7 @@ class Console(Reporter):
     def start(self, info: RunInfo) -> None:
         self._info = info
         self._log_file = name_in_use(self._log_file)
-        with suppress(OSError), self._log_file.open("a", encoding="utf-8") as log:
-            log.writelines(self._unlogged or [])
+        self._append("".join(self._unlogged or []))
         self._unlogged = None
         self._say(info.model_summary, shown=self._shows_model and info.step == 0)
         lead = f"Resuming from step {info.step:,} of" if info.step else "Training for"

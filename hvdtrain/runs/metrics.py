@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 from pydantic_core import from_json
 
 from hvdtrain.system.files import unshare
+from hvdtrain.system.retries import open_retrying, retrying
 
 Row = dict[str, Any]
 
@@ -73,13 +74,13 @@ class Metrics:
 
     def blocks(self) -> Iterator[bytes]:
         """The file in pieces that end where a line does."""
-        with suppress(FileNotFoundError), self.path.open("rb") as file:
+        with suppress(FileNotFoundError), open_retrying(self.path) as file:
             while block := file.read(_BLOCK_BYTES) + file.readline():
                 yield block
 
     def newest_first(self, holding: bytes = b"", within_bytes: float = math.inf) -> Iterator[Row]:
         """The rows from the end. Only the lines that hold the given bytes are parsed."""
-        with suppress(FileNotFoundError), self.path.open("rb") as file:
+        with suppress(FileNotFoundError), open_retrying(self.path) as file:
             size = file.seek(0, os.SEEK_END)
             start = size
             while start and size - start < within_bytes:
@@ -104,7 +105,7 @@ class Metrics:
         return 0
 
     def after_step(self, step: int) -> Iterator[Row]:
-        with suppress(FileNotFoundError), self.path.open("rb") as file:
+        with suppress(FileNotFoundError), open_retrying(self.path) as file:
             file.seek(_end_of_step(file, step))
             for line in file:
                 if row := parse_row(line):
@@ -112,7 +113,7 @@ class Metrics:
 
     def sample_after_step(self, step: int, count: int) -> Iterator[Row]:
         """At most about `count` of the rows after `step`, evenly spaced."""
-        with suppress(FileNotFoundError), self.path.open("rb") as file:
+        with suppress(FileNotFoundError), open_retrying(self.path) as file:
             offset = _end_of_step(file, step)
             spacing = (file.seek(0, os.SEEK_END) - offset) // count
             while row := _next_row(file, offset):
@@ -130,6 +131,9 @@ class Metrics:
 
     def rewind(self, step: int) -> None:
         """Drop the rows of steps that will be run again, so that the history reads as one run."""
+        retrying(lambda: self._rewind(step), f"rewinding {self.path}")
+
+    def _rewind(self, step: int) -> None:
         unshare(self.path)
         with self.path.open("a+b") as file:
             end = _end_of_step(file, step)
@@ -137,3 +141,13 @@ class Metrics:
             file.seek(max(0, end - 1))
             if file.read(1) not in (b"", b"\n"):
                 file.write(b"\n")
+
+    def cut_torn_row(self) -> bytes:
+        """Drop what follows the last whole line, and return that line."""
+        with self.path.open("a+b") as file:
+            size = file.seek(0, os.SEEK_END)
+            # Two blocks, since the first may hold the torn row alone.
+            start = file.seek(self._line_start_before(file, self._line_start_before(file, size)))
+            whole, newline, _ = file.read().rpartition(b"\n")
+            file.truncate(start + len(whole + newline))
+        return whole.rpartition(b"\n")[2] + newline

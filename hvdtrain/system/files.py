@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.system.retries import StorageError, may_pass, open_retrying, read_retrying, retrying
+
 
 def cache_folder() -> Path:
     """Where Horovod wheels and data indexes are kept."""
@@ -26,7 +28,7 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     except OSError as error:
         # Some network file systems cannot sync a folder.
-        if not path.is_dir() or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
+        if may_pass(error) or error.errno in (errno.ENOSPC, errno.EDQUOT) or not path.is_dir():
             raise
     finally:
         os.close(descriptor)
@@ -60,8 +62,11 @@ def unshare(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+    def write() -> None:
+        with replacing(path) as draft:
+            draft.write_text(text, encoding="utf-8")
+
+    retrying(write, f"writing {path}")
 
 
 def _finite(value: Any) -> Any:
@@ -86,7 +91,9 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path) -> Any:
     """The file's value, or None if it is missing or is not JSON."""
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(read_retrying(path))
+    except StorageError:
+        raise
     except (OSError, ValueError, RecursionError):
         return None
 
@@ -94,7 +101,7 @@ def read_json(path: Path) -> Any:
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
     """Every whole row. A killed writer, or a live one, may leave half a line."""
     rows = []
-    with suppress(FileNotFoundError), path.open("rb") as lines:
+    with suppress(FileNotFoundError), open_retrying(path) as lines:
         for line in lines:
             with suppress(ValueError):
                 rows.append(json.loads(line))
