@@ -44,6 +44,7 @@ setup(
         "isal>=1.7,<2",
         "loky>=3.5,<4",
         "wheel>=0.45,<1",
+        "pyyaml>=6,<7",  # Horovod's, so that it can be built without a network.
     ],
     extras_require={
         "gpu": ["tensorflow[and-cuda]>=2.21,<2.22"],
@@ -60,7 +61,6 @@ setup(
             "pandas>=2.2,<4",
             "pytest>=9,<10",
             "pytest-timeout>=2.4,<3",
-            "pyyaml>=6,<7",
             "ruff>=0.17,<0.18",
             "tf_keras>=2.21,<2.22",
             "trustme>=1.2,<2",

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Sets up .venv with hvdtrain, its test tools and Horovod. Safe to run again; it then takes seconds.
-# PYTHON chooses the interpreter. Arguments go to `hvdtrain install-horovod`, such as --gpu.
+# PYTHON chooses the interpreter. Arguments go to `hvdtrain install-horovod`.
+# --gpu also installs the `gpu` extra's CUDA libraries, and a later run without it keeps that build.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -28,7 +29,9 @@ has() { for tool; do command -v "$tool" >/dev/null || return 1; done; }
 
 # Debian's mpicxx exists without the headers, so ask it to find them.
 has "${CXX:-c++}" make || apt_install "a C++ compiler" g++ make
-{ has mpirun mpicxx && echo '#include <mpi.h>' | mpicxx -E -x c++ - >/dev/null 2>&1; } ||
+finds_mpi() { echo '#include <mpi.h>' | "$1" -E -x c++ - >/dev/null 2>&1; }
+# CC is Cray's wrapper, which comes without mpirun.
+{ has mpirun && finds_mpi mpicxx; } || finds_mpi CC || finds_mpi "${CXX:-c++}" ||
   apt_install MPI libopenmpi-dev openmpi-bin
 
 if [ ! -x .venv/bin/pip ]; then

@@ -6,20 +6,9 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
-from hvdtrain.system.nvidia import pip_libraries
+from hvdtrain.system.nvidia import library_fault, load_library, pip_libraries
 
 DRIVER = "libcuda.so.1"
-# What TensorFlow 2.21 opens before it accepts a GPU, each after those that it depends on.
-LIBRARIES = (
-    "libcudart.so.12",
-    "libnvJitLink.so.12",
-    "libcublasLt.so.12",
-    "libcublas.so.12",
-    "libcufft.so.11",
-    "libcusparse.so.12",
-    "libcusolver.so.11",
-    "libcudnn.so.9",
-)
 _SCHEDULER_VARIABLES = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 _NO_DEVICES = ("", "NoDevFiles", "none", "void")
 
@@ -38,17 +27,24 @@ def gpu_grant(environment: Mapping[str, str] = os.environ) -> str | None:
     return None
 
 
-def _load(name: str) -> ctypes.CDLL:
-    """pip's copy if there is one, which TensorFlow too prefers to the system's."""
-    return ctypes.CDLL(str(pip_libraries().get(name, name)))
-
-
 def preload_libraries() -> None:
     """TensorFlow's search path lacks the folder of pip's cuSOLVER, but it finds what is already loaded."""
     if "libcusolver.so.11" in pip_libraries():
         with suppress(OSError):  # `why_no_gpu` tells of it, if GPUs were expected.
             ctypes.CDLL(DRIVER)  # Without one, as on a login node, the rest would only take memory.
-            _load("libcusolver.so.11")
+            load_library("libcusolver.so.11")
+
+
+def bus_address(number: int) -> str | None:
+    """The PCI address of a visible GPU, by which NCCL tells GPUs apart."""
+    driver = ctypes.CDLL(DRIVER)
+    device, address = ctypes.c_int(), ctypes.create_string_buffer(32)
+    has_failed = (
+        driver.cuInit(0)
+        or driver.cuDeviceGet(ctypes.byref(device), number)
+        or driver.cuDeviceGetPCIBusId(address, len(address), device)
+    )
+    return None if has_failed else address.value.decode()
 
 
 def _driver_fault() -> str | None:
@@ -71,9 +67,6 @@ def why_no_gpu() -> str:
     """The loader's or the driver's own words, and what to do."""
     if fault := _driver_fault():
         return fault
-    for name in LIBRARIES:
-        try:
-            _load(name)
-        except OSError as error:
-            return f"A CUDA library cannot be loaded ({error}). Run: hvdtrain install-horovod --gpu"
+    if fault := library_fault():
+        return f"A CUDA library cannot be loaded ({fault}). Run: hvdtrain install-horovod --gpu"
     return "The driver and the CUDA libraries load. TF_CPP_MIN_LOG_LEVEL=0 shows TensorFlow's own account."

@@ -9,8 +9,9 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from hvdtrain.cluster.cuda import gpu_grant, preload_libraries, why_no_gpu
+from hvdtrain.cluster.cuda import bus_address, gpu_grant, preload_libraries, why_no_gpu
 from hvdtrain.errors import InputError
 from hvdtrain.system.launcher import usable_cores
 from hvdtrain.system.memory import keep_freed_memory, without_garbage_collection
@@ -89,13 +90,26 @@ def start_tensorflow(threads: int, local_rank: int, local_size: int) -> int:
     return tf.config.threading.get_intra_op_parallelism_threads()
 
 
+def _gpu_number(gpu: Any) -> int:
+    """Among those that this process may see."""
+    return int(gpu.name.rpartition(":")[2])
+
+
+def gpu_address() -> str | None:
+    """Equal for the ranks of a host that share a GPU, whichever GPUs each is allowed to see."""
+    import tensorflow as tf
+
+    gpus = tf.config.get_visible_devices("GPU")
+    return bus_address(_gpu_number(gpus[0])) if gpus else None
+
+
 def describe_device() -> str:
     """Such as "CPU, 4 threads" or "GPU 0 (NVIDIA H100)". TensorFlow must have started."""
     import tensorflow as tf
 
     if gpus := tf.config.get_visible_devices("GPU"):
         model = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "unknown model")
-        return f"GPU {gpus[0].name.rpartition(':')[2]} ({model})"
+        return f"GPU {_gpu_number(gpus[0])} ({model})"
     threads = tf.config.threading.get_intra_op_parallelism_threads() or len(usable_cores())
     return f"CPU, {threads} thread{'' if threads == 1 else 's'}"
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,32 +15,22 @@ from importlib import metadata
 from pathlib import Path
 
 from hvdtrain.errors import InputError, RunError
+from hvdtrain.install import cuda
+from hvdtrain.install.compilers import INSTALL_MPI, MpiCompiler, find_mpi_compiler
 from hvdtrain.install.overlay import installed_overlay, lay_over, overlay_digest
 from hvdtrain.install.patches import EDITS, apply_patches
 from hvdtrain.install.source import VERSION, source_archive
 from hvdtrain.system.files import cache_folder, replacing
 
-_PIP = [sys.executable, "-m", "pip"]
+_PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 _WHEEL = [sys.executable, "-m", "wheel"]
-_BUILD_TOOLS = ["setuptools", "packaging", "cloudpickle", "psutil", "pyyaml", "cffi"]
-_INSTALL_MPI = (
-    "On Debian or Ubuntu: sudo apt-get install libopenmpi-dev openmpi-bin g++ make. "
-    "On a cluster: load a compiler and an MPI module, such as `module load gcc openmpi`."
-)
+_BUILD_TOOLS = ["setuptools", "packaging", "cloudpickle", "psutil", "pyyaml"]
 
 
 def _tensorflow_version() -> str:
     for name in metadata.packages_distributions().get("tensorflow", []):
         return f"{name} {metadata.version(name)}"
     raise InputError("TensorFlow is not installed in this environment. Run: pip install 'tensorflow==2.21.*'")
-
-
-def _require_tools(gpu: bool) -> None:
-    needed = ("mpirun", "mpicxx", os.environ.get("CXX", "c++"), "make")
-    if missing := [tool for tool in needed if not shutil.which(tool)]:
-        raise InputError(f"Building Horovod needs {', '.join(missing)} on the PATH. {_INSTALL_MPI}")
-    if gpu and not (shutil.which("nvcc") or os.environ.get("HOROVOD_CUDA_HOME")):
-        raise InputError("--gpu needs nvcc on the PATH. Load a CUDA 12 toolkit, or set HOROVOD_CUDA_HOME.")
 
 
 def _build_settings(gpu: bool) -> dict[str, str]:
@@ -56,11 +47,13 @@ def _build_settings(gpu: bool) -> dict[str, str]:
     return settings | {key: value for key, value in os.environ.items() if key.startswith(prefixes)}
 
 
-def _build_key(settings: dict[str, str]) -> str:
+def _build_key(settings: dict[str, str], compiler: MpiCompiler, toolkit: str | None) -> str:
     """Names everything that the compiled wheel is tied to."""
-    mpi = subprocess.run(["mpirun", "--version"], capture_output=True, text=True).stdout
-    mpi_home = Path(shutil.which("mpicxx") or "").resolve()
-    parts = (_tensorflow_version(), sysconfig.get_config_var("SOABI"), platform.libc_ver(), mpi, mpi_home)
+    python = sysconfig.get_config_var("SOABI")
+    parts: tuple[object, ...] = (_tensorflow_version(), python, platform.libc_ver())
+    parts += (compiler.version, compiler.path)
+    if toolkit:
+        parts += (toolkit, "pip's NCCL" if cuda.pip_nccl() else "the site's NCCL")
     return hashlib.sha256(repr((parts, sorted(settings.items()), EDITS)).encode()).hexdigest()[:16]
 
 
@@ -90,8 +83,28 @@ def _run_logged(command: list[str], log: Path, environment: dict[str, str] | Non
         )
 
 
+def _is_there(package: str) -> bool:
+    return any(metadata.distributions(name=package))
+
+
+def _fetch(packages: list[str]) -> None:
+    """The only call that needs a network, apart from the archive's download."""
+    if not packages:
+        return
+    names = ", ".join(re.split("[<>=]", package)[0] for package in packages)
+    print(f"Installing {names}.", flush=True)
+    done = subprocess.run([*_PIP, "install", "--quiet", *packages], capture_output=True, text=True)
+    if done.returncode:
+        cause = "".join(done.stderr.strip().splitlines()[-1:])
+        raise RunError(
+            f"pip could not install what the build needs ({cause}). Without a network, run `pip download "
+            f"{shlex.join(packages)}` elsewhere, and set PIP_NO_INDEX=1 and PIP_FIND_LINKS to that folder."
+        )
+
+
 def _build(folder: Path, settings: dict[str, str], archive: Path, log: Path) -> None:
-    _run_logged([*_PIP, "install", *_BUILD_TOOLS, *([] if shutil.which("cmake") else ["cmake"])], log)
+    tools = _BUILD_TOOLS if shutil.which("cmake") else [*_BUILD_TOOLS, "cmake"]
+    _fetch([tool for tool in tools if not _is_there(tool)])
     environment = {
         "MAKEFLAGS": f"-j{min(os.cpu_count() or 1, 8)}",
         **os.environ,
@@ -105,8 +118,8 @@ def _build(folder: Path, settings: dict[str, str], archive: Path, log: Path) -> 
             tar.extractall(scratch)
         source = Path(scratch, f"horovod-{VERSION}")
         apply_patches(source)
-        wheel_command = [*_PIP, "wheel", "-v", "--no-build-isolation", "--no-deps", "-w", scratch]
-        _run_logged([*wheel_command, str(source)], log, environment)
+        wheel_command = [*_PIP, "wheel", "-v", "--no-build-isolation", "--no-deps", "--no-index"]
+        _run_logged([*wheel_command, "-w", scratch, str(source)], log, environment)
         wheel = next(Path(scratch).glob("*.whl"))
         with replacing(folder / wheel.name) as draft:
             shutil.copyfile(wheel, draft)
@@ -132,10 +145,28 @@ def _is_installed(key: str) -> bool:
     return key in (metadata.distribution("horovod").read_text("direct_url.json") or "")
 
 
+def _prepare_cuda() -> str:
+    """Returns the toolkit's version."""
+    toolkit = cuda.toolkit_version()
+    if warning := cuda.toolkit_warning(toolkit):
+        print(f"warning: {warning}", file=sys.stderr)
+    _tensorflow_version()  # Raises if there is none to ask for its packages.
+    _fetch(cuda.missing_packages())
+    return toolkit
+
+
 def install_horovod(gpu: bool = False, force: bool = False, source: Path | None = None) -> None:
-    _require_tools(gpu)
-    settings = _build_settings(gpu)
-    key = _build_key(settings)
+    if not gpu and cuda.installed_horovod_has_nccl():
+        if not force:
+            print("Horovod's build for GPUs stays. --gpu brings it up to date, and --force replaces it.")
+            return
+        print("warning: This replaces Horovod's build for GPUs. Add --gpu to keep NCCL.", file=sys.stderr)
+    compiler = find_mpi_compiler()
+    if not shutil.which("make"):
+        raise InputError(f"Building Horovod needs make on the PATH. {INSTALL_MPI}")
+    toolkit = _prepare_cuda() if gpu else None
+    settings = _build_settings(gpu) | compiler.environment
+    key = _build_key(settings, compiler, toolkit)
     if _is_installed(key) and not force:
         print(f"Horovod {VERSION} is already built for this TensorFlow and MPI.")
         return
@@ -145,10 +176,12 @@ def install_horovod(gpu: bool = False, force: bool = False, source: Path | None 
         print(
             f"Building Horovod {VERSION} for {_tensorflow_version()}. This takes a few minutes.", flush=True
         )
+        if gpu:
+            settings |= cuda.nccl_environment(folder / "nccl")
         _build(folder, settings, source_archive(source), folder / "build.log")
     log = folder / "install.log"
     wheel = str(_with_overlay(next(folder.glob("horovod-*.whl")), log))
     _run_logged([*_PIP, "install", "--force-reinstall", "--no-deps", wheel], log)
     _run_logged([*_PIP, "install", wheel], log)
     _run_logged([sys.executable, "-c", "import horovod.keras"], log)
-    print(f"Installed Horovod {VERSION}. Check it with: hvdtrain doctor")
+    print(f"Installed Horovod {VERSION}. Check it with: hvdtrain doctor{' --gpu' if gpu else ''}")
