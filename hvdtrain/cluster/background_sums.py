@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hvdtrain.cluster import pieces
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.mpi import MpiTransport
 from hvdtrain.system.ranks import even_part
@@ -34,7 +35,7 @@ class BackgroundSums:
 
 
 class _Room(NamedTuple):
-    """For one array, from step to step."""
+    """For one piece of an array, from step to step."""
 
     counts: list[int]  # Each rank adds up so many of its values.
     terms: np.ndarray  # This rank's part, from every rank.
@@ -51,19 +52,23 @@ class StreamedSums(BackgroundSums):
         self._rank, self._size = cluster.rank, cluster.size
         # MPI matches collectives by their order, and the two kinds interleave differently on each rank.
         self._to_owners, self._to_all = cluster.control.comm.Dup(), cluster.control.comm.Dup()
-        self._rooms: list[_Room] = []
+        self._totals: list[np.ndarray] = []
+        self._rooms: list[list[_Room]] = []
         self._count = 0
         self._waiting: deque[tuple[np.ndarray, _Room] | None] = deque()
 
-    def _room_for(self, values: np.ndarray) -> _Room:
-        counts = [len(even_part(len(values), self._size, rank)) for rank in range(self._size)]
-        terms = np.empty((self._size, counts[self._rank]), values.dtype)
-        return _Room(counts, terms, np.empty_like(terms[0]), np.empty_like(values))
+    def _room_for(self, total: np.ndarray) -> _Room:
+        counts = [len(even_part(len(total), self._size, rank)) for rank in range(self._size)]
+        terms = np.empty((self._size, counts[self._rank]), total.dtype)
+        return _Room(counts, terms, np.empty_like(terms[0]), total)
 
     def start(self, values: Any) -> None:
+        parts = pieces.slices(len(values), values.itemsize)
         if self._count == len(self._rooms):
-            self._rooms.append(self._room_for(values))
-        self._waiting.append((values, self._rooms[self._count]))
+            self._totals.append(np.empty_like(values))
+            self._rooms.append([self._room_for(self._totals[-1][part]) for part in parts])
+        for part, room in zip(parts, self._rooms[self._count], strict=True):
+            self._waiting.append((values[part], room))
         if self._count == 0:
             self._started.append(self._thread.submit(self._work))
         self._count += 1
@@ -93,4 +98,4 @@ class StreamedSums(BackgroundSums):
         self._waiting.append(None)
         super().finish()
         count, self._count = self._count, 0
-        return [room.total for room in self._rooms[:count]]
+        return self._totals[:count]

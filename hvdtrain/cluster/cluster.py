@@ -112,8 +112,9 @@ class Cluster(Ranks):
         numbers = self.broadcast_array(np.array([*header, *sizes], np.int64)).tolist()
         content = np.concatenate([np.empty(0, np.uint8), *itertools.chain(*messages)])
         received = [numbers[len(header) + self.rank]] + [0] * (self.size - 1)
+        total = sum(numbers[len(header) :])
         with self.waiting():
-            return numbers[: len(header)], self.control.all_to_all(content, sizes, received)
+            return numbers[: len(header)], self.control.all_to_all(content, sizes, received, total)
 
     def concatenate(self, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """All ranks' rows in rank order, on every rank. `counts` says how many each has."""
@@ -129,7 +130,7 @@ class Cluster(Ranks):
         with self.waiting():
             counts = self._byte_counts(content)
             received = counts if self.rank == 0 else [0] * self.size
-            joined = self.control.all_to_all(content, sent, received)
+            joined = self.control.all_to_all(content, sent, received, sum(counts))
         return joined.view(rows.dtype).reshape(-1, *rows.shape[1:])
 
 

@@ -2,18 +2,25 @@
 
 import importlib.util
 import os
+import sysconfig
 import warnings
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from hvdtrain.cluster import pieces
 from hvdtrain.cluster.devices import quiet_stderr
+from hvdtrain.cluster.libraries import require_one_mpi
 from hvdtrain.cluster.transport import Transport
 from hvdtrain.errors import InputError, one_line
 
-_REBUILD = "Rebuild it with `hvdtrain install-horovod --force`, or train without it: backend=mpi."
+_REBUILD = (
+    "Rebuild it with `hvdtrain install-horovod --force` (for GPUs, add --gpu), or train without it: "
+    "backend=mpi."
+)
 
 
 def horovod_is_installed() -> bool:
@@ -39,6 +46,17 @@ def import_horovod() -> Any:
             cause = f"cannot be loaded ({one_line(error)})"
         raise InputError(f"Horovod {cause}. {_REBUILD}") from None
     return hvd
+
+
+def require_mpi4pys_mpi() -> None:
+    """Before Horovod is handed a communicator of mpi4py's."""
+    hvd = import_horovod()
+    from mpi4py import MPI
+
+    if not hvd.mpi_built():
+        raise InputError(f"Horovod was built without MPI. {_REBUILD}")
+    for extension in Path(hvd.__file__).parent.glob(f"mpi_lib{sysconfig.get_config_var('EXT_SUFFIX')}"):
+        require_one_mpi(MPI.__file__, str(extension))
 
 
 def allow_timeline() -> None:
@@ -68,24 +86,36 @@ class HorovodTransport(Transport):
 
         self._tf, self._hvd = tf, import_horovod()
         hvd = self._hvd
-        if comm is not None and not hvd.mpi_built():
-            raise InputError(f"Horovod was built without MPI. {_REBUILD}")
         if not hvd.is_initialized():
             _tune()
             hvd.init(comm=comm)
         self.rank, self.size = hvd.rank(), hvd.size()
         self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
         self._reducers: dict[Any, Any] = {}
+        self._avoids_gpus = False
+
+    @property
+    def is_built_for_gpus(self) -> bool:
+        return bool(self._hvd.cuda_built())
+
+    def choose_gpu_link(self, gpus: Sequence[str | None]) -> None:
+        """From every rank's GPU. NCCL refuses two ranks on one, and Horovod a mix of GPUs and CPUs."""
+        self._avoids_gpus = None in gpus or len(set(gpus)) < len(gpus)
+        if not self._avoids_gpus:
+            self.gpu_link = "NCCL" if self._hvd.nccl_built() else "CUDA-aware MPI"
+
+    def _placed(self) -> AbstractContextManager[Any]:
+        return self._tf.device("CPU") if self._avoids_gpus else nullcontext()
 
     def _on_host(self, operation: str, values: np.ndarray, **arguments: Any) -> np.ndarray:
         with self._tf.device("CPU"):
             result = getattr(self._hvd.mpi_ops, operation)(self._tf.constant(values), **arguments)
         return np.asarray(memoryview(result[0] if isinstance(result, tuple | list) else result))
 
-    def sum(self, values: np.ndarray) -> np.ndarray:
+    def _sum(self, values: np.ndarray) -> np.ndarray:
         return self._on_host("_allreduce", values, op=self._hvd.Sum, name="sum")
 
-    def max(self, values: np.ndarray) -> np.ndarray:
+    def _max(self, values: np.ndarray) -> np.ndarray:
         return self._on_host("_allreduce", values, op=self._hvd.Max, name="max")
 
     def _reduce_with_tape(self, flat: Any) -> Any:
@@ -95,9 +125,13 @@ class HorovodTransport(Transport):
             tape.watch(flat)
             same = self._tf.identity(flat)
         tape = self._hvd.DistributedGradientTape(tape, op=self._hvd.Sum)
-        return tape.gradient(same, [flat], output_gradients=flat)[0]
+        with self._placed():
+            return tape.gradient(same, [flat], output_gradients=flat)[0]
 
     def sum_gradients(self, flat: Any) -> Any:
+        parts = pieces.slices(flat.shape[0], flat.dtype.size)
+        if len(parts) > 1:
+            return self._tf.concat([self.sum_gradients(flat[part]) for part in parts], 0)
         key = (flat.shape[0], flat.dtype)
         if key not in self._reducers:
             from hvdtrain.internals.tensorflow_internals import Compiled
@@ -107,16 +141,21 @@ class HorovodTransport(Transport):
         return self._reducers[key](flat)
 
     def sum_in_graph(self, flat: Any, name: str) -> Any:
-        # Without the scope, since the ranks may be running different traces.
-        return self._hvd.mpi_ops._allreduce(flat, op=self._hvd.Sum, name=name, ignore_name_scope=True)
+        parts = pieces.slices(flat.shape.num_elements() or 0, flat.dtype.size)
+        if len(parts) > 1:
+            sums = [self.sum_in_graph(flat[part], f"{name}_from_{part.start}") for part in parts]
+            return self._tf.concat(sums, 0)
+        with self._placed():
+            # Without the scope, since the ranks may be running different traces.
+            return self._hvd.mpi_ops._allreduce(flat, op=self._hvd.Sum, name=name, ignore_name_scope=True)
 
-    def broadcast(self, content: np.ndarray) -> np.ndarray:
+    def _broadcast(self, content: np.ndarray) -> np.ndarray:
         return self._on_host("broadcast", content, root_rank=0, name="broadcast") if len(content) else content
 
-    def all_gather(self, content: np.ndarray, counts: Sequence[int]) -> np.ndarray:
+    def _all_gather(self, content: np.ndarray, counts: Sequence[int]) -> np.ndarray:
         return self._on_host("allgather", content, name="all_gather") if sum(counts) else content
 
-    def all_to_all(self, content: np.ndarray, sent: Sequence[int], received: Sequence[int]) -> np.ndarray:
+    def _all_to_all(self, content: np.ndarray, sent: Sequence[int], received: Sequence[int]) -> np.ndarray:
         return self._on_host("alltoall", content, splits=np.array(sent, np.int32), name="all_to_all")
 
     def switch_timeline(self, path: str | None) -> bool:

@@ -6,15 +6,23 @@ from typing import Any
 
 import numpy as np
 
+from hvdtrain.cluster import pieces
 from hvdtrain.cluster.transport import Transport
 from hvdtrain.errors import InputError
 from hvdtrain.system.launcher import Launch
 from hvdtrain.system.memory import aligned_empty
 
-_MOST_BYTES = 1 << 30  # MPI counts are 32-bit.
 SRUN_REMEDY = (
-    "Start the ranks with `srun --mpi=pmix` (`srun --mpi=list` shows what there is), or with mpirun."
+    "Start the ranks with `srun --mpi=pmix` for Open MPI, pmi2 for MPICH and Intel MPI, or cray_shasta for "
+    "Cray's (`srun --mpi=list` shows what there is), or with mpirun."
 )
+
+
+def threads_remedy() -> str:
+    remedy = "Load an MPI built with MPI_THREAD_MULTIPLE."
+    if os.environ.get("HOROVOD_MPI_THREADS_DISABLE", "0") == "0":
+        return f"{remedy} If your code starts MPI, ask for that level, or call hvdtrain.init() first."
+    return f"If your code calls hvd.init(), unset HOROVOD_MPI_THREADS_DISABLE. Otherwise: {remedy}"
 
 
 def _start_mpi(launch: Launch) -> Any:
@@ -28,16 +36,17 @@ def _start_mpi(launch: Launch) -> Any:
     except (ImportError, RuntimeError) as error:
         raise InputError(
             f"mpi4py cannot load an MPI library ({str(error).splitlines()[0]}). Install one (Debian: "
-            f"apt-get install openmpi-bin) or load its module; `hvdtrain doctor` checks the result."
+            f"apt-get install openmpi-bin) or load its module, which on a Cray is cray-mpich-abi; "
+            "`hvdtrain doctor` checks the result."
         ) from None
-    if launch.launcher == "srun" and not MPI.Is_initialized():
-        can_join = "PMIX_RANK" in os.environ or (
-            "PMI_RANK" in os.environ and MPI.get_vendor()[0] != "Open MPI"
-        )
-        if not can_join:
-            raise InputError(f"srun started {launch.size} ranks, but MPI cannot join them. {SRUN_REMEDY}")
     if not MPI.Is_initialized():
+        # Open MPI would abort. The MPICH family starts each rank alone, which `join` then refuses.
+        if launch.launcher == "srun" and "PMIX_RANK" not in os.environ and MPI.get_vendor()[0] == "Open MPI":
+            raise InputError(f"srun started {launch.size} ranks, but MPI cannot join them. {SRUN_REMEDY}")
+        # Whatever HOROVOD_MPI_THREADS_DISABLE says: Horovod takes MPI as it finds it.
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
+        raise InputError(f"MPI has started for one thread only, and hvdtrain needs more. {threads_remedy()}")
     return MPI
 
 
@@ -51,6 +60,7 @@ class MpiTransport(Transport):
         self.rank, self.size = self.comm.rank, self.comm.size
         self._host = self.comm.Split_type(self._mpi.COMM_TYPE_SHARED)
         self.local_rank, self.local_size = self._host.rank, self._host.size
+        self.allows_threads = self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
         self._gradients = np.empty(0)
 
     def ranks_per_core(self, cores: set[int]) -> np.ndarray:
@@ -64,10 +74,10 @@ class MpiTransport(Transport):
         comm.Allreduce(values, result, operation)
         return result
 
-    def sum(self, values: np.ndarray) -> np.ndarray:
+    def _sum(self, values: np.ndarray) -> np.ndarray:
         return self._reduce(values, self._mpi.SUM, self.comm)
 
-    def max(self, values: np.ndarray) -> np.ndarray:
+    def _max(self, values: np.ndarray) -> np.ndarray:
         return self._reduce(values, self._mpi.MAX, self.comm)
 
     def sum_gradients(self, flat: Any) -> Any:
@@ -76,10 +86,8 @@ class MpiTransport(Transport):
         values = np.asarray(memoryview(flat) if "CPU" in flat.device else flat)
         if (self._gradients.shape, self._gradients.dtype) != (values.shape, values.dtype):
             self._gradients = aligned_empty(values.shape, values.dtype)
-        for start in range(0, len(values), _MOST_BYTES):
-            self.comm.Allreduce(
-                values[start : start + _MOST_BYTES], self._gradients[start : start + _MOST_BYTES]
-            )
+        for piece in pieces.slices(len(values), values.itemsize):
+            self.comm.Allreduce(values[piece], self._gradients[piece])
         return self._gradients
 
     def sum_in_graph(self, flat: Any, name: str) -> Any:
@@ -88,18 +96,17 @@ class MpiTransport(Transport):
         # It has state, so TensorFlow keeps such ops in the order in which they were written.
         return tf.ensure_shape(tf.numpy_function(self.sum, [flat], flat.dtype, stateful=True), flat.shape)
 
-    def broadcast(self, content: np.ndarray) -> np.ndarray:
+    def _broadcast(self, content: np.ndarray) -> np.ndarray:
         result = np.array(content)
-        for start in range(0, len(result), _MOST_BYTES):
-            self.comm.Bcast(result[start : start + _MOST_BYTES])
+        self.comm.Bcast(result)
         return result
 
-    def all_gather(self, content: np.ndarray, counts: Sequence[int]) -> np.ndarray:
+    def _all_gather(self, content: np.ndarray, counts: Sequence[int]) -> np.ndarray:
         result = aligned_empty((sum(counts),), np.uint8)
         self.comm.Allgatherv(content, (result, counts))
         return result
 
-    def all_to_all(self, content: np.ndarray, sent: Sequence[int], received: Sequence[int]) -> np.ndarray:
+    def _all_to_all(self, content: np.ndarray, sent: Sequence[int], received: Sequence[int]) -> np.ndarray:
         result = aligned_empty((sum(received),), np.uint8)
         self.comm.Alltoallv((content, sent), (result, received))
         return result

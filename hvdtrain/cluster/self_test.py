@@ -46,7 +46,7 @@ def mpi_library() -> str:
     mpi4py.rc.initialize = False
     from mpi4py import MPI
 
-    return MPI.Get_library_version().replace("\n", ",").split(",")[0].strip("\0")
+    return " ".join(MPI.Get_library_version().replace("\n", ",").split(",")[0].strip("\0").split())
 
 
 if __name__ == "__main__":

@@ -9,15 +9,15 @@ from contextlib import contextmanager
 from types import TracebackType
 
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.cluster.devices import core_quota, start_tensorflow
+from hvdtrain.cluster.devices import core_quota, gpu_address, start_tensorflow
 from hvdtrain.cluster.failure import Failure
-from hvdtrain.cluster.horovod import HorovodTransport, horovod_is_installed, import_horovod
-from hvdtrain.cluster.mpi import SRUN_REMEDY, MpiTransport
+from hvdtrain.cluster.horovod import HorovodTransport, horovod_is_installed, require_mpi4pys_mpi
+from hvdtrain.cluster.mpi import SRUN_REMEDY, MpiTransport, threads_remedy
 from hvdtrain.cluster.orphans import end_mpirun_if_it_lingers, stop_when_orphaned
 from hvdtrain.cluster.transport import Transport
 from hvdtrain.cluster.watchdog import Watchdog
 from hvdtrain.errors import InputError
-from hvdtrain.system.launcher import Launch, detect_launch, usable_cores
+from hvdtrain.system.launcher import UNKNOWN_SIZE, Launch, detect_launch, usable_cores
 
 START_SECONDS = 900.0
 _MPIRUN_REMEDY = (
@@ -58,6 +58,20 @@ def _open_transport(launch: Launch, threads: int | None) -> Transport:
     return HorovodTransport()
 
 
+def _require_all_joined(launch: Launch, transport: Transport) -> None:
+    if launch.size == UNKNOWN_SIZE:
+        least = max(launch.rank + 1, launch.local_size)
+        started = f"at least {least}" if transport.size < least else None
+    else:
+        started = str(launch.size) if transport.size != launch.size else None
+    if started:
+        remedy = SRUN_REMEDY if launch.launcher == "srun" else _MPIRUN_REMEDY
+        raise InputError(
+            f"The launcher started {started} ranks, but the communicator has {transport.size}, so "
+            f"each would train alone. {remedy}"
+        )
+
+
 def _end_job_on_uncaught_errors(cluster: Cluster) -> None:
     def end_job(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         assert cluster.watchdog is not None
@@ -80,16 +94,11 @@ def join(threads: int | None = None) -> Cluster:
         stop_when_orphaned()
     with _bounded():
         transport = _open_transport(launch, threads)
-        if transport.size != launch.size:
-            remedy = SRUN_REMEDY if launch.launcher == "srun" else _MPIRUN_REMEDY
-            raise InputError(
-                f"The launcher started {launch.size} ranks, but the communicator has {transport.size}, so "
-                f"each would train alone. {remedy}"
-            )
+        _require_all_joined(launch, transport)
         cluster = Cluster(transport)
         if cluster.size > 1:
-            # Every launcher but srun starts to end the job when a rank exits.
-            abort = transport.abort if launch.launcher == "srun" else end_mpirun_if_it_lingers
+            # mpirun and Gloo start to end the job when a rank exits. The others may wait for the rest.
+            abort = end_mpirun_if_it_lingers if launch.launcher in ("mpirun", "gloo") else transport.abort
             cluster.watchdog = Watchdog(cluster, cluster.hosts, abort)
             _end_job_on_uncaught_errors(cluster)
             if cluster.watchdog.unwatched and cluster.rank == 0:
@@ -113,9 +122,25 @@ def _choose_backend(cluster: Cluster, name: str | None) -> Transport:
         return control
     is_launched = isinstance(control, MpiTransport)
     if name == "horovod" or (name == "auto" and is_launched and horovod_is_installed()):
-        cluster.from_all(lambda: import_horovod().__name__)
-        return HorovodTransport(control.comm if isinstance(control, MpiTransport) else None)
+        if not isinstance(control, MpiTransport):
+            return HorovodTransport()
+        cluster.from_all(require_mpi4pys_mpi)
+        if not control.allows_threads:
+            raise InputError(
+                "Horovod's thread and ours both call MPI, which has started without MPI_THREAD_MULTIPLE. "
+                f"{threads_remedy()} Or use backend=mpi."
+            )
+        return HorovodTransport(control.comm)
     return control
+
+
+def _link_gpus(cluster: Cluster) -> None:
+    backend = cluster.backend
+    if isinstance(backend, HorovodTransport) and backend.is_built_for_gpus:
+        addresses = cluster.gather(gpu_address())
+        backend.choose_gpu_link(
+            [address and f"{host} {address}" for host, address in zip(cluster.hosts, addresses, strict=True)]
+        )
 
 
 def connect(backend: str | None = "auto", threads: int | None = None) -> Cluster:
@@ -127,11 +152,13 @@ def connect(backend: str | None = "auto", threads: int | None = None) -> Cluster
             threads = threads or _core_share(cluster.control, cluster.local_size)
             cluster.threads = start_tensorflow(threads, cluster.local_rank, cluster.local_size)
             _has_tensorflow = True
+            _link_gpus(cluster)  # Under Gloo, Horovod is the backend from the start.
         is_chosen = backend == cluster.backend.name or (
             backend == "auto" and cluster.backend.name == "horovod"
         )
         if backend is not None and not is_chosen:
             cluster.backend = _choose_backend(cluster, backend)
+            _link_gpus(cluster)
     return cluster
 
 

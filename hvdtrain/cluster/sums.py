@@ -69,9 +69,9 @@ def _exchange_slices(
         )
     own = len(slices[transport.rank])
     sent = [len(vectors) * len(part) * like.itemsize for part in slices]
-    received = transport.all_to_all(
-        outgoing.view(np.uint8), sent, [count * own * like.itemsize for count in counts]
-    )
+    expected = [count * own * like.itemsize for count in counts]
+    most = max(max(counts) * len(like), sum(counts) * max(map(len, slices))) * like.itemsize
+    received = transport.all_to_all(outgoing.view(np.uint8), sent, expected, most)
     return received.view(like.dtype).reshape(sum(counts), own)
 
 

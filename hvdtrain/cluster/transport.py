@@ -1,23 +1,29 @@
 """Collectives on NumPy arrays. This base class serves a single process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from hvdtrain.cluster import pieces
+
 
 class Transport:
+    """Messages may have any size. A subclass provides the private methods, which get small ones."""
+
     name = "single"
     rank = 0
     size = 1
     local_rank = 0
     local_size = 1
+    gpu_link: str | None = None  # What sums a tensor on its GPU. Without one, it goes through the host.
+    allows_threads = True  # Whether two threads may be in collectives at once.
 
     def sum(self, values: np.ndarray) -> np.ndarray:
-        return values
+        return self._piece_by_piece(self._sum, values)
 
     def max(self, values: np.ndarray) -> np.ndarray:
-        return values
+        return self._piece_by_piece(self._max, values)
 
     def sum_gradients(self, flat: Any) -> Any:
         """The sum of a TensorFlow vector, as a tensor or an array that is valid until the next call."""
@@ -29,14 +35,57 @@ class Transport:
 
     def broadcast(self, content: np.ndarray) -> np.ndarray:
         """Rank 0's bytes. Every rank passes as many."""
-        return content
+        return self._piece_by_piece(self._broadcast, content)
 
     def all_gather(self, content: np.ndarray, counts: Sequence[int]) -> np.ndarray:
         """Every rank's bytes, end to end."""
+        if self._fits(sum(counts)):
+            return self._all_gather(content, counts)
+        return pieces.gather_in_rounds(self._all_gather, content, counts)
+
+    def all_to_all(
+        self, content: np.ndarray, sent: Sequence[int], received: Sequence[int], most: int | None = None
+    ) -> np.ndarray:
+        """Send consecutive pieces of bytes to the ranks in turn; get theirs, end to end.
+
+        `most`, the same on all ranks, bounds the bytes that any of them sends or gets. It spares a message.
+        """
+        if most is None:
+            most = self._largest(max(sum(sent), sum(received)))
+        if self._fits(most):
+            return self._all_to_all(content, sent, received)
+        return pieces.exchange_in_rounds(self._all_to_all, content, sent, received, self._largest(max(sent)))
+
+    def _fits(self, size: int) -> bool:
+        return size <= pieces.MOST_BYTES or self.name == "single"
+
+    def _largest(self, own: int) -> int:
+        return int(self.max(np.array([own], np.float64))[0])
+
+    def _piece_by_piece(
+        self, collective: Callable[[np.ndarray], np.ndarray], values: np.ndarray
+    ) -> np.ndarray:
+        if self._fits(values.nbytes):
+            return collective(values)
+        flat = values.ravel()
+        result = np.empty_like(flat)
+        for piece in pieces.slices(len(flat), flat.itemsize):
+            result[piece] = collective(flat[piece])
+        return result.reshape(values.shape)
+
+    def _sum(self, values: np.ndarray) -> np.ndarray:
+        return values
+
+    def _max(self, values: np.ndarray) -> np.ndarray:
+        return values
+
+    def _broadcast(self, content: np.ndarray) -> np.ndarray:
         return content
 
-    def all_to_all(self, content: np.ndarray, sent: Sequence[int], received: Sequence[int]) -> np.ndarray:
-        """Send consecutive pieces of bytes to the ranks in turn; get theirs, end to end."""
+    def _all_gather(self, content: np.ndarray, counts: Sequence[int]) -> np.ndarray:
+        return content
+
+    def _all_to_all(self, content: np.ndarray, sent: Sequence[int], received: Sequence[int]) -> np.ndarray:
         return content
 
     def abort(self, status: int) -> None:

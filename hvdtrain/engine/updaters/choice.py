@@ -64,6 +64,7 @@ def _overlaps(layout: Layout, settings: UpdateSettings, cluster: Cluster) -> boo
     needs = {
         "a run without exact or compression": not (settings.exact or settings.compression),
         "one pass on each rank, without synchronized BatchNorm": settings.is_one_pass,
+        "an MPI with MPI_THREAD_MULTIPLE": cluster.control.allows_threads,
     }
     obstacle = next((need for need, is_met in needs.items() if not is_met), None)
     # On one host's CPUs, the sums would only take the cores from the pass.

@@ -13,7 +13,8 @@ from hvdtrain.internals.tensorflow_internals import on_host
 class CompressedUpdater(Updater):
     """The gradients travel at half their width, with float32's range. Statistics and losses stay wide."""
 
-    route = "bfloat16 on the wire"
+    method = "bfloat16 on the wire"
+    can_stay_on_gpu = False
 
     def add_ranks(self, own: Any, stop: bool, samples: int) -> Any:
         backend = self.cluster.backend

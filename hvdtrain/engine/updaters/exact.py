@@ -30,7 +30,8 @@ def covers_of(share: BatchShare, ranks: int, samples: int) -> list[list[tuple[in
 class ExactUpdater(Updater):
     """Sums along one binary tree whose leaves are the global batch's micro-batches, whoever computed them."""
 
-    route = "a fixed tree"
+    method = "a fixed tree"
+    can_stay_on_gpu = False
 
     def _covers_of(self, samples: int) -> list[list[tuple[int, int]]]:
         return covers_of(self.share, self.cluster.size, samples)

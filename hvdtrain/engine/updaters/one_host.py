@@ -39,7 +39,8 @@ class _Vector:
 class OneHostUpdater(Updater):
     """It follows the tree of an exact run, whose leaves are otherwise the ranks."""
 
-    route = "shared memory"
+    method = "shared memory"
+    can_stay_on_gpu = False
 
     def __init__(
         self,

@@ -36,7 +36,7 @@ def _buckets(sizes: list[int], least: int) -> Iterator[slice]:
 class OverlappedUpdater(Updater):
     """For one pass on each rank. A rank without samples takes one that does not count."""
 
-    route = "allreduces during the backward pass"
+    method = "allreduces during the backward pass"
     sums_in_pass = True
 
     def __init__(
@@ -45,7 +45,7 @@ class OverlappedUpdater(Updater):
         super().__init__(layout, applier, settings, cluster, share)
         self._sizes = [math.prod(weight.shape) for weight in layout.trained.values()]
         self._buckets = list(_buckets(self._sizes, max(_BUCKET, _PER_RANK * cluster.size)))
-        self._stays_on_gpu = bool(own_gpu()) and cluster.backend.name == "horovod"
+        self._stays_on_gpu = bool(own_gpu()) and cluster.backend.gpu_link is not None
         can_stream = isinstance(cluster.control, MpiTransport) and not self._stays_on_gpu
         self._sums = (StreamedSums if can_stream else BackgroundSums)(cluster)
 

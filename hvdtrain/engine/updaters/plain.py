@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.shares import BatchShare
+from hvdtrain.engine.gpu import way_off_gpu
 from hvdtrain.engine.gradients import Contribution
 from hvdtrain.engine.updaters.layout import Layout, Totals
 from hvdtrain.engine.updaters.settings import Applier, Update, UpdateSettings
@@ -19,7 +20,8 @@ class Updater:
     Another way to reduce overrides those that it needs.
     """
 
-    route = "one allreduce"
+    method = "one allreduce"
+    can_stay_on_gpu = True
     sums_in_pass = False  # If so, the step calls `send` after `pack`.
 
     def __init__(
@@ -30,6 +32,7 @@ class Updater:
         self.settings = settings
         self.cluster = cluster
         self.share = share
+        self.route = self.method + way_off_gpu(cluster, self.can_stay_on_gpu)
 
     def pack(self, contribution: Contribution) -> Any:
         """What leaves a micro-batch's pass. It is traced into that pass."""

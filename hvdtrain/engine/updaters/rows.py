@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from hvdtrain.engine.gpu import way_off_gpu
 from hvdtrain.engine.gradients import Contribution
 from hvdtrain.engine.updaters.layout import Totals
 from hvdtrain.engine.updaters.plain import Updater
@@ -21,7 +22,7 @@ class WithRows:
         self._dtype = np.dtype(flat.layout.dtype.as_numpy_dtype)
         self.layout = flat.layout
         self.applier = flat.applier
-        self.route = f"{flat.route}, and embeddings by rows"
+        self.route = f"{flat.route}, and embeddings by rows{way_off_gpu(flat.cluster, can_stay=False)}"
         self.sums_in_pass = flat.sums_in_pass
 
     def pack(self, contribution: Contribution) -> Any:
