@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from hvdtrain.sweep.gpus import gpu_names
 from hvdtrain.sweep.outcome import exit_file, trial_outcome
 from hvdtrain.sweep.plan import Trial
 from hvdtrain.sweep.settings import Slot
@@ -38,10 +39,11 @@ def _stop_with_parent() -> None:
         _prctl(_PR_SET_PDEATHSIG, int(signal.SIGUSR1))
 
 
-def _start(trial: Trial, devices: Slot, threads: int) -> subprocess.Popen[bytes]:
+def _start(trial: Trial, devices: Slot, threads: int, gpus: dict[int, str]) -> subprocess.Popen[bytes]:
     environment = child_environment()
     if devices[0] is not None:
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(str(device) for device in devices if device != "cpu")
+        names = [gpus[device] for device in devices if isinstance(device, int)]
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(names)
     command = [sys.executable, "-m", "hvdtrain", "train", str(trial.config_file)]
     if not (trial.settings.get("threads") or trial.settings.get("exact")):
         command.append(f"threads={threads}")
@@ -97,6 +99,7 @@ def run_pool(trials: list[Trial], slots: list[Slot], say: Callable[[str], None])
     """Returns when every trial has ended, or when a signal has stopped those under way."""
     waiting = deque(trials)
     free = deque(slots)
+    gpus = gpu_names(slots)
     running: list[_Running] = []
     threads = max(1, len(usable_cores()) // sum(map(len, slots)))
     restore_signals = catch_signals()
@@ -108,7 +111,7 @@ def run_pool(trials: list[Trial], slots: list[Slot], say: Callable[[str], None])
                 _record_end(ended, say)
             while free and (trial := _next_trial(waiting)):
                 devices = free.popleft()
-                running.append(_Running(trial, devices, _start(trial, devices, threads)))
+                running.append(_Running(trial, devices, _start(trial, devices, threads, gpus)))
                 say(f"started: {trial}")
             time.sleep(0.05)
     finally:
