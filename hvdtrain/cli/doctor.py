@@ -1,17 +1,15 @@
-"""`hvdtrain doctor`. Each check runs in a process of its own, since a broken library may crash or hang."""
+"""`hvdtrain doctor`."""
 
-import re
 import shutil
-import subprocess
 import sys
 
+from hvdtrain.cli.checks import attempt, show
 from hvdtrain.cluster.horovod import horovod_is_installed
 from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED
 from hvdtrain.install.kernels import instruction_set, library_path
 from hvdtrain.install.overlay import installed_overlay, overlay_digest
-from hvdtrain.system.launcher import child_environment, detect_launch, mpirun_command, usable_cores
+from hvdtrain.system.launcher import detect_launch, mpirun_command, usable_cores
 
-_SECONDS = 180
 _TENSORFLOW = """
 from hvdtrain.cluster.devices import import_tensorflow; import_tensorflow()
 import keras, tensorflow as tf
@@ -28,31 +26,9 @@ _GET_MPI = (
 )
 
 
-def _try(command: list[str]) -> tuple[bool, str]:
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=child_environment()
-    ) as process:
-        try:
-            output, errors = process.communicate(timeout=_SECONDS)
-        except subprocess.TimeoutExpired:
-            process.terminate()
-            return False, f"no answer in {_SECONDS} s"
-    if process.returncode == 0:
-        return True, "".join(output.strip().splitlines()[-1:])
-    causes = (
-        re.findall(r"^(?:[\w.]+Error|error): (.*)", errors, re.MULTILINE)
-        or re.findall(r"^\w.*", errors, re.MULTILINE)[:1]
-    )
-    return False, causes[-1] if causes else f"exit status {process.returncode}"
-
-
-def _show(mark: str, name: str, text: str, remedy: str = "") -> None:
-    print(f"{mark:8}{name:18}{text}" + (f"\n{'':26}{remedy}" if remedy else ""), flush=True)
-
-
 def _check(name: str, command: list[str], remedy: str, mark: str = "FAILED") -> tuple[bool, str]:
-    works, text = _try(command)
-    _show("ok" if works else mark, name, text, "" if works else remedy)
+    works, text = attempt(command)
+    show("ok" if works else mark, name, text, "" if works else remedy)
     return works, text
 
 
@@ -63,11 +39,11 @@ def _check_this_job() -> int:
     for backend in ["mpi"] * (launch.launcher != "gloo") + ["horovod"] * horovod_is_installed():
         text = allreduce_works(backend)
         if launch.rank == 0:
-            _show("ok", f"backend {backend}", text)
+            show("ok", f"backend {backend}", text)
     if horovod_is_installed():
         text = fit_averages()
         if launch.rank == 0:
-            _show("ok", "Keras fit", text)
+            show("ok", "Keras fit", text)
     return EXIT_FINISHED
 
 
@@ -78,50 +54,58 @@ def _on_two_ranks(test: str) -> list[str]:
 def _check_plain_scripts() -> bool:
     remedy = "Run: hvdtrain install-horovod"
     if installed_overlay() != overlay_digest():
-        _show("note", "Horovod", "This is not the build that this hvdtrain makes.", remedy)
+        show("note", "Horovod", "This is not the build that this hvdtrain makes.", remedy)
     return _check("Keras fit", _on_two_ranks("fit"), remedy)[0]
 
 
 def _show_kernels() -> None:
     name = instruction_set()
     if name is None:
-        _show(
+        show(
             "note", "kernels", "They are switched off, or this processor lacks AVX2. TensorFlow's own serve."
         )
     elif library_path(name).exists():
-        _show("ok", "kernels", name)
+        show("ok", "kernels", name)
     else:
-        _show(
+        show(
             "absent", "kernels", "Not built, so training on CPUs is slower.", "Run: hvdtrain install-kernels"
         )
 
 
-def doctor() -> int:
+def doctor(gpu: bool = False) -> int:
+    if gpu:
+        from hvdtrain.cli.doctor_gpu import check_gpus
+
+        return check_gpus()
     if detect_launch().launcher != "none":
         return _check_this_job()
     python = [sys.executable, "-c"]
-    _show("ok", "Python", f"{sys.version.split()[0]}, {len(usable_cores())} cores")
+    show("ok", "Python", f"{sys.version.split()[0]}, {len(usable_cores())} cores")
     is_well, found = _check(
         "TensorFlow", [*python, _TENSORFLOW], "Run: pip install --force-reinstall 'tensorflow==2.21.*'"
     )
     if found.endswith(" 0 GPUs") and shutil.which("nvidia-smi"):
-        _show(
+        show(
             "note",
             "GPU",
             "There is an NVIDIA driver, but TensorFlow sees no GPU.",
-            "Run: pip install 'tensorflow[and-cuda]==2.21.*'",
+            "`hvdtrain doctor --gpu` says why.",
         )
     _show_kernels()
     backends = []
     if not shutil.which("mpirun"):
-        _show("absent", "MPI", "There is no mpirun, so training runs in one process only.", _GET_MPI)
+        if other := next(filter(shutil.which, ("srun", "mpiexec", "ibrun")), None):
+            remedy = f"Inside a job, run: {other} -n 2 hvdtrain doctor"
+            show("note", "MPI", f"There is no mpirun, so ranks were not tried. There is {other}.", remedy)
+        else:
+            show("absent", "MPI", "There is no mpirun, so training runs in one process only.", _GET_MPI)
     else:
-        launcher = "".join(_try(["sh", "-c", "mpirun --version | head -n 1"])[1:])
-        _show("ok", "mpirun", f"{shutil.which('mpirun')}: {launcher}")
+        launcher = "".join(attempt(["sh", "-c", "mpirun --version | head -n 1"])[1:])
+        show("ok", "mpirun", f"{shutil.which('mpirun')}: {launcher}")
         backends += ["mpi"] * _check("mpi4py loads", [*python, _MPI], _GET_MPI)[0]
         is_well &= bool(backends)
     if not horovod_is_installed():
-        _show("absent", "Horovod", "Not installed; mpirun works without it.", "Run: hvdtrain install-horovod")
+        show("absent", "Horovod", "Not installed; mpirun works without it.", "Run: hvdtrain install-horovod")
     elif _check("Horovod", [*python, _HOROVOD], "")[0]:
         backends += ["horovod"] * bool(backends)
     else:

@@ -1,0 +1,135 @@
+"""Installing for GPUs, and telling the truth about them, with stand-ins for the driver and the toolkit."""
+
+import dataclasses
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from hvdtrain.cli import doctor_gpu, gpu_trial
+from hvdtrain.cluster import cuda, devices
+from hvdtrain.cluster.horovod import HorovodTransport
+from hvdtrain.engine import gpu
+from hvdtrain.engine.updaters.compressed import CompressedUpdater
+from hvdtrain.engine.updaters.exact import ExactUpdater
+from hvdtrain.engine.updaters.plain import Updater
+from hvdtrain.errors import InputError
+from hvdtrain.install import cuda as cuda_install
+from hvdtrain.install import horovod as install
+from hvdtrain.install.compilers import MpiCompiler
+from hvdtrain.sweep.gpus import gpu_names
+from hvdtrain.system import nvidia
+
+DRIVER = """
+int cuInit(int flags) { return STATUS; }
+int cuGetErrorString(int status, const char** text) { *text = "no CUDA-capable device"; return 0; }
+"""
+
+
+@pytest.mark.parametrize(
+    ("environment", "grant"),
+    [
+        ({}, None),
+        ({"CUDA_VISIBLE_DEVICES": "0,1"}, "CUDA_VISIBLE_DEVICES=0,1"),
+        ({"SLURM_JOB_GPUS": "0"}, "SLURM_JOB_GPUS=0"),
+        ({"SLURM_GPUS_ON_NODE": "0"}, None),
+        *(({"CUDA_VISIBLE_DEVICES": none, "SLURM_JOB_GPUS": "0"}, None) for none in ("", "-1", "NoDevFiles")),
+    ],
+)
+def test_what_counts_as_a_grant(environment, grant):
+    assert cuda.gpu_grant(environment) == grant
+
+
+@pytest.mark.usefixtures("tensorflow")
+@pytest.mark.parametrize(
+    ("status", "cause"),
+    [(None, "driver.so: cannot open"), (100, "no CUDA-capable device"), (0, "libabsent.so: cannot open")],
+)
+def test_granted_gpus_that_are_not_seen_are_refused_with_the_cause(tmp_path, monkeypatch, status, cause):
+    if not devices.describe_device().startswith("CPU, "):
+        pytest.skip("this machine has a GPU")
+    if status is not None:
+        command = ["cc", "-shared", "-fPIC", f"-DSTATUS={status}", "-xc", "-", "-o", tmp_path / "driver.so"]
+        subprocess.run(command, input=DRIVER, text=True, check=True, timeout=60)
+    monkeypatch.setattr(cuda, "DRIVER", str(tmp_path / "driver.so"))
+    monkeypatch.setattr(nvidia, "LIBRARIES", ["libabsent.so"])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    devices.require_granted_gpus(allow_cpu=True)
+    with pytest.raises(InputError, match=rf"(?s)CUDA_VISIBLE_DEVICES=0.*{cause}.*allow_cpu"):
+        devices.require_granted_gpus(allow_cpu=False)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "kind", "route"),
+    [
+        (["a", "b"], Updater, "one allreduce, by NCCL"),
+        (["a", "a"], Updater, "one allreduce, through the host"),
+        (["a", None], Updater, "one allreduce, through the host"),
+        (["a", "b"], ExactUpdater, "a fixed tree, through the host"),
+        (["a", "b"], CompressedUpdater, "bfloat16 on the wire, through the host"),
+    ],
+)
+def test_the_route_names_nccl_only_where_it_is_used(monkeypatch, gpus, kind, route):
+    backend = HorovodTransport.__new__(HorovodTransport)
+    backend._hvd = SimpleNamespace(nccl_built=lambda: True)
+    backend.choose_gpu_link(gpus)
+    monkeypatch.setattr(gpu, "own_gpu", lambda: "GPU:0")
+    assert kind(None, None, None, SimpleNamespace(size=2, backend=backend), None).route == route
+
+
+def test_a_sweep_chooses_among_the_gpus_that_it_was_granted(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert gpu_names([[3], ["cpu"]]) == {3: "3"}
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-ab12,6")
+    assert gpu_names([[0, 1]]) == {0: "4", 1: "GPU-ab12"}
+    assert gpu_names([[4], [6]]) == {4: "4", 6: "6"}
+    with pytest.raises(InputError, match="grants 3"):
+        gpu_names([[0], [3]])
+
+
+def test_pips_nccl_gets_the_name_that_the_linker_wants(tmp_path, monkeypatch):
+    library = tmp_path / "nvidia/nccl/lib/libnccl.so.2"
+    library.parent.mkdir(parents=True)
+    library.touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    found = cuda_install.nccl_environment(tmp_path / "links")
+    assert (tmp_path / "links/libnccl.so").resolve() == library and "$ORIGIN" in found["LDFLAGS"]
+    monkeypatch.setenv("HOROVOD_NCCL_HOME", "/opt/nccl")
+    assert cuda_install.nccl_environment(tmp_path / "links") == {}
+
+
+def test_each_toolkit_gets_a_wheel_of_its_own(tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    monkeypatch.setenv("HOROVOD_CUDA_HOME", str(tmp_path))
+    monkeypatch.setattr(install, "_tensorflow_version", lambda: "tensorflow")
+    with pytest.raises(InputError, match="needs nvcc in"):
+        cuda_install.toolkit_version()
+    keys = set()
+    for release in ("12.4", "12.6"):
+        (tmp_path / "bin/nvcc").write_text(f"#!/bin/sh\necho 'tools, release {release}, V1'\n")
+        (tmp_path / "bin/nvcc").chmod(0o755)
+        keys.add(install._build_key({}, MpiCompiler(tmp_path, ""), cuda_install.toolkit_version()))
+    assert len(keys) == 2
+
+
+def test_a_plain_install_keeps_a_build_with_nccl(monkeypatch, capsys):
+    monkeypatch.setattr(cuda_install, "installed_horovod_has_nccl", lambda: True)
+    monkeypatch.setattr(install, "find_mpi_compiler", pytest.fail)
+    install.install_horovod()
+    assert "stays" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tensorflow")
+def test_the_doctor_passes_only_a_gpu_that_trains_as_the_cpu_does(monkeypatch, capsys):
+    monkeypatch.setattr(gpu_trial, "_MATRIX", 64)
+    reference = dataclasses.replace(gpu_trial.run_trial(gpus=1), devices=["CPU, 1 thread"])
+
+    def passes(**changes):
+        return doctor_gpu.judge(dataclasses.replace(reference, **{"devices": ["GPU 0"]} | changes), reference)
+
+    assert passes(route="one allreduce, through the host")
+    assert "install-horovod --gpu" in capsys.readouterr().out
+    assert not passes(devices=["GPU 0", "CPU, 1 thread"])
+    assert not passes(update=[1.01 * value for value in reference.update])
+    assert not passes(update=[None, *reference.update[1:]])
