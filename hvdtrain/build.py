@@ -61,6 +61,7 @@ from hvdtrain.engine.updaters.settings import UpdateSettings
 from hvdtrain.engine.variables import MAIN_OPTIMIZER, Variables
 from hvdtrain.engine.xla import suits_xla, xla_wins_trial
 from hvdtrain.errors import InputError
+from hvdtrain.hooks.divergence import Divergence
 from hvdtrain.hooks.drift import DriftCheck
 from hvdtrain.hooks.final_weights import FinalWeights
 from hvdtrain.hooks.history import EpochSummary, TrainingRows
@@ -80,7 +81,14 @@ from hvdtrain.tasks.choice import (
 )
 from hvdtrain.tasks.remarks import remark_on_data
 from hvdtrain.tasks.supervised import gives_logits
-from hvdtrain.tasks.units import in_own_units, predicts_plain_numbers, score_in_own_units
+from hvdtrain.tasks.units import (
+    can_give_any_number,
+    has_regression_loss,
+    in_own_units,
+    require_no_scaled_ids,
+    score_in_own_units,
+    target_scales,
+)
 
 T = TypeVar("T")
 
@@ -121,7 +129,7 @@ def splits(
 ) -> Splits:
     share = BatchShare(config.batch_size, config.most_per_pass, config.exact, ranks.size, ranks.rank)
     own_reader = task.open if type(task).open is not Task.open else None
-    scales_targets = config.data.normalize is True and predicts_plain_numbers(task)
+    scales_targets = config.data.normalize is True and has_regression_loss(task)
     return Splits(config.data, config.seed, share, ranks, own_reader, schema, targets, scales_targets)
 
 
@@ -163,6 +171,22 @@ def _train_feed(splits: Splits) -> TrainFeed:
     return feed
 
 
+def _normalized_as_the_model_allows(
+    task: Task, splits: Splits, feed: TrainFeed, cluster: Cluster
+) -> TrainFeed:
+    assert splits.preparation is not None
+    require_no_scaled_ids(task, splits.preparation)
+
+    def suits_scaled_targets() -> bool:
+        with blamed_on(f"A batch of {describe(feed.fields)} does not pass through the model"):
+            return can_give_any_number(task, feed.example(1))
+
+    if target_scales(splits.preparation) and not all(cluster.gather(suits_scaled_targets())):
+        splits.leave_targets_as_they_are()
+        return _train_feed(splits)
+    return feed
+
+
 def parts(
     config: Config,
     cluster: Cluster,
@@ -178,8 +202,10 @@ def parts(
     own_splits = splits(config, own_task, cluster, schema)
     feed = _train_feed(own_splits)
     set_class_weights(own_task, config.class_weight, own_splits.schema.get("classes", []))
-    score_in_own_units(own_task, own_splits.preparation)
     build_model(own_task, feed.fields)
+    if config.data.normalize is True and own_splits.has_new_preparation:
+        feed = _normalized_as_the_model_allows(own_task, own_splits, feed, cluster)
+    score_in_own_units(own_task, own_splits.preparation)
     model = own_task.model
     require_trainable_in_pieces(model, is_new_run)
     if init_from := config.init_from:
@@ -444,6 +470,7 @@ def hooks(
     callbacks = _callbacks(config, parts, logs, cluster, cleanup) if parts.callbacks else None
     validation = _validation(config, _evaluator("valid", parts, cluster, cleanup), callbacks)
     chosen = [
+        Divergence(config.rollback) if config.rollback else None,
         FinalWeights(parts.variables) if callbacks or has_final_weights(parts.optimizer) else None,
         *([logs, callbacks.batch_ends] if callbacks else []),
         TrainingRows(config.log_every),

@@ -124,7 +124,7 @@ def test_what_cannot_be_prepared_is_named(tmp_path, table):
 def test_text_becomes_ids_by_frequency(tmp_path):
     (tmp_path / "a.csv").write_text('review,y\n"Good, good film!",1\nbad film; good cast,0\n,1\n')
     splits = splits_of(tmp_path, text="review", tokens={"vocabulary": 5, "length": 3})
-    np.testing.assert_array_equal(prepared(splits)["x"], [[2, 2, 3], [4, 3, 2], [0, 0, 0]])
+    np.testing.assert_array_equal(prepared(splits)["x"], [[2, 2, 3], [4, 3, 2], [1, 0, 0]])
     assert splits.preparation.vocabularies == {"review": ["good", "film", "bad"]}
 
 

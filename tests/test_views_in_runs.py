@@ -163,7 +163,7 @@ def test_lengths_share_a_trace_and_a_model_that_sees_the_padding_is_warned_of(tm
 
 
 def test_text_by_characters_is_exported_with_its_line_breaks(tmp_path):
-    texts = np.array(["a\nb é", "b,\r\nB", "z", "abab abab"], object)
+    texts = np.array(["a\nb é", "b,\r\nB", "", "abab abab"], object)
     model = [
         keras.layers.Embedding(12, 2, mask_zero=True),
         keras.layers.GlobalAveragePooling1D(),
@@ -201,3 +201,36 @@ def test_check_tells_what_is_done_and_draws_it(folder):
     assert '37 windows from 40 rows in 2 files (HDF5, Zarr) by "time", with no gap' in output
     assert "111 missing" in output and "y: normalised by mean 2" in output
     assert np.asarray(Image.open(folder / "samples.png").convert("RGB")).std() > 30
+
+
+def test_targets_are_normalised_only_for_a_model_that_can_reach_them_and_ids_never(tmp_path):
+    class Hidden(keras.Model):
+        def __init__(self, activation):
+            super().__init__()
+            self.inner = keras.layers.TimeDistributed(keras.layers.Dense(1, activation))
+
+        def call(self, x):
+            return keras.ops.reshape(self.inner(x), (-1, 4))
+
+    x = np.random.default_rng(0).random((8, 4, 3))
+    for activation in (None, "sigmoid", "relu"):
+        folder = tmp_path / str(activation)
+        toy.fit(folder, Hidden(activation), {"train": (x, 1e9 + x[..., 0]), "normalize": True})
+        hvdtrain.predict(folder, folder / "out.npy", x)
+        assert (np.abs(np.load(folder / "out.npy") - 1e9).max() < 5) == (activation is None)
+    with pytest.raises(InputError, match=r"data\.normalize: the run was trained with true"):
+        hvdtrain.predict(folder, folder / "out.npy", x, overrides={"data.normalize": False})
+    model = keras.Sequential([keras.layers.Embedding(8, 2), keras.layers.Flatten(), keras.layers.Dense(1)])
+    with pytest.raises(InputError, match='would scale "x", which holds ids'):
+        toy.fit(tmp_path / "ids", model, {"train": (np.arange(8)[:, None], np.ones(8)), "normalize": True})
+
+
+def test_an_output_is_cut_to_the_input_that_it_follows(tmp_path):
+    source, target = keras.Input((None, 1), name="source"), keras.Input((None, 1), name="target")
+    context = keras.ops.sum(source, axis=1, keepdims=True)
+    model = keras.Model({"source": source, "target": target}, keras.layers.Dense(1)(target + context))
+    long, short = (as_objects(np.ones((size, 1), "f4") for size in sizes) for sizes in ([5, 2, 9], [1, 4, 3]))
+    x = {"source": long, "target": short}
+    toy.fit(tmp_path / "run", model, {"train": (x, short), "pad": 0})
+    hvdtrain.predict(tmp_path / "run", tmp_path / "out.h5", {"x": x})
+    assert [len(output) for output in predictions(tmp_path, "out")[0]] == [1, 4, 3]

@@ -104,6 +104,21 @@ def _warn_of_contradicted_assumption(index: Index) -> None:
                 return
 
 
+def _warn_of_other_units(index: Index, key: str) -> None:
+    """Only a warning, since one unit has many spellings."""
+    first: dict[str, tuple[str, str]] = {}
+    for info, path in zip(index.infos, index.first_paths, strict=True):
+        for name, units in info.units.items():
+            first_units, first_path = first.setdefault(name, (units, path))
+            if units != first_units:
+                warnings.warn(
+                    f'{key}: "{name}" is in {first_units} in {first_path} and in {units} in {path}. Values '
+                    "are not converted.",
+                    stacklevel=2,
+                )
+                return
+
+
 def open_files(patterns: str | list[str], key: str, selection: Selection, ranks: Ranks) -> Dataset:
     if selection.config.paths:
         return open_listed_files(
@@ -115,6 +130,7 @@ def open_files(patterns: str | list[str], key: str, selection: Selection, ranks:
         raise InputError(f"{key}: the files hold no samples.")
     pass_on_warnings(index)
     _warn_of_contradicted_assumption(index)
+    _warn_of_other_units(index, key)
     columns = _align_columns(index, selection.schema.columns, key)
     fields = common_fields(groups, index, key, selection.config.takes_any_shapes)
     if selection.has_first_rules:

@@ -1,5 +1,6 @@
 """Opening one split's files or objects, and finding the entries of a mixture among them."""
 
+import re
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from hvdtrain.data.from_python import open_objects
 from hvdtrain.data.listing import list_files
 from hvdtrain.data.schema import Schema
 from hvdtrain.data.selection import Selection
+from hvdtrain.data.views.side_columns import is_absent
 from hvdtrain.data.views.stacking import row_settings
 from hvdtrain.errors import InputError
 from hvdtrain.system.ranks import Ranks
@@ -39,7 +41,16 @@ def open_rows(given: Any, key: str, selection: Selection, ranks: Ranks) -> Datas
     """All that is stored, as the views need it."""
     if selection.config.time:
         config = selection.config.model_copy(update=row_settings(selection.config, selection.targets))
-        selection = replace(selection, config=config, targets=selection.targets and config.y is not None)
+        as_rows = replace(selection, config=config, targets=selection.targets and config.y is not None)
+        try:
+            return _open(given, key, as_rows, ranks)
+        except InputError as error:
+            # There, each variable is an input under its own name.
+            if selection.config.x is None and is_absent(error, "x"):
+                raise InputError(
+                    f"data.x: name the variables of a window.{str(error).partition(':')[2]}"
+                ) from None
+            raise InputError(re.sub(r"^data\.x\.[^:]*:", "data.x or data.y:", str(error))) from None
     return _open(given, key, selection, ranks)
 
 

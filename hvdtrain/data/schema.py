@@ -18,14 +18,22 @@ class Schema:
     columns: Columns = field(default_factory=dict)
     rules: int = CURRENT_RULES
     preparation: dict[str, Any] | None = None  # See `Preparation`.
+    time_step: float | None = None  # Between the rows of a window.
 
     def to_json(self) -> dict[str, Any]:
         saved = {"classes": self.classes, "columns": self.columns, "rules": self.rules}
-        return saved | {"preparation": self.preparation} if self.preparation else saved
+        where_known = {"preparation": self.preparation, "time_step": self.time_step}
+        return saved | {key: value for key, value in where_known.items() if value}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any] | None) -> Self:
         if not saved:
             return cls()
         rules = saved.get("rules", FIRST_RULES)
-        return cls(saved.get("classes", []), saved.get("columns", {}), rules, saved.get("preparation"))
+        return cls(
+            saved.get("classes", []),
+            saved.get("columns", {}),
+            rules,
+            saved.get("preparation"),
+            saved.get("time_step"),
+        )

@@ -19,11 +19,12 @@ from hvdtrain.data.preparing import learning
 from hvdtrain.data.preparing.dropping import complete_rows
 from hvdtrain.data.preparing.preparation import Preparation
 from hvdtrain.data.schema import Schema
-from hvdtrain.data.selection import Selection
+from hvdtrain.data.selection import Selection, role_of
 from hvdtrain.data.shares import BatchShare
 from hvdtrain.data.source import Source, common_shape, describe
 from hvdtrain.data.views.cutting import Cutter
 from hvdtrain.data.views.mixture import Mixture
+from hvdtrain.data.views.windows import Windows
 from hvdtrain.errors import InputError
 from hvdtrain.system.ranks import Ranks
 
@@ -81,6 +82,7 @@ class Splits:
         self._cache = Cache(config.cache) if config.cache else None
         saved = self._schema.preparation
         self.preparation = Preparation.model_validate(saved) if saved else None
+        self.has_new_preparation = False
         self.notes: list[str] = []  # What the user should hear.
 
     @property
@@ -91,7 +93,10 @@ class Splits:
     def _given(self, split: str) -> Any:
         key = f"data.{split}"
         given = getattr(self._config, split)
-        if isinstance(given, str) and PYTHON_OBJECT in given:
+        if any(
+            isinstance(item, str) and PYTHON_OBJECT in item
+            for item in (given if isinstance(given, list) else [given])
+        ):
             raise InputError(
                 f"{key} was passed from Python, so the run folder does not hold it. Give the data again."
             )
@@ -112,7 +117,7 @@ class Splits:
         whole.cache = self._cache
         members = [whole]
         if split == "train":
-            self._schema = whole.origin.schema
+            self._schema = replace(whole.origin.schema, time_step=self._schema.time_step)
             self._knows_training_data = True
             if config.mix:
                 members = mixture_members(whole, given, len(config.mix), ranks)
@@ -152,7 +157,8 @@ class Splits:
 
     def _samples(self, stored: _Stored, training: bool) -> Dataset:
         config = self._config
-        members = [stored.cutter.cut(rows, stored.key, training) for rows in stored.members]
+        step = None if training else self._schema.time_step
+        members = [stored.cutter.cut(rows, stored.key, training, step) for rows in stored.members]
         if len(members) == 1:
             return members[0]
         return Mixture(members, config.mix if training else None, self._seed, config.window)
@@ -160,7 +166,10 @@ class Splits:
     def training_samples(self) -> Dataset:
         if self._config.split_by and not self._config.valid_fraction:
             raise InputError("data.split_by needs data.valid_fraction, the share to hold out.")
-        return self._samples(self._train_and_held_out[0], training=True)
+        samples = self._samples(self._train_and_held_out[0], training=True)
+        if isinstance(samples, Windows):
+            self._schema = replace(self._schema, time_step=samples.time_step)
+        return samples
 
     def dataset(self, split: str) -> Dataset | None:
         """The samples that are scored."""
@@ -185,11 +194,18 @@ class Splits:
             self.notes.append(
                 "The data's settings have changed, so statistics and vocabularies are made anew."
             )
+        self.has_new_preparation = True
         scored = self.dataset("train")
         assert scored is not None
         basis = scored.basis if config.transform is None else scored
         learned = learning.learn(Loader(basis, config, self._seed, False), self._scales_targets, self._ranks)
         return learned.model_copy(update={"raw": loader.raw_fields, "settings": settings})
+
+    def leave_targets_as_they_are(self) -> None:
+        """Feeds that are made from now on do not normalise them."""
+        assert self.preparation is not None
+        scales = {key: scale for key, scale in self.preparation.scales.items() if role_of(key) != "y"}
+        self.preparation = self.preparation.model_copy(update={"scales": scales})
 
     def train_feed(self) -> TrainFeed:
         loader = Loader(self.training_samples(), self._config, self._seed, training=True)
@@ -206,6 +222,8 @@ class Splits:
                 f"data: this run was trained without {', '.join(learning.SETTINGS)}, so they cannot be set "
                 "for it now. Even out the data, or do it in data.transform."
             )
+        if self.preparation:
+            learning.require_same_settings(self.preparation, self._config)
         loader = Loader(dataset, self._config, self._seed, False, self.preparation)
         if like and self._own_reader is None:
             _require_same_shapes(loader, like.loader, split)

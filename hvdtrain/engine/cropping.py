@@ -1,19 +1,42 @@
 """Outputs for padded batches: cut back to each sample's size, and sent to rank 0 whatever their shapes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.preparing.padding import true_sizes
 from hvdtrain.data.selection import PRESENT
-from hvdtrain.data.source import Field, as_objects
+from hvdtrain.data.source import Field, Rows, as_objects
+
+_TRIAL_MULTIPLES = 32
 
 
-def input_mask_key(fields: Mapping[str, Field]) -> str | None:
-    """Outputs are taken to follow the first input that is padded."""
-    return next((key for key in fields if key.startswith(f"{PRESENT}x")), None)
+def padded_inputs(fields: Mapping[str, Field]) -> list[str]:
+    return [key.removeprefix(PRESENT) for key in fields if key.startswith(f"{PRESENT}x")]
+
+
+def followed_inputs(
+    batch: Rows, fields: Mapping[str, Field], multiple: int, shapes_for: Callable[[Rows], dict[str, Any]]
+) -> dict[str, str]:
+    """For each output, the input whose size it follows, found by padding one input at a time further."""
+    usual = shapes_for(batch)
+    candidates = padded_inputs(fields)
+    followed: dict[str, str] = {}
+    for key in candidates if len(candidates) > 1 else ():
+        longer = dict(batch)
+        for own in (key, PRESENT + key):
+            more = [(0, _TRIAL_MULTIPLES * multiple if size is None else 0) for size in fields[own].shape]
+            longer[own] = np.pad(batch[own], [(0, 0), *more], mode="edge")
+        with suppress(tf.errors.OpError):  # Then the inputs must be equally long, and any will do.
+            followed = {
+                name: key for name, shape in shapes_for(longer).items() if shape != usual[name]
+            } | followed
+    return dict.fromkeys(usual, candidates[0]) | followed if candidates else {}
 
 
 def cropped(outputs: np.ndarray, found: Field, masks: np.ndarray) -> np.ndarray:

@@ -11,11 +11,12 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.dataset import room_for
 from hvdtrain.data.feeds import PassFeed
 from hvdtrain.data.outputs import write_predictions
+from hvdtrain.data.selection import PRESENT
 from hvdtrain.data.source import Field, Rows, field_of
 from hvdtrain.data.views.patches import Patches
 from hvdtrain.data.views.stitching import Stitcher
 from hvdtrain.engine.batches import BatchSignature, guard_with
-from hvdtrain.engine.cropping import cropped, input_mask_key, ragged_on_chief
+from hvdtrain.engine.cropping import cropped, followed_inputs, ragged_on_chief
 from hvdtrain.engine.task import Task
 from hvdtrain.internals.tensorflow_internals import Compiled
 
@@ -46,18 +47,27 @@ class Predictor:
         self.feed = feed
         self._cluster = cluster
         self._signature = signature = BatchSignature(feed.loader.fields)
-        self._mask_key = input_mask_key(signature.fields)
         outputs_for = predict or task.predict
         self._compiled = Compiled(
             lambda *values: named_outputs(outputs_for(signature.as_batch(values))), signature.specs(None)
         )
         guard_with(task, feed.loader)
-        self._outputs = self._output_fields(feed.loader.read(np.array([0])))
+        first = feed.loader.read(np.array([0]))
+        self._followed = followed_inputs(
+            first, signature.fields, feed.loader.config.pad_multiple, self._shapes_for
+        )
+        self._outputs = self._output_fields(first)
         dataset = feed.loader.dataset
         self._stitcher = Stitcher(dataset, self._outputs) if isinstance(dataset, Patches) else None
         self._answered = dataset.base if isinstance(dataset, Patches) else dataset
         self.fields = self._stitcher.fields if self._stitcher else self._outputs
         self.samples = len(self._answered)
+
+    def _shapes_for(self, batch: Rows) -> dict[str, Any]:
+        return {
+            name: tuple(out.shape)
+            for name, out in self._compiled(*self._signature.as_arguments(batch)).items()
+        }
 
     def _output_fields(self, batch: Rows) -> dict[str, Field]:
         """With padding, the sizes that the trace leaves open are taken to vary."""
@@ -65,7 +75,7 @@ class Predictor:
         traced = self._compiled.concrete.structured_outputs
         fields = {}
         for name, output in outputs.items():
-            is_traced = self._mask_key is not None and traced[name].shape.rank is not None
+            is_traced = name in self._followed and traced[name].shape.rank is not None
             fields[name] = field_of(
                 (traced[name] if is_traced else output).shape[1:], output.dtype.as_numpy_dtype
             )
@@ -77,8 +87,8 @@ class Predictor:
             name: out.numpy() for name, out in self._compiled(*self._signature.as_arguments(batch)).items()
         }
         for name, found in self._outputs.items():
-            if self._mask_key and found.is_ragged:
-                outputs[name] = cropped(outputs[name], found, batch[self._mask_key])
+            if found.is_ragged:
+                outputs[name] = cropped(outputs[name], found, batch[PRESENT + self._followed[name]])
         return outputs
 
     def write(self, path: Path | None) -> None:

@@ -141,7 +141,7 @@ class Head:
         mask, present = mask_of(output), _aligned_mask(present, target, output)
         target, output = self._comparable(target, output)
         if scale is not None:
-            target, output = scale.restored(target), scale.restored(output)
+            target, output = map(scale.for_metrics().restored, (target, output))
         if not self._metrics:
             self._make_metrics(target, output, in_use)
         for metric in self._metrics.values():

@@ -95,6 +95,11 @@ class ModelInputs:
                 return layer.input_dim
         return None
 
+    def ids_by_input(self) -> list[bool | None]:
+        """Whether each goes straight into an Embedding. None where the model does not show that."""
+        pairs = zip(self._declared, self._id_counts, strict=True)
+        return [None if declared is None else bool(count) for declared, count in pairs]
+
     def _try_model(self) -> None:
         """Integers stay integers, as in Keras, unless the model takes floats alone."""
         self._id_counts = [None] * len(self._declared)

@@ -12,9 +12,10 @@ import numpy as np
 from keras import layers, ops
 
 from hvdtrain.data.preparing.preparation import Encoding, Preparation, float_for
-from hvdtrain.data.preparing.words import are_integers
+from hvdtrain.data.preparing.words import UNKNOWN_ID, are_integers
 from hvdtrain.data.schema import Columns
 from hvdtrain.data.selection import WORDS, leaves, nest
+from hvdtrain.internals.keras_internals import declares_inputs
 from hvdtrain.tasks.units import in_own_units
 
 _NO_CATEGORY = -(10**16)  # Longer than any integer that counts as one.
@@ -23,7 +24,8 @@ _NO_CATEGORY = -(10**16)  # Longer than any integer that counts as one.
 class _Inputs:
     """A table with words takes a dict with a value for each column. Other data takes what the model does."""
 
-    def __init__(self, preparation: Preparation, columns: Columns) -> None:
+    def __init__(self, preparation: Preparation, columns: Columns, model: keras.Model) -> None:
+        self._declared = model.inputs if declares_inputs(model) else []
         self._preparation = preparation
         self._columns = columns if preparation.encodings else {}
         self.made: dict[str, Any] = {}
@@ -44,6 +46,10 @@ class _Inputs:
         names = leaves(self._columns.get(key))
         if shape == (len(names),):
             return ops.stack([self._input(name, (), dtype) for name in names], axis=-1)
+        if len(self._declared) == 1 and len(self._declared[0].shape) == 1 + len(shape):
+            # A model that was trained on patches may take whole images.
+            sizes = zip(shape[:-1], self._declared[0].shape[1:], strict=False)
+            shape = (*(size if own else None for size, own in sizes), *shape[-1:])
         return self._input(key.removeprefix("x."), shape, dtype)
 
     def words(self, column: str, dtype: str) -> Any:
@@ -94,7 +100,8 @@ def _token_ids(column: str, inputs: _Inputs, preparation: Preparation) -> Any:
         vocabulary=preparation.vocabularies[column],
     )
     ids = vectorize(ops.expand_dims(inputs.words(column, "string"), -1))
-    return ops.cast(ids[:, : preparation.most_tokens] if preparation.most_tokens else ids, "int32")
+    first = ops.maximum(ops.sum(ids[:, :1], axis=1, keepdims=True), UNKNOWN_ID)  # Even of an empty text.
+    return ops.cast(ops.concatenate([first, ids[:, 1 : preparation.most_tokens]], axis=1), "int32")
 
 
 def _encoded(encoding: Encoding, numbers: Any, inputs: _Inputs, preparation: Preparation) -> Any:
@@ -112,7 +119,7 @@ def _encoded(encoding: Encoding, numbers: Any, inputs: _Inputs, preparation: Pre
 
 
 def for_raw_values(model: keras.Model, preparation: Preparation, columns: Columns) -> keras.Model:
-    inputs = _Inputs(preparation, columns)
+    inputs = _Inputs(preparation, columns, model)
     prepared = {}
     for key in preparation.inputs:
         values: Any = _numbers(key, inputs.numbers(key), preparation) if key in preparation.raw else None

@@ -21,9 +21,18 @@ def _remark_on_preparation(feed: TrainFeed, splits: Splits, task: Task, reporter
     lines = list(lines_about(preparation))
     has_numeric_targets = not preparation.has_classes and any(role_of(key) == "y" for key in preparation.raw)
     if feed.loader.config.normalize is True and has_numeric_targets and not target_scales(preparation):
-        lines.append("y: not normalised, as the loss or the last layer is not a plain regression's")
+        lines.append(
+            "y: not normalised, as the loss is not a plain regression's, or the model's outputs are bounded"
+        )
     for line in lines:
         reporter.note(line)
+    for key in preparation.fills:
+        if preparation.raw[key].is_ragged and preparation.fills_like_padding(key):
+            reporter.note(
+                f"A step of {key} that lacks all its values becomes {preparation.pad:g}, like padding, so a "
+                "Masking layer drops it. Choose another data.pad, and give that to the layer.",
+                warning=True,
+            )
     has_masks = any(key.startswith(f"{PRESENT}y") for key in feed.fields)
     if has_masks and not isinstance(task, Supervised):
         reporter.note('Some targets are padding or missing. The loss must count only batch["present"]["y"].')

@@ -14,9 +14,17 @@ from hvdtrain.tasks.fitted import Fitted
 from hvdtrain.tasks.model_inputs import ModelInputs, has_preprocessor
 
 
+def _in_float32(spec: tf.TensorSpec) -> tf.TensorSpec:
+    return tf.TensorSpec(spec.shape, tf.float32, spec.name) if spec.dtype == tf.float64 else spec
+
+
 def _signatures(model: keras.Model, inputs: ModelInputs | None) -> list[list[Any]]:
     """The model's own and, if it declares no dtypes or prepares its inputs, the data's."""
-    if inputs is None or (declares_inputs(model) and not inputs.has_preprocessor):
+    if inputs is None:
+        own = export_signature(model)
+        narrow = tf.nest.map_structure(_in_float32, own)  # As tf.constant makes them.
+        return [own] if narrow == own else [own, narrow]
+    if declares_inputs(model) and not inputs.has_preprocessor:
         return [export_signature(model)]
 
     def batch_of(spec: tf.TensorSpec, dtype: Any = None) -> tf.TensorSpec:

@@ -73,7 +73,7 @@ class ChunkedArray(StoredArray):
         if _DEFLATE in applied:
             try:
                 content = isal_zlib.decompress(stored, bufsize=math.prod(shape) * dtype.itemsize)
-            except isal_zlib.error as error:
+            except isal_zlib.error as error:  # type: ignore[misc]
                 raise _damaged(self.path, self.name, corner[0], error) from None
         if _SHUFFLE in applied:
             byte_planes = np.frombuffer(content, np.uint8).reshape(dtype.itemsize, -1)

@@ -47,6 +47,7 @@ class FileInfo(Generic[Layout]):
     # By key, where the format says so: the names of its axes, and "UNITS since DATE" with a calendar.
     axes: dict[str, list[str]] = field(default_factory=dict)
     time_units: dict[str, tuple[str, str]] = field(default_factory=dict)
+    units: dict[str, str] = field(default_factory=dict)  # Of other values than times, by their name.
     format: str = ""
 
     @property

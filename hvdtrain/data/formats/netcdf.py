@@ -157,12 +157,16 @@ def _text(value: Any) -> str:
     return text.decode(errors="replace") if isinstance(text, bytes) else str(text)
 
 
+def units_of(variable: Variable) -> str:
+    return _text(variable.attributes.get("units", "")).strip()
+
+
 def time_units_of(variable: Variable) -> tuple[str, str] | None:
     """Such as "hours since 2000-01-01", and the calendar."""
-    units = _text(variable.attributes.get("units", ""))
+    units = units_of(variable)
     if not _TIME_UNITS.match(units):
         return None
-    return units.strip(), _text(variable.attributes.get("calendar", "")).strip().lower() or "standard"
+    return units, _text(variable.attributes.get("calendar", "")).strip().lower() or "standard"
 
 
 def unpacked_dtype(packed: np.dtype, scale: float, offset: float, selection: Selection) -> np.dtype:

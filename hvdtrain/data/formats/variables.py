@@ -8,7 +8,7 @@ import numpy as np
 
 from hvdtrain.data.formats.arrays import OneSample, StoredArray
 from hvdtrain.data.formats.info import FileInfo, FileSource, Probe, common_length
-from hvdtrain.data.formats.netcdf import Conventions, Variable, conventions_of, time_units_of
+from hvdtrain.data.formats.netcdf import Conventions, Variable, conventions_of, time_units_of, units_of
 from hvdtrain.data.formats.roles import Roles, require_no_resizing
 from hvdtrain.data.source import Box, Rows, field_of, require_numbers
 
@@ -41,6 +41,8 @@ def describe_variables(
             info.axes[key] = ["file", *variable.axes] if roles.is_one_sample else list(variable.axes)
         if units := time_units_of(variable):
             info.time_units[key] = units
+        elif own := units_of(variable):
+            info.units[variable.name] = own
         if chunk and not roles.is_one_sample:
             bytes_and_chunks.append((info.fields[key].nbytes, chunk[0]))
     if variables and roles.is_one_sample:

@@ -1,6 +1,7 @@
 """Working out a run's `Preparation` from its settings and its training data."""
 
 import json
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
@@ -32,6 +33,24 @@ def settings_of(config: DataConfig, raw: Mapping[str, Field]) -> str:
     """A saved preparation serves as long as this stays the same."""
     shapes = {key: len(found.shape) for key, found in raw.items()}
     return json.dumps([config.model_dump(include={"x", "y", *SETTINGS}), shapes])
+
+
+def require_same_settings(preparation: Preparation, config: DataConfig) -> None:
+    """Of data that is scored or predicted for."""
+    trained, _ = json.loads(preparation.settings)
+    now = json.loads(json.dumps(config.model_dump(include=set(trained))))
+    changed = [key for key in trained if trained[key] != now[key]]
+    if refused := [key for key in changed if key in SETTINGS]:
+        raise InputError(
+            f"data.{refused[0]}: the run was trained with {json.dumps(trained[refused[0]])}, and its weights "
+            "mean nothing otherwise. Leave this key as it was."
+        )
+    if changed and preparation.changes_values:
+        warnings.warn(
+            f"data.{changed[0]} was {json.dumps(trained[changed[0]])} in training. Each of its statistics "
+            "now applies to whatever stands in its place.",
+            stacklevel=2,
+        )
 
 
 def _input_names(config: DataConfig, dataset: Dataset) -> dict[str, str | list[str]]:
@@ -85,6 +104,14 @@ def _inputs_and_encodings(loader: Loader) -> tuple[list[str], dict[str, Encoding
     return inputs, encodings
 
 
+def _is_an_inputs_extent(key: str, raw: Mapping[str, Field]) -> bool:
+    """As a map of (height, width) is, beside an image of (height, width, channels)."""
+    shape = raw[key].shape
+    return len(shape) > 1 and any(
+        role_of(other) == "x" and found.shape[:-1] == shape for other, found in raw.items()
+    )
+
+
 def _channels(key: str, loader: Loader) -> int:
     """How many means a key gets."""
     shape = loader.raw_fields[key].shape
@@ -93,6 +120,8 @@ def _channels(key: str, loader: Loader) -> int:
     is_known = loader.config.channels
     if is_known is None and loader.dataset.fields.get(key, Field((), "")).shape[-1:] == shape[-1:]:
         is_known = loader.dataset.has_channels(key)
+    if is_known is None and _is_an_inputs_extent(key, loader.raw_fields):
+        is_known = False
     if is_known is None:
         is_known = len(shape) == 1 or (
             shape[0] != shape[1] if len(shape) == 2 else shape[-1] <= _MOST_CHANNELS
@@ -177,6 +206,8 @@ def learn(loader: Loader, scales_targets: bool, ranks: Ranks) -> Preparation:
         fills = {key: _as_numbers(moments[key].mean) for key in filled}
     else:
         fills = dict.fromkeys(filled, config.missing)
+    if config.handles_missing and "weight" in raw:
+        fills["weight"] = 0  # A sample without a weight does not count.
     masks_targets = config.handles_missing and config.missing != "drop"
     return Preparation(
         settings=settings_of(config, raw),

@@ -1,7 +1,7 @@
 """From samples as they are stored to what the model takes. It is saved with the run, and exported with it."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -14,19 +14,35 @@ from hvdtrain.data.source import Field, Rows, as_objects
 
 Numbers = float | list[float]  # One for all values, or one for each place on the last axis.
 MISSING_CLASS = -1
+_MOST_DEVIATIONS_IN_FLOAT32 = 1e4
 
 
 class Scale(BaseModel):
     mean: Numbers
     deviation: Numbers
 
+    @property
+    def needs_float64(self) -> bool:
+        """Whether float32 would round away much of the variation, as it does that of a timestamp."""
+        return bool((np.abs(self.mean) > _MOST_DEVIATIONS_IN_FLOAT32 * np.array(self.deviation)).any())
+
+    def fits(self, shape: Sequence[Any]) -> bool:
+        """A model may add an axis of 1 to the target's."""
+        return np.size(self.mean) in (1, shape[-1]) or tuple(shape[-2:]) == (np.size(self.mean), 1)
+
     def restored(self, values: Any) -> Any:
         """Of a tensor, of TensorFlow's or of Keras's."""
         from keras import ops
 
-        dtype = "float64" if values.dtype == "float64" else "float32"
-        scaled = ops.multiply(ops.cast(values, dtype), np.array(self.deviation, dtype, ndmin=1))
-        return ops.add(scaled, np.array(self.mean, dtype, ndmin=1))
+        dtype = "float64" if values.dtype == "float64" or self.needs_float64 else "float32"
+        shape = (-1, 1) if np.size(self.mean) > 1 and values.shape[-1] == 1 else (-1,)
+        mean, deviation = (np.array(numbers, dtype).reshape(shape) for numbers in (self.mean, self.deviation))
+        return ops.add(ops.multiply(ops.cast(values, dtype), deviation), mean)
+
+    def for_metrics(self) -> "Scale":
+        """They compute in float32, so a large mean is left out. Differences stay the same."""
+        without_mean = (0 * np.array(self.mean)).tolist()
+        return Scale(mean=without_mean, deviation=self.deviation) if self.needs_float64 else self
 
 
 class Encoding(BaseModel):
@@ -110,6 +126,10 @@ class Preparation(BaseModel):
             values /= np.array(scale.deviation, dtype)
         return values if is_present is None else np.where(is_present, values, 0)
 
+    def fills_like_padding(self, key: str) -> bool:
+        gap = np.full(np.size(self.scales[key].mean if key in self.scales else self.fills[key]), np.nan)
+        return bool((self._numbers(key, gap) == self.pad).all())
+
     def _category_places(self, column: str, values: np.ndarray) -> np.ndarray:
         """-1 for one that is missing or unknown."""
         known = self._places[column]
@@ -127,7 +147,8 @@ class Preparation(BaseModel):
 
     def _token_ids(self, column: str, text: str | None) -> np.ndarray:
         known = self._places[column]
-        tokens = tokens_of(text, self.token_split, self.most_tokens)
+        # A text without any counts as one unknown token, since a model cannot average over nothing.
+        tokens = tokens_of(text, self.token_split, self.most_tokens) or [""]
         return np.array(
             [FIRST_TOKEN_ID + known[token] if token in known else UNKNOWN_ID for token in tokens], np.int32
         )

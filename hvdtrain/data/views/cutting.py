@@ -13,9 +13,9 @@ from hvdtrain.data.views import leak_free
 from hvdtrain.data.views.patches import Patches
 from hvdtrain.data.views.side_columns import FileGroups, Open, SideColumn
 from hvdtrain.data.views.stacking import stacks_for
+from hvdtrain.data.views.static import static_fields
 from hvdtrain.data.views.timeline import Calendar
 from hvdtrain.data.views.windows import Windows
-from hvdtrain.errors import InputError
 from hvdtrain.system.ranks import Ranks
 
 
@@ -31,6 +31,7 @@ class Cutter:
         self._targets = targets
         self._seed = seed
         self._ranks = ranks
+        self._static: dict[str, np.ndarray] | None = None
 
     def _column(self, name: str, key: str) -> SideColumn:
         others = leaves([self._config.x or "x", self._config.y or "y", self._config.weight])
@@ -64,25 +65,19 @@ class Cutter:
         kept, held = self._ranks.from_chief(both_sides)
         return rows.subset(np.array(kept)), rows.subset(np.array(held))
 
-    def _static_fields(self, time: TimeConfig) -> dict[str, np.ndarray]:
-        static = {}
-        for name in time.static:
-            try:
-                found = self._reopen(time.static_file or self.whole.origin.files[:1] or None, x=name, y=None)
-            except InputError as error:
-                raise InputError(f"data.time.static: {str(error).removeprefix('data.x: ')}") from None
-            values = found.gather(np.arange(len(found)))["x"]
-            static[name] = values[0] if len(values) == 1 else values  # It may have a time axis of one row.
-        return static
-
-    def _windows(self, rows: Dataset, time: TimeConfig, key: str) -> Dataset:
+    def _windows(self, rows: Dataset, time: TimeConfig, key: str, time_step: float | None) -> Dataset:
+        if self._static is None:
+            self._static = static_fields(self.whole, time, self._reopen, self._ranks)
         is_table = bool(rows.origin.schema.columns)
-        stacks = stacks_for(self._config, self._targets, rows.fields, is_table, self._static_fields(time))
-        return Windows(rows, self._calendar, self._calendar.timeline(rows, self._ranks), stacks, time, key)
+        stacks = stacks_for(self._config, self._targets, rows.fields, is_table, self._static)
+        return Windows(
+            rows, self._calendar, self._calendar.timeline(rows, time_step, self._ranks), stacks, time, key
+        )
 
-    def cut(self, rows: Dataset, key: str, training: bool) -> Dataset:
+    def cut(self, rows: Dataset, key: str, training: bool, time_step: float | None) -> Dataset:
+        """`time_step` is that of the training data, once it is known."""
         if time := self._config.time:
-            return self._windows(rows, time, key)
+            return self._windows(rows, time, key, time_step)
         if patch := self._config.patch:
             return Patches(rows, patch, self._seed if training else None)
         return rows

@@ -133,6 +133,10 @@ class Patches(View):
         where = "at random places in" if self._seed is not None else "that cover"
         return f"{len(self):,} patches of {' x '.join(map(str, self.size))} {where} {self.base.summary}"
 
+    def has_channels(self, key: str) -> bool | None:
+        is_cut_throughout = key in self.cut_keys and len(self.fields[key].shape) == len(self.size)
+        return False if is_cut_throughout else super().has_channels(key)
+
     def block_edges(self, block: int) -> np.ndarray:
         """Each chunk is a read of its own, so larger blocks would only mix worse."""
         return super().block_edges(block_samples(len(self), self.sample_bytes, window=1))

@@ -1,5 +1,6 @@
 """Which variables make each input and target of a window, and how they lie side by side as channels."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -26,6 +27,12 @@ def row_settings(config: DataConfig, targets: bool) -> dict[str, Any]:
     """
     names = leaves(names_by_key(config, targets))
     target = config.y or "y"
+    if (
+        config.time
+        and config.time.lead == 0
+        and (shown := set(leaves(target)) & set(leaves(config.x or "x")))
+    ):
+        warnings.warn(f'data.time.lead: with 0, the target "{min(shown)}" is also in x.', stacklevel=2)
     is_apart = isinstance(target, str) and target not in leaves(config.x or "x")
     if not is_apart and (words := set(leaves(target)) & set(config.categorical)):
         raise InputError(

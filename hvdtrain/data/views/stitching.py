@@ -20,7 +20,7 @@ class Stitcher:
         extent = common_shape(patches.grid_of(sample).shape for sample in range(len(patches.base))) or ()
         self.fields: dict[str, Field] = {}
         for name, found in outputs.items():
-            if name not in self._spatial and len(found.shape) > axes:
+            if name not in self._spatial and len(found.shape) >= max(axes, 2):
                 raise InputError(
                     f"predict: a patch is {tuple(patches.size)} and its output {found.shape}, so the outputs "
                     'cannot be put together. Give the model padding="same".'

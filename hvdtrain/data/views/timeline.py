@@ -7,7 +7,7 @@ timeline     [1 2 3 4 5 6]  [9 10]
 import warnings
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class Timeline(NamedTuple):
     piece_places: np.ndarray
     piece_rows: np.ndarray
     stretch_edges: np.ndarray  # As places.
+    step: float | None  # The usual one, where that decides what a gap is.
 
     def rows_at(self, places: np.ndarray) -> np.ndarray:
         piece = np.searchsorted(self.piece_places, places, side="right") - 1
@@ -75,15 +76,19 @@ class Calendar:
         counts[by_series] = np.arange(len(series)) - np.searchsorted(series[by_series], series[by_series])
         return counts[stored]
 
-    def _is_gap(self, steps: np.ndarray, is_same_series: np.ndarray) -> np.ndarray:
-        if self.times is None:
-            return steps != 1
+    def _usual_step(self, steps: np.ndarray) -> float | None:
+        if self.times is None or self._config.gap or not len(steps):
+            return None
+        return float(np.quantile(steps, 0.5, method="lower"))
+
+    def _is_gap(self, steps: np.ndarray, usual: float | None) -> np.ndarray:
         if self._config.gap:
             return steps > self._config.gap
-        usual = np.quantile(steps[is_same_series], 0.5, method="lower") if is_same_series.any() else 0
+        if usual is None:
+            return steps != 1
         return (steps > usual * _UNEVENNESS) | (steps < usual / _UNEVENNESS)
 
-    def _work_out(self, rows: Dataset) -> list[list[int]]:
+    def _work_out(self, rows: Dataset, trained_step: float | None) -> list[Any]:
         times, series = self.times_of(rows), self._series_of(rows, np.arange(len(rows)))
         order = np.lexsort((times, series))
         steps, is_same_series = np.diff(times[order]), np.diff(series[order]) == 0
@@ -95,11 +100,17 @@ class Calendar:
                 f"{self.times.as_text(times[[first]])[0]}. Remove one. If they are of different series, name "
                 'the column that says so, or "file", in data.time.series.'
             )
-        breaks = np.flatnonzero(~is_same_series | self._is_gap(steps, is_same_series)) + 1
+        usual = self._usual_step(steps[is_same_series])
+        if usual and trained_step and self._is_gap(np.array(usual), trained_step):
+            raise InputError(
+                f"data.time: the rows of {rows.parts[0].name} are {usual:g} apart, and those of the training "
+                f"data {trained_step:g} (in seconds, if they are dates). Resample them to that step."
+            )
+        breaks = np.flatnonzero(~is_same_series | self._is_gap(steps, usual)) + 1
         piece_places = np.flatnonzero(np.diff(order, prepend=-2) != 1)
-        return [piece_places.tolist(), order[piece_places].tolist(), [0, *breaks.tolist(), len(rows)]]
+        return [piece_places.tolist(), order[piece_places].tolist(), [0, *breaks.tolist(), len(rows)], usual]
 
-    def timeline(self, rows: Dataset, ranks: Ranks) -> Timeline:
+    def timeline(self, rows: Dataset, trained_step: float | None, ranks: Ranks) -> Timeline:
         """Of some of the stored rows."""
         if not (self.coordinate or self.series or self._config.joined) and len(self._whole.parts) > 1:
             warnings.warn(
@@ -107,7 +118,8 @@ class Calendar:
                 "data.time.series: file, or set data.time.joined: true if each goes on from the one before.",
                 stacklevel=2,
             )
-        return Timeline(*map(np.array, ranks.from_chief(lambda: self._work_out(rows))))
+        places, first_rows, edges, step = ranks.from_chief(lambda: self._work_out(rows, trained_step))
+        return Timeline(np.array(places), np.array(first_rows), np.array(edges), step)
 
     def captions(self, stored: np.ndarray) -> dict[str, list[str]]:
         captions = {}

@@ -51,6 +51,7 @@ class Windows(View):
     ) -> None:
         self._calendar = calendar
         self._timeline = timeline
+        self.time_step = timeline.step
         self._stacks = stacks
         self._config = config
         self._key = key
