@@ -12,19 +12,25 @@ from hvdtrain import build
 from hvdtrain.checkpoint.definition import Recorded
 from hvdtrain.checkpoint.files import Checkpoint
 from hvdtrain.checkpoint.manifest import Manifest
+from hvdtrain.checkpoint.mirror import clear_mirrors, mirrors_of
+from hvdtrain.checkpoint.recovery import recover
 from hvdtrain.checkpoint.resume import Saved, manifest_of
 from hvdtrain.checkpoint.store import Store
 from hvdtrain.checkpoint.writer import Contents, Writer
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.devices import describe_device, require_granted_gpus
 from hvdtrain.cluster.failure import Failure
 from hvdtrain.cluster.startup import idle_tasks
-from hvdtrain.config.settings import Config
+from hvdtrain.config.settings import Config, RollbackConfig
+from hvdtrain.config.units import counted
 from hvdtrain.engine.hook import Hook
+from hvdtrain.engine.loop import DivergedError
 from hvdtrain.engine.model_summary import model_summary
 from hvdtrain.engine.run import Run
 from hvdtrain.engine.variables import Variables, weights_sha256
 from hvdtrain.errors import RunError
 from hvdtrain.hooks.history import SteadyState
+from hvdtrain.hooks.mirroring import Mirroring
 from hvdtrain.hooks.saving import Saving
 from hvdtrain.hooks.stopping import StopConditions
 from hvdtrain.install.kernels import instruction_set
@@ -38,7 +44,9 @@ from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.ownership import FolderOwner
 from hvdtrain.runs.reporter import Reporter, RunInfo
 from hvdtrain.runs.result import Ending, Result
+from hvdtrain.runs.rollbacks import Rollback, add_rollback, read_rollbacks
 from hvdtrain.runs.timing import Seconds, bottleneck, mean_split
+from hvdtrain.system import lifeline
 
 _LARGE_MODEL = 1 << 20  # Weights.
 
@@ -58,12 +66,14 @@ class Attempt:
         self._checkpoint: Checkpoint | None = None
         self._saving: Saving | None = None
         self._earlier_seconds = 0.0
+        self._recovered_step: int | None = None
         self._run: Run | None = None  # Set while the folder records this attempt as under way.
         self.reporter = FanOut([], [])
         if cluster.rank == 0:
             self.reporter.essential.append(Console(self._folder.log_file, config.verbosity, shows_model))
 
     def __enter__(self) -> Self:
+        lifeline.limit_silence(self._config.watchdog.timeout)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -74,6 +84,7 @@ class Attempt:
             self.record_failure(failure)
         self._writer.close()
         self._owner.release()
+        lifeline.limit_silence(None)
 
     def _warn(self, text: str) -> None:
         self.reporter.note(text, warning=True)
@@ -90,14 +101,18 @@ class Attempt:
 
     def open_folder(self) -> Saved | None:
         """Take the folder, and find the checkpoint to resume from."""
-        content = self._cluster.from_chief(self._open_on_rank_0)
+        self._cluster.from_all(lambda: require_granted_gpus(self._config.allow_cpu))
+        self._cluster.from_chief(self._take_on_rank_0)
+        if token := lifeline.launch_token():
+            self._recovered_step = recover(token, self._folder, self._owner.lock.verify, self._cluster)
+        content = self._cluster.from_chief(self._find_on_rank_0)
         if content is None:
             return None
         manifest = Manifest.model_validate(content)
         self._earlier_seconds = manifest.seconds
         return Saved(manifest, self._checkpoint)
 
-    def _open_on_rank_0(self) -> dict[str, Any] | None:
+    def _take_on_rank_0(self) -> None:
         config = self._config
         if config.tensorboard:
             self.reporter.optional.append(TensorBoard())
@@ -105,6 +120,8 @@ class Attempt:
         if config.notify:
             self.reporter.optional.append(Notifier(config.notify, self._warn))
         self._owner.take(config.plain(), self._warn)
+
+    def _find_on_rank_0(self) -> dict[str, Any] | None:
         self._checkpoint = self._store.newest(self._warn)
         if self._checkpoint is None and self._folder.has_rows():
             self._warn(f"{self._folder.path} has no checkpoint, so the run starts again from step 0.")
@@ -138,6 +155,10 @@ class Attempt:
             self._store.tidy(run.progress.step)
             self._writer.archive_earlier()
             self._record_start(run)
+            source = "checkpoint" if self._checkpoint else "start"
+            if self._recovered_step == run.progress.step:
+                source = "memory"
+            lifeline.tell(began=run.progress.step, source=source, folder=self._folder.path.name)
         self._run = run
 
     def _record_start(self, run: Run) -> None:
@@ -170,6 +191,8 @@ class Attempt:
             model_summary=model_summary(run.model),
         )
         self.reporter.start(info)
+        route = f"; gradients: {run.step.route}" if cluster.size > 1 else ""
+        self.reporter.note(f"Device: {describe_device()}{route}")
         if are_missing() and sum(math.prod(weight.shape) for weight in run.model.weights) >= _LARGE_MODEL:
             self.reporter.note("This model would train faster after `hvdtrain install-kernels`.")
 
@@ -181,20 +204,60 @@ class Attempt:
             self._config.stop, self._folder.stop_file, self._started, lambda: self._writer.longest_save
         )
         cleanup.enter_context(closing(stopping))
-        if self._cluster.rank != 0:
-            return [self._steady_state, stopping]
         saved_hooks = list(hooks)
 
-        def contents(run: Run, permanent: bool) -> Contents:
+        def manifest(run: Run, permanent: bool) -> Manifest:
             for hook in saved_hooks:
                 hook.before_save()
-            manifest = manifest_of(recorded.definition, run.state, saved_hooks, self._seconds(), permanent)
-            return Contents(variables.snapshot(), manifest, recorded.code)
+            return manifest_of(recorded.definition, run.state, saved_hooks, self._seconds(), permanent)
 
-        self._saving = Saving(self._config.checkpoint, self._writer, contents)
-        return [self._steady_state, stopping, self._saving]
+        def contents(run: Run, permanent: bool) -> Contents:
+            described = manifest(run, permanent)  # First, since a hook may attach arrays.
+            return Contents(variables.snapshot(), described, recorded.code)
+
+        closing_hooks: list[Hook] = [self._steady_state, stopping]
+        if token := lifeline.launch_token():
+            closing_hooks.append(Mirroring(token, self._folder, variables, recorded, manifest))
+        if self._cluster.rank == 0:
+            self._saving = Saving(self._config.checkpoint, self._writer, contents)
+            closing_hooks.append(self._saving)
+        return closing_hooks
+
+    def steps_left_out(self) -> set[int]:
+        def spans() -> list[list[int]]:
+            return [[entry.first, entry.last] for entry in read_rollbacks(self._folder.path)]
+
+        return {step for first, last in self._cluster.from_chief(spans) for step in range(first, last + 1)}
 
     # After training
+
+    def roll_back(self, divergence: DivergedError, config: RollbackConfig) -> None:
+        """The record comes last. A run that is cut off before it diverges again, at the same step."""
+        self._clear_mirrors()
+        self._cluster.sum(0)
+        if refusal := self._cluster.from_chief(lambda: self._roll_back_on_rank_0(divergence, config)):
+            raise RunError(f"{divergence.cause}, at step {divergence.last}. {refusal}")
+        self._run = None
+
+    def _roll_back_on_rank_0(self, divergence: DivergedError, config: RollbackConfig) -> str | None:
+        self._writer.wait()
+        if len(read_rollbacks(self._folder.path)) >= config.most:
+            return (
+                f"The run has had its {counted(config.most, 'rollback')}. Lower the rate, or set clip_norm."
+            )
+        first = max(divergence.first - config.steps_before, 2)
+        target = max((step for step in self._store.steps() if step < first), default=None)
+        if target is None or divergence.first == 1:
+            return f"No checkpoint is from before step {first}. Raise checkpoint.keep, or lower the rate."
+        self._store.tidy(target)
+        rollback = Rollback(time.time(), divergence.cause, first, divergence.last, target)
+        add_rollback(self._folder.path, rollback)
+        self._warn(f"Rolling back to step {target:,}: {rollback.as_incident().what}.")
+        return None
+
+    def _clear_mirrors(self) -> None:
+        if (token := lifeline.launch_token()) and self._cluster.local_rank == 0:
+            clear_mirrors(mirrors_of(token, self._folder.path))
 
     def _result(self, run: Run, status: Ending) -> Result:
         return Result(
@@ -213,7 +276,9 @@ class Attempt:
     def finish(self, run: Run) -> dict[str, Any]:
         """Write the result of a run that finished or was stopped."""
         rank_seconds, samples = self._steady_state.measure(run)
-        return self._cluster.from_chief(lambda: self._finish_on_rank_0(run, rank_seconds, samples))
+        result = self._cluster.from_chief(lambda: self._finish_on_rank_0(run, rank_seconds, samples))
+        self._clear_mirrors()
+        return result
 
     def _finish_on_rank_0(self, run: Run, rank_seconds: list[Seconds], samples: int) -> dict[str, Any]:
         self._writer.wait()

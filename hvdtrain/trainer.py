@@ -57,7 +57,10 @@ class Trainer:
             if config.profile:
                 allow_timeline()
             cluster = connect(config.backend, config.thread_count)
-            return self._train_on(cluster, started, cleanup)
+            while True:
+                with ExitStack() as own_cleanup:
+                    if (result := self._train_on(cluster, started, own_cleanup)) is not None:
+                        return result
 
     def _forget_stop(self) -> None:
         clear_stop()
@@ -68,13 +71,14 @@ class Trainer:
 
         return build
 
-    def _train_on(self, cluster: Cluster, started: float, cleanup: ExitStack) -> dict[str, Any]:
+    def _train_on(self, cluster: Cluster, started: float, cleanup: ExitStack) -> dict[str, Any] | None:
+        """None after a rollback, from which the run resumes like any other."""
         # These import TensorFlow, which `connect` had to set up first.
         from hvdtrain.attempt import Attempt
         from hvdtrain.build import plugins
         from hvdtrain.checkpoint import resume
         from hvdtrain.engine.hook import Hook
-        from hvdtrain.engine.loop import train_until_end
+        from hvdtrain.engine.loop import DivergedError, train_until_end
         from hvdtrain.hooks.validation import prepare_validation
 
         config, build = self._config, self._wiring()
@@ -113,7 +117,13 @@ class Trainer:
             rates = build.learning_rate(config, parts, run)
             attempt.begin(run)
             hooks += attempt.closing_hooks(parts.variables, recorded, hooks, cleanup)
-            train_until_end(run, hooks, rates, config.max_skipped)
+            try:
+                train_until_end(run, hooks, rates, config.max_skipped, attempt.steps_left_out())
+            except DivergedError as divergence:
+                if config.rollback is None:
+                    raise
+                attempt.roll_back(divergence, config.rollback)
+                return None
 
             # Finish.
             return attempt.finish(run)

@@ -209,6 +209,12 @@ def submit(options: Namespace) -> int:
     return submit(options)
 
 
+def launch(options: Namespace) -> int:
+    from hvdtrain.cli.launch import launch
+
+    return launch(options)
+
+
 def supervise(options: Namespace) -> int:
     from hvdtrain.slurm.supervisor import supervise
 
@@ -216,7 +222,7 @@ def supervise(options: Namespace) -> int:
         raise InputError(
             "Give the training command after --, such as: -- srun --mpi=pmix python -m hvdtrain CONFIG.yaml"
         )
-    return supervise(options.run_dir, options.rest, options.retries)
+    return supervise(options.run_dir, options.rest, options.retries, options.resubmit)
 
 
 def doctor(options: Namespace) -> int:

@@ -4,8 +4,10 @@ import os
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
+from hvdtrain.errors import EXIT_RESUMABLE
 from hvdtrain.system.stop_request import catch_signals, stop_reason
 
 _RANKS_MAY_LAG_SECONDS = 20
@@ -42,6 +44,16 @@ def _fail(error: BaseException) -> int:
 def main(arguments: list[str] | None = None) -> int:
     restore_signals = catch_signals()  # First of all: until now, USR1 kills the process.
     started = time.monotonic()
+    from hvdtrain.system import lifeline
+
+    lifeline.connect()
+    status = _run(arguments, started - lifeline.seconds_before_start(), restore_signals)
+    lifeline.tell(status=status)
+    # `launch` has the status now. Any but 0 would have the launcher kill ranks that are still at work.
+    return 0 if lifeline.is_connected() and status == EXIT_RESUMABLE else status
+
+
+def _run(arguments: list[str] | None, started: float, restore_signals: Callable[[], None]) -> int:
     from hvdtrain.cli.parser import parse
 
     warnings.showwarning = _show_warning
@@ -52,7 +64,7 @@ def main(arguments: list[str] | None = None) -> int:
             from hvdtrain.cli.script import start_again_with_fixed_hashes
 
             start_again_with_fixed_hashes()
-        if options.command not in ("train", "supervise"):
+        if options.command not in ("train", "supervise", "launch"):
             restore_signals()
         return options.run(options)
     except KeyboardInterrupt:

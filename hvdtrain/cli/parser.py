@@ -34,19 +34,63 @@ def _add_submit_options(submit: _Parser) -> None:
     submit.add_argument("--cpus-per-rank", "--cpus-per-task", type=_at_least(1))
     submit.add_argument("--gpus-per-node", type=_at_least(1))
     submit.add_argument("--mem", help="memory per node, such as 64G")
-    submit.add_argument("--partition")
+    submit.add_argument("--partition", "--queue")
     submit.add_argument("--account")
     submit.add_argument(
         "--margin", help="how long before the limit to save; default 5m, at most a quarter of --time"
     )
-    submit.add_argument("--launcher", choices=("srun", "mpirun"), default="srun")
+    submit.add_argument("--scheduler", choices=("slurm", "pbs"), help="default: the one that is there")
+    submit.add_argument(
+        "--spare-nodes", type=_at_least(0), default=0, help="further nodes, to take the place of lost ones"
+    )
     submit.add_argument(
         "--setup", action="append", default=[], metavar="LINE", help="a shell line to run first"
     )
     submit.add_argument(
-        "--sbatch", action="append", default=[], metavar="OPTION", help="such as --sbatch=--qos=long"
+        "--sbatch",
+        "--directive",
+        action="append",
+        default=[],
+        metavar="OPTION",
+        help="a further option for the scheduler, such as --sbatch=--qos=long",
     )
     submit.add_argument("--dry-run", action="store_true", help="show the script instead of submitting it")
+
+
+def _duration(text: str) -> float:
+    from hvdtrain.config.units import parse_duration
+
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _add_launch_options(launch: _Parser) -> None:
+    launch.add_argument(
+        "-np", "-n", dest="ranks", type=_at_least(1), required=True, help="the ranks to run on"
+    )
+    launch.add_argument(
+        "--hostfile", type=Path, help="lines of HOST slots=N; default: the allocation, or this host"
+    )
+    launch.add_argument(
+        "--start-timeout", type=_duration, default=120.0, help="how long ranks may take to start; default 2m"
+    )
+    launch.add_argument(
+        "--accept-changes", action="store_true", help="resume although settings or data have changed"
+    )
+
+
+def _add_healing_options(command: _Parser) -> None:
+    command.add_argument("--min-ranks", type=_at_least(1), default=1, help="the fewest ranks to go on with")
+    command.add_argument("--launcher", help='srun, mpirun, or a command such as "ibrun -n {ranks}"')
+    command.add_argument(
+        "--mpi", metavar="PLUG_IN", help="srun's; default: the one that suits the MPI in use"
+    )
+    command.add_argument("--site", type=Path, help="default: $HVDTRAIN_SITE or ~/.config/hvdtrain/site.yaml")
+    command.add_argument(
+        "--from-checkpoints", action="store_true", help="heal from checkpoints, and keep no steps in memory"
+    )
 
 
 def _commands(parser: _Parser) -> dict[str, _Parser]:
@@ -116,7 +160,7 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
     add("sweep", "run or resume a sweep", "config", overrides=True)
     submit = add(
         "submit",
-        "send a config, a sweep or a script (its arguments after --) to SLURM",
+        "send a config, a sweep or a script (its arguments after --) to SLURM or PBS",
         "config",
         overrides=True,
     )
@@ -124,11 +168,22 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
     supervise = add(
         "supervise", "in a batch job: run the COMMAND after --, and requeue if the run can go on", "run_dir"
     )
-    for command in (submit, supervise):
+    supervise.add_argument("--resubmit", metavar="SCRIPT", help="under PBS: the job's script, for qsub")
+    launch = add(
+        "launch",
+        "start the ranks for a config or a script (its arguments after --), and go on when some are lost",
+        "config",
+        overrides=True,
+    )
+    _add_launch_options(launch)
+    for command in (submit, launch):
+        _add_healing_options(command)
+    for command in (submit, supervise, launch):
         command.add_argument(
-            "--retries", type=_at_least(0), default=3, help="lost ranks in a row without a new checkpoint"
+            "--retries", type=_at_least(0), default=3, help="losses in a row that may bring no progress"
         )
-    add("doctor", "check TensorFlow, MPI, Horovod and the devices")
+    doctor = add("doctor", "check TensorFlow, MPI, Horovod and the devices")
+    doctor.add_argument("--gpu", action="store_true", help="check this node's GPUs for correctness and speed")
     install = add("install-horovod", "build Horovod into this environment")
     install.add_argument("--gpu", action="store_true", help="with CUDA and NCCL")
     install.add_argument("--force", action="store_true", help="build again, even if a build is cached")
@@ -153,7 +208,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     command, *words = arguments
     rest: list[str] = []
     script: list[str] = []
-    if command in ("supervise", "submit") and "--" in words:
+    if command in ("supervise", "submit", "launch") and "--" in words:
         end = words.index("--")
         words, rest = words[:end], words[end + 1 :]
     elif command == "train":

@@ -1,12 +1,12 @@
 """`hvdtrain submit`."""
 
+import shutil
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from hvdtrain.cli.commands import is_script
-from hvdtrain.cli.script import script_settings
-from hvdtrain.config.for_fit import checked_settings, default_run_dir
-from hvdtrain.config.loading import load_config
+from hvdtrain.cli.launch import describe_run
 from hvdtrain.config.overrides import parse_overrides
 from hvdtrain.config.references import split_file_reference
 from hvdtrain.config.settings import Config
@@ -14,26 +14,52 @@ from hvdtrain.config.units import counted
 from hvdtrain.config.yaml_file import read_yaml
 from hvdtrain.data.listing import list_files
 from hvdtrain.errors import EXIT_FINISHED, InputError
+from hvdtrain.launching.site import read_site
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.ownership import require_free_run_folder
-from hvdtrain.slurm import script
+from hvdtrain.slurm import pbs, script
 from hvdtrain.sweep.settings import takes_text
 from hvdtrain.sweep.sweep import Sweep
 
+_SCHEDULERS: dict[str, Any] = {"slurm": script, "pbs": pbs}
+_CORES_TO_FEED_A_GPU = 4
+
+
+def _with_site(options: Namespace) -> Namespace:
+    """The command line wins, and its lines come after the site's."""
+    site = read_site(options.site)
+    merged = dict(site) | {name: value for name, value in vars(options).items() if value is not None}
+    merged |= {"setup": site.setup + options.setup, "sbatch": site.directives + options.sbatch}
+    if merged["scheduler"] is None:
+        merged["scheduler"] = "pbs" if shutil.which("qsub") and not shutil.which("sbatch") else "slurm"
+    if options.mpi is None and merged["launcher"] not in (None, "srun"):
+        merged["mpi"] = None
+    return Namespace(**vars(options) | merged)
+
+
+def _healing_options(options: Namespace, ranks: int) -> list[str]:
+    if options.min_ranks > ranks:
+        raise InputError(f"--min-ranks is {options.min_ranks}, more than the job's {ranks} ranks.")
+    named = {"--min-ranks": options.min_ranks, "--launcher": options.launcher, "--mpi": options.mpi}
+    words = [f"{name}={value}" for name, value in named.items() if value]
+    return [*words, "--from-checkpoints"] if options.from_checkpoints else words
+
 
 def _resources(options: Namespace, default_ranks: int) -> script.Resources:
+    ranks_per_node = options.ranks_per_node or options.gpus_per_node or default_ranks
     return script.Resources(
         seconds=script.parse_time_limit(options.time),
         nodes=options.nodes,
-        ranks_per_node=options.ranks_per_node or options.gpus_per_node or default_ranks,
-        cpus_per_rank=options.cpus_per_rank,
+        ranks_per_node=ranks_per_node,
+        cpus_per_rank=options.cpus_per_rank or (_CORES_TO_FEED_A_GPU if options.gpus_per_node else None),
         gpus_per_node=options.gpus_per_node,
         partition=options.partition,
         account=options.account,
         memory=options.mem,
         margin=options.margin and script.parse_time_limit(options.margin),
         retries=options.retries,
-        launcher=options.launcher,
+        spare_nodes=options.spare_nodes,
+        healing=_healing_options(options, options.nodes * ranks_per_node),
         setup=options.setup,
         sbatch=options.sbatch,
     )
@@ -60,9 +86,8 @@ def _send(text: str, folder: Path, options: Namespace, remark: str = "") -> None
     if options.dry_run:
         print(text, end="")
     else:
-        print(
-            f"Submitted job {script.submit(text, folder)}{remark}. Follow it with: hvdtrain status {folder}"
-        )
+        job = script.submit(text, folder, _SCHEDULERS[options.scheduler].SUBMIT)
+        print(f"Submitted job {job}{remark}. Follow it with: hvdtrain status {folder}")
 
 
 def _submit_sweep(options: Namespace) -> None:
@@ -81,33 +106,28 @@ def _submit_sweep(options: Namespace) -> None:
 
 
 def _submit_run(options: Namespace) -> None:
-    config = load_config(options.config, parse_overrides(options.overrides))
+    config, folder, _ = describe_run(options)
     resources = _resources(options, 1)
-    folder = Path(config.run_dir)
-    _require_runnable([config], resources)
+    if not is_script(options.config):
+        _require_runnable([config], resources)
     require_free_run_folder(RunFolder(folder))
-    text = script.run_script(resources, folder, [str(options.config.absolute()), *options.overrides])
-    _send(text, folder, options)
-
-
-def _submit_script(options: Namespace) -> None:
-    settings = script_settings(options.config, options.overrides)
-    checked_settings(settings)
-    folder = Path(settings.get("run_dir") or default_run_dir(options.config))
-    require_free_run_folder(RunFolder(folder))
-    words = [*options.overrides, str(options.config.absolute()), *options.rest]
-    _send(script.run_script(_resources(options, 1), folder, words), folder, options)
+    words = [str(options.config.absolute()), *options.overrides]
+    if options.scheduler == "pbs":  # It sends no signal ahead of the limit.
+        limit = resources.seconds - resources.margin_seconds
+        words.append(f"stop.after={min(config.stop.after or limit, limit):.0f}s")
+    if options.rest:
+        words += ["--", *options.rest]
+    _send(_SCHEDULERS[options.scheduler].run_script(resources, folder, words), folder, options)
 
 
 def submit(options: Namespace) -> int:
+    options = _with_site(options)
     if not options.dry_run:
-        script.require_sbatch()
-    if is_script(options.config):
-        _submit_script(options)
-    elif options.rest:
-        raise InputError("Only a script takes arguments after --.")
-    elif "base" in read_yaml(options.config):
-        _submit_sweep(options)
-    else:
+        script.require_program(_SCHEDULERS[options.scheduler].SUBMIT)
+    if is_script(options.config) or options.rest or "base" not in read_yaml(options.config):
         _submit_run(options)
+    elif options.scheduler == "pbs":
+        raise InputError("A sweep cannot be submitted to PBS. Run `hvdtrain sweep` inside a job instead.")
+    else:
+        _submit_sweep(options)
     return EXIT_FINISHED

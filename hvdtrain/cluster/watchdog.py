@@ -6,10 +6,8 @@ while the main thread is blocked in a collective, and it keeps beating through l
 
 import atexit
 import dataclasses
-import json
 import os
 import queue
-import resource
 import secrets
 import selectors
 import socket
@@ -17,53 +15,28 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any, NoReturn
-
-import psutil
 
 from hvdtrain.cluster.failure import Failure
 from hvdtrain.config.units import format_duration
+from hvdtrain.system import lifeline
+from hvdtrain.system.lines import Line, call, listen
 from hvdtrain.system.ranks import Ranks
 
 _BEAT_SECONDS = 0.5
 _LAST_WORDS_SECONDS = 90.0  # For rank 0 to finish a save, write the result and send mail.
-_MOST_MESSAGE_BYTES = 1 << 20
+_LAUNCH_ANSWER_SECONDS = 10.0
 
 
-@dataclass
-class _Line:
-    socket: socket.socket
-    rank: int | None = None
-    unread: bytes = b""
-    heard: float = 0.0
-    ticks: int = 0
-    waiting: bool = False
-    lock: threading.Lock = field(default_factory=threading.Lock)
+class _Line(Line):
+    """With what the other end has last said."""
 
-    def send(self, **message: Any) -> None:
-        with self.lock, suppress(OSError):
-            self.socket.sendall(json.dumps(message).encode() + b"\n")
-
-    def receive(self) -> list[dict[str, Any]] | None:
-        """Whole messages, or None if the line is closed or carries something else."""
-        try:
-            more = self.socket.recv(1 << 16)
-            *messages, self.unread = (self.unread + more).split(b"\n")
-            parsed = [dict(json.loads(message)) for message in messages]
-        except (OSError, ValueError, TypeError):
-            return None
-        return parsed if more and len(self.unread) < _MOST_MESSAGE_BYTES else None
-
-
-def _own_addresses() -> list[str]:
-    found = [
-        entry.address
-        for entries in psutil.net_if_addrs().values()
-        for entry in entries
-        if entry.family == socket.AF_INET
-    ]
-    return sorted(found, key=lambda address: address.startswith("127."))
+    def __init__(self, connection: socket.socket, rank: int | None = None) -> None:
+        super().__init__(connection)
+        self.rank = rank
+        self.heard = 0.0
+        self.ticks = 0
+        self.waiting = False
 
 
 class Watchdog:
@@ -94,14 +67,7 @@ class Watchdog:
         """Returns the ranks that could not reach rank 0."""
         invitation = None
         if self._rank == 0:
-            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-            with suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-            is_local = ranks.local_size == ranks.size
-            listener = socket.create_server(
-                ("127.0.0.1" if is_local else "", 0), backlog=max(ranks.size, 128)
-            )
-            addresses = ["127.0.0.1"] if is_local else _own_addresses()
+            listener, addresses = listen(ranks.local_size == ranks.size, ranks.size)
             invitation = {
                 "addresses": addresses,
                 "port": listener.getsockname()[1],
@@ -135,15 +101,9 @@ class Watchdog:
                     line.socket.close()
 
     def _call(self, addresses: list[str], port: int, token: str) -> bool:
-        for address in addresses:
-            with suppress(OSError):
-                line = _Line(socket.create_connection((address, port), timeout=3), rank=0)
-                line.socket.settimeout(20)
-                line.send(token=token, rank=self._rank)
-                if line.receive() == [{"welcome": True}]:
-                    self._lines[0] = line
-                    return True
-        return False
+        if answered := call(addresses, port, token=token, rank=self._rank):
+            self._lines[0] = _Line(answered[0], rank=0)
+        return answered is not None
 
     def _watch(self) -> None:
         last = time.monotonic()
@@ -181,6 +141,7 @@ class Watchdog:
             elif "failure" in message:
                 self._end_soon(Failure(**message["failure"]))
             elif "exit" in message:
+                lifeline.tell(status=message["exit"])
                 os._exit(message["exit"])
             elif "bye" in message:
                 self._lines.pop(line.rank, None)
@@ -239,6 +200,11 @@ class Watchdog:
         if failure.kind == "error" and failure.trace:
             time.sleep(0.2)  # A collective that breaks may be only the echo of a rank that died.
             failure = self._died or failure
+        if failure.kind in ("died", "silent") and lifeline.is_connected():
+            # The run has not failed: `launch` ends these ranks, and goes on with new ones.
+            lifeline.tell(lost=failure.rank, kind=failure.kind)
+            time.sleep(_LAUNCH_ANSWER_SECONDS)
+            os._exit(failure.status)
         if self._rank > 1 and failure.rank == 0:
             time.sleep(5)  # Rank 1 speaks for a lost rank 0, and the launcher then ends the others.
         elif failure.rank == 0 and failure.kind == "silent":
@@ -250,6 +216,7 @@ class Watchdog:
             last_words = threading.Thread(target=self.on_failure, args=(failure,), daemon=True)
             last_words.start()
             last_words.join(_LAST_WORDS_SECONDS)
+        lifeline.tell(status=failure.status)
         # A frozen rank 0 is told too, or it would wake and blame the ranks that have left.
         for line in list(self._lines.values()):
             line.send(exit=failure.status)

@@ -131,6 +131,20 @@ class WatchdogConfig(Section):
     drift_every: Count | None = 1000
 
 
+class RollbackConfig(Section):
+    most: Count = 3
+    spike: Annotated[float, Field(gt=1)] | None = None  # A loss of so many times the recent median.
+    over: Annotated[Count, Field(le=10_000)] = 50  # The steps of that median.
+    steps_before: Annotated[int, Field(ge=0, strict=True)] = (
+        1  # Skipped too, since the harm shows a step late.
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_true(cls, value: Any) -> Any:
+        return {} if value is True else value
+
+
 class ProfileConfig(Section):
     first: Count
     last: Count
@@ -198,6 +212,7 @@ class Config(Section):
     schedule: ScheduleConfig = ScheduleConfig()
     clip_norm: Annotated[float, Field(gt=0)] | None = None
     max_skipped: Count = 20
+    rollback: RollbackConfig | None = None
     init_from: InitFromConfig | None = None
     validation: EveryConfig = EveryConfig()
     tester: TesterConfig | None = None
@@ -216,6 +231,7 @@ class Config(Section):
     notify: NotifyConfig | None = None
     backend: Literal["auto", "horovod", "mpi"] = "auto"
     precision: Literal["float32", "mixed_bfloat16", "mixed_float16", "float64"] = "float32"
+    allow_cpu: bool = False  # Whether a job that was granted GPUs may train without them.
     exact: bool = False
     deterministic: bool = True
     sync_batchnorm: bool = False

@@ -1,23 +1,37 @@
 """The training loop."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.learning_rate import LearningRates
 from hvdtrain.engine.run import Run
+from hvdtrain.engine.step import Outcome
 from hvdtrain.errors import RunError
 from hvdtrain.system.stop_request import stop_reason
 
 
-def train_until_end(run: Run, hooks: Sequence[Hook], rates: LearningRates, max_skipped: int) -> None:
-    """Until the run finishes, or a rank asks to stop."""
+class DivergedError(RunError):
+    """All ranks raise it at the same step. `first` and `last` are the steps at which it showed."""
+
+    def __init__(self, cause: str, first: int, last: int, remedy: str = "") -> None:
+        super().__init__(f"{cause}{remedy}")
+        self.cause, self.first, self.last = cause, first, last
+
+
+def train_until_end(
+    run: Run, hooks: Sequence[Hook], rates: LearningRates, max_skipped: int, left_out: Collection[int] = ()
+) -> None:
+    """Until the run finishes, or a rank asks to stop. The steps in `left_out` pass without an update."""
     for hook in hooks:
         hook.start(run)
     run.step.clock.skip()
     while not (run.is_finished or run.stopped_because):
         for hook in hooks:
             hook.before_step(run)
-        _take_step(run, rates)
+        if run.progress.step + 1 in left_out:
+            _pass_over_step(run, rates)
+        else:
+            _take_step(run, rates)
         _require_finite_updates(run, max_skipped)
         for hook in hooks:
             hook.after_step(run)
@@ -25,6 +39,15 @@ def train_until_end(run: Run, hooks: Sequence[Hook], rates: LearningRates, max_s
     if run.is_finished:
         for hook in hooks:
             hook.at_end(run)
+
+
+def _pass_over_step(run: Run, rates: LearningRates) -> None:
+    data = run.step.feed.next_step()
+    for _ in data.micro_batches:
+        run.cluster.tick()
+    run.outcome = Outcome({}, next(iter(rates.for_next_step()), 0.0), 0.0, applied=False, stop=False)
+    run.progress.advance(data.samples, 0, True, data.ends_epoch)
+    run.progress.skipped_in_a_row = 0
 
 
 def _take_step(run: Run, rates: LearningRates) -> None:
@@ -49,8 +72,10 @@ def _take_step(run: Run, rates: LearningRates) -> None:
 def _require_finite_updates(run: Run, max_skipped: int) -> None:
     progress = run.progress
     if progress.skipped_in_a_row >= min(max_skipped, run.total_steps):
-        raise RunError(
-            f"the loss or gradient was not finite for {progress.skipped_in_a_row} steps in a row, up to "
-            f"step {progress.step}. The last good checkpoint is kept. Lower the rate, set clip_norm, or "
-            "look for bad values with `hvdtrain check`."
+        raise DivergedError(
+            f"the loss or gradient was not finite for {progress.skipped_in_a_row} steps in a row",
+            progress.step - progress.skipped_in_a_row + 1,
+            progress.step,
+            f", up to step {progress.step}. The last good checkpoint is kept. Lower the rate, set clip_norm, "
+            "or look for bad values with `hvdtrain check`.",
         )

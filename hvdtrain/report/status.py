@@ -9,8 +9,10 @@ from hvdtrain.config.units import counted, format_duration
 from hvdtrain.report.wording import scores_text
 from hvdtrain.runs.attempt import Attempt
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.incidents import Incident, Incidents
 from hvdtrain.runs.lock import FolderLock, LockOwner
 from hvdtrain.runs.metrics import SCORE_PREFIXES, Row, is_training_row
+from hvdtrain.runs.rollbacks import read_rollbacks
 
 _RECENT_ROWS = 2000
 _SEARCHED_BYTES = 32 << 20
@@ -33,10 +35,13 @@ class Status:
     reason: str | None
     metrics: dict[str, Any]
     logged_steps: range | None
+    incidents: list[Incident]
+    kept_share: float | None  # Of the wall time under `launch`: what went into steps that were kept.
 
     def to_json(self) -> dict[str, Any]:
         values = dict(vars(self))
         del values["logged_steps"]
+        values["incidents"] = [vars(incident) for incident in self.incidents]
         if self.owner:
             values["owner"] = {"host": self.owner.host, "pid": self.owner.pid, "job": self.owner.job}
         return values
@@ -93,6 +98,8 @@ def run_status(folder: RunFolder) -> Status:
         step = attempt.step if attempt else checkpoint_step or 0
     last_row_time = recent[-1].get("time") if recent else None
 
+    record = Incidents.read(folder.first_fit.path)
+    rollbacks = [rollback.as_incident() for rollback in read_rollbacks(folder.path)]
     return Status(
         status=state,
         step=step,
@@ -106,6 +113,8 @@ def run_status(folder: RunFolder) -> Status:
         reason=(result.error or result.reason) if result else None,
         metrics=_latest_scores(folder, recent),
         logged_steps=folder.metrics.last_logged_steps(),
+        incidents=sorted([*record.incidents, *rollbacks], key=lambda incident: incident.time),
+        kept_share=record.kept_share,
     )
 
 
@@ -143,4 +152,9 @@ def status_text(status: Status) -> str:
     lines.append(f"last checkpoint: {saved}{starts}")
     if scores := scores_text(status.metrics, status.logged_steps):
         lines.append(scores)
+    if status.kept_share is not None:
+        lines.append(f"{status.kept_share:.0%} of the wall time went into steps that were kept")
+    if status.incidents:
+        lines.append(f"{counted(len(status.incidents), 'incident')}:")
+        lines += (f"  {incident}" for incident in status.incidents)
     return "\n  ".join(lines)

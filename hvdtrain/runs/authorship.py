@@ -66,6 +66,14 @@ def is_job_script(path: Path) -> bool:
     return _starts_like(path, rb"#!/bin/bash\n#SBATCH --job-name=.* -m hvdtrain supervise --retries ")
 
 
+def is_incident_record(path: Path) -> bool:
+    return _starts_like(path, rb'\{\s*"wall_seconds": [^\n]*\s*"kept_seconds": ')
+
+
+def is_rollback_record(path: Path) -> bool:
+    return _starts_like(path, rb'\{\s*"rollbacks": \[\s*\{\s*"time": ')
+
+
 def is_supervisor_record(path: Path) -> bool:
     return _starts_like(path, rb'\{\s*"job": [^\n]*\s*"step": \d+,\s*"fruitless": \d+\s*\}')
 

@@ -83,9 +83,14 @@ class RunFolder:
         return self.path / "result.json"
 
     @property
-    def stop_file(self) -> Path:
+    def first_fit(self) -> "RunFolder":
+        """It has the files that all fits of a script share."""
         is_later_fit = re.fullmatch(r"fit-\d+", self.path.name) and RunFolder(self.path.parent).is_run()
-        return (self.path.parent if is_later_fit else self.path) / "STOP"
+        return RunFolder(self.path.parent) if is_later_fit else self
+
+    @property
+    def stop_file(self) -> Path:
+        return self.first_fit.path / "STOP"
 
     @property
     def log_file(self) -> Path:

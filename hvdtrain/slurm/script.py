@@ -15,6 +15,8 @@ from hvdtrain.runs.authorship import is_job_script
 from hvdtrain.runs.ownership import free_name, writing_in
 from hvdtrain.system.files import write_text
 
+SUBMIT = ["sbatch", "--parsable"]
+
 
 def parse_time_limit(text: str) -> int:
     """Seconds, in SLURM's own notations (minutes, MM:SS, D-HH, D-HH:MM) or ours."""
@@ -42,9 +44,26 @@ class Resources:
     memory: str | None = None
     margin: float | None = None  # Seconds before the limit at which to save.
     retries: int = 3
-    launcher: str = "srun"
+    spare_nodes: int = 0
+    healing: list[str] = field(default_factory=list)  # Options of `hvdtrain launch`.
     setup: list[str] = field(default_factory=list)  # Shell lines, such as `module load`.
     sbatch: list[str] = field(default_factory=list)  # Further options.
+
+    @property
+    def margin_seconds(self) -> int:
+        margin = math.ceil(min(300, self.seconds / 4) if self.margin is None else self.margin)
+        if not 0 < margin < self.seconds:
+            raise InputError("--margin must be above zero and less than --time.")
+        return margin
+
+    @property
+    def clock_time(self) -> str:
+        minutes, seconds = divmod(self.seconds, 60)
+        return f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
+
+    @property
+    def opening_lines(self) -> list[str]:
+        return ["", *self.setup, "set -eu", f"cd {shlex.quote(str(Path.cwd()))}"]
 
 
 def _directive(option: str, value: object = None) -> str:
@@ -58,50 +77,44 @@ def _directive(option: str, value: object = None) -> str:
 
 
 def _header(resources: Resources, folder: Path, log_name: str, array: int) -> list[str]:
-    margin = math.ceil(min(300, resources.seconds / 4) if resources.margin is None else resources.margin)
-    if not 0 < margin < resources.seconds:
-        raise InputError("--margin must be above zero and less than --time.")
-    minutes, seconds = divmod(resources.seconds, 60)
     options = {
         "--job-name": re.sub(r"[^\w.-]+", "-", folder.name),
-        "--nodes": resources.nodes,
+        "--nodes": resources.nodes + resources.spare_nodes,
         "--ntasks-per-node": resources.ranks_per_node,
         "--cpus-per-task": resources.cpus_per_rank,
         "--gres": resources.gpus_per_node and f"gpu:{resources.gpus_per_node}",
         "--mem": resources.memory,
         "--partition": resources.partition,
         "--account": resources.account,
-        "--time": f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}",
+        "--time": resources.clock_time,
         "--array": f"0-{array - 1}" if array else None,
-        "--signal": f"B:USR1@{margin}",
+        "--signal": f"B:USR1@{resources.margin_seconds}",
         "--output": f"{str(folder).replace('%', '%%')}/{log_name}",
         "--open-mode": "append",
     }
     lines = ["#!/bin/bash"]
     lines += [_directive(name, value) for name, value in options.items() if value is not None]
-    lines.append(_directive("--requeue"))
+    lines += [_directive("--requeue"), _directive("--no-kill")]  # The job outlives a node.
     for extra in resources.sbatch:
         name, _, text = extra.partition("=")
         lines.append(_directive(name, text or None))
-    return [*lines, "", *resources.setup, "set -eu", f"cd {shlex.quote(str(Path.cwd()))}"]
+    return [*lines, *resources.opening_lines]
 
 
-def _supervised(resources: Resources, run_dir: str, arguments: str) -> str:
-    """`run_dir` and `arguments` are shell text."""
+def supervised(resources: Resources, run_dir: str, arguments: str, options: str = "") -> str:
+    """`run_dir`, the `arguments` of launch and the supervisor's `options` are shell text."""
     python = shlex.quote(sys.executable)
-    cpus = f" --cpus-per-task={resources.cpus_per_rank}" if resources.cpus_per_rank else ""
-    launcher = "mpirun --bind-to none"
-    if resources.launcher == "srun":
-        launcher = f"srun --mpi=pmix --kill-on-bad-exit{cpus}"
+    ranks = resources.nodes * resources.ranks_per_node
+    healing = shlex.join(["-np", str(ranks), "--retries", str(resources.retries), *resources.healing])
     return (
-        "# The supervisor passes on the signal before the time limit, and requeues the job if it can go on.\n"
-        f"exec {python} -m hvdtrain supervise --retries {resources.retries} {run_dir} -- \\\n"
-        f"  {launcher} {python} -m hvdtrain train {arguments}"
+        "# launch goes on when ranks are lost. The supervisor requeues the job if that is not enough.\n"
+        f"exec {python} -m hvdtrain supervise --retries {resources.retries} {options}{run_dir} -- \\\n"
+        f"  {python} -m hvdtrain launch {healing} {arguments}"
     )
 
 
 def run_script(resources: Resources, run_dir: Path, arguments: list[str]) -> str:
-    body = _supervised(resources, shlex.quote(str(run_dir)), shlex.join(arguments))
+    body = supervised(resources, shlex.quote(str(run_dir)), shlex.join(arguments))
     return "\n".join([*_header(resources, run_dir, "slurm-%j.log", 0), body]) + "\n"
 
 
@@ -112,23 +125,23 @@ def array_script(resources: Resources, sweep_dir: Path, trials: list[Path]) -> s
         ")",
         'trial="${trials[$SLURM_ARRAY_TASK_ID]}"',
     ]
-    body = _supervised(
+    body = supervised(
         resources, '"$trial"', '"$trial/trial.yaml" >>"$trial/stdout.log" 2>>"$trial/stderr.log"'
     )
     return "\n".join([*_header(resources, sweep_dir, "slurm-%A_%a.log", len(trials)), *lines, body]) + "\n"
 
 
-def require_sbatch() -> None:
-    if not shutil.which("sbatch"):
-        raise InputError("There is no sbatch on the PATH. Submit from a login node, or use --dry-run.")
+def require_program(command: list[str]) -> None:
+    if not shutil.which(command[0]):
+        raise InputError(f"There is no {command[0]} on the PATH. Submit from a login node, or use --dry-run.")
 
 
-def submit(script: str, folder: Path) -> str:
+def submit(script: str, folder: Path, command: list[str]) -> str:
     """Returns the job id."""
     with writing_in(folder):
         script_file = free_name(folder / "job.sh", is_job_script)
         write_text(script_file, script)
-    answer = subprocess.run(["sbatch", "--parsable", str(script_file)], capture_output=True, text=True)
+    answer = subprocess.run([*command, str(script_file)], capture_output=True, text=True)
     if answer.returncode:
-        raise InputError(f"sbatch refused {script_file}: {answer.stderr.strip()}")
+        raise InputError(f"{command[0]} refused {script_file}: {answer.stderr.strip()}")
     return answer.stdout.strip().split(";")[0]

@@ -93,9 +93,10 @@ def _saved_steps(folder: RunFolder) -> int:
     return sum(max(fit.checkpoint_steps(), default=0) for fit in folder.fits())
 
 
-def supervise(run_dir: Path, command: list[str], retries: int) -> int:
+def supervise(run_dir: Path, command: list[str], retries: int, pbs_script: str | None = None) -> int:
+    """PBS lets no user requeue, so there the script is submitted again, and all its jobs count as one."""
     folder = RunFolder(run_dir)
-    job = _job_name()
+    job = "pbs" if pbs_script else _job_name()
     step = _saved_steps(folder)
     earlier_result = folder.fits()[-1].last_result()
     fruitless = _count_start(run_dir, job, step)
@@ -115,6 +116,9 @@ def supervise(run_dir: Path, command: list[str], retries: int) -> int:
     elif job is None:
         decision = Verdict(False, f"{decision.why}, outside a SLURM job")
     print(f"{'Requeueing' if decision.requeue else 'Not requeueing'}: {decision.why}.", flush=True)
-    if decision.requeue and subprocess.run(["scontrol", "requeue", str(job)]).returncode:
-        print("SLURM refused to requeue. Submit the job again to resume.", flush=True)
+    again = ["qsub", pbs_script] if pbs_script else ["scontrol", "requeue", str(job)]
+    if pbs_script and not decision.requeue:  # A job that the user submits starts its count afresh.
+        _count_start(run_dir, None, step)
+    if decision.requeue and subprocess.run(again).returncode:
+        print("The scheduler refused to requeue. Submit the job again to resume.", flush=True)
     return _exit_status(status, result, is_cancelled)

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,11 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     raw = np.empty(size + 64, np.uint8)
     offset = -raw.ctypes.data % 64
     return raw[offset : offset + size].view(dtype).reshape(shape)
+
+
+def shared_memory_folder(token: str) -> Path:
+    """For files that live in memory, and outlast the processes of one `launch`."""
+    return Path("/dev/shm", f"hvdtrain-{token}")
 
 
 def keep_freed_memory() -> None:

@@ -1,0 +1,66 @@
+"""`hvdtrain launch`."""
+
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from hvdtrain.cli.commands import is_script
+from hvdtrain.cli.script import script_settings
+from hvdtrain.config.for_fit import checked_settings, default_run_dir
+from hvdtrain.config.loading import load_config
+from hvdtrain.config.overrides import parse_overrides
+from hvdtrain.config.settings import Config
+from hvdtrain.errors import InputError
+from hvdtrain.launching.healing import Healer, Policy
+from hvdtrain.launching.hosts import Hosts
+from hvdtrain.launching.launchers import Launcher
+from hvdtrain.launching.site import read_site
+from hvdtrain.system.launcher import detect_launch
+from hvdtrain.system.stop_request import catch_signals
+
+_LEAST_PROBE_SECONDS, _MOST_PROBE_SECONDS = 10.0, 60.0
+
+
+def describe_run(options: Namespace) -> tuple[Config, Path, list[str]]:
+    """Of a config or a script: its settings, its folder, and the words that follow `hvdtrain train`."""
+    place = str(options.config.absolute())
+    if is_script(options.config):
+        settings = script_settings(options.config, options.overrides)
+        folder = Path(settings.get("run_dir") or default_run_dir(options.config))
+        return checked_settings(settings), folder, [*options.overrides, place, *options.rest]
+    if options.rest:
+        raise InputError("Only a script takes arguments after --.")
+    config = load_config(options.config, parse_overrides(options.overrides))
+    return config, Path(config.run_dir), [place, *options.overrides]
+
+
+def launch(options: Namespace) -> int:
+    if detect_launch().launcher != "none":
+        raise InputError("launch starts the ranks itself. Run it once, without mpirun or srun before it.")
+    if options.min_ranks > options.ranks:
+        raise InputError(f"--min-ranks is {options.min_ranks}, more than the {options.ranks} of -np.")
+    config, run_dir, words = describe_run(options)
+    if options.accept_changes:
+        words.insert(0, "--accept-changes")
+    catch_signals(config.stop.signals)
+    site = read_site(options.site)
+    hosts = Hosts(options.hostfile, options.ranks, options.min_ranks)
+    if (room := sum(hosts.placement().values())) < options.min_ranks:
+        raise InputError(f"The hosts have slots for {room} ranks, below --min-ranks. Add hosts or slots.")
+    probe_seconds = min(
+        max(config.watchdog.timeout or _MOST_PROBE_SECONDS, _LEAST_PROBE_SECONDS), _MOST_PROBE_SECONDS
+    )
+    policy = Policy(
+        options.ranks,
+        options.min_ranks,
+        options.retries,
+        not options.from_checkpoints,
+        options.start_timeout,
+        probe_seconds,
+    )
+    name = options.launcher or site.launcher
+    with tempfile.TemporaryDirectory() as scratch:
+        launcher = Launcher(name, options.mpi or site.mpi, Path(scratch))
+        if options.mpi and not launcher.is_srun:
+            raise InputError("--mpi names a plug-in of srun, which is not the launcher here. Remove it.")
+        return Healer(words, run_dir, hosts, launcher, policy).run()

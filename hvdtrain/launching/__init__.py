@@ -1,0 +1,1 @@
+"""`hvdtrain launch`: starting the ranks, and starting them again when some are lost."""

@@ -1,0 +1,86 @@
+"""What `launch` hears of the run, as lines for the user and as `incidents.json`."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.errors import InputError
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.incidents import Incident, Incidents
+
+_WRITE_SECONDS = 10.0
+
+
+def say(text: str) -> None:
+    with suppress(OSError):  # A terminal that has gone must not end the run.
+        print(f"launch: {text}", flush=True)
+
+
+class Chronicle:
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir = run_dir
+        self._record = Incidents.read(run_dir)
+        self._counted_until = self._written = time.monotonic()
+        self.ranks = 0
+        self.has_progressed = False  # Since it was last set to False: whether a step was the furthest yet.
+        self._folder = ""  # A script has one for each fit.
+        self._step: int | None = None
+        self._furthest: dict[str, int] = {}
+        self._step_seconds = 0.0
+        self._open: Incident | None = None  # Until the run has taken a step again.
+        self.has_begun = False  # Whether the folder has become this launch's.
+        self.has_incidents = False
+
+    def note(self, what: str) -> None:
+        self._open = Incident(time.time(), what, self._step)
+        self._record.incidents.append(self._open)
+        self.has_incidents = True
+        say(f"{what}.")
+        self.write()
+
+    def _began(self, step: int, source: str, folder: str) -> None:
+        if self._step is not None and folder == self._folder:
+            self._record.kept_seconds -= min(
+                max(self._step - step, 0) * self._step_seconds, self._record.kept_seconds
+            )
+        if self._open:
+            self._open.ranks, self._open.resumed_step, self._open.source = self.ranks, step, source
+            if source != "memory" and (self._step or 0) > step:
+                say(
+                    f"no host had kept a later step, so the run goes back from step {self._step:,} to "
+                    f"{step:,}."
+                )
+        self._folder, self._step = folder, step
+        self.has_begun = True
+
+    def _stepped(self, step: int, seconds: float) -> None:
+        self._step, self._step_seconds = step, seconds or self._step_seconds
+        self._record.kept_seconds += seconds
+        if step > self._furthest.get(self._folder, 0):
+            self._furthest[self._folder] = step
+            self.has_progressed = True
+        if self._open:
+            self._open.seconds_to_next_step = round(time.time() - self._open.time, 2)
+            say(f"{self._open.remedy}.")
+            self._open = None
+            self.write()
+        elif time.monotonic() - self._written > _WRITE_SECONDS:
+            self.write()
+
+    def hear(self, news: dict[str, Any]) -> None:
+        if "began" in news:
+            self._began(news["began"], news["source"], news["folder"])
+        elif "step" in news:
+            self._stepped(news["step"], news["seconds"])
+        elif "warning" in news:
+            say(f"warning: {news['warning']}")
+
+    def write(self) -> None:
+        """Only once the folder is this launch's, so that one that is refused leaves no trace."""
+        now = self._written = time.monotonic()
+        self._record.wall_seconds += now - self._counted_until
+        self._counted_until = now
+        if self.has_begun and RunFolder(self._run_dir).is_run():
+            with suppress(InputError):  # The run matters more.
+                self._record.write(self._run_dir)

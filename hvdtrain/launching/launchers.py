@@ -1,0 +1,137 @@
+"""The command that starts ranks on given hosts, for each kind of launcher."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+from hvdtrain.errors import InputError
+from hvdtrain.launching.hosts import LOCAL, Placement
+from hvdtrain.system import lifeline
+
+# Open MPI alone passes no environment on to other hosts.
+_PASSED_ON = re.compile(r"PATH$|LD_|PYTHON|HVDTRAIN_|HOROVOD_|NCCL_|TF_|KERAS_|OMP_|UCX_|FI_|AWS_|HF_")
+# srun's plug-ins, best first, by a word in the MPI library's name.
+_PLUG_INS = {"Open MPI": ["pmix"], "CRAY": ["cray_shasta", "pmi2"], "": ["pmi2", "pmix"]}
+_PRINT_LIBRARY = "from hvdtrain.cluster.self_test import mpi_library; print(mpi_library())"
+
+
+def _output_of(*command: str) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    return done.stdout + done.stderr
+
+
+def choose_plug_in(listing: str, library: str) -> str:
+    """`listing` is what `srun --mpi=list` prints, and `library` the version text of the MPI in use."""
+    offered = re.findall(r"\w+", listing)
+    wanted = next(names for word, names in _PLUG_INS.items() if word in library)
+    for name in wanted:
+        if found := [own for own in offered if own == name or own.startswith(f"{name}_v")]:
+            return found[0]
+    raise InputError(
+        f"{library.strip()[:60] or 'This MPI'} needs srun's plug-in {' or '.join(wanted)}, which `srun "
+        "--mpi=list` does not show. Name another with --mpi, or use --launcher mpirun."
+    )
+
+
+def _mpi_library() -> str:
+    return _output_of(sys.executable, "-c", _PRINT_LIBRARY)
+
+
+def _kind_of_mpirun(program: str) -> str:
+    version = _output_of(program, "--version")
+    if "Open" in version:
+        return "open_mpi"
+    return "pals" if "pals" in f"{version} {Path(program).resolve()}".lower() else "hydra"
+
+
+class Launcher:
+    """`name` is srun, mpirun or a whole command with {ranks}; without one, what the place suggests."""
+
+    def __init__(self, name: str | None, plug_in: str | None, scratch: Path) -> None:
+        self._scratch = scratch
+        is_chosen = name is not None
+        name = name or ("srun" if "SLURM_JOB_ID" in os.environ else "mpirun")
+        self.is_srun = name == "srun"
+        if name not in ("srun", "mpirun") and "{ranks}" not in name:
+            raise InputError('--launcher: give srun, mpirun, or a command such as "ibrun -n {ranks}".')
+        self._template = name
+        self._program = shutil.which(shlex.split(name)[0]) or (name == "mpirun" and shutil.which("mpiexec"))
+        self._kind = name if name == "srun" else "template"
+        if not self._program and is_chosen:
+            raise InputError(f"--launcher: there is no {shlex.split(name)[0]} on the PATH.")
+        if not self._program:
+            self._kind = "none"
+        elif name == "srun":
+            self._plug_in = plug_in or choose_plug_in(_output_of("srun", "--mpi=list"), _mpi_library())
+        elif name == "mpirun":
+            self._kind = _kind_of_mpirun(self._program)
+
+    def _host_file(self, placement: Placement) -> str:
+        path = self._scratch / f"hosts-{uuid.uuid4().hex[:8]}"
+        path.write_text("".join(f"{host}\n" * count for host, count in placement.items()))
+        return str(path)
+
+    def _none(self, ranks: int, placement: Placement) -> list[str]:
+        if placement != {LOCAL: 1}:
+            raise InputError("There is no mpirun on the PATH. Load an MPI module, or give --launcher.")
+        return []
+
+    def _open_mpi(self, ranks: int, placement: Placement) -> list[str]:
+        command = [str(self._program), "-np", str(ranks), "--oversubscribe", "--bind-to", "none"]
+        if os.geteuid() == 0:
+            command.append("--allow-run-as-root")
+        if list(placement) != [LOCAL]:
+            command += ["-H", ",".join(f"{host}:{count}" for host, count in placement.items())]
+        for name in dict.fromkeys(
+            [*filter(_PASSED_ON.match, os.environ), lifeline.VARIABLE, "PYTHONHASHSEED"]
+        ):
+            command += ["-x", name]
+        return command
+
+    def _hydra(self, ranks: int, placement: Placement) -> list[str]:
+        hosts = [] if list(placement) == [LOCAL] else ["-machinefile", self._host_file(placement)]
+        return [str(self._program), *hosts, "-n", str(ranks)]
+
+    def _pals(self, ranks: int, placement: Placement) -> list[str]:
+        spread = ["--ppn", str(max(placement.values())), "--hosts", ",".join(placement)]
+        return [str(self._program), "-n", str(ranks), *spread, "--cpu-bind", "none"]
+
+    def _srun(self, ranks: int, placement: Placement) -> list[str]:
+        # With --overlap, a step that hangs on a lost node does not keep the next from starting.
+        command = ["srun", f"--mpi={self._plug_in}", f"--ntasks={ranks}", "--kill-on-bad-exit", "--overlap"]
+        if list(placement) != [LOCAL]:
+            command += [f"--nodes={len(placement)}", f"--nodelist={','.join(placement)}"]
+            command.append(f"--ntasks-per-node={max(placement.values())}")
+        if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # srun does not inherit it in every release.
+            command.append(f"--cpus-per-task={cpus}")
+        return command
+
+    def _from_template(self, ranks: int, placement: Placement) -> list[str]:
+        values = {
+            "ranks": str(ranks),
+            "nodes": str(len(placement)),
+            "ranks_per_node": str(max(placement.values())),
+            "hosts": ",".join(placement),
+            "hostfile": self._host_file(placement),
+        }
+        return [
+            re.sub(r"\{(\w+)\}", lambda found: values.get(found[1], found[0]), word)
+            for word in shlex.split(self._template)
+        ]
+
+    def command(self, placement: Placement) -> list[str]:
+        """The words before the program's."""
+        makers = {
+            "none": self._none,
+            "open_mpi": self._open_mpi,
+            "hydra": self._hydra,
+            "pals": self._pals,
+            "srun": self._srun,
+            "template": self._from_template,
+        }
+        return makers[self._kind](sum(placement.values()), placement)

@@ -1,0 +1,71 @@
+"""`incidents.json`: what `hvdtrain launch` has healed, and where the wall time went."""
+
+import dataclasses
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from hvdtrain.config.units import counted, format_duration
+from hvdtrain.runs.authorship import is_incident_record
+from hvdtrain.runs.folder import second_name
+from hvdtrain.runs.ownership import free_name, writing_in
+from hvdtrain.system.files import read_json, write_json
+
+_NAME = "incidents.json"
+_SOURCES = {"memory": "kept in memory", "checkpoint": "the last checkpoint", "start": "the start"}
+
+
+@dataclass
+class Incident:
+    time: float
+    what: str
+    step: int | None  # The last that was complete.
+    # These are known once the run has gone on.
+    ranks: int | None = None
+    resumed_step: int | None = None
+    source: str | None = None  # A key of _SOURCES.
+    seconds_to_next_step: float | None = None
+
+    @property
+    def remedy(self) -> str:
+        if self.resumed_step is None:
+            return "no step was taken before the next incident or the end"
+        text = f"went on from step {self.resumed_step:,} ({_SOURCES[self.source or 'start']})"
+        if self.ranks:
+            text += f" on {counted(self.ranks, 'rank')}"
+        if self.seconds_to_next_step is not None:
+            text += f" after {format_duration(self.seconds_to_next_step)}"
+        return text
+
+    def __str__(self) -> str:
+        when = time.strftime("%d %b %H:%M:%S", time.localtime(self.time))
+        step = "" if self.step is None else f" after step {self.step:,}"
+        return f"{when}{step}: {self.what}; {self.remedy}"
+
+
+@dataclass
+class Incidents:
+    """Over all launches of a run."""
+
+    wall_seconds: float = 0.0
+    kept_seconds: float = 0.0  # In steps that the run has kept, with their validation and saves.
+    incidents: list[Incident] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, run_dir: Path) -> Self:
+        for path in filter(is_incident_record, (run_dir / _NAME, second_name(run_dir / _NAME))):
+            try:
+                values = read_json(path)
+                return cls(**values | {"incidents": [Incident(**entry) for entry in values["incidents"]]})
+            except (KeyError, TypeError):
+                continue  # It is damaged, and only tells a story.
+        return cls()
+
+    def write(self, run_dir: Path) -> None:
+        with writing_in(run_dir):
+            write_json(free_name(run_dir / _NAME, is_incident_record), dataclasses.asdict(self))
+
+    @property
+    def kept_share(self) -> float | None:
+        return self.kept_seconds / self.wall_seconds if self.wall_seconds else None

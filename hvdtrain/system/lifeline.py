@@ -1,0 +1,90 @@
+"""A rank's line to `hvdtrain launch`, which tells from it who is alive. Without one, this does nothing."""
+
+import atexit
+import json
+import os
+import select
+import socket
+import threading
+from typing import Any
+
+from hvdtrain.errors import EXIT_FAILED
+from hvdtrain.system.launcher import detect_launch
+from hvdtrain.system.lines import Line, call
+from hvdtrain.system.stop_request import request_stop
+
+VARIABLE = "HVDTRAIN_LAUNCH"  # Holds the addresses, the port and the secret, as JSON.
+BEAT_SECONDS = 0.5
+_line: Line | None = None
+_welcome: dict[str, Any] = {}
+_timeout: float | None = None
+
+
+def _serve(line: Line) -> None:
+    poller = select.poll()
+    poller.register(line.socket, select.POLLIN)
+    while True:
+        line.send(timeout=_timeout)
+        if not poller.poll(1000 * BEAT_SECONDS):
+            continue
+        if (messages := line.receive()) is None:
+            request_stop("hvdtrain launch has ended")
+            return
+        for message in messages:
+            if "exit" in message:
+                os._exit(EXIT_FAILED)
+            request_stop(message["stop"])
+
+
+def connect() -> None:
+    global _line, _welcome
+    # Taken away, or a process that this one starts would pass for it.
+    if (invitation := os.environ.pop(VARIABLE, None)) is None:
+        return
+    if (
+        answered := call(**json.loads(invitation), rank=detect_launch().rank, host=socket.gethostname())
+    ) is None:
+        raise SystemExit("error: this rank cannot reach `hvdtrain launch` over TCP. Is there a firewall?")
+    connection, _welcome = answered
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    _line = Line(connection)
+    threading.Thread(target=_serve, args=(_line,), name="lifeline", daemon=True).start()
+    atexit.register(tell, leaving=True)
+    os.register_at_fork(after_in_child=_forget)
+
+
+def _forget() -> None:
+    """A child that held the line open would hide the rank's death."""
+    global _line
+    if _line is not None:
+        _line.socket.close()
+    _line = None
+
+
+def is_connected() -> bool:
+    return _line is not None
+
+
+def tell(**message: Any) -> None:
+    if _line is not None:
+        _line.send(**message)
+
+
+def limit_silence(seconds: float | None) -> None:
+    global _timeout
+    _timeout = seconds
+    tell(timeout=seconds)
+
+
+def launch_token() -> str | None:
+    """The same for every start of one `launch`."""
+    return _welcome.get("token")
+
+
+def keeps_steps() -> bool:
+    return bool(_welcome.get("keeps_steps"))
+
+
+def seconds_before_start() -> float:
+    """For which `launch` had been running when it started this rank."""
+    return _welcome.get("seconds", 0.0)
