@@ -86,7 +86,8 @@ class Launcher:
         if os.geteuid() == 0:
             command.append("--allow-run-as-root")
         if list(placement) != [LOCAL]:
-            command += ["-H", ",".join(f"{host}:{count}" for host, count in placement.items())]
+            # It would otherwise put its own host first, and a lost rank would be blamed on another.
+            command += ["--hostfile", self._host_file(placement), "--map-by", "seq"]
         for name in dict.fromkeys(
             [*filter(_PASSED_ON.match, os.environ), lifeline.VARIABLE, "PYTHONHASHSEED"]
         ):
