@@ -73,7 +73,7 @@ class Attempt:
             self.reporter.essential.append(Console(self._folder.log_file, config.verbosity, shows_model))
 
     def __enter__(self) -> Self:
-        lifeline.limit_silence(self._config.watchdog.timeout)
+        lifeline.limit_silence(self._config.watchdog.timeout or math.inf)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:

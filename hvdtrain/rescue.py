@@ -1,4 +1,4 @@
-"""What `launch` runs on one rank of each host when it gives up: save the step that they have kept."""
+"""What `launch` runs on one rank of each host before it leaves them: save the step that they have kept."""
 
 import sys
 from pathlib import Path
@@ -22,8 +22,7 @@ def rescue(run_dir: Path, token: str) -> None:
         if cluster.rank == 0:
             lock.release()
     if cluster.rank == 0:
-        saved = "No host had kept a step" if step is None else f"Saved step {step:,}"
-        print(f"{saved}. Run the same command to resume.", flush=True)
+        print("No host had kept a step." if step is None else f"Saved step {step:,}.", flush=True)
 
 
 if __name__ == "__main__":

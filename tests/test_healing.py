@@ -92,6 +92,17 @@ def test_a_host_joins_loses_rank_0_with_its_memory_freezes_and_is_left_out(
     assert len(losses) == 2 and kept_in_memory() == before
 
 
+def test_a_spare_takes_over_with_the_step_that_the_failed_host_kept(project, hosts, tmp_path):
+    folder, hostfile = tmp_path / "run", tmp_path / "hosts"
+    hostfile.write_text("10.99.0.1:1\n10.99.0.2:1\n")
+    job = on_two_hosts(hosts, project, hostfile, "-np", "1", "steps=20")
+    wait_for_training(folder, 1, lambda: job.output)[0].kill()
+    job.wait(0)
+    assert [entry["hosts"] for entry in RunFolder(folder).attempts()] == [["host-a"], ["host-b"]]
+    (incident,) = Incidents.read(folder).incidents
+    assert incident.resumed_step >= incident.step
+
+
 def test_below_min_ranks_the_last_step_is_saved_for_a_later_job(project, hosts, tmp_path):
     folder, hostfile = tmp_path / "run", tmp_path / "hosts"
     hostfile.write_text("10.99.0.1\n10.99.0.2\n")

@@ -121,7 +121,7 @@ def test_tensorflows_own_errors_are_retried(store, tmp_path, monkeypatch):
     failing_once(
         tf.train.CheckpointManager, "save", tf.errors.UnknownError(None, None, "x; Stale file handle")
     )
-    failing_once(tf.train, "load_checkpoint", tf.errors.NotFoundError(None, None, "no matching files"))
+    failing_once(tf.raw_ops, "RestoreV2", tf.errors.NotFoundError(None, None, "no matching files"))
     Store(tmp_path).save({"one": tf.ones([])}, saved.manifest, b"", lambda: None)
     assert values_of(Store(tmp_path).newest(pytest.fail)) == {"one": 1}
 

@@ -228,7 +228,7 @@ def supervise(options: Namespace) -> int:
 def doctor(options: Namespace) -> int:
     from hvdtrain.cli.doctor import doctor
 
-    return doctor()
+    return doctor(options.gpu)
 
 
 def install_horovod(options: Namespace) -> int:

@@ -47,7 +47,11 @@ def main(arguments: list[str] | None = None) -> int:
     from hvdtrain.system import lifeline
 
     lifeline.connect()
-    status = _run(arguments, started - lifeline.seconds_before_start(), restore_signals)
+    try:
+        status = _run(arguments, started - lifeline.seconds_before_start(), restore_signals)
+    except SystemExit as leaving:  # A script's own, which `launch` must not take for a loss.
+        lifeline.tell(status=leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None))
+        raise
     lifeline.tell(status=status)
     # `launch` has the status now. Any but 0 would have the launcher kill ranks that are still at work.
     return 0 if lifeline.is_connected() and status == EXIT_RESUMABLE else status

@@ -18,11 +18,9 @@ from hvdtrain.hooks.saving import is_permanent
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.system import lifeline
 
-_KEEPING_HOSTS = 2
-
 
 def _keepers(cluster: Cluster) -> list[int]:
-    hosts = list(dict.fromkeys(cluster.hosts))[:_KEEPING_HOSTS]
+    hosts = list(dict.fromkeys(cluster.hosts))[: lifeline.KEEPING_HOSTS]
     return [cluster.hosts.index(host) for host in hosts]
 
 

@@ -23,7 +23,8 @@ class Chronicle:
         self._record = Incidents.read(run_dir)
         self._counted_until = self._written = time.monotonic()
         self.ranks = 0
-        self.has_progressed = False  # Since it was last set to False: whether a step was the furthest yet.
+        # Since they were last set to False: whether there was a step, and whether one was the furthest yet.
+        self.has_stepped = self.has_progressed = False
         self._folder = ""  # A script has one for each fit.
         self._step: int | None = None
         self._furthest: dict[str, int] = {}
@@ -57,6 +58,7 @@ class Chronicle:
     def _stepped(self, step: int, seconds: float) -> None:
         self._step, self._step_seconds = step, seconds or self._step_seconds
         self._record.kept_seconds += seconds
+        self.has_stepped = True
         if step > self._furthest.get(self._folder, 0):
             self._furthest[self._folder] = step
             self.has_progressed = True

@@ -53,6 +53,7 @@ class Healer:
         self._chronicle = Chronicle(run_dir)
         self._clearing: list[threading.Thread] = []
         self._used_hosts: dict[str, None] = {}
+        self._keepers: set[str] = set()  # The hosts whose memory has the last step.
         self._file_fault = ""
 
     def _start(self, placement: Placement, program: list[str]) -> Job:
@@ -146,9 +147,9 @@ class Healer:
         return result is not None and result.reason == HOSTS_CHANGED and not stop_reason()
 
     def _save_kept_step(self) -> None:
-        """A later job will not find these hosts' memory."""
-        hosts = [host for host in self._used_hosts if host not in self._hosts.unreachable]
-        if not (hosts and self._policy.keeps_steps and self._chronicle.has_begun):
+        """Ranks on other hosts, or of a later job, will not find it."""
+        hosts, self._keepers = sorted(self._keepers - self._hosts.unreachable), set()
+        if not (hosts and self._policy.keeps_steps):
             return
         job = self._start(dict.fromkeys(hosts, 1), ["hvdtrain.rescue", str(self._run_dir)])
         try:
@@ -162,6 +163,7 @@ class Healer:
     def _give_up(self, why: str, status: int = EXIT_FAILED) -> int:
         say(why)
         self._save_kept_step()
+        say("run the same command to resume.")
         return status
 
     def _heal(self) -> int:
@@ -173,10 +175,15 @@ class Healer:
                 return self._give_up(f"the hosts have room for {counted(ranks, 'rank')}, below --min-ranks.")
             if ranks < self._policy.ranks:
                 say(f"the hosts have room for {ranks} of the {self._policy.ranks} ranks.")
-            self._chronicle.has_progressed = False
+            if self._keepers.isdisjoint(placement):
+                self._save_kept_step()
+            self._chronicle.has_progressed = self._chronicle.has_stepped = False
             outcome, names = self._train(placement)
+            if self._chronicle.has_stepped:
+                self._keepers = set(list(placement)[: lifeline.KEEPING_HOSTS])
             if outcome == EXIT_RESUMABLE and self._was_stopped_for_hosts():
                 self._chronicle.note("the host file changed")
+                self._keepers = set()  # The ranks have saved.
                 continue
             if not isinstance(outcome, Loss):
                 return outcome

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from hvdtrain.config.units import format_duration
-from hvdtrain.errors import EXIT_FAILED
+from hvdtrain.errors import EXIT_FINISHED
 from hvdtrain.system import lifeline
 from hvdtrain.system.lines import Line, listen
 
@@ -181,9 +181,7 @@ class Job:
             return lost
         if not all(rank.has_left for rank in self._ranks.values()):
             return Loss([], "died", "the launcher ended while its ranks ran")
-        # A script that calls sys.exit tells only the launcher its status.
-        status = self._process.poll() or 0
-        return status if status >= 0 else EXIT_FAILED
+        return EXIT_FINISHED
 
     def end(self) -> threading.Thread:
         """Returns once the ranks that answer have left. The thread clears the rest away."""

@@ -14,7 +14,8 @@ from hvdtrain.system.lines import Line, call
 from hvdtrain.system.stop_request import request_stop
 
 VARIABLE = "HVDTRAIN_LAUNCH"  # Holds the addresses, the port and the secret, as JSON.
-BEAT_SECONDS = 0.5
+KEEPING_HOSTS = 2  # The first so many keep the last step in their memory.
+_BEAT_SECONDS = 0.5
 _line: Line | None = None
 _welcome: dict[str, Any] = {}
 _timeout: float | None = None
@@ -25,7 +26,7 @@ def _serve(line: Line) -> None:
     poller.register(line.socket, select.POLLIN)
     while True:
         line.send(timeout=_timeout)
-        if not poller.poll(1000 * BEAT_SECONDS):
+        if not poller.poll(1000 * _BEAT_SECONDS):
             continue
         if (messages := line.receive()) is None:
             request_stop("hvdtrain launch has ended")
