@@ -29,6 +29,17 @@ class DamagedError(Exception):
     pass
 
 
+def may_be_the_storage(error: Exception) -> bool:
+    """For files that were just written or verified. TensorFlow often drops the cause of a failed call."""
+    vague = (
+        tf.errors.NotFoundError,
+        tf.errors.DataLossError,
+        tf.errors.FailedPreconditionError,  # "is not a directory"
+        tf.errors.InvalidArgumentError,  # "did not exist"
+    )
+    return may_pass(error) or isinstance(error, vague)
+
+
 def _file_digest(path: Path) -> str:
     with open_retrying(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -85,34 +96,30 @@ def read_manifest(folder: Path) -> Manifest:
     return Manifest.model_validate(migrated(content))
 
 
-def _is_the_storages_fault(error: Exception) -> bool:
-    """The files have passed their checksums, and TensorFlow may call a failed read a lost file."""
-    return may_pass(error) or isinstance(error, tf.errors.NotFoundError | tf.errors.DataLossError)
-
-
 class _StoredValues(Mapping[str, np.ndarray]):
     """Each is read when it is asked for, so that a checkpoint is never in memory whole."""
 
     def __init__(self, prefix: Path, dtypes: Mapping[str, str]) -> None:
         self._prefix = prefix
-        self._reader: Any = None
         self._dtypes = dtypes
         self._places = {name: index for index, name in enumerate(dtypes)}
 
-    def _read(self, key: str) -> Any:
-        reader, self._reader = self._reader, None  # After an error its files are opened anew.
-        if reader is None:
-            # Python's error tells a missing file from failing storage, and TensorFlow's does not.
-            self._prefix.with_suffix(".index").stat()
-            reader = tf.train.load_checkpoint(str(self._prefix))
-        value = reader.get_tensor(key)
-        self._reader = reader
-        return value
+    def _read(self, name: str) -> tf.Tensor:
+        # Python's error tells a missing file from failing storage, and TensorFlow's does not.
+        self._prefix.with_suffix(".index").stat()
+        key = listed_variable_key("variables", self._places[name])
+        # Not tf.train.load_checkpoint, which crashes the process if a read of the index fails.
+        with tf.init_scope(), tf.device("CPU"):
+            return tf.raw_ops.RestoreV2(
+                prefix=str(self._prefix),
+                tensor_names=[key],
+                shape_and_slices=[""],
+                dtypes=[self._dtypes[name]],
+            )[0]
 
     def __getitem__(self, name: str) -> np.ndarray:
-        key = listed_variable_key("variables", self._places[name])
-        value = retrying(lambda: self._read(key), f"reading {self._prefix}", _is_the_storages_fault)
-        return np.asarray(value, tf.as_dtype(self._dtypes[name]).as_numpy_dtype)
+        value = retrying(lambda: self._read(name), f"reading {self._prefix}", may_be_the_storage)
+        return np.asarray(value.numpy(), value.dtype.as_numpy_dtype)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)

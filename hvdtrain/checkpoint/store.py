@@ -12,6 +12,7 @@ from hvdtrain.checkpoint.files import (
     MANIFEST,
     Checkpoint,
     DamagedError,
+    may_be_the_storage,
     read_manifest,
     write_checkpoint,
 )
@@ -90,7 +91,7 @@ class Store:
     def commit(self, step: int, fill: Callable[[Path], object]) -> None:
         """A checkpoint exists once its folder has its name, and it has its name only when it is whole."""
         # From the start each time: after a failed write or sync, nothing of the draft can be trusted.
-        retrying(lambda: self._commit(step, fill), f"writing {self.folder(step)}")
+        retrying(lambda: self._commit(step, fill), f"writing {self.folder(step)}", may_be_the_storage)
 
     def _commit(self, step: int, fill: Callable[[Path], object]) -> None:
         draft = _draft_of(self.folder(step))
