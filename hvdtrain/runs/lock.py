@@ -15,6 +15,8 @@ import psutil
 from hvdtrain.errors import InputError, RunError
 from hvdtrain.runs.authorship import is_blank, is_lock
 from hvdtrain.system.files import read_json
+from hvdtrain.system.lifeline import launch_token
+from hvdtrain.system.retries import StorageError, retrying
 
 TOUCH_SECONDS = 3.0
 SILENCE_SECONDS = 30.0
@@ -62,13 +64,17 @@ class FolderLock:
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / "lock.json"
-        self._token = uuid.uuid4().hex
+        self._prefix = f"{launch}:" if (launch := launch_token()) else ""
+        self._token = self._prefix + uuid.uuid4().hex
         self._released = threading.Event()
 
     def _touched(self) -> float:
-        # Opening, unlike stat, makes NFS ask the server.
-        with self.path.open("rb") as file:
-            return os.fstat(file.fileno()).st_mtime
+        def look() -> float:
+            # Opening, unlike stat, makes NFS ask the server.
+            with self.path.open("rb") as file:
+                return os.fstat(file.fileno()).st_mtime
+
+        return retrying(look, f"reading {self.path}")
 
     def _owner(self) -> LockOwner:
         try:
@@ -88,6 +94,8 @@ class FolderLock:
         return None
 
     def _is_alive(self, owner: LockOwner) -> bool:
+        if self._prefix and str(owner.token).startswith(self._prefix):
+            return False  # `launch` ends one set of ranks before it starts the next.
         if (alive := _runs_here(owner)) is not None:
             return alive
         # Another host's clock cannot be trusted, so watch for a touch instead of judging the age.
@@ -102,9 +110,15 @@ class FolderLock:
         return False
 
     def acquire(self) -> None:
+        retrying(self._take, f"locking {self.path.parent}")
+        threading.Thread(target=self._keep_touching, name="lock", daemon=True).start()
+
+    def _take(self) -> None:
         while not self._create():
             with suppress(FileNotFoundError):
                 owner = self._owner()
+                if owner.token == self._token:  # An earlier try made the file, and then failed.
+                    return
                 if self._is_alive(owner):
                     raise InputError(
                         f"{self.path.parent} is in use by process {owner.pid} on {owner.host}. "
@@ -112,7 +126,6 @@ class FolderLock:
                     )
                 if self._owner() == owner:
                     self.path.unlink()
-        threading.Thread(target=self._keep_touching, name="lock", daemon=True).start()
 
     def _create(self) -> bool:
         owner = LockOwner(
@@ -146,5 +159,10 @@ class FolderLock:
 
     def release(self) -> None:
         self._released.set()
+        # A lock that is left behind is taken over, and an error here would hide the run's own.
+        with suppress(StorageError):
+            retrying(self._remove, f"removing {self.path}")
+
+    def _remove(self) -> None:
         if self.is_held():
             self.path.unlink(missing_ok=True)
