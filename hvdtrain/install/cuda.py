@@ -14,8 +14,7 @@ _NCCL = "libnccl.so.2"
 _NCCL_VARIABLES = ("HOROVOD_NCCL_HOME", "HOROVOD_NCCL_LIB")
 
 
-def toolkit_version() -> str:
-    """Such as "12.6"."""
+def _nvcc() -> Path:
     home = os.environ.get("HOROVOD_CUDA_HOME")
     nvcc = shutil.which(Path(home, "bin", "nvcc") if home else "nvcc")
     if nvcc is None:
@@ -23,6 +22,21 @@ def toolkit_version() -> str:
         raise InputError(
             f"--gpu needs nvcc {place}. Load a CUDA {CUDA_MAJOR} toolkit, or set HOROVOD_CUDA_HOME to one."
         )
+    return Path(nvcc)
+
+
+def toolkit_environment() -> dict[str, str]:
+    """conda-forge's toolkit has its headers under targets/ alone, where Horovod's build does not look."""
+    target = next(_nvcc().parents[1].glob("targets/*/bin/nvcc"), None)
+    if target is None:
+        return {}
+    places = [str(target.parents[1]), os.environ.get("CMAKE_PREFIX_PATH")]
+    return {"CMAKE_PREFIX_PATH": os.pathsep.join(filter(None, places))}
+
+
+def toolkit_version() -> str:
+    """Such as "12.6"."""
+    nvcc = _nvcc()
     answer = subprocess.run([nvcc, "--version"], capture_output=True, text=True)
     if found := re.search(r"release (\d+\.\d+)", answer.stdout):
         return found[1]

@@ -177,7 +177,7 @@ def install_horovod(gpu: bool = False, force: bool = False, source: Path | None 
             f"Building Horovod {VERSION} for {_tensorflow_version()}. This takes a few minutes.", flush=True
         )
         if gpu:
-            settings |= cuda.nccl_environment(folder / "nccl")
+            settings |= cuda.toolkit_environment() | cuda.nccl_environment(folder / "nccl")
         _build(folder, settings, source_archive(source), folder / "build.log")
     log = folder / "install.log"
     wheel = str(_with_overlay(next(folder.glob("horovod-*.whl")), log))
