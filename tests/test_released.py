@@ -51,7 +51,8 @@ def test_released_keys_keep_their_defaults(name, section):
 def test_released_flags_keep_their_defaults_and_choices():
     now = surface.flags()
     for flag, (default, choices) in SURFACE["flags"].items():
-        assert now[flag][0] == default and set(choices) <= set(now[flag][1]), flag
+        takes_any = not now[flag][1]
+        assert now[flag][0] == default and (takes_any or set(choices) <= set(now[flag][1])), flag
 
 
 @pytest.mark.slow

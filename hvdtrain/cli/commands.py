@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 _DEMO_DATA = Path("runs/demo-data")
 
 
+class Default(str):
+    """An option's value that the user did not give, and that a site's file may replace."""
+
+
 def is_script(word: str | Path) -> bool:
     return str(word).endswith(".py") and ("=" not in str(word) or Path(word).is_file())
 

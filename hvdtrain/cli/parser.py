@@ -178,6 +178,7 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
     _add_launch_options(launch)
     for command in (submit, launch):
         _add_healing_options(command)
+    submit.set_defaults(launcher=commands.Default("srun"))
     for command in (submit, supervise, launch):
         command.add_argument(
             "--retries", type=_at_least(0), default=3, help="losses in a row that may bring no progress"

@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.cli.commands import is_script
+from hvdtrain.cli.commands import Default, is_script
 from hvdtrain.cli.launch import describe_run
 from hvdtrain.config.overrides import parse_overrides
 from hvdtrain.config.references import split_file_reference
@@ -28,6 +28,8 @@ _CORES_TO_FEED_A_GPU = 4
 def _with_site(options: Namespace) -> Namespace:
     """The command line wins, and its lines come after the site's."""
     site = read_site(options.site)
+    if isinstance(options.launcher, Default):  # launch takes srun by itself, where the scheduler is SLURM.
+        options.launcher = None
     merged = dict(site) | {name: value for name, value in vars(options).items() if value is not None}
     merged |= {"setup": site.setup + options.setup, "sbatch": site.directives + options.sbatch}
     if merged["scheduler"] is None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from hvdtrain.config.units import counted
 from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError
 from hvdtrain.launching.chronicle import Chronicle, say
-from hvdtrain.launching.hosts import Hosts, Placement
+from hvdtrain.launching.hosts import Hosts, Placement, by_rank
 from hvdtrain.launching.job import Job, Loss, end_process_tree
 from hvdtrain.launching.launchers import Launcher
 from hvdtrain.runs.folder import RunFolder
@@ -122,7 +122,7 @@ class Healer:
 
     def _judge(self, loss: Loss, placement: Placement, names: dict[int, str]) -> None:
         """Blame the hosts of the lost ranks, and leave out those that no longer answer."""
-        planned = [host for host, count in placement.items() for _ in range(count)]
+        planned = by_rank(placement)
         # A scheduler may have placed the ranks otherwise.
         by_short_name = {host.partition(".")[0]: host for host in placement}
         suspects = {

@@ -17,6 +17,10 @@ _ENTRY = re.compile(r"(\w[\w.-]*)(?::(\d+)|\s+slots\s*=\s*(\d+))?(?:\s+max[_-]sl
 _MOST_FAILURES = 2
 
 
+def by_rank(placement: Placement) -> list[str]:
+    return [host for host, count in placement.items() for _ in range(count)]
+
+
 def parse_hosts(text: str, path: Path) -> dict[str, int | None]:
     """Each host's slots, in Open MPI's, MPICH's or PBS's notation. None for a lone name."""
     slots: dict[str, int | None] = {}

@@ -10,7 +10,7 @@ import uuid
 from pathlib import Path
 
 from hvdtrain.errors import InputError
-from hvdtrain.launching.hosts import LOCAL, Placement
+from hvdtrain.launching.hosts import LOCAL, Placement, by_rank
 from hvdtrain.system import lifeline
 
 # Open MPI alone passes no environment on to other hosts.
@@ -73,7 +73,7 @@ class Launcher:
 
     def _host_file(self, placement: Placement) -> str:
         path = self._scratch / f"hosts-{uuid.uuid4().hex[:8]}"
-        path.write_text("".join(f"{host}\n" * count for host, count in placement.items()))
+        path.write_text("".join(f"{host}\n" for host in by_rank(placement)))
         return str(path)
 
     def _none(self, ranks: int, placement: Placement) -> list[str]:
@@ -87,7 +87,7 @@ class Launcher:
             command.append("--allow-run-as-root")
         if list(placement) != [LOCAL]:
             # It would otherwise put its own host first, and a lost rank would be blamed on another.
-            command += ["--hostfile", self._host_file(placement), "--map-by", "seq"]
+            command += ["-H", ",".join(by_rank(placement)), "--map-by", "seq"]
         for name in dict.fromkeys(
             [*filter(_PASSED_ON.match, os.environ), lifeline.VARIABLE, "PYTHONHASHSEED"]
         ):
