@@ -15,7 +15,7 @@ from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED
 from hvdtrain.system.files import read_json
 from hvdtrain.system.launcher import detect_launch, mpirun_command
 
-TOLERANCE = 2e-3  # Of the update's length. A rank's missing gradient would show as a tenth or more.
+TOLERANCE = 2e-3  # Of the update's length, far above float32's rounding.
 _COUNT_GPUS = """
 from hvdtrain.cluster.devices import import_tensorflow, quiet_stderr; import_tensorflow()
 from hvdtrain.cluster.cuda import why_no_gpu
