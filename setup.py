@@ -61,6 +61,7 @@ setup(
             "pandas>=2.2,<4",
             "pytest>=9,<10",
             "pytest-timeout>=2.4,<3",
+            "pytest-xdist>=3.8,<4",
             "ruff>=0.17,<0.18",
             "tf_keras>=2.21,<2.22",
             "trustme>=1.2,<2",

@@ -9,4 +9,5 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports --no-cache
-exec pytest "$@"
+# Two files at a time, since many tests wait for a job to start or for a time limit.
+exec pytest -n 2 --dist loadfile "$@"

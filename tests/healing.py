@@ -49,7 +49,7 @@ def assert_as_unbroken(run_dir, unbroken):
     assert history(run_dir) == history(unbroken)
     assert result(run_dir)["best"] == result(unbroken)["best"]
     assert result(run_dir)["best"]["step"] in RunFolder(run_dir).checkpoint_steps()
-    assert not ranks_of(run_dir)
+    assert not ranks_of(run_dir) and not kept_in_memory(run_dir)
 
 
 def incidents_of(run_dir):
@@ -59,5 +59,11 @@ def incidents_of(run_dir):
     return incidents
 
 
-def kept_in_memory():
-    return set(Path("/dev/shm").glob("hvdtrain-*"))
+def kept_in_memory(run_dir):
+    """Each host's copies of this run's steps."""
+    definitions = Path("/dev/shm").glob("hvdtrain-*/*/*/definition")
+    found = []
+    for path in definitions:
+        with suppress(OSError):  # Another test's run is ending.
+            found += [path] if f'"{run_dir}"' in path.read_text() else []
+    return found

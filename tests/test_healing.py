@@ -27,7 +27,7 @@ def unbroken(tmp_path_factory):
 
 
 def test_a_run_heals_from_a_killed_rank_a_killed_rank_0_and_a_frozen_one(project, unbroken, tmp_path):
-    folder, before = tmp_path / "run", kept_in_memory()
+    folder = tmp_path / "run"
     job = start("launch", *healing.settings(project), "-np", "3")
     for attempt, (rank, number) in enumerate(
         [(2, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)], 1
@@ -37,7 +37,6 @@ def test_a_run_heals_from_a_killed_rank_a_killed_rank_0_and_a_frozen_one(project
     assert_as_unbroken(folder, unbroken)
     found = [incident.what for incident in incidents_of(folder)]
     assert [what.split()[1] for what in found] == ["2", "0", "1"] and "silent" in found[2]
-    assert kept_in_memory() == before
 
     status = command("status", folder)
     assert (
@@ -57,7 +56,7 @@ def on_two_hosts(hosts, project, hostfile, *options):
 def test_a_host_joins_loses_rank_0_with_its_memory_freezes_and_is_left_out(
     project, hosts, unbroken, tmp_path
 ):
-    folder, hostfile, before = tmp_path / "run", tmp_path / "hosts", kept_in_memory()
+    folder, hostfile = tmp_path / "run", tmp_path / "hosts"
     hostfile.write_text("10.99.0.1 slots=1\n")
     job = on_two_hosts(hosts, project, hostfile, "-np", "3")
     wait_for_training(folder, 1, lambda: job.output)
@@ -65,6 +64,7 @@ def test_a_host_joins_loses_rank_0_with_its_memory_freezes_and_is_left_out(
 
     # Rank 0's host takes its copy of the step with it, so the other host's must serve.
     ranks = wait_for_training(folder, 2, lambda: job.output)
+    assert len(kept_in_memory(folder)) == 2
     ranks[0].suspend()
     for mapped in ranks[0].memory_maps():
         if mapped.path.endswith(".values"):
@@ -89,7 +89,7 @@ def test_a_host_joins_loses_rank_0_with_its_memory_freezes_and_is_left_out(
     assert changed.what == "the host file changed" and changed.resumed_step == changed.step
     for loss in losses:
         assert "on host-b" in loss.what and loss.source == "memory" and loss.resumed_step >= loss.step - 1
-    assert len(losses) == 2 and kept_in_memory() == before
+    assert len(losses) == 2
 
 
 def test_a_spare_takes_over_with_the_step_that_the_failed_host_kept(project, hosts, tmp_path):

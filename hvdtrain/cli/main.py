@@ -37,7 +37,7 @@ def _fail(error: BaseException) -> int:
         while time.monotonic() < deadline and not stop_reason():
             time.sleep(0.1)
         return failure.status
-    sys.stderr.write(failure.text() if launch.size > 1 or failure.trace else f"error: {failure.cause}\n")
+    sys.stderr.write(failure.text() if launch.size != 1 or failure.trace else f"error: {failure.cause}\n")
     return failure.status
 
 

@@ -14,6 +14,7 @@ from hvdtrain.data.feed import MicroBatch, StepData
 from hvdtrain.engine.batches import samples_in
 from hvdtrain.engine.forward import sum_dtype
 from hvdtrain.engine.fused_adam import fused_adam
+from hvdtrain.engine.gpu import way_off_gpu
 from hvdtrain.engine.optimizers import rated_optimizers, set_rates
 from hvdtrain.engine.step import Outcome, Stepper, model_seed
 from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
@@ -52,6 +53,7 @@ class OwnStep(Stepper):
         sync: SyncBatchNorm | None,
     ) -> None:
         super().__init__(feed)
+        self.route += way_off_gpu(cluster)
         self.logs: dict[str, Any] = {}  # What the last step returned, over all ranks.
         self._model = task.model
         self._findings = findings

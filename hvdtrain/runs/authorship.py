@@ -6,16 +6,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from hvdtrain.system.files import cache_folder
+from hvdtrain.system.retries import StorageError, open_retrying, retrying
 
 _START_BYTES = 1 << 20
 
 
 def _starts_like(path: Path, pattern: bytes) -> bool:
-    if not path.is_file():
+    if not retrying(path.is_file, f"looking for {path}"):
         return False
     try:
-        with path.open("rb") as file:
+        with open_retrying(path) as file:
             return re.match(pattern, file.read(_START_BYTES), re.DOTALL) is not None
+    except StorageError:  # It says nothing of whose the file is.
+        raise
     except OSError:
         return False
 

@@ -14,6 +14,7 @@ from hvdtrain.runs.attempt import Attempt, read_entry
 from hvdtrain.runs.metrics import Metrics, Row
 from hvdtrain.runs.result import Result
 from hvdtrain.system.files import read_json, write_json
+from hvdtrain.system.retries import retrying
 
 FORMAT = 2
 
@@ -26,7 +27,9 @@ def require_known_format(found: Any, what: Path) -> None:
 
 
 def checkpoint_steps(folder: Path) -> list[int]:
-    names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
+    names = retrying(
+        lambda: [entry.name for entry in folder.iterdir()] if folder.is_dir() else [], f"listing {folder}"
+    )
     return sorted(int(name.removeprefix("step-")) for name in names if re.fullmatch(r"step-\d{8,}", name))
 
 
