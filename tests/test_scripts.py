@@ -238,7 +238,7 @@ def test_submit_passes_a_scripts_settings_and_arguments_on(tmp_path):
     script = tmp_path / "my train.py"
     script.touch()
     text = command("submit", script, "seed=3", "--time", "1h", "--dry-run", "--", "--time", "a b")
-    assert f"-m hvdtrain train seed=3 '{script}' --time 'a b'" in text
+    assert "-m hvdtrain launch -np 1 " in text and f"'{script}' seed=3 -- --time 'a b'" in text
     assert f"supervise --retries 3 '{tmp_path}/runs/my train'" in text
     assert "Give it to model.compile" in command(
         "submit", script, "loss=mse", "--time", "1h", "--dry-run", status=2
