@@ -185,17 +185,7 @@ class Dataset:
     def gather(self, samples: np.ndarray, readers: Executor | None = None) -> Rows:
         """The given samples, in the given order, fetched with few and large reads."""
         out = {key: room_for(len(samples), found) for key, found in self.fields.items()}
-        reads = list(self._plan_reads(samples))
-
-        def fetch(task: list[_Read]) -> None:
-            for read in task:
-                self._fetch_with_retries(read, out)
-
-        if readers is None or len(reads) <= 1:
-            fetch(reads)
-        else:
-            size = 1 + len(reads) // _MOST_TASKS
-            list(readers.map(fetch, [reads[start : start + size] for start in range(0, len(reads), size)]))
+        fetch_all(list(self._plan_reads(samples)), lambda read: self._fetch_with_retries(read, out), readers)
         return out
 
     def _plan_reads(self, samples: np.ndarray) -> Iterator[_Read]:
@@ -240,6 +230,18 @@ class Dataset:
         for key, values in out.items():
             taken = rows[key] if takes_all else rows[key][samples - start]
             values[places] = as_objects(taken) if self.fields[key].is_ragged else taken
+
+
+def fetch_all(reads: list[T], fetch: Callable[[T], None], readers: Executor | None) -> None:
+    def fetch_each(task: list[T]) -> None:
+        for read in task:
+            fetch(read)
+
+    if readers is None or len(reads) <= 1:
+        fetch_each(reads)
+    else:
+        size = 1 + len(reads) // _MOST_TASKS
+        list(readers.map(fetch_each, [reads[start : start + size] for start in range(0, len(reads), size)]))
 
 
 def with_retries(read: Callable[[], T], what: str) -> T:

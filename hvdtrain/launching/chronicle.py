@@ -21,7 +21,7 @@ class Chronicle:
     def __init__(self, run_dir: Path) -> None:
         self._run_dir = run_dir
         self._record = Incidents.read(run_dir)
-        self._counted_until = self._written = time.monotonic()
+        self._written = time.monotonic()
         self.ranks = 0
         # Since they were last set to False: whether there was a step, and whether one was the furthest yet.
         self.has_stepped = self.has_progressed = False
@@ -80,9 +80,9 @@ class Chronicle:
 
     def write(self) -> None:
         """Only once the folder is this launch's, so that one that is refused leaves no trace."""
-        now = self._written = time.monotonic()
-        self._record.wall_seconds += now - self._counted_until
-        self._counted_until = now
+        now = time.monotonic()
+        self._record.wall_seconds += now - self._written
+        self._written = now
         if self.has_begun and RunFolder(self._run_dir).is_run():
             with suppress(InputError):  # The run matters more.
                 self._record.write(self._run_dir)

@@ -12,6 +12,7 @@ from pathlib import Path
 from hvdtrain.errors import InputError
 from hvdtrain.launching.hosts import LOCAL, Placement, by_rank
 from hvdtrain.system import lifeline
+from hvdtrain.system.launcher import open_mpi_options
 
 # Open MPI alone passes no environment on to other hosts.
 _PASSED_ON = re.compile(r"PATH$|LD_|PYTHON|HVDTRAIN_|HOROVOD_|NCCL_|TF_|KERAS_|OMP_|UCX_|FI_|AWS_|HF_")
@@ -82,9 +83,7 @@ class Launcher:
         return []
 
     def _open_mpi(self, ranks: int, placement: Placement) -> list[str]:
-        command = [str(self._program), "-np", str(ranks), "--oversubscribe", "--bind-to", "none"]
-        if os.geteuid() == 0:
-            command.append("--allow-run-as-root")
+        command = [str(self._program), "-np", str(ranks), *open_mpi_options()]
         if list(placement) != [LOCAL]:
             # It would otherwise put its own host first, and a lost rank would be blamed on another.
             command += ["-H", ",".join(by_rank(placement)), "--map-by", "seq"]

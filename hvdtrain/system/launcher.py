@@ -65,13 +65,18 @@ def child_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith(_RANK_PREFIXES)}
 
 
+def open_mpi_options() -> list[str]:
+    options = ["--oversubscribe", "--bind-to", "none"]
+    if os.geteuid() == 0:
+        options.append("--allow-run-as-root")
+    return options
+
+
 def mpirun_command(ranks: int) -> list[str]:
     """The start of a command that runs `ranks` processes on this host."""
     command = ["mpirun", "-np", str(ranks)]
     if "Open" in subprocess.run(["mpirun", "--version"], capture_output=True, text=True).stdout:
-        command += ["--oversubscribe", "--bind-to", "none"]
-        if os.geteuid() == 0:
-            command.append("--allow-run-as-root")
+        command += open_mpi_options()
     return command
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvdtrain.config.views import PatchConfig
-from hvdtrain.data.dataset import Dataset, Take, room_for, taking_from, with_retries
+from hvdtrain.data.dataset import Dataset, Take, fetch_all, room_for, taking_from, with_retries
 from hvdtrain.data.order import block_samples
 from hvdtrain.data.part import Part
 from hvdtrain.data.seeds import Purpose, derive, scramble
@@ -19,7 +19,6 @@ from hvdtrain.data.views.view import View
 from hvdtrain.errors import InputError
 
 _MOST_SHARED_BYTES = 64 << 20  # A chunk of several samples is read whole up to this size.
-_MOST_TASKS = 64
 
 
 class _Patch(NamedTuple):
@@ -69,9 +68,8 @@ class Patches(View):
         self.cut_keys: list[str] = []
         self._grids: list[Grid] = []
         self._grid_numbers = np.empty(len(base), np.int32)
-        self._chunk_numbers = np.full(
-            len(base), -1
-        )  # For samples that are read whole, with their neighbours.
+        # For samples that are read whole, with their neighbours.
+        self._chunk_numbers = np.full(len(base), -1)
         self._survey()
 
         counts = np.array([config.random if self._seed is not None else len(grid) for grid in self._grids])
@@ -204,19 +202,10 @@ class Patches(View):
 
     def hold(self, samples: np.ndarray, readers: Executor | None, epoch: int) -> Take:
         out = {key: room_for(len(samples), found) for key, found in self.fields.items()}
-        reads = self._reads(samples, epoch)
 
-        def fetch(task: list[list[_Patch]]) -> None:
-            for patches in task:
-                read = self._read_whole if self._is_read_whole(patches[0].sample) else self._read_cell
-                read(patches, out)
+        def fetch(patches: list[_Patch]) -> None:
+            read = self._read_whole if self._is_read_whole(patches[0].sample) else self._read_cell
+            read(patches, out)
 
-        if readers is None or len(reads) <= 1:
-            fetch(reads)
-        else:
-            list(
-                readers.map(
-                    fetch, [reads[start::_MOST_TASKS] for start in range(min(len(reads), _MOST_TASKS))]
-                )
-            )
+        fetch_all(self._reads(samples, epoch), fetch, readers)
         return taking_from(out)
