@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 
+import h5py
 import psutil
 import pytest
 
@@ -12,7 +13,7 @@ from hvdtrain.runs.incidents import Incidents
 from tests import healing, test_slurm, test_two_hosts
 from tests.command_line import command
 from tests.healing import assert_as_unbroken, incidents_of, kept_in_memory, wait_for_training
-from tests.jobs import HVDTRAIN, Job, result, run, start
+from tests.jobs import HVDTRAIN, Job, history, result, run, start
 from tests.toy import hook, write_project
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -165,11 +166,36 @@ def test_an_error_is_not_retried_and_a_signal_stops_the_run(project, tmp_path):
     assert "the disk caught fire" in output and len(RunFolder(folder).attempts()) == 1
 
     job = start(
-        "launch", project, "-np", "2", "steps=500", hook(project, "Slow"), "run_dir=" + str(tmp_path / "b")
+        "launch", project, "-np", "2", "steps=500", hook(project, "SlowWithoutRoom"), f"run_dir={tmp_path}/b"
     )
     wait_for_training(tmp_path / "b", 1, lambda: job.output)
     job.process.send_signal(signal.SIGTERM)
     assert "mpirun" not in job.wait(75).output and result(tmp_path / "b")["reason"] == "SIGTERM"
+    assert job.output.count("steps cannot be kept in /dev/shm (No space left on device)") == 1
+
+
+def test_a_stuck_rank_is_replaced_unless_it_is_stuck_there_again(project, tmp_path):
+    output = run("launch", project, "-np", "2", hook(project, "Stuck"), status=1)
+    incidents = incidents_of(tmp_path / "run")
+    assert [(found.what.endswith("was stuck"), found.resumed_step) for found in incidents] == [
+        (True, 2),
+        (True, 5),
+    ]
+    assert "raise watchdog.stall" in output and result(tmp_path / "run")["failure"] == "stuck"
+
+
+def test_a_rollback_is_the_same_on_three_ranks_that_lose_one(project, tmp_path):
+    with h5py.File(tmp_path / "train/part4.h5", "r+") as file:
+        file["y"][20] = 1e3
+    rollback = ["rollback={spike: 50, over: 4, steps_before: 2}", "data.shuffle=false", "steps=15"]
+    settings = [project, "exact=true", "micro_batch_size=2", *rollback]
+    alone = start(*settings, f"run_dir={tmp_path}/alone")
+    job = start("launch", *settings, hook(project, "DieInSkippedStep"), "-np", "3").wait(0)
+    alone.wait(0)
+    assert "steps 6 to 8 are skipped" in job.output
+    assert [incident.source for incident in Incidents.read(tmp_path / "run").incidents] == ["memory"]
+    assert result(tmp_path / "run")["weights_sha256"] == result(tmp_path / "alone")["weights_sha256"]
+    assert history(tmp_path / "run") == history(tmp_path / "alone")
 
 
 def test_without_a_kept_step_the_checkpoint_serves_and_that_is_said(project, tmp_path):

@@ -1,5 +1,6 @@
 """The parts of `launch` and `submit` that start nothing, the step in memory, and rollbacks."""
 
+import math
 import subprocess
 from pathlib import Path
 
@@ -92,21 +93,54 @@ def test_a_sites_file_fills_in_a_pbs_job_and_the_command_line_wins(project, tmp_
 def test_the_mirror_keeps_the_newest_step_and_the_pinned_ones_whole(tmp_path):
     import tensorflow as tf
 
-    from hvdtrain.checkpoint.mirror import MirrorReader, MirrorWriter, values_in
+    from hvdtrain.checkpoint.mirror import MirrorReader, MirrorWriter
+    from hvdtrain.checkpoint.packing import Packing, unpacked
 
+    kinds = {
+        "small": ((2, 3), tf.bfloat16),
+        "count": ((), tf.int64),
+        "large": ((300, 100), tf.float32),
+        "seed": ((2,), tf.uint32),
+        "empty": ((0, 4), tf.float32),
+        "larger": ((50_000,), tf.float32),
+        "bias": ((5,), tf.float32),
+    }
+    variables = {name: tf.Variable(tf.zeros(*kind)) for name, kind in kinds.items()}
     folder = tmp_path / "launch/run/1"
-    writer = MirrorWriter(folder, "{}", b"code")
+    ranks = [MirrorWriter(folder, Packing(variables, rank, 3), rank == 0) for rank in range(3)]
+
+    def values_at(step):
+        return {
+            name: tf.cast(np.arange(math.prod(shape)).reshape(shape) + step + place, dtype)
+            for place, (name, (shape, dtype)) in enumerate(kinds.items())
+        }
+
+    def copy(step, writers):
+        for name, value in values_at(step).items():
+            variables[name].assign(value)
+        for writer in writers:
+            writer.copy_share()
+
+    for writer in ranks:
+        writer.open("{}", b"code")
     for step in range(1, 9):
-        values = {"a": tf.fill([step, 3], tf.cast(step, tf.bfloat16)), "b": tf.constant(step, tf.int64)}
-        writer.write(values, {"step": step}, pinned=[3] if step >= 3 else [])
-    with pytest.raises(TypeError):  # As if it were killed in the middle of a write.
-        writer.write({"a": tf.zeros([99])}, {"step": object()}, pinned=[3])
+        copy(step, ranks)
+        name = f"attached/{step // 2}"
+        record = {"manifest": {"step": step}, "pinned": [3], "arrays": {name: ["int16", [3]]}}
+        is_new = step == 1 or step % 2 == 0
+        for writer in ranks:
+            writer.commit(record, {name: np.full(3, step // 2, "int16")} if is_new else {})
+    copy(9, ranks[1:])  # As if one were killed in the middle.
+
     reader = MirrorReader(folder)
-    assert reader.needed_steps() == [3, 8] and len(list(folder.glob("*.values"))) == 3
+    assert reader.needed_steps() == [3, 8]
+    assert len(list(folder.glob("*.values"))) == 3 and len(list(folder.glob("*.array"))) == 2
     for step in (3, 8):
-        values = values_in(reader.content(step), reader.record(step)["layout"])
-        np.testing.assert_array_equal(tf.cast(values["a"], tf.int32), np.full((step, 3), step))
-        assert values["b"] == step
+        values = unpacked(reader.content(step), reader.description(step)["places"])
+        expected = values_at(step) | {f"attached/{step // 2}": tf.fill([3], np.int16(step // 2))}
+        assert list(values) == list(expected)
+        for name, value in expected.items():
+            np.testing.assert_array_equal(values[name].numpy(), value.numpy(), strict=True)
 
 
 def diverging(run_dir, harm, rows=1, **settings):

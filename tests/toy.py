@@ -30,6 +30,34 @@ class Slow(hvdtrain.Hook):
             time.sleep(self.seconds)
 
 
+class Stuck(hvdtrain.Hook):
+    # Rank 1, once at step 3 and always at step 6.
+    def after_step(self, run):
+        marker = __file__ + " was stuck"
+        run.cluster.watchdog.stall = 3 if run.progress.step in (3, 6) else None
+        if run.cluster.rank == 1 and run.cluster.watchdog.stall:
+            if run.progress.step == 6 or not os.path.exists(marker):
+                open(marker, "w").close()
+                time.sleep(600)
+
+
+class SlowWithoutRoom(Slow):
+    def start(self, run):
+        def refuse(*arguments):
+            raise OSError(28, os.strerror(28))
+
+        if run.cluster.rank == 1:
+            os.posix_fallocate = refuse
+
+
+class DieInSkippedStep(hvdtrain.Hook):
+    def after_step(self, run):
+        marker = __file__ + " has died"
+        if run.cluster.rank == 2 and run.progress.skipped == 2 and not os.path.exists(marker):
+            open(marker, "w").close()
+            os.kill(os.getpid(), 9)
+
+
 class Drift(hvdtrain.Hook):
     def after_step(self, run):
         if run.cluster.rank == 1 and run.progress.step == 3:

@@ -1,5 +1,6 @@
 """What callbacks have noted in their attributes, as JSON and arrays for a checkpoint."""
 
+import hashlib
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,7 +10,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.checkpoint.code.capture import array_name
 from hvdtrain.engine.naming import by_class_name
 
 _MOST_VALUES_IN_JSON = 256
@@ -34,8 +34,16 @@ class Memory:
         self._saved_weights = set(map(id, saved_weights))
         self._callbacks = by_class_name(callbacks)
         self._arrays: dict[str, np.ndarray] = {}
+        self._named_bests: dict[int, tuple[str, np.ndarray]] = {}  # By id, which holding the array keeps.
         self._at_first = {name: self._attributes(callback) for name, callback in self._callbacks.items()}
         self._restored: set[tuple[str, str]] = set()
+
+    def _name_of(self, array: np.ndarray) -> str:
+        """By its content. EarlyStopping never changes its weights in place, so they are read only once."""
+        if id(array) in self._named_bests:
+            return self._named_bests[id(array)][0]
+        digest = hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
+        return f"{array.shape} {array.dtype} {digest[:12]}"
 
     def _encoded(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, float, str):
@@ -57,7 +65,7 @@ class Memory:
             raise _NotPlainError
         if array.size <= _MOST_VALUES_IN_JSON:
             return {"values": array.ravel().tolist(), "dtype": array.dtype.name, "shape": list(array.shape)}
-        name = array_name(array)
+        name = self._name_of(array)
         self._arrays[name] = array
         return {"array": name}
 
@@ -72,6 +80,12 @@ class Memory:
     def save(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The attributes by callback, and the arrays that they name."""
         self._arrays = {}
+        self._named_bests = {
+            id(array): (self._name_of(array), array)
+            for callback in self._callbacks.values()
+            if type(callback) is keras.callbacks.EarlyStopping
+            for array in map(np.asarray, callback.best_weights or ())
+        }
         changed: dict[str, Any] = {}
         for name, callback in self._callbacks.items():
             at_first = self._at_first[name]

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.checkpoint.manifest import Manifest
-from hvdtrain.checkpoint.mirror import MirrorReader, clear_mirrors, mirrors_of, values_in
+from hvdtrain.checkpoint.mirror import MirrorReader, clear_mirrors, mirrors_of
+from hvdtrain.checkpoint.packing import unpacked
 from hvdtrain.checkpoint.store import Store
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.errors import InputError
@@ -33,7 +34,7 @@ def recover(token: str, folder: RunFolder, verify_lock: Callable[[], None], clus
     holder = max(range(cluster.size), key=lambda rank: held[rank][-1:])
 
     def save(step: int) -> None:
-        record = _from_holder(lambda: _as_bytes(mirror.record(step)), holder, cluster)
+        record = _from_holder(lambda: _as_bytes(mirror.description(step)), holder, cluster)
         code = _from_holder(mirror.code, holder, cluster)
         content = _from_holder(lambda: mirror.content(step), holder, cluster)
 
@@ -41,7 +42,7 @@ def recover(token: str, folder: RunFolder, verify_lock: Callable[[], None], clus
             described = json.loads(record.tobytes())
             manifest = Manifest.model_validate(described["manifest"])
             try:
-                store.save(values_in(content, described["layout"]), manifest, code.tobytes(), verify_lock)
+                store.save(unpacked(content, described["places"]), manifest, code.tobytes(), verify_lock)
                 if step == held[holder][-1]:
                     store.retain(manifest.definition.config["checkpoint"]["keep"], manifest.best_steps)
             except OSError as error:

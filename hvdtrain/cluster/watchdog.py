@@ -200,7 +200,7 @@ class Watchdog:
         if failure.kind == "error" and failure.trace:
             time.sleep(0.2)  # A collective that breaks may be only the echo of a rank that died.
             failure = self._died or failure
-        if failure.kind in ("died", "silent") and lifeline.is_connected():
+        if lifeline.may_heal(failure.kind):
             # The run has not failed: `launch` ends these ranks, and goes on with new ones.
             lifeline.tell(lost=failure.rank, kind=failure.kind)
             time.sleep(_LAUNCH_ANSWER_SECONDS)

@@ -45,6 +45,9 @@ def _pass_over_step(run: Run, rates: LearningRates) -> None:
     data = run.step.feed.next_step()
     for _ in data.micro_batches:
         run.cluster.tick()
+    run.step.clock.charge("data")
+    run.cluster.sum(0)  # Like any step, it ends on no rank before all have begun it.
+    run.step.clock.charge("communication")
     run.outcome = Outcome({}, next(iter(rates.for_next_step()), 0.0), 0.0, applied=False, stop=False)
     run.progress.advance(data.samples, 0, True, data.ends_epoch)
     run.progress.skipped_in_a_row = 0

@@ -57,11 +57,12 @@ class Variables:
         self.by_name |= {f"{_OTHERS}{index}": variable for index, variable in enumerate(others)}
         self.attached: dict[str, np.ndarray] = {}  # Rank 0's. They come and go between checkpoints.
         self._tables = derived_state.tables_of(model)
+        self._tables_content: np.ndarray | None = None
         self._unfinalized: dict[str, tf.Tensor] = {}
 
     def _set_tables(self, tables: derived_state.Tables) -> None:
         derived_state.set_tables(self.model, tables)
-        self._tables = tables
+        self._tables, self._tables_content = tables, None
 
     def _restore_derived(self, saved: Mapping[str, np.ndarray]) -> None:
         if TABLES in list(saved):
@@ -125,15 +126,21 @@ class Variables:
             self.weights[name].value.assign(value, read_value=False)
         return bool(unfinalized)
 
+    def beside_variables(self) -> dict[str, np.ndarray]:
+        """What else a checkpoint holds. While the run trains, a name keeps its content."""
+        arrays = {_ATTACHED + name: array for name, array in self.attached.items()}
+        arrays |= {_UNFINALIZED + name: on_host(value) for name, value in self._unfinalized.items()}
+        if self._tables:
+            if self._tables_content is None:
+                self._tables_content = derived_state.as_bytes(self._tables)
+            arrays[TABLES] = self._tables_content
+        return arrays
+
     def snapshot(self) -> dict[str, tf.Tensor]:
         """The values now. On a CPU nothing is copied: TensorFlow copies a variable on its next write."""
         with tf.device("CPU"):
             values = {name: tf.identity(variable) for name, variable in self.by_name.items()}
-            values |= {_ATTACHED + name: tf.constant(array) for name, array in self.attached.items()}
-            values |= {_UNFINALIZED + name: tf.identity(value) for name, value in self._unfinalized.items()}
-            if self._tables:
-                values[TABLES] = tf.constant(derived_state.as_bytes(self._tables))
-        return values
+            return values | {name: tf.constant(array) for name, array in self.beside_variables().items()}
 
     def checksum(self) -> int:
         checksum = 0

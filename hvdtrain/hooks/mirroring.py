@@ -2,7 +2,8 @@
 
 import base64
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from hvdtrain.checkpoint.definition import Recorded
 from hvdtrain.checkpoint.manifest import Manifest
 from hvdtrain.checkpoint.mirror import MirrorWriter, clear_mirrors, mirrors_of
+from hvdtrain.checkpoint.packing import Packing
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.run import Run
@@ -18,10 +20,7 @@ from hvdtrain.hooks.saving import is_permanent
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.system import lifeline
 
-
-def _keepers(cluster: Cluster) -> list[int]:
-    hosts = list(dict.fromkeys(cluster.hosts))[: lifeline.KEEPING_HOSTS]
-    return [cluster.hosts.index(host) for host in hosts]
+_CONSEQUENCE = ", so a loss may take the run back to its last checkpoint"
 
 
 class Mirroring(Hook):
@@ -40,16 +39,20 @@ class Mirroring(Hook):
         self._variables = variables
         self._recorded = recorded
         self._manifest = manifest
+        self._keeps_steps = lifeline.keeps_steps()
         self._writer: MirrorWriter | None = None
+        self._has_failed = False
         self._last_permanent: list[int] = []
-        self._shared_arrays: set[str] = set()
+        self._array_names: set[str] = set()
+        self._last_step_ended: float | None = None
 
     def start(self, run: Run) -> None:
         cluster, recorded = run.cluster, self._recorded
-        self._last_step_ended: float | None = None
-        keepers = _keepers(cluster)
-        self._has_second_keeper = len(keepers) > 1
-        if not lifeline.keeps_steps():
+        has_fixed_shapes = all(found.shape.is_fully_defined() for found in self._variables.by_name.values())
+        if self._keeps_steps and not has_fixed_shapes:
+            self._keeps_steps = False
+            lifeline.tell(warning=f"steps cannot be kept, since a variable has no fixed shape{_CONSEQUENCE}.")
+        if not self._keeps_steps:
             return
 
         def what_rank_0_knows() -> list[Any]:
@@ -57,19 +60,26 @@ class Mirroring(Hook):
             return [len(self._folder.attempts()), recorded.definition.model_dump_json(), code]
 
         attempt, definition, code = cluster.from_chief(what_rank_0_knows)
-        if cluster.rank in keepers:
-            try:
-                self._writer = MirrorWriter(self._mirrors / str(attempt), definition, base64.b64decode(code))
-            except OSError as error:
-                self._give_up(error)
+        keepers = list(dict.fromkeys(cluster.hosts))[: lifeline.KEEPING_HOSTS]
+        self._has_second_keeper = len(keepers) > 1
+        host = cluster.hosts[cluster.rank]
+        if host in keepers:
+            rank_on_host = cluster.hosts[: cluster.rank].count(host)
+            packing = Packing(self._variables.by_name, rank_on_host, cluster.hosts.count(host))
+            self._writer = MirrorWriter(self._mirrors / str(attempt), packing, rank_on_host == 0)
+            with self._noting_failure():
+                self._writer.open(definition, base64.b64decode(code))
 
-    def _give_up(self, error: OSError) -> None:
-        self._writer = None
-        clear_mirrors(self._mirrors)
-        lifeline.tell(
-            warning=f"steps cannot be kept in {self._mirrors.parents[1]} ({error.strerror}), so a loss may "
-            "take the run back to its last checkpoint. Give that folder room for four copies of the state."
-        )
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._writer, self._has_failed = None, True
+            lifeline.tell(
+                warning=f"steps cannot be kept in {self._mirrors.parents[1]} ({error.strerror})"
+                f"{_CONSEQUENCE}. Give that folder room for four copies of the state."
+            )
 
     def _described(self, run: Run) -> dict[str, Any]:
         """The pinned steps may not be on disk yet."""
@@ -77,46 +87,50 @@ class Mirroring(Hook):
         if permanent:
             self._last_permanent = [run.progress.step]
         manifest = self._manifest(run, permanent)
-        attached = self._variables.attached
+        arrays = self._variables.beside_variables()
         return {
             "manifest": manifest.model_dump(exclude={"definition"}),
             "pinned": [*manifest.best_steps, *self._last_permanent],
-            "attached": {name: [array.dtype.name, array.shape] for name, array in attached.items()},
+            "arrays": {name: [array.dtype.name, array.shape] for name, array in arrays.items()},
         }
 
-    def _share_attached(self, described: dict[str, Any], cluster: Cluster) -> None:
-        """Callbacks' arrays are named by their content, so each travels once."""
-        attached = self._variables.attached
-        for name, (dtype, shape) in described.items():
-            if name not in self._shared_arrays:
-                shared = cluster.broadcast_array(
-                    attached[name] if cluster.rank == 0 else np.empty(shape, dtype)
-                )
-                if self._writer:
-                    attached[name] = shared
-        self._variables.attached = {name: attached[name] for name in described if name in attached}
-        self._shared_arrays = set(described)
+    def _new_arrays(self, kinds: dict[str, Any], cluster: Cluster) -> dict[str, np.ndarray]:
+        """Those of rank 0 that the step before lacked."""
+        names = [name for name in kinds if name not in self._array_names]
+        self._array_names = set(kinds)
+        own = self._variables.beside_variables() if cluster.rank == 0 else {}
+        if not self._has_second_keeper:
+            return {name: own[name] for name in names if name in own}
+        arrays = {}
+        for name in names:
+            dtype, shape = kinds[name]
+            arrays[name] = cluster.broadcast_array(own[name] if name in own else np.empty(shape, dtype))
+        return arrays
 
     def _keep(self, run: Run) -> None:
         cluster = run.cluster
-        described = self._described(run) if cluster.rank == 0 else {}
-        if self._has_second_keeper:
-            described = cluster.broadcast(described)
-            self._share_attached(described["attached"], cluster)
         if self._writer:
-            try:
-                self._writer.write(self._variables.snapshot(), described["manifest"], described["pinned"])
-            except OSError as error:
-                self._give_up(error)
+            with self._noting_failure():
+                self._writer.copy_share()
+        described = self._described(run) if cluster.rank == 0 else {}
+        if cluster.max(self._has_failed):  # Also the sign that all shares are there.
+            self._keeps_steps, self._writer = False, None
+            clear_mirrors(self._mirrors)
+            return
+        described = cluster.broadcast(described)
+        arrays = self._new_arrays(described["arrays"], cluster)
+        if self._writer:
+            with self._noting_failure():
+                self._writer.commit(described, arrays)
 
     def after_step(self, run: Run) -> None:
         # A run that is cut off while it ends takes its last step again, and so ends as an unbroken one.
-        if lifeline.keeps_steps() and not run.is_finished:
+        if self._keeps_steps and not run.is_finished:
             run.step.clock.charge("other")
             self._keep(run)
             run.step.clock.charge("checkpoint")
         if run.cluster.rank == 0:
             now = time.monotonic()
             # The first step compiles, which is part of starting.
-            lifeline.tell(step=run.progress.step, seconds=now - (self._last_step_ended or now))
+            lifeline.tell_step(run.progress.step, now - (self._last_step_ended or now))
             self._last_step_ended = now

@@ -32,6 +32,7 @@ class Chronicle:
         self._open: Incident | None = None  # Until the run has taken a step again.
         self.has_begun = False  # Whether the folder has become this launch's.
         self.has_incidents = False
+        self._warnings: set[str] = set()
 
     def note(self, what: str) -> None:
         self._open = Incident(time.time(), what, self._step)
@@ -75,7 +76,8 @@ class Chronicle:
             self._began(news["began"], news["source"], news["folder"])
         elif "step" in news:
             self._stepped(news["step"], news["seconds"])
-        elif "warning" in news:
+        elif "warning" in news and news["warning"] not in self._warnings:  # Many ranks may give it.
+            self._warnings.add(news["warning"])
             say(f"warning: {news['warning']}")
 
     def write(self) -> None:

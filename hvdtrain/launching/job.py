@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.1
 
 class Loss(NamedTuple):
     ranks: list[int]
-    kind: str  # "died", "silent", or "absent" for those that never called.
+    kind: str  # "died", "silent", "stuck", or "absent" for those that never called.
     what: str
 
 
@@ -125,8 +125,9 @@ class Job:
             if "timeout" in message:
                 rank.timeout = message["timeout"]
             elif "lost" in message:
-                what = "died" if message["kind"] == "died" else f"went silent for rank {rank.number}"
-                self._lose(message["lost"], message["kind"], what)
+                silent = f"went silent for rank {rank.number}"
+                words = {"died": "died", "stuck": "was stuck", "silent": silent}
+                self._lose(message["lost"], message["kind"], words[message["kind"]])
             elif "status" in message or "leaving" in message:
                 rank.has_left = True
                 self._statuses.append(message.get("status", 0))

@@ -15,6 +15,7 @@ from hvdtrain.runs.folder import RunFolder, name_in_use
 from hvdtrain.runs.metrics import is_training_row
 from hvdtrain.runs.reporter import Reporter, RunInfo
 from hvdtrain.runs.result import Result
+from hvdtrain.runs.rollbacks import read_rollbacks
 from hvdtrain.runs.timing import PARTS
 from hvdtrain.system.retries import StorageError, retrying
 
@@ -133,7 +134,8 @@ class Console(Reporter):
         ending = Result.from_json(result)
         if ending.skipped:
             updates = counted(ending.skipped, "update")
-            self.note(f"{updates} skipped for values that were not finite.", warning=True)
+            by_rollback = "by a rollback, or " if read_rollbacks(self._log_file.parent) else ""
+            self.note(f"{updates} skipped {by_rollback}for values that were not finite.", warning=True)
         logged_steps = RunFolder(self._log_file.parent).metrics.last_logged_steps()
         place = f"Results are in {self._log_file.parent}"
         for line in (ending.bottleneck, result_text(ending, logged_steps), ending.conclusion, place):

@@ -19,6 +19,7 @@ _BEAT_SECONDS = 0.5
 _line: Line | None = None
 _welcome: dict[str, Any] = {}
 _timeout: float | None = None
+_has_stepped = False
 
 
 def _serve(line: Line) -> None:
@@ -69,6 +70,17 @@ def is_connected() -> bool:
 def tell(**message: Any) -> None:
     if _line is not None:
         _line.send(**message)
+
+
+def tell_step(step: int, seconds: float) -> None:
+    global _has_stepped
+    _has_stepped = True
+    tell(step=step, seconds=seconds)
+
+
+def may_heal(kind: str) -> bool:
+    """Of a failure. A rank that is stuck before any step of this start would only be stuck again."""
+    return _line is not None and (kind in ("died", "silent") or (kind == "stuck" and _has_stepped))
 
 
 def limit_silence(seconds: float | None) -> None:
