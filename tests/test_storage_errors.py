@@ -12,8 +12,10 @@ import pytest
 import tensorflow as tf
 
 from hvdtrain.checkpoint.store import Store
+from hvdtrain.config.loading import load_config
 from hvdtrain.errors import InputError, RunError
 from hvdtrain.report.metrics_file import MetricsFile
+from hvdtrain.report.tensorboard import TensorBoard
 from hvdtrain.runs import lock
 from hvdtrain.runs.metrics import Metrics
 from hvdtrain.system import files, retries
@@ -143,6 +145,33 @@ def test_a_row_is_neither_doubled_nor_torn(tmp_path, stored, failing_step):
         reporter.row({"step": step})
     reporter.finish({})
     assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n{"step": 2}\n{"step": 3}\n'
+
+
+@pytest.mark.slow
+def test_tensorboard_gets_each_row_once_whichever_call_fails(tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    config, numbers = load_config(write_project(tmp_path)).plain(), itertools.count()
+
+    def write_rows():
+        folder = tmp_path / str(next(numbers))
+        os.mkdir(folder)  # noqa: PTH102 - Path's own would be made to fail.
+        reporter = TensorBoard()
+        reporter.start(SimpleNamespace(run_dir=folder, step=0, config=config))
+        reporter.row({"step": 1, "lr": 1})
+        file = reporter._file
+
+        def tear(record):
+            file.write(record[:9])
+            raise error_of()
+
+        reporter._file = SimpleNamespace(seek=file.seek, write=tear, close=file.close)
+        reporter.row({"step": 2, "lr": 2})
+        reporter.finish({})
+        events = EventAccumulator(str(folder / "tensorboard")).Reload()
+        assert [(event.step, event.value) for event in events.Scalars("lr")] == [(1, 1), (2, 2)]
+
+    with_each_call_failing(monkeypatch, write_rows)
 
 
 def test_reading_goes_on_where_a_handle_went_stale(tmp_path, monkeypatch):

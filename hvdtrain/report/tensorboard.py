@@ -5,8 +5,9 @@ import json
 import shutil
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -19,6 +20,7 @@ from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.metrics import Metrics, Row, is_training_row
 from hvdtrain.runs.reporter import Reporter, RunInfo
 from hvdtrain.system.files import replacing, unshare
+from hvdtrain.system.retries import retrying
 
 _SECTIONS = (
     "seed",
@@ -102,6 +104,12 @@ class TensorBoard(Reporter):
 
     def start(self, info: RunInfo) -> None:
         folder = RunFolder(info.run_dir)
+        self._doing = f"writing in {folder.tensorboard}"
+        self._path = retrying(lambda: self._catch_up(folder, info), self._doing)
+        self._size = retrying(self._path.stat, self._doing).st_size
+        self._file: BinaryIO | None = None
+
+    def _catch_up(self, folder: RunFolder, info: RunInfo) -> Path:
         folder.tensorboard.mkdir(exist_ok=True)
         now = time.time()
         path = folder.tensorboard / f"events.out.tfevents.{now:.6f}.hvdtrain"
@@ -117,10 +125,28 @@ class TensorBoard(Reporter):
         _renew_opening(path, version + _record(wall_time=now, summary=_hyperparameters(info.config)))
         with path.open("ab") as file:
             file.writelines(map(_scalars, _rows_to_replay(folder.metrics, complete_step)))
-        self._file = path.open("ab", buffering=0)
+        return path
+
+    def _append(self, record: bytes) -> None:
+        """At a known place, so that another try covers what a failed one left."""
+        try:
+            self._file = self._file or self._path.open("r+b")
+            self._file.seek(self._size)
+            self._file.write(record)
+            self._file.flush()
+        except OSError:
+            self._close()
+            raise
+        self._size += len(record)
+
+    def _close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with suppress(OSError):
+                file.close()
 
     def row(self, row: Row) -> None:
-        self._file.write(_scalars(row))
+        retrying(lambda: self._append(_scalars(row)), self._doing)
 
     def finish(self, result: dict[str, Any]) -> None:
-        self._file.close()
+        self._close()
