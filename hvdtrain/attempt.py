@@ -65,6 +65,7 @@ class Attempt:
         self._steady_state = SteadyState()
         self._checkpoint: Checkpoint | None = None
         self._saving: Saving | None = None
+        self._mirroring: Mirroring | None = None
         self._earlier_seconds = 0.0
         self._recovered_step: int | None = None
         self._run: Run | None = None  # Set while the folder records this attempt as under way.
@@ -217,7 +218,8 @@ class Attempt:
 
         closing_hooks: list[Hook] = [self._steady_state, stopping]
         if token := lifeline.launch_token():
-            closing_hooks.append(Mirroring(token, self._folder, variables, recorded, manifest))
+            self._mirroring = Mirroring(token, self._folder, variables, recorded, manifest)
+            closing_hooks.append(self._mirroring)
         if self._cluster.rank == 0:
             self._saving = Saving(self._config.checkpoint, self._writer, contents)
             closing_hooks.append(self._saving)
@@ -302,11 +304,13 @@ class Attempt:
 
     def _with_speed(self, result: Result, rank_seconds: list[Seconds], samples: int, run: Run) -> Result:
         split = mean_split(rank_seconds)
+        keeping_seconds = self._mirroring.seconds if self._mirroring else 0
         advice = bottleneck(
             rank_seconds,
             self._cluster.hosts,
             has_transform=self._config.data.transform is not None,
             saves_at_epoch_ends=self._config.checkpoint.every is None,
+            mostly_keeps_steps=keeping_seconds > run.step.clock.seconds["checkpoint"] / 2,
         )
         if advice.startswith("Bottleneck: checkpoint") and self._saving and self._saving.mostly_held_bests:
             advice += " Most of that time went into keeping each new best, so first set validation.every."

@@ -12,7 +12,8 @@ set -eu
 image=$1
 shift
 
-# For GPUs add --gres above and --nv here. Bind the data with --bind if it lies outside your home.
+# pmix suits the image's Open MPI. For GPUs add --gres above and --nv here.
+# Bind the data with --bind if it lies outside your home.
 srun --mpi=pmix --kill-on-bad-exit apptainer exec "$image" python -m hvdtrain train "$@" &
 ranks=$!
 limit_is_near=

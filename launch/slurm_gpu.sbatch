@@ -10,12 +10,13 @@
 # Five minutes before the limit, tell this script to have the ranks save.
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
+#SBATCH --no-kill
 #SBATCH --open-mode=append
 set -eu
 run_dir=$1
 shift
 
-# The supervisor passes on the signal, and requeues the job if the run can go on.
+# launch starts the ranks with srun, and goes on when some are lost. The supervisor passes on the signal,
+# and requeues the job if the run can go on.
 exec python -m hvdtrain supervise "$run_dir" -- \
-  srun --mpi=pmix --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" \
-  python -m hvdtrain train "$@" "run_dir=$run_dir"
+  python -m hvdtrain launch -np "$((SLURM_JOB_NUM_NODES * SLURM_NTASKS_PER_NODE))" "$@" "run_dir=$run_dir"

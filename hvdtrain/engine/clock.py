@@ -10,11 +10,12 @@ class Clock:
         self.seconds = dict.fromkeys(PARTS, 0.0)
         self._last = time.perf_counter()
 
-    def charge(self, part: str) -> None:
-        """Put the time since the last charge down to `part`."""
+    def charge(self, part: str) -> float:
+        """Put the time since the last charge down to `part`, and return it."""
         now = time.perf_counter()
-        self.seconds[part] += now - self._last
-        self._last = now
+        seconds, self._last = now - self._last, now
+        self.seconds[part] += seconds
+        return seconds
 
     def move(self, seconds: float, charged_to: str, part: str) -> None:
         """For time that was measured inside one call."""

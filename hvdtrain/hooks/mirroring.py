@@ -41,6 +41,7 @@ class Mirroring(Hook):
         self._manifest = manifest
         self._keeps_steps = lifeline.keeps_steps()
         self._writer: MirrorWriter | None = None
+        self.seconds = 0.0  # Spent on keeping steps.
         self._has_failed = False
         self._last_permanent: list[int] = []
         self._array_names: set[str] = set()
@@ -128,7 +129,7 @@ class Mirroring(Hook):
         if self._keeps_steps and not run.is_finished:
             run.step.clock.charge("other")
             self._keep(run)
-            run.step.clock.charge("checkpoint")
+            self.seconds += run.step.clock.charge("checkpoint")
         if run.cluster.rank == 0:
             now = time.monotonic()
             # The first step compiles, which is part of starting.

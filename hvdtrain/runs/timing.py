@@ -18,6 +18,10 @@ _ADVICE = {
         "waiting for checkpoints, one at each epoch's end; set checkpoint.every, which thins those, or "
         "put run_dir on faster storage"
     ),
+    "kept steps": (
+        "keeping each step in memory; try a larger batch_size, or `launch --from-checkpoints` with "
+        "checkpoint.every"
+    ),
     "communication": "in communication; try a larger batch_size or, between hosts, compression: bfloat16",
     "evaluation": "in validation and tests; try a larger validation.every",
     "other": "in hooks and logging; try a larger log_every, or make your hooks and reporters faster",
@@ -57,11 +61,17 @@ def _slow_rank(ranks: list[Seconds], hosts: list[str], total: float, has_transfo
 
 
 def bottleneck(
-    ranks: list[Seconds], hosts: list[str], *, has_transform: bool = False, saves_at_epoch_ends: bool = False
+    ranks: list[Seconds],
+    hosts: list[str],
+    *,
+    has_transform: bool = False,
+    saves_at_epoch_ends: bool = False,
+    mostly_keeps_steps: bool = False,
 ) -> str:
     """One sentence on what limits the run, and the setting to try.
 
-    `saves_at_epoch_ends` says that most saves came from epochs' ends rather than from checkpoint.every.
+    `saves_at_epoch_ends` says that most saves came from epochs' ends rather than from checkpoint.every,
+    and `mostly_keeps_steps` that the copies in memory for `launch` took longer than all saves.
     """
     mean = mean_split(ranks)
     total = sum(mean.values()) or 1
@@ -73,6 +83,8 @@ def bottleneck(
     cause = part
     if part == "data" and not has_transform:
         cause = "storage"
-    if part == "checkpoint" and saves_at_epoch_ends:
+    if part == "checkpoint" and mostly_keeps_steps:
+        cause = "kept steps"
+    elif part == "checkpoint" and saves_at_epoch_ends:
         cause = "short epochs"
     return f"Bottleneck: {cause}, with {mean[part] / total:.0%} of the time spent {_ADVICE[cause]}."
