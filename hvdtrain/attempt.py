@@ -218,7 +218,7 @@ class Attempt:
 
         closing_hooks: list[Hook] = [self._steady_state, stopping]
         if token := lifeline.launch_token():
-            self._mirroring = Mirroring(token, self._folder, variables, recorded, manifest)
+            self._mirroring = Mirroring(token, self._folder, self._owner.lock, variables, recorded, manifest)
             closing_hooks.append(self._mirroring)
         if self._cluster.rank == 0:
             self._saving = Saving(self._config.checkpoint, self._writer, contents)

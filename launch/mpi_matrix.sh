@@ -11,7 +11,7 @@ mpis="openmpi4 openmpi5 mpich intel"
 backends="mpi horovod"
 folder="${XDG_CACHE_HOME:-$HOME/.cache}/hvdtrain/mpis"
 install_only=
-tests=(tests/test_stacks.py tests/test_distributed.py)
+tests=(tests/test_stacks.py tests/test_distributed.py tests/test_healing.py)
 
 refuse() {
   echo "error: $1" >&2

@@ -26,6 +26,8 @@ def pytest_configure(config):
 
 def _backend_of(item):
     """For a test of several, or of none, None."""
+    if "matrix_backend" in item.fixturenames:
+        return item.config.getoption("--backend")
     return getattr(item, "callspec", None) and item.callspec.params.get("backend")
 
 

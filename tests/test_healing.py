@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from pathlib import Path
 
 import h5py
 import psutil
@@ -13,7 +14,7 @@ from hvdtrain.runs.incidents import Incidents
 from tests import healing, test_slurm, test_two_hosts
 from tests.command_line import command
 from tests.healing import assert_as_unbroken, incidents_of, kept_in_memory, wait_for_training
-from tests.jobs import HVDTRAIN, Job, history, result, run, start
+from tests.jobs import HVDTRAIN, Job, history, is_alive, result, rows, run, start, wait_until
 from tests.toy import hook, write_project
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -27,9 +28,16 @@ def unbroken(tmp_path_factory):
     return project.with_name("run")
 
 
-def test_a_run_heals_from_a_killed_rank_a_killed_rank_0_and_a_frozen_one(project, unbroken, tmp_path):
+@pytest.fixture
+def matrix_backend(request):
+    return request.config.getoption("--backend", "auto")
+
+
+def test_a_run_heals_from_a_killed_rank_a_killed_rank_0_and_a_frozen_one(
+    project, unbroken, tmp_path, matrix_backend
+):
     folder = tmp_path / "run"
-    job = start("launch", *healing.settings(project), "-np", "3")
+    job = start("launch", *healing.settings(project), f"backend={matrix_backend}", "-np", "3")
     for attempt, (rank, number) in enumerate(
         [(2, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)], 1
     ):
@@ -113,6 +121,23 @@ def test_below_min_ranks_the_last_step_is_saved_for_a_later_job(project, hosts, 
     output = job.wait(1).output
     assert "10.99.0.2 does not answer" in output and "below --min-ranks" in output
     assert RunFolder(folder).checkpoint_steps()[-1] == Incidents.read(folder).incidents[0].step
+
+
+def test_when_launch_dies_with_rank_0s_host_the_other_saves_the_step(project, hosts, tmp_path):
+    folder, hostfile = tmp_path / "run", tmp_path / "hosts"
+    hostfile.write_text("10.99.0.1\n10.99.0.2\n")
+    job = on_two_hosts(hosts, project, hostfile, "-np", "2", "steps=500", "checkpoint.every=1000")
+    ranks = wait_for_training(folder, 1, lambda: job.output)
+    job.family()
+    hosts.set_link(False)
+    memory = [Path(found.path).parent for found in ranks[0].memory_maps() if found.path.endswith(".values")]
+    for process in (job.process, ranks[0].parent(), ranks[0]):
+        process.kill()
+    shutil.rmtree(memory[0].parent)
+    wait_until(lambda: not is_alive(ranks[1]), 90)
+    assert RunFolder(folder).checkpoint_steps()[-1] >= rows(folder)[-1]["step"] - 1
+    assert not kept_in_memory(folder) and not (folder / "lock.json").exists()
+    assert "loss" in command("evaluate", folder)
 
 
 def test_a_slurm_job_heals_without_being_requeued(project, slurm, unbroken, tmp_path):

@@ -229,6 +229,8 @@ def test_only_the_same_launch_takes_over_a_live_lock(tmp_path, monkeypatch):
     for stranger in (None, "on", "two"):
         with pytest.raises(InputError, match="is in use"):
             lock_of(stranger).acquire()
+    with pytest.raises(InputError, match="is in use"):
+        second.acquire(ousts_own_launch=False)
     second.acquire()
     first.release()
     assert second.is_held() and not first.is_held()

@@ -25,7 +25,6 @@ from hvdtrain.system.ranks import Ranks
 
 _BEAT_SECONDS = 0.5
 _LAST_WORDS_SECONDS = 90.0  # For rank 0 to finish a save, write the result and send mail.
-_LAUNCH_ANSWER_SECONDS = 10.0
 
 
 class _Line(Line):
@@ -202,8 +201,7 @@ class Watchdog:
             failure = self._died or failure
         if lifeline.may_heal(failure.kind):
             # The run has not failed: `launch` ends these ranks, and goes on with new ones.
-            lifeline.tell(lost=failure.rank, kind=failure.kind)
-            time.sleep(_LAUNCH_ANSWER_SECONDS)
+            lifeline.report_loss(failure.rank, failure.kind)
             os._exit(failure.status)
         if self._rank > 1 and failure.rank == 0:
             time.sleep(5)  # Rank 1 speaks for a lost rank 0, and the launcher then ends the others.

@@ -4,6 +4,7 @@ import base64
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ from hvdtrain.checkpoint.definition import Recorded
 from hvdtrain.checkpoint.manifest import Manifest
 from hvdtrain.checkpoint.mirror import MirrorWriter, clear_mirrors, mirrors_of
 from hvdtrain.checkpoint.packing import Packing
+from hvdtrain.checkpoint.recovery import save_without_launch
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.run import Run
 from hvdtrain.engine.variables import Variables
 from hvdtrain.hooks.saving import is_permanent
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.lock import FolderLock
 from hvdtrain.system import lifeline
 
 _CONSEQUENCE = ", so a loss may take the run back to its last checkpoint"
@@ -30,12 +33,14 @@ class Mirroring(Hook):
         self,
         token: str,
         folder: RunFolder,
+        lock: FolderLock,
         variables: Variables,
         recorded: Recorded,
         manifest: Callable[[Run, bool], Manifest],
     ) -> None:
         self._mirrors = mirrors_of(token, folder.path)
         self._folder = folder
+        self._lock = lock  # Only rank 0 has acquired it.
         self._variables = variables
         self._recorded = recorded
         self._manifest = manifest
@@ -70,6 +75,10 @@ class Mirroring(Hook):
             self._writer = MirrorWriter(self._mirrors / str(attempt), packing, rank_on_host == 0)
             with self._noting_failure():
                 self._writer.open(definition, base64.b64decode(code))
+            if rank_on_host == 0:
+                lifeline.set_last_resort(
+                    partial(save_without_launch, self._mirrors, attempt, self._folder, self._lock)
+                )
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:

@@ -94,8 +94,6 @@ class FolderLock:
         return None
 
     def _is_alive(self, owner: LockOwner) -> bool:
-        if self._prefix and str(owner.token).startswith(self._prefix):
-            return False  # `launch` ends one set of ranks before it starts the next.
         if (alive := _runs_here(owner)) is not None:
             return alive
         # Another host's clock cannot be trusted, so watch for a touch instead of judging the age.
@@ -109,17 +107,19 @@ class FolderLock:
                 return True
         return False
 
-    def acquire(self) -> None:
-        retrying(self._take, f"locking {self.path.parent}")
+    def acquire(self, ousts_own_launch: bool = True) -> None:
+        """`launch` ends one set of ranks before it starts the next, so that need not wait for them."""
+        retrying(lambda: self._take(ousts_own_launch), f"locking {self.path.parent}")
         threading.Thread(target=self._keep_touching, name="lock", daemon=True).start()
 
-    def _take(self) -> None:
+    def _take(self, ousts_own_launch: bool) -> None:
         while not self._create():
             with suppress(FileNotFoundError):
                 owner = self._owner()
                 if owner.token == self._token:  # An earlier try made the file, and then failed.
                     return
-                if self._is_alive(owner):
+                is_of_own_launch = bool(self._prefix) and str(owner.token).startswith(self._prefix)
+                if not (is_of_own_launch and ousts_own_launch) and self._is_alive(owner):
                     raise InputError(
                         f"{self.path.parent} is in use by process {owner.pid} on {owner.host}. "
                         f"Wait for that job, stop it, or choose another run_dir."

@@ -6,6 +6,8 @@ import os
 import select
 import socket
 import threading
+import time
+from collections.abc import Callable
 from typing import Any
 
 from hvdtrain.errors import EXIT_FAILED
@@ -16,10 +18,13 @@ from hvdtrain.system.stop_request import request_stop
 VARIABLE = "HVDTRAIN_LAUNCH"  # Holds the addresses, the port and the secret, as JSON.
 KEEPING_HOSTS = 2  # The first so many keep the last step in their memory.
 _BEAT_SECONDS = 0.5
+_ANSWER_SECONDS = 10.0
+_LAST_RESORT_SECONDS = 120.0  # For another rank to get the folder's lock, and to save.
 _line: Line | None = None
 _welcome: dict[str, Any] = {}
 _timeout: float | None = None
 _has_stepped = False
+_last_resort: Callable[[], None] | None = None
 
 
 def _serve(line: Line) -> None:
@@ -81,6 +86,21 @@ def tell_step(step: int, seconds: float) -> None:
 def may_heal(kind: str) -> bool:
     """Of a failure. A rank that is stuck before any step of this start would only be stuck again."""
     return _line is not None and (kind in ("died", "silent") or (kind == "stuck" and _has_stepped))
+
+
+def set_last_resort(work: Callable[[], None]) -> None:
+    global _last_resort
+    _last_resort = work
+
+
+def report_loss(rank: int, kind: str) -> None:
+    """`launch` answers by ending this process, so this returns only if `launch` is lost too."""
+    tell(lost=rank, kind=kind)
+    time.sleep(_ANSWER_SECONDS)
+    if _last_resort:
+        _last_resort()
+    elif keeps_steps():
+        time.sleep(_LAST_RESORT_SECONDS)  # The launcher ends all ranks when one leaves.
 
 
 def limit_silence(seconds: float | None) -> None:
