@@ -1,5 +1,6 @@
 """The training loop."""
 
+import math
 from collections.abc import Collection, Sequence
 
 from hvdtrain.engine.hook import Hook
@@ -48,7 +49,7 @@ def _pass_over_step(run: Run, rates: LearningRates) -> None:
     run.step.clock.charge("data")
     run.cluster.sum(0)  # Like any step, it ends on no rank before all have begun it.
     run.step.clock.charge("communication")
-    run.outcome = Outcome({}, next(iter(rates.for_next_step()), 0.0), 0.0, applied=False, stop=False)
+    run.outcome = Outcome({}, next(iter(rates.for_next_step()), 0.0), math.nan, applied=False, stop=False)
     run.progress.advance(data.samples, 0, True, data.ends_epoch)
     run.progress.skipped_in_a_row = 0
 

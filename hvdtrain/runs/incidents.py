@@ -13,7 +13,7 @@ from hvdtrain.runs.ownership import free_name, writing_in
 from hvdtrain.system.files import read_json, write_json
 
 _NAME = "incidents.json"
-_SOURCES = {"memory": "kept in memory", "checkpoint": "the last checkpoint", "start": "the start"}
+_SOURCES = {"memory": "kept in memory", "checkpoint": "a checkpoint", "start": "the start"}
 
 
 @dataclass
