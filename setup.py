@@ -3,7 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 FORMAT_EXTRAS = {
-    "netcdf": ["cftime>=1.6,<2", "netCDF4>=1.7,<2"],
+    "netcdf": ["cftime>=1.6,<2"],
     "nifti": ["nibabel>=5.3,<6"],
     "s3": ["s3fs>=2025.1"],
     "zarr": ["cftime>=1.6,<2", "zarr>=3.1,<4"],
@@ -58,6 +58,7 @@ setup(
             "hypothesis>=6.100,<7",
             "import-linter>=2.18,<3",
             "mypy>=2.5,<2.6",
+            "netCDF4>=1.7,<2",
             "pandas>=2.2,<4",
             "pytest>=9,<10",
             "pytest-timeout>=2.4,<3",

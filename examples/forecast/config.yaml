@@ -1,6 +1,6 @@
 # Next year's temperature over North America from the last eight, in a Met Office climate simulation (HadCM3,
 # scenario A1B; Crown copyright, Open Government Licence). Part of it lies in Zarr, and part in NetCDF.
-#   pip install 'hvdtrain[zarr,netcdf]' xarray iris-sample-data
+#   pip install 'hvdtrain[zarr,netcdf]' xarray netCDF4 iris-sample-data
 #   python examples/forecast/archive.py
 #   horovodrun -np 2 python -m hvdtrain examples/forecast/config.yaml
 #   hvdtrain predict runs/forecast -o forecast.h5
