@@ -1,1 +1,1 @@
-"""Building Horovod for the installed TensorFlow."""
+"""Building Horovod and the kernels for the installed TensorFlow."""
