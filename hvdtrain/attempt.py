@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import time
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -311,6 +312,7 @@ class Attempt:
             has_transform=self._config.data.transform is not None,
             saves_at_epoch_ends=self._config.checkpoint.every is None,
             mostly_keeps_steps=keeping_seconds > run.step.clock.seconds["checkpoint"] / 2,
+            lacks_cores=self._cluster.local_size > (os.cpu_count() or math.inf),
         )
         if advice.startswith("Bottleneck: checkpoint") and self._saving and self._saving.mostly_held_bests:
             advice += " Most of that time went into keeping each new best, so first set validation.every."

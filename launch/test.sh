@@ -8,6 +8,6 @@ export PATH="$PWD/.venv/bin:$PATH"
 ruff check .
 ruff format --check .
 mypy
-lint-imports --no-cache
+lint-imports --no-cache --no-logo
 # Two files at a time, since many tests wait for a job to start or for a time limit.
 exec pytest -n 2 --dist loadfile "$@"

@@ -32,7 +32,7 @@ class Notifier(Reporter):
         elif not config.apprise_env:
             raise InputError("notify: give `mail`, or `apprise_env`, the variable that holds Apprise URLs.")
         if config.apprise_env and not importlib.util.find_spec("apprise"):
-            raise InputError("notify.apprise_env needs Apprise. Run: pip install apprise")
+            raise InputError("notify.apprise_env needs Apprise. Run `pip install 'hvdtrain[notify]'`.")
         if config.apprise_env and not os.environ.get(config.apprise_env):
             raise InputError(f"notify.apprise_env: ${config.apprise_env} is not set. Export the URLs there.")
         self._outbox: queue.Queue[tuple[str, str] | None] = queue.Queue()

@@ -23,6 +23,7 @@ _ADVICE = {
         "checkpoint.every"
     ),
     "communication": "in communication; try a larger batch_size or, between hosts, compression: bfloat16",
+    "too few cores": "waiting for ranks that outnumber their host's cores; try fewer ranks",
     "evaluation": "in validation and tests; try a larger validation.every",
     "other": "in hooks and logging; try a larger log_every, or make your hooks and reporters faster",
     "compute": "computing; try more ranks, xla: trial or precision: mixed_bfloat16",
@@ -67,6 +68,7 @@ def bottleneck(
     has_transform: bool = False,
     saves_at_epoch_ends: bool = False,
     mostly_keeps_steps: bool = False,
+    lacks_cores: bool = False,
 ) -> str:
     """One sentence on what limits the run, and the setting to try.
 
@@ -83,6 +85,8 @@ def bottleneck(
     cause = part
     if part == "data" and not has_transform:
         cause = "storage"
+    if part == "communication" and lacks_cores:
+        cause = "too few cores"
     if part == "checkpoint" and mostly_keeps_steps:
         cause = "kept steps"
     elif part == "checkpoint" and saves_at_epoch_ends:
