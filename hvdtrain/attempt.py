@@ -146,6 +146,8 @@ class Attempt:
         text = f"{self._folder.path} has already finished, at step {run.progress.step:,}"
         if run.finished_because:
             self.reporter.note(f"{text} ({run.finished_because}).")
+        elif self._folder.first_fit.fits()[-1] != self._folder:  # A script's later fit builds on it.
+            self.reporter.note(f"{text}.")
         else:
             length = "epochs" if self._config.epochs else "steps"
             self.reporter.note(f"{text}. Raise `{length}` to train it further.")
@@ -160,7 +162,7 @@ class Attempt:
             source = "checkpoint" if self._checkpoint else "start"
             if self._recovered_step == run.progress.step:
                 source = "memory"
-            lifeline.tell(began=run.progress.step, source=source, folder=self._folder.path.name)
+            lifeline.tell(began=run.progress.step, source=source, fit=self._folder.fit_number)
         self._run = run
 
     def _record_start(self, run: Run) -> None:

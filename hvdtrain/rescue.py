@@ -22,7 +22,7 @@ def rescue(run_dir: Path, token: str) -> None:
         if cluster.rank == 0:
             lock.release()
     if cluster.rank == 0:
-        print("No host had kept a step." if step is None else f"Saved step {step:,}.", flush=True)
+        print("No later step was in memory." if step is None else f"Saved step {step:,}.", flush=True)
 
 
 if __name__ == "__main__":

@@ -61,6 +61,11 @@ def test_tf_random_makes_its_ops_through_one_module_and_its_seed_can_be_read():
         assert tf.random.uniform([1], 0, 7) == 7
     keras.utils.set_random_seed(5)
     assert tensorflow_internals.global_seed() == 5
+    source = tensorflow_internals.source_of_op_seeds()
+    state, first = source.getstate(), tf.random.normal(())
+    keras.utils.set_random_seed(5)
+    assert tf.random.normal(()) == first != tf.random.normal(())
+    assert source is not tensorflow_internals.source_of_op_seeds() and source.getstate() != state
 
 
 def test_the_forward_half_of_a_step_is_keras_s():

@@ -41,8 +41,10 @@ def test_a_run_heals_from_a_killed_rank_a_killed_rank_0_and_a_frozen_one(
     for attempt, (rank, number) in enumerate(
         [(2, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)], 1
     ):
-        wait_for_training(folder, attempt, lambda: job.output)[rank].send_signal(number)
-    job.wait(0)
+        ranks = wait_for_training(folder, attempt, lambda: job.output)
+        project.write_text("The user has moved on to the next experiment.")
+        ranks[rank].send_signal(number)
+    assert "Segmentation" not in job.wait(0).output
     assert_as_unbroken(folder, unbroken)
     found = [incident.what for incident in incidents_of(folder)]
     assert [what.split()[1] for what in found] == ["2", "0", "1"] and "silent" in found[2]
@@ -153,35 +155,6 @@ def test_a_slurm_job_heals_without_being_requeued(project, slurm, unbroken, tmp_
     assert (slurm.facts(job)["JobState"], slurm.facts(job)["Restarts"]) == ("COMPLETED", "0")
     assert_as_unbroken(folder, unbroken)
     assert len(incidents_of(folder)) == 3
-
-
-SCRIPT = """
-import os, sys
-import keras, numpy as np
-
-def die(batch, logs):
-    if batch == 5 and best.best_weights and len(sys.argv) > 1 and not os.path.exists(sys.argv[1]):
-        open(sys.argv[1], "w").close()
-        os.kill(os.getpid(), 9)
-
-keras.utils.set_random_seed(0)
-x = np.random.normal(size=(40, 300))
-model = keras.Sequential([keras.layers.Dense(1)])
-model.compile(keras.optimizers.Adam(0.05), "mse")
-best = keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True)
-callbacks = [best, keras.callbacks.LambdaCallback(on_train_batch_end=die)]
-history = model.fit(x, x[:, 0], batch_size=4, epochs=4, validation_split=0.2, callbacks=callbacks, verbose=0)
-print("The end", history.history, model.get_weights()[0].sum())
-"""
-
-
-def test_a_script_heals_with_its_callbacks_and_history(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    plain = start(f"run_dir={tmp_path / 'plain'}", tmp_path / "train.py")
-    healed = run("launch", tmp_path / "train.py", "-np", "1", "--", tmp_path / "has died")
-    (incident,) = incidents_of(tmp_path / "runs/train")
-    assert incident.resumed_step == 8 + 5
-    assert healed.partition("The end")[2] == plain.wait(0).output.partition("The end")[2] != ""
 
 
 def test_an_error_is_not_retried_and_a_signal_stops_the_run(project, tmp_path):

@@ -1,6 +1,7 @@
 """The parts of `launch` and `submit` that start nothing, the step in memory, and rollbacks."""
 
 import math
+import os
 import subprocess
 from pathlib import Path
 
@@ -85,8 +86,54 @@ def test_a_sites_file_fills_in_a_pbs_job_and_the_command_line_wins(project, tmp_
         assert f"#PBS {line}\n" in script
     assert "module load mpich" in script and "launch -np 8" in script and "stop.after=6900s" in script
     subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+    site.write_text("scheduler: pbs\naccount: 012345\nmem: 64000\ngpus_per_node: 4\n")
+    script = command(
+        "submit", project, *options, "--gpus-per-node=0", "--accept-changes", "--start-timeout=5m"
+    )
+    assert "#PBS -A 012345\n" in script and "ncpus=1:mem=64000mb" in script
+    assert "--start-timeout=300s --accept-changes" in script
+    site.write_text("# Nothing yet.\n")
+    command("submit", project, *options)
     site.write_text("acount: physics\n")
     assert 'Did you mean "account"' in command("submit", project, *options, status=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--launcher=foo"], "give srun, mpirun, or a command"),
+        (["--launcher=ibrun '-n {ranks}"], "no closing quotation"),
+        (["--launcher=mpirun", "--mpi=pmix"], "a plug-in of srun"),
+        (["--scheduler=pbs", "--mpi=pmix"], "a plug-in of srun"),
+        (["--sbatch=qos=long"], "is no option"),
+        (["--margin=soon"], "--margin: "),
+        (["--time=0"], "--time"),
+    ],
+)
+def test_submit_refuses_what_would_fail_after_the_queue(project, options, message):
+    assert message in command("submit", project, "--time=1h", "--dry-run", *options, status=2)
+
+
+def test_open_mpi_is_told_to_pass_the_users_variables_to_other_hosts(tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_DATA", "/data")
+    monkeypatch.setenv("HOSTNAME", "login")
+    words = Launcher("mpirun", None, tmp_path)._open_mpi(2, {"a": 1, "b": 1})
+    assert "MY_DATA" in words and "HOSTNAME" not in words and "/data" not in words
+
+
+@pytest.mark.slow
+def test_only_mirrors_that_have_long_been_left_are_cleared(tmp_path, monkeypatch):
+    from hvdtrain.checkpoint import mirror
+
+    monkeypatch.setattr(mirror, "shared_memory_folder", lambda token: tmp_path / f"hvdtrain-{token}")
+    left, live, other = (tmp_path / f"hvdtrain-{token}" for token in ("a" * 16, "b" * 16, "notes"))
+    for folder in (left, live, other):
+        (folder / "run/1").mkdir(parents=True)
+        os.utime(folder, (0, 0))
+    for folder in (left, other):
+        os.utime(folder / "run/1", (0, 0))
+    mirror.clear_stale_mirrors()
+    assert sorted(tmp_path.iterdir()) == [live, other]
 
 
 @pytest.mark.slow

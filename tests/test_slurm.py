@@ -145,7 +145,13 @@ def test_a_dry_run_shows_a_script_in_which_users_text_stays_text(project, tmp_pa
 def test_only_a_run_that_can_go_on_is_requeued():
     stopped = Result("interrupted", 5, reason="SIGUSR1")
     lost = Result("failed", 5, failure="died")
-    for case in ((75, stopped, True, 3), (1, lost, False, 1), (137, None, False, 1)):
+    for case in (
+        (75, stopped, True, 3),
+        (1, lost, False, 1),
+        (137, None, False, 1),
+        (1, Result("finished", 5), True, 3, "lost"),  # Between a script's fits.
+        (75, Result("finished", 5), True, 3, "ended"),
+    ):
         assert verdict(*case).requeue
     for case in (
         (75, stopped, False, 3),
@@ -154,6 +160,7 @@ def test_only_a_run_that_can_go_on_is_requeued():
         (1, Result("failed", 5, failure="error"), True, 3),
         (0, Result("finished", 5), True, 3),
         (2, None, False, 3),
+        (1, None, False, 3, "ended"),  # A script's error before its first fit.
     ):
         assert not verdict(*case).requeue
 

@@ -38,7 +38,7 @@ def _listens(callback: Callback, events: Sequence[str]) -> bool:
     )
 
 
-def _runs_users_code(callback: Callback) -> bool:
+def runs_users_code(callback: Callback) -> bool:
     is_stock = type(callback).__module__.startswith("keras.")
     return not is_stock or isinstance(callback, keras.callbacks.LambdaCallback)
 
@@ -64,7 +64,7 @@ class Caller:
         self._rates = rates
         self._cluster = cluster
         self._once = once_on(cluster)
-        users = list(filter(_runs_users_code, callbacks))
+        users = list(filter(runs_users_code, callbacks))
         # Over all ranks, since a script may give some of them more callbacks than others.
         needs = cluster.max(
             [
@@ -88,7 +88,7 @@ class Caller:
             with ExitStack() as manners:
                 if self._cluster.rank != 0:
                     manners.enter_context(redirect_stdout(io.StringIO()))
-                if _runs_users_code(callback):
+                if runs_users_code(callback):
                     manners.enter_context(GLOBAL_GENERATORS)
                     if self._cluster.size > 1 and callback not in self.writers:
                         manners.enter_context(files_written_once(self._once))

@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -101,20 +102,26 @@ class Callbacks(Hook):
             for name, (shape, dtype) in kinds.items()
         }
         self._memory.restore(self.state["memory"], arrays)
+        for name, found in self._model_savers().items():
+            if earlier := self.state.get("model_files", {}).get(name):
+                reopening.carry_over(Path(earlier), Path(found.filepath))
         self._forget_lost_bests()
+
+    def _model_savers(self) -> dict[str, keras.callbacks.ModelCheckpoint]:
+        """Those that write to one file, again and again."""
+        return {
+            name: found
+            for name, found in by_class_name(self.caller.callbacks).items()
+            if isinstance(found, keras.callbacks.ModelCheckpoint) and "{" not in found.filepath
+        }
 
     def _forget_lost_bests(self) -> None:
         """A ModelCheckpoint would wait for a better score than that of a file which is not there."""
-        keepers = {
-            name: found
-            for name, found in by_class_name(self.caller.callbacks).items()
-            if isinstance(found, keras.callbacks.ModelCheckpoint) and found.save_best_only
-        }
+        keepers = {name: found for name, found in self._model_savers().items() if found.save_best_only}
         lost = [
             name
             for name, found in keepers.items()
             if self.state["memory"].get(name, {}).get("best") is not None
-            and "{" not in found.filepath
             and not tf.io.gfile.exists(found.filepath)
         ]
         for name in keepers.keys() & self._cluster.broadcast(lost):
@@ -170,6 +177,7 @@ class Callbacks(Hook):
 
     def before_save(self) -> None:
         self.state["memory"], self._variables.attached = self._memory.save()
+        self.state["model_files"] = {name: found.filepath for name, found in self._model_savers().items()}
         self.state["csv_sizes"] = {
             name: reopening.size_of(found) for name, found in self._csv_loggers().items()
         }

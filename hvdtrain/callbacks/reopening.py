@@ -3,13 +3,15 @@
 import builtins
 import io
 import os
+import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import keras
 
+from hvdtrain.system.files import replacing
 from hvdtrain.system.patching import wrapped
 
 
@@ -40,6 +42,15 @@ def csv_going_on(logger: keras.callbacks.CSVLogger, size: int, next_epoch: int) 
         yield
     finally:
         logger.append = appends
+
+
+def carry_over(earlier: Path, now: Path) -> None:
+    """A saved model whose name has changed since, as by a time stamp. The earlier file stays."""
+    if earlier.suffix == now.suffix and earlier.is_file() and not now.exists():
+        with suppress(OSError):  # It then counts as lost.
+            now.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(now) as draft:
+                shutil.copyfile(earlier, draft)
 
 
 @contextmanager

@@ -36,7 +36,7 @@ class Definition(BaseModel):
     data_schema: dict[str, Any]  # The classes and columns that the training data decided.
     assets: dict[str, Any]  # The task's.
     keras_model: str | None = None  # Its JSON, which format 1 kept in place of the code.
-    fit: dict[str, Any] | None = None  # Of a run of `fit`: how its batches are made up.
+    fit: dict[str, Any] | None = None  # Of a run of `fit`: how its batches are made up, and who called.
     ending: list[Any]  # The settings by which it may end early. Under others it may go on.
 
 

@@ -10,6 +10,7 @@ import mmap
 import os
 import shutil
 import socket
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ from hvdtrain.checkpoint.packing import Packing, Place, bytes_of
 from hvdtrain.system.memory import shared_memory_folder
 
 _DEFINITION, _CODE, _PLACES = "definition", "code", "places"
+_STALE_SECONDS = 24 * 3600
 
 
 def mirrors_of(token: str, run_dir: Path) -> Path:
@@ -33,6 +35,16 @@ def clear_mirrors(mirrors: Path) -> None:
     shutil.rmtree(mirrors, ignore_errors=True)
     with suppress(OSError):
         mirrors.parent.rmdir()
+
+
+def clear_stale_mirrors() -> None:
+    """Those of this user's launches that were killed with all their ranks, and so could not tidy up."""
+    pattern = shared_memory_folder("[0-9a-f]" * 16)
+    for folder in pattern.parent.glob(pattern.name):
+        with suppress(OSError):
+            changed = max(path.lstat().st_mtime for path in (folder, *folder.glob("*/*")))
+            if folder.lstat().st_uid == os.getuid() and time.time() - changed > _STALE_SECONDS:
+                shutil.rmtree(folder)
 
 
 def _array_file(folder: Path, name: str) -> Path:

@@ -43,12 +43,13 @@ def _training_config(options: Namespace) -> tuple["Config", bool]:
     """The config, and whether it is the demo's."""
     from hvdtrain.config.loading import apply_overrides, load_config
     from hvdtrain.config.settings import Config
+    from hvdtrain.system import lifeline
 
     words = list(options.overrides)
     if options.accept_changes:
         words.append("accept_changes=true")
     if words and ("=" not in words[0] or os.path.isfile(words[0])):  # noqa: PTH113
-        return load_config(words[0], _overrides(words[1:])), False
+        return load_config(words[0], _overrides(words[1:]), lifeline.config_text()), False
     from hvdtrain.tasks import demo
 
     return Config.parse(apply_overrides(demo.settings(_DEMO_DATA), _overrides(words), Path.cwd())), True

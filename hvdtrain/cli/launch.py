@@ -15,9 +15,11 @@ from hvdtrain.launching.healing import Healer, Policy
 from hvdtrain.launching.hosts import Hosts
 from hvdtrain.launching.launchers import Launcher
 from hvdtrain.launching.site import read_site
+from hvdtrain.launching.subject import Subject
 from hvdtrain.system.launcher import detect_launch
 from hvdtrain.system.stop_request import catch_signals
 
+_START_SECONDS = 120.0
 _LEAST_PROBE_SECONDS, _MOST_PROBE_SECONDS = 10.0, 60.0
 
 
@@ -55,7 +57,7 @@ def launch(options: Namespace) -> int:
         options.min_ranks,
         options.retries,
         not options.from_checkpoints,
-        options.start_timeout,
+        options.start_timeout or _START_SECONDS,
         probe_seconds,
     )
     name = options.launcher or site.launcher
@@ -63,4 +65,6 @@ def launch(options: Namespace) -> int:
         launcher = Launcher(name, options.mpi or site.mpi, Path(scratch))
         if options.mpi and not launcher.is_srun:
             raise InputError("--mpi names a plug-in of srun, which is not the launcher here. Remove it.")
-        return Healer(words, run_dir, hosts, launcher, policy).run()
+        return Healer(
+            Subject(options.config, words, is_script(options.config)), run_dir, hosts, launcher, policy
+        ).run()

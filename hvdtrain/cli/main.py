@@ -50,8 +50,10 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         status = _run(arguments, started - lifeline.seconds_before_start(), restore_signals)
     except SystemExit as leaving:  # A script's own, which `launch` must not take for a loss.
-        lifeline.tell(status=leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None))
-        raise
+        status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+        if not (status == EXIT_RESUMABLE and lifeline.is_connected()):
+            lifeline.tell(status=status)
+            raise
     lifeline.tell(status=status)
     # `launch` has the status now. Any but 0 would have the launcher kill ranks that are still at work.
     return 0 if lifeline.is_connected() and status == EXIT_RESUMABLE else status

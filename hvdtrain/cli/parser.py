@@ -32,7 +32,7 @@ def _add_submit_options(submit: _Parser) -> None:
         "--ranks-per-node", "--ntasks-per-node", type=_at_least(1), help="default: one per GPU, or 1"
     )
     submit.add_argument("--cpus-per-rank", "--cpus-per-task", type=_at_least(1))
-    submit.add_argument("--gpus-per-node", type=_at_least(1))
+    submit.add_argument("--gpus-per-node", type=_at_least(0))
     submit.add_argument("--mem", help="memory per node, such as 64G")
     submit.add_argument("--partition", "--queue")
     submit.add_argument("--account")
@@ -73,12 +73,6 @@ def _add_launch_options(launch: _Parser) -> None:
     launch.add_argument(
         "--hostfile", type=Path, help="lines of HOST slots=N; default: the allocation, or this host"
     )
-    launch.add_argument(
-        "--start-timeout", type=_duration, default=120.0, help="how long ranks may take to start; default 2m"
-    )
-    launch.add_argument(
-        "--accept-changes", action="store_true", help="resume although settings or data have changed"
-    )
 
 
 def _add_healing_options(command: _Parser) -> None:
@@ -90,6 +84,12 @@ def _add_healing_options(command: _Parser) -> None:
     command.add_argument("--site", type=Path, help="default: $HVDTRAIN_SITE or ~/.config/hvdtrain/site.yaml")
     command.add_argument(
         "--from-checkpoints", action="store_true", help="heal from checkpoints, and keep no steps in memory"
+    )
+    command.add_argument(
+        "--start-timeout", type=_duration, help="how long ranks may take to start; default 2m"
+    )
+    command.add_argument(
+        "--accept-changes", action="store_true", help="resume although settings or data have changed"
     )
 
 

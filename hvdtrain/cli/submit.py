@@ -1,6 +1,8 @@
 """`hvdtrain submit`."""
 
+import re
 import shutil
+import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from hvdtrain.config.units import counted
 from hvdtrain.config.yaml_file import read_yaml
 from hvdtrain.data.listing import list_files
 from hvdtrain.errors import EXIT_FINISHED, InputError
+from hvdtrain.launching.launchers import require_launcher
 from hvdtrain.launching.site import read_site
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.ownership import require_free_run_folder
@@ -25,6 +28,10 @@ _SCHEDULERS: dict[str, Any] = {"slurm": script, "pbs": pbs}
 _CORES_TO_FEED_A_GPU = 4
 
 
+def _uses_srun(options: dict[str, Any]) -> bool:
+    return options["scheduler"] == "slurm" and options["launcher"] in (None, "srun")
+
+
 def _with_site(options: Namespace) -> Namespace:
     """The command line wins, and its lines come after the site's."""
     site = read_site(options.site)
@@ -34,7 +41,7 @@ def _with_site(options: Namespace) -> Namespace:
     merged |= {"setup": site.setup + options.setup, "sbatch": site.directives + options.sbatch}
     if merged["scheduler"] is None:
         merged["scheduler"] = "pbs" if shutil.which("qsub") and not shutil.which("sbatch") else "slurm"
-    if options.mpi is None and merged["launcher"] not in (None, "srun"):
+    if options.mpi is None and not _uses_srun(merged):
         merged["mpi"] = None
     return Namespace(**vars(options) | merged)
 
@@ -42,9 +49,30 @@ def _with_site(options: Namespace) -> Namespace:
 def _healing_options(options: Namespace, ranks: int) -> list[str]:
     if options.min_ranks > ranks:
         raise InputError(f"--min-ranks is {options.min_ranks}, more than the job's {ranks} ranks.")
-    named = {"--min-ranks": options.min_ranks, "--launcher": options.launcher, "--mpi": options.mpi}
-    words = [f"{name}={value}" for name, value in named.items() if value]
-    return [*words, "--from-checkpoints"] if options.from_checkpoints else words
+    if options.launcher:
+        require_launcher(options.launcher)
+    if options.mpi and not _uses_srun(vars(options)):
+        raise InputError("--mpi names a plug-in of srun, which is not the launcher here. Remove it.")
+    named = {
+        "--min-ranks": options.min_ranks,
+        "--launcher": options.launcher,
+        "--mpi": options.mpi,
+        "--start-timeout": options.start_timeout and f"{options.start_timeout:g}s",
+    }
+    flags = {"--from-checkpoints": options.from_checkpoints, "--accept-changes": options.accept_changes}
+    return [f"{name}={value}" for name, value in named.items() if value] + [
+        name for name in flags if flags[name]
+    ]
+
+
+def _warn_of_directives_on_ranks(options: Namespace) -> None:
+    """`launch` is told the number of ranks, and does not learn it from them."""
+    for extra in options.sbatch if options.scheduler == "slurm" else ():
+        if re.match(r"--(nodes|ntasks|ntasks-per-node)\b(?!-)|-[Nn]", extra):
+            warnings.warn(
+                f"{extra} changes the allocation, but not the ranks. Use --nodes and --ranks-per-node.",
+                stacklevel=1,
+            )
 
 
 def _resources(options: Namespace, default_ranks: int) -> script.Resources:
@@ -54,11 +82,11 @@ def _resources(options: Namespace, default_ranks: int) -> script.Resources:
         nodes=options.nodes,
         ranks_per_node=ranks_per_node,
         cpus_per_rank=options.cpus_per_rank or (_CORES_TO_FEED_A_GPU if options.gpus_per_node else None),
-        gpus_per_node=options.gpus_per_node,
+        gpus_per_node=options.gpus_per_node or None,
         partition=options.partition,
         account=options.account,
         memory=options.mem,
-        margin=options.margin and script.parse_time_limit(options.margin),
+        margin=options.margin and script.parse_time_limit(options.margin, "--margin"),
         retries=options.retries,
         spare_nodes=options.spare_nodes,
         healing=_healing_options(options, options.nodes * ranks_per_node),
@@ -124,6 +152,7 @@ def _submit_run(options: Namespace) -> None:
 
 def submit(options: Namespace) -> int:
     options = _with_site(options)
+    _warn_of_directives_on_ranks(options)
     if not options.dry_run:
         script.require_program(_SCHEDULERS[options.scheduler].SUBMIT)
     if is_script(options.config) or options.rest or "base" not in read_yaml(options.config):

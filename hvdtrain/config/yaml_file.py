@@ -156,7 +156,7 @@ def parse_yaml(text: str, origin: str, is_text: TextRule = no_text, path: KeyPat
         raise InputError(f"{origin} is not a YAML text file ({cause}).") from None
 
 
-def read_yaml(path: Path, is_text: TextRule = no_text) -> dict[str, Any]:
+def read_yaml(path: Path, is_text: TextRule = no_text, may_be_empty: bool = False) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(MOST_FILE_BYTES + 1)
@@ -164,9 +164,14 @@ def read_yaml(path: Path, is_text: TextRule = no_text) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a YAML file.") from None
     if len(content) > MOST_FILE_BYTES:
         raise InputError(f"{path} is larger than {format_size(MOST_FILE_BYTES)}, the limit for a config.")
-    text = decode_text(content)
+    return parse_file_text(decode_text(content), path, is_text, may_be_empty)
+
+
+def parse_file_text(text: str, path: Path, is_text: TextRule, may_be_empty: bool = False) -> dict[str, Any]:
     # Text pasted from a web page or a chat is indented with no-break spaces.
     values = parse_yaml(text.replace("\xa0", " "), str(path), is_text)
+    if values is None and may_be_empty:
+        return {}
     if not isinstance(values, dict):
         raise InputError(f"{path} should hold keys and values, such as `batch_size: 64`.")
     return values

@@ -9,8 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.callbacks.caller import Callback, without_backups
+from hvdtrain.callbacks.caller import Callback, runs_users_code, without_backups
 from hvdtrain.callbacks.choice import make_callbacks
+from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.once import once_on
 from hvdtrain.cluster.startup import connect
 from hvdtrain.config.for_fit import checked_settings, default_run_dir, merged
@@ -19,10 +20,11 @@ from hvdtrain.config.settings import Config
 from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.errors import InputError, Stopped
 from hvdtrain.fitting.arguments import FitArguments, open_inputs
-from hvdtrain.fitting.hooks import GlobalGenerators
+from hvdtrain.fitting.call_sites import Site, current_site, is_passed_over
+from hvdtrain.fitting.generators import GlobalGenerators
 from hvdtrain.fitting.inputs.files import are_files
 from hvdtrain.fitting.record import Background
-from hvdtrain.fitting.sequence import Unfinished, sequence_in
+from hvdtrain.fitting.sequence import Sequence, Unfinished, sequence_in
 from hvdtrain.fitting.wiring import FitWiring
 from hvdtrain.internals.keras_internals import compile_arguments
 from hvdtrain.internals.tensorflow_internals import global_seed
@@ -112,6 +114,23 @@ def _stop(result: dict[str, Any], config: Config, speaks: bool, script: Script |
     return KeyboardInterrupt() if result["reason"] == "SIGINT" and not script else Stopped()
 
 
+def _pass_over_fits_left_out(
+    sequence: Sequence, folder: RunFolder, site: Site, script: Path, cluster: Cluster
+) -> None:
+    def weights_if_left_out() -> str | None:
+        fit = folder.fit(sequence.number)
+        result = fit.last_result()
+        if not (result and result.status == "finished" and is_passed_over(fit, site, script)):
+            return None
+        print(
+            f"Fit {sequence.number} has finished, and the script has left it out this time.", file=sys.stderr
+        )
+        return result.weights_sha256
+
+    while digest := cluster.from_chief(weights_if_left_out):
+        sequence.pass_over(digest)
+
+
 def run_fit(
     model: keras.Model, arguments: FitArguments, own_settings: Mapping[str, Any], script: Script | None
 ) -> keras.callbacks.History:
@@ -127,12 +146,15 @@ def run_fit(
         Path(given.run_dir) if "run_dir" in settings else default_run_dir(script.path if script else None)
     )
     sequence = sequence_in(folder, model, is_named="run_dir" in own_settings and "run_dir" not in overrides)
+    site = current_site(script.path) if script else []
+    if script:
+        _pass_over_fits_left_out(sequence, RunFolder(folder), site, script.path, cluster)
     number, earlier = sequence.number, sequence.unfinished
     seed = cluster.broadcast(given.seed if "seed" in settings else global_seed() % 2**32)
     seed = seed if number == 1 else derive(seed, Purpose.FIT, number) % 2**32
     background = Background(earlier_weights=sequence.last_weights)
     if script:
-        background = replace(background, script=script.path, script_arguments=script.arguments)
+        background = replace(background, script=script.path, script_arguments=script.arguments, site=site)
 
     # Its parts.
     generators = GlobalGenerators(cluster)
@@ -145,6 +167,7 @@ def run_fit(
     }
     config = _config(model, arguments, settings, number)
     callbacks = _callbacks(arguments, config)
+    generators.may_draw_in_training = bool(config.hooks) or any(map(runs_users_code, callbacks))
     model.history = next(found for found in callbacks if isinstance(found, keras.callbacks.History))
     recorded = earlier.record_for(model) if earlier else None
     wiring = FitWiring(model, arguments, inputs, callbacks, generators, background, recorded)

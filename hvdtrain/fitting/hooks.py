@@ -1,21 +1,16 @@
 """The hooks in which a fit differs from a config's run."""
 
-import random
-import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import keras
-import numpy as np
 
 from hvdtrain.callbacks.events import Callbacks
 from hvdtrain.callbacks.logs import Logs, TrainingLogs, with_arrays
-from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.settings import Config
 from hvdtrain.engine.evaluation import flat_scores
-from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.run import Run
 from hvdtrain.fitting.own_step import OwnStep
 from hvdtrain.fitting.tracing import as_python, flat_logs
@@ -123,26 +118,3 @@ class KerasValidation(Validation):
     def _judge(self, run: Run, scores: dict[str, float]) -> None:
         if self._metric in scores:
             super()._judge(run, scores)
-
-
-def _global_generators() -> list[Any]:
-    numpy: Any = np.random.get_state()
-    return [random.getstate(), [numpy[0], numpy[1].tolist(), *numpy[2:]]]
-
-
-class GlobalGenerators(Hook):
-    """Ranks that came to the fit seeded alike leave it so, and as they would without a stop."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._were_alike = len(set(cluster.gather(zlib.crc32(repr(_global_generators()).encode())))) == 1
-
-    def at_end(self, run: Run) -> None:
-        if self._were_alike:
-            self.state["at_end"] = self._cluster.broadcast(_global_generators())
-
-    def hand_back(self) -> None:
-        if self._were_alike and "at_end" in self.state:
-            (version, words, spare), numpy = self.state["at_end"]
-            random.setstate((version, tuple(words), spare))
-            np.random.set_state(tuple(numpy))

@@ -18,6 +18,7 @@ from hvdtrain.engine.hook import Hook
 from hvdtrain.engine.naming import by_class_name
 from hvdtrain.fitting.arguments import FitArguments, Inputs
 from hvdtrain.fitting.batch import BatchLayout
+from hvdtrain.fitting.call_sites import Site
 from hvdtrain.fitting.discovery import Findings
 from hvdtrain.fitting.inputs.base import digest
 from hvdtrain.fitting.inputs.pipelines import FromReader
@@ -32,6 +33,7 @@ class Background:
 
     script: Path | None = None
     script_arguments: Sequence[str] = field(default_factory=list)
+    site: Site = field(default_factory=list)
     earlier_weights: str | None = None  # The digest with which the fit before it ended.
 
 
@@ -128,7 +130,7 @@ def record_fit(
         fields={},
         data_schema=inputs.schema,
         assets={},
-        fit={"x": _input_specs(inputs.train.layout)},
+        fit={"x": _input_specs(inputs.train.layout), "site": background.site},
         ending=cluster.broadcast(definition.ending_of(config, steering)),
     )
     return definition.Recorded(made, b"".join(code))

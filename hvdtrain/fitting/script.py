@@ -27,6 +27,7 @@ from hvdtrain.fitting.call import Script
 from hvdtrain.fitting.replacement import fits_replaced
 from hvdtrain.fitting.sequence import has_fitted
 from hvdtrain.system.patching import wrapped
+from hvdtrain.system.stop_request import ENDING_SIGNALS, stop_reason
 
 _KNOW_OF_RANKS = ("horovod", "mpi4py", "hvdtrain")
 _RANK_0_MAY_LAG_SECONDS = 20
@@ -148,9 +149,11 @@ def run_script(
     sys.path[0] = str(path.resolve().parent)
     keras.utils.set_random_seed(config.seed)
     # Between fits there is nothing to save. The signals of `stop.signals` wait for the next one.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in map(signal.Signals.__getitem__, ENDING_SIGNALS):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop_now)
+    if stop_reason() in ENDING_SIGNALS:
+        raise Stopped
 
     with ExitStack() as patches:
         if cluster.rank != 0:

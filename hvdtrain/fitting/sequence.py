@@ -53,11 +53,14 @@ class Sequence:
             return False
         return self.last_model() is model or weights_sha256(model) == self.last_weights
 
-    def finish(self, model: keras.Model, digest: str) -> None:
+    def pass_over(self, digest: str) -> None:
         self.number += 1
         self.last_weights = digest
-        self.last_model = weakref.ref(model)
         self.unfinished = None
+
+    def finish(self, model: keras.Model, digest: str) -> None:
+        self.pass_over(digest)
+        self.last_model = weakref.ref(model)
 
 
 _sequences: dict[Path, Sequence] = {}

@@ -33,8 +33,9 @@ from hvdtrain.fitting.arguments import FitArguments, Inputs
 from hvdtrain.fitting.discovery import Findings, discover
 from hvdtrain.fitting.division import Division
 from hvdtrain.fitting.feed import EpochFeed
+from hvdtrain.fitting.generators import GlobalGenerators
 from hvdtrain.fitting.grouping import warn_of_scores_across_samples
-from hvdtrain.fitting.hooks import GlobalGenerators, KerasSummary, KerasValidation, MetricLogs, RunningRows
+from hvdtrain.fitting.hooks import KerasSummary, KerasValidation, MetricLogs, RunningRows
 from hvdtrain.fitting.record import Background, record_fit
 from hvdtrain.fitting.steps import StepMaker, steered_by_schedule
 from hvdtrain.fitting.validation import KerasEvaluator
@@ -272,4 +273,4 @@ class FitWiring:
         self._feed_in_use.end_fit()
         if self._evaluator:
             self._evaluator.end_fit()
-        self._generators.hand_back()
+        self._generators.put_back()

@@ -11,7 +11,7 @@ import numpy as np
 
 from hvdtrain.checkpoint.definition import Recorded
 from hvdtrain.checkpoint.manifest import Manifest
-from hvdtrain.checkpoint.mirror import MirrorWriter, clear_mirrors, mirrors_of
+from hvdtrain.checkpoint.mirror import MirrorWriter, clear_mirrors, clear_stale_mirrors, mirrors_of
 from hvdtrain.checkpoint.packing import Packing
 from hvdtrain.checkpoint.recovery import save_without_launch
 from hvdtrain.cluster.cluster import Cluster
@@ -73,6 +73,8 @@ class Mirroring(Hook):
             rank_on_host = cluster.hosts[: cluster.rank].count(host)
             packing = Packing(self._variables.by_name, rank_on_host, cluster.hosts.count(host))
             self._writer = MirrorWriter(self._mirrors / str(attempt), packing, rank_on_host == 0)
+            if rank_on_host == 0:
+                clear_stale_mirrors()
             with self._noting_failure():
                 self._writer.open(definition, base64.b64decode(code))
             if rank_on_host == 0:

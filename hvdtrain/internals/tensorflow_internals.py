@@ -1,5 +1,6 @@
 """The private parts of TensorFlow that we rely on. tests/test_internals.py holds their contracts."""
 
+import random
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -90,6 +91,11 @@ def is_under_tape() -> bool:
 def global_seed() -> int:
     """What `tf.random.set_seed` or `keras.utils.set_random_seed` was last given, or 0."""
     return context.global_seed() or 0
+
+
+def source_of_op_seeds() -> random.Random | None:
+    """Each eager draw of `tf.random` without a seed takes one from it. A global seed makes it."""
+    return None if context.global_seed() is None else context.context()._rng
 
 
 def listed_variable_key(list_name: str, index: int) -> str:

@@ -23,45 +23,49 @@ class Chronicle:
         self._record = Incidents.read(run_dir)
         self._written = time.monotonic()
         self.ranks = 0
-        # Since they were last set to False: whether there was a step, and whether one was the furthest yet.
-        self.has_stepped = self.has_progressed = False
-        self._folder = ""  # A script has one for each fit.
+        self.new_start()
+        self._fit = 1  # A script may have several.
         self._step: int | None = None
-        self._furthest: dict[str, int] = {}
+        self._furthest: dict[int, int] = {}
         self._step_seconds = 0.0
         self._open: Incident | None = None  # Until the run has taken a step again.
         self.has_begun = False  # Whether the folder has become this launch's.
         self.has_incidents = False
         self._warnings: set[str] = set()
 
+    def new_start(self) -> None:
+        # Of this start: whether training began, took a step, and got further than ever.
+        self.has_resumed = self.has_stepped = self.has_progressed = False
+
     def note(self, what: str) -> None:
-        self._open = Incident(time.time(), what, self._step)
+        self._open = Incident(time.time(), what, self._step, self._fit)
         self._record.incidents.append(self._open)
         self.has_incidents = True
         say(f"{what}.")
         self.write()
 
-    def _began(self, step: int, source: str, folder: str) -> None:
-        if self._step is not None and folder == self._folder:
+    def _began(self, step: int, source: str, fit: int) -> None:
+        if self._step is not None and fit == self._fit:
             self._record.kept_seconds -= min(
                 max(self._step - step, 0) * self._step_seconds, self._record.kept_seconds
             )
         if self._open:
             self._open.ranks, self._open.resumed_step, self._open.source = self.ranks, step, source
-            if source != "memory" and (self._step or 0) > step:
+            self._open.resumed_fit = fit
+            if source != "memory" and fit == self._fit and (self._step or 0) > step:
                 say(
                     f"no host had kept a later step, so the run goes back from step {self._step:,} to "
                     f"{step:,}."
                 )
-        self._folder, self._step = folder, step
-        self.has_begun = True
+        self._fit, self._step = fit, step
+        self.has_begun = self.has_resumed = True
 
     def _stepped(self, step: int, seconds: float) -> None:
         self._step, self._step_seconds = step, seconds or self._step_seconds
         self._record.kept_seconds += seconds
         self.has_stepped = True
-        if step > self._furthest.get(self._folder, 0):
-            self._furthest[self._folder] = step
+        if step > self._furthest.get(self._fit, 0):
+            self._furthest[self._fit] = step
             self.has_progressed = True
         if self._open:
             self._open.seconds_to_next_step = round(time.time() - self._open.time, 2)
@@ -73,7 +77,7 @@ class Chronicle:
 
     def hear(self, news: dict[str, Any]) -> None:
         if "began" in news:
-            self._began(news["began"], news["source"], news["folder"])
+            self._began(news["began"], news["source"], news["fit"])
         elif "step" in news:
             self._stepped(news["step"], news["seconds"])
         elif "warning" in news and news["warning"] not in self._warnings:  # Many ranks may give it.

@@ -17,7 +17,9 @@ from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputErr
 from hvdtrain.launching.chronicle import Chronicle, say
 from hvdtrain.launching.hosts import Hosts, Placement, by_rank
 from hvdtrain.launching.job import Job, Loss, end_process_tree
+from hvdtrain.launching.last_word import leave_last_word
 from hvdtrain.launching.launchers import Launcher
+from hvdtrain.launching.subject import Subject
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.system import lifeline
 from hvdtrain.system.memory import shared_memory_folder
@@ -40,10 +42,9 @@ class Policy:
 
 class Healer:
     def __init__(
-        self, words: list[str], run_dir: Path, hosts: Hosts, launcher: Launcher, policy: Policy
+        self, subject: Subject, run_dir: Path, hosts: Hosts, launcher: Launcher, policy: Policy
     ) -> None:
-        """`words` follow `hvdtrain train`."""
-        self._words = words
+        self._subject = subject
         self._run_dir = run_dir
         self._hosts = hosts
         self._launcher = launcher
@@ -55,11 +56,13 @@ class Healer:
         self._used_hosts: dict[str, None] = {}
         self._keepers: set[str] = set()  # The hosts whose memory has the last step.
         self._file_fault = ""
+        self._has_lost_too_much = False
 
     def _start(self, placement: Placement, program: list[str]) -> Job:
         welcome = {
             "token": self._token,
             "keeps_steps": self._policy.keeps_steps,
+            "config": self._subject.config_text,
             "seconds": time.monotonic() - self._started,
         }
         return Job(
@@ -83,7 +86,7 @@ class Healer:
         """How it ended, and the names that the ranks gave for their hosts."""
         self._chronicle.ranks = sum(placement.values())
         self._used_hosts |= dict.fromkeys(placement)
-        job = self._start(placement, ["hvdtrain", "train", *self._words])
+        job = self._start(placement, ["hvdtrain", "train", *self._subject.words])
         looked = time.monotonic()
         try:
             while (outcome := job.poll()) is None:
@@ -162,8 +165,17 @@ class Healer:
 
     def _give_up(self, why: str, status: int = EXIT_FAILED) -> int:
         say(why)
+        self._has_lost_too_much = status == EXIT_FAILED
         self._save_kept_step()
         say("run the same command to resume.")
+        return status
+
+    def _ended(self, status: int) -> int:
+        if status == EXIT_FINISHED or self._chronicle.has_resumed or not self._chronicle.has_incidents:
+            return status
+        if self._subject.is_script and status != EXIT_RESUMABLE:
+            say("the script was run again from its top after the loss, and failed before training went on.")
+        self._save_kept_step()
         return status
 
     def _heal(self) -> int:
@@ -177,7 +189,9 @@ class Healer:
                 say(f"the hosts have room for {ranks} of the {self._policy.ranks} ranks.")
             if self._keepers.isdisjoint(placement):
                 self._save_kept_step()
-            self._chronicle.has_progressed = self._chronicle.has_stepped = False
+            if self._subject.would_start_changed():
+                say(f"warning: {self._subject.file} has changed since the launch, and runs as it is now.")
+            self._chronicle.new_start()
             outcome, names = self._train(placement)
             if self._chronicle.has_stepped:
                 self._keepers = set(list(placement)[: lifeline.KEEPING_HOSTS])
@@ -186,7 +200,7 @@ class Healer:
                 self._keepers = set()  # The ranks have saved.
                 continue
             if not isinstance(outcome, Loss):
-                return outcome
+                return self._ended(outcome)
             self._chronicle.note(outcome.what)
             self._judge(outcome, placement, names)
             fruitless = 0 if self._chronicle.has_progressed else fruitless + 1
@@ -204,6 +218,7 @@ class Healer:
         finally:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             self._chronicle.write()
+            leave_last_word(self._has_lost_too_much)
             memory = shared_memory_folder(self._token)
             # Ranks that end in order clear their own hosts' memory, but no other's.
             is_orderly = status in (EXIT_FINISHED, EXIT_RESUMABLE) and not self._chronicle.has_incidents

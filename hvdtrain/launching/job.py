@@ -37,10 +37,13 @@ class _Rank(Line):
     has_left = False
 
 
-def end_process_tree(process: "subprocess.Popen[bytes]") -> None:
+def end_process_tree(process: "subprocess.Popen[bytes]", is_ending: bool = False) -> None:
     """The launcher gets a moment to end its ranks on other hosts, and to clear its files away."""
     with suppress(psutil.Error):
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+        if is_ending:  # mpirun crashes on a TERM that comes while it aborts.
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(3)
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
             process.wait(5)
@@ -188,7 +191,7 @@ class Job:
         """Returns once the ranks that answer have left. The thread clears the rest away."""
         for rank in self._ranks.values():
             rank.send(exit=True)
-        clearing = threading.Thread(target=end_process_tree, args=(self._process,))
+        clearing = threading.Thread(target=end_process_tree, args=(self._process, True))
         clearing.start()
         deadline = self._awake + _LAST_MESSAGES_SECONDS
         while self._ranks and self._awake < deadline:

@@ -14,8 +14,11 @@ from hvdtrain.launching.hosts import LOCAL, Placement, by_rank
 from hvdtrain.system import lifeline
 from hvdtrain.system.launcher import open_mpi_options
 
-# Open MPI alone passes no environment on to other hosts.
-_PASSED_ON = re.compile(r"PATH$|LD_|PYTHON|HVDTRAIN_|HOROVOD_|NCCL_|TF_|KERAS_|OMP_|UCX_|FI_|AWS_|HF_")
+# What belongs to one host, or to a launcher.
+_NOT_PASSED_ON = re.compile(
+    r"(OMPI|PMIX?|PRTE|SLURMD?|PBS|SSH|XDG_SESSION)_.*"
+    r"|HOST|HOSTNAME|DISPLAY|TMPDIR|XDG_RUNTIME_DIR|KRB5CCNAME|PWD|OLDPWD|SHLVL|_"
+)
 # srun's plug-ins, best first, by a word in the MPI library's name.
 _PLUG_INS = {"Open MPI": ["pmix"], "CRAY": ["cray_shasta", "pmi2"], "": ["pmi2", "pmix"]}
 _PRINT_LIBRARY = "from hvdtrain.cluster.self_test import mpi_library; print(mpi_library())"
@@ -39,6 +42,23 @@ def choose_plug_in(listing: str, library: str) -> str:
     )
 
 
+def _variables_to_pass_on() -> list[str]:
+    """Open MPI alone gives other hosts none of the user's environment."""
+    names = [name for name in os.environ if name.isidentifier() and not _NOT_PASSED_ON.fullmatch(name)]
+    if "SLURM_JOB_ID" in os.environ or "PBS_JOBID" in os.environ:  # The scheduler sets it for each node.
+        return [name for name in names if name != "CUDA_VISIBLE_DEVICES"]
+    return names
+
+
+def require_launcher(name: str) -> None:
+    if name not in ("srun", "mpirun") and "{ranks}" not in name:
+        raise InputError('--launcher: give srun, mpirun, or a command such as "ibrun -n {ranks}".')
+    try:
+        shlex.split(name)
+    except ValueError as error:
+        raise InputError(f"--launcher: {str(error).lower()} in {name}") from None
+
+
 def _mpi_library() -> str:
     return _output_of(sys.executable, "-c", _PRINT_LIBRARY)
 
@@ -58,8 +78,7 @@ class Launcher:
         is_chosen = name is not None
         name = name or ("srun" if "SLURM_JOB_ID" in os.environ else "mpirun")
         self.is_srun = name == "srun"
-        if name not in ("srun", "mpirun") and "{ranks}" not in name:
-            raise InputError('--launcher: give srun, mpirun, or a command such as "ibrun -n {ranks}".')
+        require_launcher(name)
         self._template = name
         self._program = shutil.which(shlex.split(name)[0]) or (name == "mpirun" and shutil.which("mpiexec"))
         self._kind = name if name == "srun" else "template"
@@ -87,10 +106,8 @@ class Launcher:
         if list(placement) != [LOCAL]:
             # It would otherwise put its own host first, and a lost rank would be blamed on another.
             command += ["-H", ",".join(by_rank(placement)), "--map-by", "seq"]
-        for name in dict.fromkeys(
-            [*filter(_PASSED_ON.match, os.environ), lifeline.VARIABLE, "PYTHONHASHSEED"]
-        ):
-            command += ["-x", name]
+            for name in dict.fromkeys([*_variables_to_pass_on(), lifeline.VARIABLE, "PYTHONHASHSEED"]):
+                command += ["-x", name]
         return command
 
     def _hydra(self, ranks: int, placement: Placement) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from hvdtrain.config.section import AsList, Count, Section
-from hvdtrain.config.yaml_file import read_yaml
+from hvdtrain.config.yaml_file import NULL, KeyPath, read_yaml
 from hvdtrain.errors import InputError
 
 Words = Annotated[list[str], AsList]
@@ -29,13 +29,22 @@ class SiteSettings(Section):
     directives: Words = Field(default_factory=list)
 
 
+def _is_text(path: KeyPath, word: str) -> bool:
+    """An account such as 012345 is no number."""
+    return not NULL.match(word) and path[:1] not in [
+        ("ranks_per_node",),
+        ("cpus_per_rank",),
+        ("gpus_per_node",),
+    ]
+
+
 def read_site(named: Path | None) -> SiteSettings:
-    if named is None and "HVDTRAIN_SITE" in os.environ:
+    if named is None and os.environ.get("HVDTRAIN_SITE"):
         named = Path(os.environ["HVDTRAIN_SITE"])
     usual = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "hvdtrain", "site.yaml")
     path = named or usual
     if path.is_file():
-        return SiteSettings.parse(read_yaml(path), str(path))
+        return SiteSettings.parse(read_yaml(path, _is_text, may_be_empty=True), str(path))
     if named:
         raise InputError(f"There is no site file {named}.")
     return SiteSettings()

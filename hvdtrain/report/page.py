@@ -2,7 +2,7 @@
 
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -46,10 +46,13 @@ class _ShownRun:
     @classmethod
     def read(cls, name: str, folder: RunFolder, colour: str) -> Self:
         result = folder.last_result()
+        status = run_status(folder)
+        if folder.fit_number > 1:  # A script's incidents stand once, under its first fit.
+            status = replace(status, incidents=[], kept_share=None)
         return cls(
             name,
             colour,
-            status=run_status(folder),
+            status=status,
             history=read_history(folder.metrics),
             restarts=[attempt.step for attempt in folder.history()[1:]],
             bottleneck=result.bottleneck if result else None,

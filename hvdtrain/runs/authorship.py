@@ -66,7 +66,9 @@ def is_report(path: Path) -> bool:
 
 
 def is_job_script(path: Path) -> bool:
-    return _starts_like(path, rb"#!/bin/bash\n#SBATCH --job-name=.* -m hvdtrain supervise --retries ")
+    return _starts_like(
+        path, rb"#!/bin/bash\n#(SBATCH --job-name=|PBS -N ).* -m hvdtrain supervise --retries "
+    )
 
 
 def is_incident_record(path: Path) -> bool:

@@ -92,6 +92,10 @@ class RunFolder:
         return RunFolder(self.path.parent) if is_later_fit else self
 
     @property
+    def fit_number(self) -> int:
+        return 1 if self.first_fit == self else int(self.path.name.removeprefix("fit-"))
+
+    @property
     def stop_file(self) -> Path:
         return self.first_fit.path / "STOP"
 
@@ -174,11 +178,21 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         return checkpoint_steps(self.checkpoints)
 
-    def saved_metrics(self) -> dict[str, Any]:
-        """The last scores as of the newest checkpoint, read without TensorFlow and unverified."""
+    def _newest_manifest(self) -> Any:
+        """Read without TensorFlow, and unverified."""
         step = max(self.checkpoint_steps(), default=0)
-        manifest = read_json(self.checkpoints / f"step-{step:08}" / "checkpoint.json")
+        return read_json(self.checkpoints / f"step-{step:08}" / "checkpoint.json")
+
+    def saved_metrics(self) -> dict[str, Any]:
+        """The last scores as of the newest checkpoint."""
+        manifest = self._newest_manifest()
         try:
             return manifest["run" if manifest["format"] == 1 else "state"]["metrics"]
         except (KeyError, TypeError):
             return {}
+
+    def saved_call_site(self) -> list[Any]:
+        try:
+            return self._newest_manifest()["definition"]["fit"]["site"]
+        except (KeyError, TypeError):
+            return []

@@ -21,8 +21,10 @@ class Incident:
     time: float
     what: str
     step: int | None  # The last that was complete.
+    fit: int = 1  # Of a script's.
     # These are known once the run has gone on.
     ranks: int | None = None
+    resumed_fit: int | None = None
     resumed_step: int | None = None
     source: str | None = None  # A key of _SOURCES.
     seconds_to_next_step: float | None = None
@@ -30,8 +32,9 @@ class Incident:
     @property
     def remedy(self) -> str:
         if self.resumed_step is None:
-            return "no step was taken before the next incident or the end"
-        text = f"went on from step {self.resumed_step:,} ({_SOURCES[self.source or 'start']})"
+            return "no step followed before the next incident or the end"
+        other_fit = "" if self.resumed_fit in (None, self.fit) else f" of fit {self.resumed_fit}"
+        text = f"went on from step {self.resumed_step:,}{other_fit} ({_SOURCES[self.source or 'start']})"
         if self.ranks:
             text += f" on {counted(self.ranks, 'rank')}"
         if self.seconds_to_next_step is not None:
@@ -41,7 +44,8 @@ class Incident:
     def __str__(self) -> str:
         when = time.strftime("%d %b %H:%M:%S", time.localtime(self.time))
         step = "" if self.step is None else f" after step {self.step:,}"
-        return f"{when}{step}: {self.what}; {self.remedy}"
+        fit = f" of fit {self.fit}" if self.fit > 1 else ""
+        return f"{when}{step}{fit}: {self.what}; {self.remedy}"
 
 
 @dataclass

@@ -29,7 +29,11 @@ class Rollback:
             else f"steps {self.first:,} to {self.last:,} are"
         )
         return Incident(
-            self.time, f"{self.cause}, so {steps} skipped", self.last, None, self.checkpoint, "checkpoint"
+            self.time,
+            f"{self.cause}, so {steps} skipped",
+            self.last,
+            resumed_step=self.checkpoint,
+            source="checkpoint",
         )
 
 

@@ -14,6 +14,8 @@ def _chunks(resources: Resources) -> str:
     memory = resources.memory
     if memory and memory[-1].upper() in "KMGT":  # SLURM's way to write it.
         memory = f"{memory.lower()}b"
+    elif memory and memory.isdigit():  # PBS would take it for bytes.
+        memory += "mb"
     each = {
         "mpiprocs": resources.ranks_per_node,
         "ncpus": resources.ranks_per_node * (resources.cpus_per_rank or 1),

@@ -18,7 +18,7 @@ from hvdtrain.system.files import write_text
 SUBMIT = ["sbatch", "--parsable"]
 
 
-def parse_time_limit(text: str) -> int:
+def parse_time_limit(text: str, option: str = "--time") -> int:
     """Seconds, in SLURM's own notations (minutes, MM:SS, D-HH, D-HH:MM) or ours."""
     if text.isdigit():
         text += "m"
@@ -27,9 +27,12 @@ def parse_time_limit(text: str) -> int:
     elif found := re.fullmatch(r"(\d+)-(\d+)(?::(\d\d))?", text):
         text = f"{found[1]}d{found[2]}h{found[3] or 0}m"
     try:
-        return math.ceil(parse_duration(text))
+        seconds = math.ceil(parse_duration(text))
     except ValueError as error:
-        raise InputError(f"--time: {error}.") from None
+        raise InputError(f"{option}: {error}.") from None
+    if seconds <= 0:
+        raise InputError(f"{option} must be above zero.")
+    return seconds
 
 
 @dataclass
@@ -97,6 +100,10 @@ def _header(resources: Resources, folder: Path, log_name: str, array: int) -> li
     lines += [_directive("--requeue"), _directive("--no-kill")]  # The job outlives a node.
     for extra in resources.sbatch:
         name, _, text = extra.partition("=")
+        if not name.startswith("-"):
+            raise InputError(
+                f"--sbatch: {extra} is no option. Write it as sbatch takes it, as in --qos=long."
+            )
         lines.append(_directive(name, text or None))
     return [*lines, *resources.opening_lines]
 

@@ -3,11 +3,13 @@
 import os
 import signal
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
 from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError
+from hvdtrain.launching import last_word
 from hvdtrain.runs.authorship import is_supervisor_record
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.ownership import free_name, writing_in
@@ -28,12 +30,12 @@ def _job_name() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
-def _run(command: list[str]) -> tuple[int, bool]:
+def _run(command: list[str], last_word_file: Path) -> tuple[int, bool]:
     """The exit status, and whether the job was cancelled."""
     # mpirun otherwise kills its ranks one second after TERM, before they have saved.
     environment = {"OMPI_MCA_odls_base_sigkill_timeout": "5", **os.environ}
     try:
-        child = subprocess.Popen(command, env=environment)
+        child = subprocess.Popen(command, env=environment | {last_word.VARIABLE: str(last_word_file)})
     except OSError as error:
         raise InputError(f"Cannot start {command[0]}: {error.strerror}.") from None
     received: set[int] = set()
@@ -48,17 +50,21 @@ def _run(command: list[str]) -> tuple[int, bool]:
     return status, bool(received - {signal.SIGUSR1}) or stop_reason() == "SIGTERM"
 
 
-def verdict(status: int, result: Result | None, has_progressed: bool, retries_left: int) -> Verdict:
-    """`result` is this attempt's, if it wrote one."""
+def verdict(
+    status: int, result: Result | None, has_progressed: bool, retries_left: int, said: str = ""
+) -> Verdict:
+    """`result` is this attempt's, if it wrote one. `said` is the last word of `launch`, if it left one."""
+    if said == last_word.ENDED and status != EXIT_RESUMABLE:
+        return Verdict(False, f"the run {'failed' if status else 'finished'}")
     if status == EXIT_BAD_INPUT or (status == EXIT_FINISHED and result is None):
         return Verdict(False, f"the command ended with status {status}")
-    if result is None or result.failure in ("died", "silent"):
+    if said == last_word.LOST or (not said and (result is None or result.failure in ("died", "silent"))):
         if retries_left <= 0:
             return Verdict(False, "ranks were lost too often without a new checkpoint")
         return Verdict(True, "a rank or node was lost")
-    if result.status != "interrupted":
+    if not said and result and result.status != "interrupted":
         return Verdict(False, f"the run {result.status}")
-    if result.reason == STOP_FILE_REASON:
+    if result and result.reason == STOP_FILE_REASON:
         return Verdict(False, "the stop file asked for a halt")
     if not has_progressed:
         return Verdict(False, "the run made no progress")
@@ -104,13 +110,16 @@ def supervise(run_dir: Path, command: list[str], retries: int, pbs_script: str |
         print(f"Giving up: {fruitless} starts in a row brought no new checkpoint.", flush=True)
         return EXIT_FAILED
 
-    status, is_cancelled = _run(command)
+    with tempfile.NamedTemporaryFile("r") as file:
+        status, is_cancelled = _run(command, Path(file.name))
+        said = file.read()
 
     result = folder.fits()[-1].last_result()
     if result == earlier_result:
         result = None
     has_progressed = _saved_steps(folder) > step
-    decision = verdict(status, result, has_progressed, retries if has_progressed else retries - fruitless)
+    retries_left = retries if has_progressed else retries - fruitless
+    decision = verdict(status, result, has_progressed, retries_left, said)
     if is_cancelled:
         decision = Verdict(False, "the job was cancelled")
     elif job is None:
@@ -121,4 +130,4 @@ def supervise(run_dir: Path, command: list[str], retries: int, pbs_script: str |
         _count_start(run_dir, None, step)
     if decision.requeue and subprocess.run(again).returncode:
         print("The scheduler refused to requeue. Submit the job again to resume.", flush=True)
-    return _exit_status(status, result, is_cancelled)
+    return status if said else _exit_status(status, result, is_cancelled)

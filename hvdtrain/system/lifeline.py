@@ -4,6 +4,7 @@ import atexit
 import json
 import os
 import select
+import signal
 import socket
 import threading
 import time
@@ -13,7 +14,7 @@ from typing import Any
 from hvdtrain.errors import EXIT_FAILED
 from hvdtrain.system.launcher import detect_launch
 from hvdtrain.system.lines import Line, call
-from hvdtrain.system.stop_request import request_stop
+from hvdtrain.system.stop_request import ENDING_SIGNALS, request_stop
 
 VARIABLE = "HVDTRAIN_LAUNCH"  # Holds the addresses, the port and the secret, as JSON.
 KEEPING_HOSTS = 2  # The first so many keep the last step in their memory.
@@ -41,6 +42,8 @@ def _serve(line: Line) -> None:
             if "exit" in message:
                 os._exit(EXIT_FAILED)
             request_stop(message["stop"])
+            if message["stop"] in ENDING_SIGNALS:  # Outside of training, a script ends on it at once.
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 def connect() -> None:
@@ -112,6 +115,11 @@ def limit_silence(seconds: float | None) -> None:
 def launch_token() -> str | None:
     """The same for every start of one `launch`."""
     return _welcome.get("token")
+
+
+def config_text() -> str | None:
+    """As it was when `launch` began."""
+    return _welcome.get("config")
 
 
 def keeps_steps() -> bool:

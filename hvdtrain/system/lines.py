@@ -40,7 +40,7 @@ def call(addresses: list[str], port: int, **hello: Any) -> tuple[socket.socket, 
             line.send(**hello)
             with line.socket.makefile("rb", buffering=0) as file, suppress(ValueError, TypeError):
                 # Byte by byte, so that the messages after it stay in the socket.
-                if (answer := dict(json.loads(file.readline(1024)))).get("welcome"):
+                if (answer := dict(json.loads(file.readline(_MOST_MESSAGE_BYTES)))).get("welcome"):
                     return line.socket, answer
             line.socket.close()
     return None

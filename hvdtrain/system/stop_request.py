@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 
 STOP_FILE_REASON = "the stop file"
+ENDING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
 _reason: str | None = None
 
 
