@@ -16,7 +16,7 @@ from hvdtrain.errors import InputError
 if TYPE_CHECKING:
     import keras
 
-    from hvdtrain.restored import Restored
+    from hvdtrain.trained.restored import Restored
 
 Place = str | Path  # A run folder, or one checkpoint's folder.
 ByName = Mapping[str, Any] | None
@@ -36,7 +36,7 @@ def _open(
 
         with quiet_stderr():
             tf.config.list_logical_devices()
-    from hvdtrain.restored import Restored
+    from hvdtrain.trained.restored import Restored
 
     changed = dict(overrides or {})
     if model is not None:
@@ -95,8 +95,8 @@ def evaluate(
 ) -> dict[str, float]:
     """The loss and metrics on `data`, or on the run's own `split`, under keys such as `valid_loss`."""
     cluster = connect(None)
-    from hvdtrain import passes
     from hvdtrain.fitting import finished
+    from hvdtrain.trained import passes
 
     run, for_keras = _open_with_data(
         run_dir, checkpoint, model, custom_objects, overrides, data, split, cluster
@@ -119,8 +119,8 @@ def predict(
 ) -> int:
     """Write the model's outputs, in input order, to an HDF5, .npy or CSV file. Returns their number."""
     cluster = connect(None)
-    from hvdtrain import passes
     from hvdtrain.fitting import finished
+    from hvdtrain.trained import passes
 
     run, for_keras = _open_with_data(
         run_dir, checkpoint, model, custom_objects, overrides, data, split, cluster
@@ -140,7 +140,7 @@ def export(
 ) -> list[Path]:
     """Write a `.keras` file, or for any other name a SavedModel; by default both, into the run's `export`."""
     run = _open(run_dir, checkpoint, model, custom_objects)
-    from hvdtrain import exporting
+    from hvdtrain.trained import exporting
 
     if output:
         return [exporting.export_to(run, Path(output))]

@@ -91,7 +91,7 @@ def check(options: Namespace) -> int:
         )
     config = load_config(options.config, _overrides(options.overrides))
     cluster = connect(None, config.thread_count)
-    from hvdtrain.check import check
+    from hvdtrain.checking.check import check
 
     check(config, cluster, max(options.ranks, cluster.size), options.full, _say_once, options.picture)
     _say_once("Ready to train.")
@@ -221,7 +221,7 @@ def launch(options: Namespace) -> int:
 
 
 def supervise(options: Namespace) -> int:
-    from hvdtrain.slurm.supervisor import supervise
+    from hvdtrain.schedulers.supervisor import supervise
 
     if not options.rest:
         raise InputError(

@@ -20,11 +20,11 @@ from hvdtrain.launching.launchers import require_launcher
 from hvdtrain.launching.site import read_site
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.ownership import require_free_run_folder
-from hvdtrain.slurm import pbs, script
+from hvdtrain.schedulers import pbs, slurm
 from hvdtrain.sweep.settings import takes_text
 from hvdtrain.sweep.sweep import Sweep
 
-_SCHEDULERS: dict[str, Any] = {"slurm": script, "pbs": pbs}
+_SCHEDULERS: dict[str, Any] = {"slurm": slurm, "pbs": pbs}
 _CORES_TO_FEED_A_GPU = 4
 
 
@@ -75,10 +75,10 @@ def _warn_of_directives_on_ranks(options: Namespace) -> None:
             )
 
 
-def _resources(options: Namespace, default_ranks: int) -> script.Resources:
+def _resources(options: Namespace, default_ranks: int) -> slurm.Resources:
     ranks_per_node = options.ranks_per_node or options.gpus_per_node or default_ranks
-    return script.Resources(
-        seconds=script.parse_time_limit(options.time),
+    return slurm.Resources(
+        seconds=slurm.parse_time_limit(options.time),
         nodes=options.nodes,
         ranks_per_node=ranks_per_node,
         cpus_per_rank=options.cpus_per_rank or (_CORES_TO_FEED_A_GPU if options.gpus_per_node else None),
@@ -86,7 +86,7 @@ def _resources(options: Namespace, default_ranks: int) -> script.Resources:
         partition=options.partition,
         account=options.account,
         memory=options.mem,
-        margin=options.margin and script.parse_time_limit(options.margin, "--margin"),
+        margin=options.margin and slurm.parse_time_limit(options.margin, "--margin"),
         retries=options.retries,
         spare_nodes=options.spare_nodes,
         healing=_healing_options(options, options.nodes * ranks_per_node),
@@ -95,7 +95,7 @@ def _resources(options: Namespace, default_ranks: int) -> script.Resources:
     )
 
 
-def _require_runnable(configs: list[Config], resources: script.Resources) -> None:
+def _require_runnable(configs: list[Config], resources: slurm.Resources) -> None:
     """What can be checked on a login node, without TensorFlow. `hvdtrain check` does the rest."""
     ranks = resources.nodes * resources.ranks_per_node
     listed = set()
@@ -116,7 +116,7 @@ def _send(text: str, folder: Path, options: Namespace, remark: str = "") -> None
     if options.dry_run:
         print(text, end="")
     else:
-        job = script.submit(text, folder, _SCHEDULERS[options.scheduler].SUBMIT)
+        job = slurm.submit(text, folder, _SCHEDULERS[options.scheduler].SUBMIT)
         print(f"Submitted job {job}{remark}. Follow it with: hvdtrain status {folder}")
 
 
@@ -131,7 +131,7 @@ def _submit_sweep(options: Namespace) -> None:
     if not trials:
         print(f"Every trial of {folder} has finished.")
         return
-    text = script.array_script(resources, folder, [trial.path for trial in trials])
+    text = slurm.array_script(resources, folder, [trial.path for trial in trials])
     _send(text, folder, options, f", an array of {counted(len(trials), 'trial')}")
 
 
@@ -154,7 +154,7 @@ def submit(options: Namespace) -> int:
     options = _with_site(options)
     _warn_of_directives_on_ranks(options)
     if not options.dry_run:
-        script.require_program(_SCHEDULERS[options.scheduler].SUBMIT)
+        slurm.require_program(_SCHEDULERS[options.scheduler].SUBMIT)
     if is_script(options.config) or options.rest or "base" not in read_yaml(options.config):
         _submit_run(options)
     elif options.scheduler == "pbs":

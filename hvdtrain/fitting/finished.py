@@ -20,7 +20,7 @@ from hvdtrain.fitting.arguments import open_for_scores, reading_for
 from hvdtrain.fitting.inputs.base import Input
 from hvdtrain.fitting.inputs.files import FileInput
 from hvdtrain.fitting.validation import KerasEvaluator
-from hvdtrain.restored import Restored
+from hvdtrain.trained.restored import Restored
 
 
 def _as_keras_takes_it(data: Any) -> Any:

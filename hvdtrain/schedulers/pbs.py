@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from hvdtrain.errors import InputError
-from hvdtrain.slurm.script import Resources, supervised
+from hvdtrain.schedulers.slurm import Resources, supervised
 
 SUBMIT = ["qsub"]
 

@@ -9,9 +9,9 @@ import keras
 from hvdtrain.config.references import blamed_on
 from hvdtrain.engine.task import Task
 from hvdtrain.errors import InputError
-from hvdtrain.restored import Restored
 from hvdtrain.runs.ownership import Output
 from hvdtrain.tasks.serving import write_saved_model
+from hvdtrain.trained.restored import Restored
 
 
 def _claim(run: Restored, path: Path) -> Output:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from hvdtrain import build
-from hvdtrain.check_data import offer_to_task, survey
-from hvdtrain.check_picture import draw_samples
+from hvdtrain.checking.picture import draw_samples
+from hvdtrain.checking.samples import offer_to_task, survey
 from hvdtrain.checkpoint import resume
 from hvdtrain.checkpoint.manifest import Manifest
 from hvdtrain.cluster.cluster import Cluster

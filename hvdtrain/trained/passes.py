@@ -14,9 +14,9 @@ from hvdtrain.engine.evaluation import Evaluator
 from hvdtrain.engine.precision import precision
 from hvdtrain.engine.task import Task
 from hvdtrain.errors import InputError
-from hvdtrain.restored import Restored
 from hvdtrain.runs.ownership import Output
 from hvdtrain.tasks.units import score_in_own_units
+from hvdtrain.trained.restored import Restored
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""`hvdtrain check`: trying a run out before it is queued."""

@@ -1,0 +1,1 @@
+"""A trained run, opened again to evaluate, predict or export."""
