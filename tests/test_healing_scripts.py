@@ -1,6 +1,9 @@
 """Keras scripts under `hvdtrain launch`, which runs them again from the top after a loss."""
 
+import json
+import runpy
 import signal
+from types import SimpleNamespace
 
 import pytest
 
@@ -60,6 +63,30 @@ else:
 history = model.fit(x, x[:, 0], batch_size=4, epochs=2, callbacks=[Die()])
 print("The end", history.history, model.get_weights()[0].sum())
 """
+WITH_RANDOM_DATA = """
+def batches():
+    while True:
+        chosen = np.random.randint(0, 40, 4)
+        yield x[chosen], x[chosen, 0]
+
+class Shuffled(keras.utils.PyDataset):
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return x[self.order[index]], x[self.order[index], 0]
+
+    def on_epoch_end(self):
+        self.order = tf.random.shuffle(np.arange(40)).numpy().reshape(10, 4)
+
+shuffled = Shuffled()
+shuffled.on_epoch_end()
+rates = keras.callbacks.LearningRateScheduler(lambda epoch: random.uniform(0.01, 0.1))
+model.fit(shuffled, epochs=3, callbacks=[rates, Die()], verbose=0)
+sys.argv[1:] = [f"{word} again" for word in sys.argv[1:]]
+model.fit(batches(), steps_per_epoch=10, epochs=3, callbacks=[rates, Die()], verbose=0)
+print("The end", model.get_weights()[0].sum(), random.random(), tf.random.normal(()))
+"""
 
 
 def launched(folder, script, *arguments):
@@ -79,6 +106,36 @@ def test_a_script_heals_in_its_second_fit_and_ends_as_the_unbroken_one(tmp_path,
     assert (incident.fit, incident.resumed_step) == (2, step)
     command("report", tmp_path / "runs/train")
     assert (tmp_path / "runs/train/report.html").read_text().count(f"step {step} of fit 2") == 1
+
+
+def test_random_data_and_random_callbacks_both_repeat(tmp_path):
+    jobs = launched(tmp_path / "plain", WITH_RANDOM_DATA), launched(tmp_path, WITH_RANDOM_DATA, "has died")
+    plain_end, healed_end = (job.wait(0).output.partition("The end")[2] for job in jobs)
+    assert healed_end == plain_end != "" and len(incidents_of(tmp_path / "runs/train")) == 2
+
+
+@pytest.mark.parametrize(
+    ("later", "is_another"),
+    [
+        ("if False:\n    fit(1)\nfit(2)\nfit(2)", True),
+        ("# A remark.\nhistory = fit( 1 )\nfit(2)", False),
+        ("# fit(1)\nfit(3)\nfit(2)", False),
+        ("def main():\n    fit(1)\n    fit(2)\nmain()", False),
+    ],
+)
+def test_a_fit_belongs_to_its_call_through_edits(tmp_path, later, is_another):
+    from hvdtrain.fitting.call_sites import current_site, is_of_another_call
+
+    def first_site(text, script):
+        sites = []
+        script.write_text(text)
+        runpy.run_path(str(script), {"fit": lambda _: sites.append(current_site(script))}, "__main__")
+        return [call for call in sites[0] if call.module == "__main__"]
+
+    earlier = first_site("fit(1)\nfit(2)", tmp_path / "earlier.py")
+    fit = SimpleNamespace(saved_call_site=lambda: json.loads(json.dumps(earlier)))
+    script = tmp_path / "later.py"
+    assert is_of_another_call(fit, first_site(later, script), script) == is_another
 
 
 def test_the_kept_step_is_saved_if_a_script_cannot_run_again(tmp_path):

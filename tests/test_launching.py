@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hvdtrain.errors import InputError, RunError
 from hvdtrain.launching.hosts import Hosts, parse_hosts
 from hvdtrain.launching.launchers import Launcher, choose_plug_in
+from hvdtrain.runs import timing
 from tests import toy
 from tests.command_line import command
 from tests.jobs import history
@@ -232,3 +233,16 @@ def test_lasting_infinities_are_rolled_back_but_only_so_often(tmp_path):
     assert found["status"] == "finished" and found["metrics"]["train_loss"] < 5
     with pytest.raises(RunError, match="has had its 1 rollback"):
         diverging(tmp_path / "hopeless", 1, rollback={"most": 1}, schedule={"value": 1e4})
+
+
+@pytest.mark.parametrize(
+    ("part", "facts", "cause"),
+    [
+        ("checkpoint", {"mostly_keeps_steps": True, "saves_at_epoch_ends": True}, "kept steps"),
+        ("checkpoint", {"saves_at_epoch_ends": True}, "short epochs"),
+        ("communication", {"lacks_cores": True}, "too few cores"),
+    ],
+)
+def test_the_bottleneck_is_named_by_its_cause(part, facts, cause):
+    seconds = dict.fromkeys(timing.PARTS, 0.0) | {"compute": 1.0, part: 3.0}
+    assert f"Bottleneck: {cause}, with 75%" in timing.bottleneck([seconds] * 2, ["a", "a"], **facts)

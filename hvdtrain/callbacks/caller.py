@@ -3,8 +3,8 @@
 import io
 import math
 import warnings
-from collections.abc import Sequence
-from contextlib import ExitStack, redirect_stdout
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, redirect_stdout
 from typing import Any, TypeAlias
 
 import keras
@@ -25,6 +25,7 @@ _WRITERS = (
     keras.callbacks.ProgbarLogger,
     keras.callbacks.OrbaxCheckpoint,
 )
+_CALL_FUNCTIONS = (keras.callbacks.LambdaCallback, keras.callbacks.LearningRateScheduler)
 _TRAIN_BATCH = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _TEST_BATCH = ("on_test_batch_begin", "on_test_batch_end")
 
@@ -40,7 +41,7 @@ def _listens(callback: Callback, events: Sequence[str]) -> bool:
 
 def runs_users_code(callback: Callback) -> bool:
     is_stock = type(callback).__module__.startswith("keras.")
-    return not is_stock or isinstance(callback, keras.callbacks.LambdaCallback)
+    return not is_stock or isinstance(callback, _CALL_FUNCTIONS)
 
 
 def without_backups(callbacks: Sequence[Callback]) -> list[Callback]:
@@ -64,6 +65,7 @@ class Caller:
         self._rates = rates
         self._cluster = cluster
         self._once = once_on(cluster)
+        self.around_users_code: Callable[[], AbstractContextManager[None]] = nullcontext
         users = list(filter(runs_users_code, callbacks))
         # Over all ranks, since a script may give some of them more callbacks than others.
         needs = cluster.max(
@@ -90,6 +92,7 @@ class Caller:
                     manners.enter_context(redirect_stdout(io.StringIO()))
                 if runs_users_code(callback):
                     manners.enter_context(GLOBAL_GENERATORS)
+                    manners.enter_context(self.around_users_code())
                     if self._cluster.size > 1 and callback not in self.writers:
                         manners.enter_context(files_written_once(self._once))
                 self._call(callback, event, arguments, logs)

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.callbacks.caller import Callback, runs_users_code, without_backups
+from hvdtrain.callbacks.caller import Callback, without_backups
 from hvdtrain.callbacks.choice import make_callbacks
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.once import once_on
@@ -20,7 +20,7 @@ from hvdtrain.config.settings import Config
 from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.errors import InputError, Stopped
 from hvdtrain.fitting.arguments import FitArguments, open_inputs
-from hvdtrain.fitting.call_sites import Site, current_site, is_passed_over
+from hvdtrain.fitting.call_sites import Site, current_site, is_of_another_call
 from hvdtrain.fitting.generators import GlobalGenerators
 from hvdtrain.fitting.inputs.files import are_files
 from hvdtrain.fitting.record import Background
@@ -31,6 +31,7 @@ from hvdtrain.internals.tensorflow_internals import global_seed
 from hvdtrain.report.wording import result_text
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.result import Result
+from hvdtrain.system.stop_request import ENDING_SIGNALS, stop_reason
 from hvdtrain.trainer import Trainer
 
 # Settings that take the place of an argument.
@@ -117,15 +118,21 @@ def _stop(result: dict[str, Any], config: Config, speaks: bool, script: Script |
 def _pass_over_fits_left_out(
     sequence: Sequence, folder: RunFolder, site: Site, script: Path, cluster: Cluster
 ) -> None:
+    first = sequence.number
+
     def weights_if_left_out() -> str | None:
-        fit = folder.fit(sequence.number)
-        result = fit.last_result()
-        if not (result and result.status == "finished" and is_passed_over(fit, site, script)):
+        number, fit = sequence.number, folder.fit(sequence.number)
+        if not is_of_another_call(fit, site, script):
             return None
-        print(
-            f"Fit {sequence.number} has finished, and the script has left it out this time.", file=sys.stderr
-        )
-        return result.weights_sha256
+        if (result := fit.last_result()) and result.status == "finished":
+            print(f"Fit {number} has finished, and the script has left it out this time.", file=sys.stderr)
+            return result.weights_sha256
+        if number > first:
+            raise InputError(
+                f"{fit.path} holds an unfinished fit of another call than {site[0].text}. Make the calls in "
+                "their earlier order, or use a new run_dir."
+            )
+        return None
 
     while digest := cluster.from_chief(weights_if_left_out):
         sequence.pass_over(digest)
@@ -167,7 +174,6 @@ def run_fit(
     }
     config = _config(model, arguments, settings, number)
     callbacks = _callbacks(arguments, config)
-    generators.may_draw_in_training = bool(config.hooks) or any(map(runs_users_code, callbacks))
     model.history = next(found for found in callbacks if isinstance(found, keras.callbacks.History))
     recorded = earlier.record_for(model) if earlier else None
     wiring = FitWiring(model, arguments, inputs, callbacks, generators, background, recorded)
@@ -188,4 +194,6 @@ def run_fit(
     wiring.hand_back()
     once_on(cluster).move_on()
     sequence.finish(model, result["weights_sha256"])
+    if script and cluster.max(stop_reason() in ENDING_SIGNALS):  # It came after the last step.
+        raise Stopped
     return model.history

@@ -3,7 +3,8 @@
 import base64
 import random
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -73,36 +74,64 @@ class GlobalGenerators(Hook):
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self.may_draw_in_training = False
-        own = {name: zlib.crc32(repr(found.read()).encode()) for name, found in _generators().items()}
+        self._before_fit = {name: found.read() for name, found in _generators().items()}
+        own = {name: zlib.crc32(repr(state).encode()) for name, state in self._before_fit.items()}
         all_ranks = cluster.gather(own)
         self._alike = {name for name in own if all(other.get(name) == own[name] for other in all_ranks)}
         if "python" in self._alike:  # Keras seeds its own from it.
             self._alike.add("keras")
-        self._has_ended = False
+        self._may_draw_in_training = self._is_data_replayed = self._has_ended = False
+        self._last_seen: dict[str, Any] = {}  # Only while data that a resume would replay is being read.
+
+    def expect(self, draws_in_training: bool, replayed_data: bool) -> None:
+        self._may_draw_in_training, self._is_data_replayed = draws_in_training, replayed_data
 
     def _followed(self) -> dict[str, _Generator]:
-        return {
-            name: found for name, found in (_generators() | {"keras": _KERAS}).items() if name in self._alike
-        }
+        generators = _generators() | {"keras": _KERAS}
+        return {name: found for name, found in generators.items() if name in self._alike}
 
     def _read(self) -> dict[str, Any]:
         with GLOBAL_GENERATORS:
             return {name: found.read() for name, found in self._followed().items()}
 
-    def put_back(self) -> None:
+    def _note_draws_of_the_data(self, now: dict[str, Any]) -> None:
+        """A replay needs those generators as they were at first, and moves them on by itself."""
+        if self._last_seen:
+            moved = {name for name, state in now.items() if state != self._last_seen.get(name)}
+            self.state["replayed"] = sorted(moved.union(self.state.get("replayed", ())))
+            self._last_seen = now
+
+    @contextmanager
+    def around_callback(self) -> Iterator[None]:
+        if self._last_seen:
+            self._note_draws_of_the_data(self._read())
+        yield
+        if self._last_seen:
+            self._last_seen = self._read()
+
+    def _note_states(self) -> None:
+        """Not of those that the fit has left alone, since the script may seed them otherwise next time."""
+        now = self._read()
+        self._note_draws_of_the_data(now)
+        self.state["states"] = {name: now[name] for name in now if now[name] != self._before_fit.get(name)}
+
+    def put_back(self, but_for: Collection[str] = ()) -> None:
+        states = self.state.get("states", {})
         with GLOBAL_GENERATORS:
             for name, found in self._followed().items():
-                if name in self.state:
-                    found.put_back(self.state[name])
+                if name in states and name not in but_for:
+                    found.put_back(states[name])
 
     def start(self, run: Run) -> None:
-        self.put_back()
+        self.put_back(but_for=self.state.get("replayed", ()))
+        if self._is_data_replayed:
+            self._last_seen = self._read()
 
     def before_save(self) -> None:
-        if self.may_draw_in_training and not self._has_ended:
-            self.state.update(self._read())
+        if self._may_draw_in_training and not self._has_ended:
+            self._note_states()
 
     def at_end(self, run: Run) -> None:
         self._has_ended = True
-        self.state.update(self._cluster.broadcast(self._read()))
+        self._note_states()
+        self.state.update(self._cluster.broadcast(self.state))

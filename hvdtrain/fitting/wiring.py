@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from hvdtrain import build
-from hvdtrain.callbacks.caller import Callback
+from hvdtrain.callbacks.caller import Callback, runs_users_code
 from hvdtrain.callbacks.events import Callbacks
 from hvdtrain.checkpoint.definition import Recorded
 from hvdtrain.checkpoint.fine_tuning import freeze, load_initial_weights
@@ -248,6 +248,9 @@ class FitWiring:
     ) -> list[Hook]:
         logs = MetricLogs(self._model)
         self._events = cleanup.enter_context(closing(self._callbacks(config, parts, logs, cluster)))
+        self._events.caller.around_users_code = self._generators.around_callback
+        has_users_code = bool(own_hooks) or any(map(runs_users_code, self._given_callbacks))
+        self._generators.expect(has_users_code or self._model.run_eagerly, self._inputs.train.is_replayed)
         validation = self._validation(config, parts, cluster)
         chosen = [
             FinalWeights(parts.variables),

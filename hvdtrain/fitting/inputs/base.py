@@ -50,6 +50,7 @@ class Input(ABC):
     length: int | None = None  # The batches of a pass, where that is known.
     is_endless = False
     can_restart = True
+    is_replayed = False  # Whether a resume reads past the earlier batches.
     has_fixed_shapes = True
     parts = 1  # More where each rank reads its own.
 

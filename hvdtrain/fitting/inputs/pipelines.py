@@ -18,7 +18,7 @@ from hvdtrain.fitting.division import Division
 from hvdtrain.fitting.inputs import wire
 from hvdtrain.fitting.inputs.base import Input, Share, Span, quick_digests
 from hvdtrain.fitting.inputs.comparison import require_same_samples
-from hvdtrain.fitting.inputs.readers import Reader
+from hvdtrain.fitting.inputs.readers import Reader, StreamReader
 from hvdtrain.fitting.inputs.reading import Reading
 
 
@@ -36,6 +36,7 @@ class FromReader(Input):
         self.layout = BatchLayout(reader.first, reading.key)
         self.is_endless = reader.is_endless
         self.can_restart = reader.can_restart
+        self.is_replayed = isinstance(reader, StreamReader)
         self.has_fixed_shapes = reader.has_fixed_shapes
 
     def end_epoch(self, span: Span) -> None:

@@ -7,7 +7,7 @@ import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from hvdtrain.fitting.inputs.base import (
     read_ahead,
 )
 from hvdtrain.fitting.inputs.reading import Reading
+from hvdtrain.internals.tensorflow_internals import source_of_op_seeds
 from hvdtrain.system.generators import global_generators_borrowed, seed_globally
 from hvdtrain.system.launcher import usable_cores
 
@@ -62,6 +63,17 @@ def _own_copy(batch: Batch) -> Batch:
     return tf.nest.map_structure(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, batch)
 
 
+@contextmanager
+def _seeded(key: int) -> Iterator[None]:
+    """The global generators, for the user's code within, and afterwards as they were."""
+    with global_generators_borrowed(), ExitStack() as cleanup:
+        seed_globally(key)
+        if op_seeds := source_of_op_seeds():
+            cleanup.callback(op_seeds.setstate, op_seeds.getstate())
+            op_seeds.seed(key)
+        yield
+
+
 class IndexedReader(Reader):
     """A PyDataset, or any object whose `__getitem__` gives a batch."""
 
@@ -81,15 +93,13 @@ class IndexedReader(Reader):
     def _batch(self, pass_number: int, index: int) -> Batch:
         if self._workers > 1:  # They would have to take turns with the generators.
             return _own_copy(self._reading.prepared(self._data[index]))
-        with global_generators_borrowed():
-            seed_globally(derive(self._reading.seed, Purpose.TRANSFORM, pass_number, index))
+        with _seeded(derive(self._reading.seed, Purpose.TRANSFORM, pass_number, index)):
             return _own_copy(self._reading.prepared(self._data[index]))
 
     def _call_hooks(self, count: int) -> None:
         """Up to so many of them. Keras calls `on_epoch_end` first, and from then on the two in turn."""
         for number in range(self._hooks_called, count):
-            with global_generators_borrowed():
-                seed_globally(derive(self._reading.seed, Purpose.EPOCH_HOOK, number))
+            with _seeded(derive(self._reading.seed, Purpose.EPOCH_HOOK, number)):
                 getattr(self._data, "on_epoch_begin" if number % 2 else "on_epoch_end", lambda: None)()
             self._hooks_called = number + 1
 
