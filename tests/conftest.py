@@ -23,6 +23,13 @@ def tensorflow():
     hvdtrain.init(threads=1)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread_in_any_order(request, _private_cache):
+    """The first op fixes TensorFlow's thread count, and with it the bits of every later test."""
+    if any("tensorflow" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("tensorflow")
+
+
 @pytest.fixture(autouse=True)
 def _no_job_outlives_its_test():
     yield
