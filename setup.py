@@ -17,7 +17,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11,<3.14",
     packages=find_packages(include=["hvdtrain", "hvdtrain.*"]),
-    package_data={"hvdtrain": ["py.typed", "*/*.j2", "kernels/source/*"]},
+    package_data={"hvdtrain": ["py.typed", "runs/report/*.j2", "kernels/source/*"]},
     entry_points={"console_scripts": ["hvdtrain = hvdtrain.cli.main:main"]},
     # Horovod is absent on purpose: pip cannot build it. `hvdtrain install-horovod` does.
     install_requires=[

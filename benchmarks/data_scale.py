@@ -16,13 +16,13 @@ from PIL import Image
 
 from benchmarks import readers
 from benchmarks.harness import print_table
+from hvdtrain.cluster.tensor_memory import keep_freed_memory
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.formats.record_framing import frame
+from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.data.order import Order, block_samples, round_samples
 from hvdtrain.data.part import Part
-from hvdtrain.data.shares import BatchShare
-from hvdtrain.data.source import Arrays, Field
-from hvdtrain.system.memory import keep_freed_memory
+from hvdtrain.formats.records.record_framing import frame
+from hvdtrain.formats.source import Arrays, Field
 
 
 def peak_bytes() -> int:

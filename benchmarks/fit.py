@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.harness import in_turns, print_table, run_program, with_spread
 from benchmarks.workloads import WORKLOADS
-from hvdtrain.system.launcher import mpirun_command
+from hvdtrain.cluster.placement import mpirun_command
 
 
 def _row(label: str, ours: Sequence[Any], way: str, theirs: Sequence[Any], their_way: str) -> list[str]:

@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks import readers
-from hvdtrain.checkpoint.files import Checkpoint
-from hvdtrain.checkpoint.store import Store
+from hvdtrain.runs.checkpoints.checkpoint import Checkpoint
+from hvdtrain.runs.checkpoints.store import Store
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.incidents import Incidents
 

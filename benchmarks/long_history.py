@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import ROOT, print_table
-from hvdtrain.report.tensorboard import TensorBoard
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.report.tensorboard import TensorBoard
 from hvdtrain.runs.reporter import RunInfo
 
 ROWS = 1_000_000

@@ -13,8 +13,8 @@ import psutil
 
 import hvdtrain
 from benchmarks.harness import print_table, run_program
-from hvdtrain.system.free_memory import PeakMeter
-from hvdtrain.system.launcher import mpirun_command
+from hvdtrain.cluster.free_memory import PeakMeter
+from hvdtrain.cluster.placement import mpirun_command
 
 WIDTH, DEPTH = 2048, 24
 WEIGHT_BYTES = 4 * DEPTH * WIDTH * (WIDTH + 1)

@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks.harness import in_turns, print_table, run_program, with_spread
 from benchmarks.speed import CONTENDERS
-from hvdtrain.system.launcher import mpirun_command
+from hvdtrain.cluster.placement import mpirun_command
 
 MODELS = ("cnn", "cnn3d", "transformer")
 

@@ -10,13 +10,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from hvdtrain.config.data import DataConfig
-from hvdtrain.data.feeds import TrainFeed
-from hvdtrain.data.from_files import open_files
-from hvdtrain.data.loader import Loader
-from hvdtrain.data.selection import Selection
-from hvdtrain.data.shares import BatchShare
-from hvdtrain.system.ranks import Ranks
+from hvdtrain.cluster.ranks import Ranks
+from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.data.feeding.dataset_feeds import TrainFeed
+from hvdtrain.data.feeding.loader import Loader
+from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.data.files.from_files import open_files
+from hvdtrain.formats.selection import Selection
 
 COSMOFLOW_SHAPE = (128, 128, 128, 12)
 

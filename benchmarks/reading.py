@@ -14,8 +14,8 @@ import psutil
 
 from benchmarks import readers
 from benchmarks.harness import in_turns, print_table, with_spread
-from hvdtrain.data.shares import BatchShare
-from hvdtrain.system.memory import keep_freed_memory
+from hvdtrain.cluster.tensor_memory import keep_freed_memory
+from hvdtrain.data.feeding.shares import BatchShare
 
 
 def raw_epoch(folder: Path, batch_size: int) -> Iterator[Any]:

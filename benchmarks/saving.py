@@ -10,7 +10,7 @@ import numpy as np
 
 import hvdtrain
 from benchmarks.harness import in_turns, print_table, run_program, with_spread
-from hvdtrain.system.launcher import mpirun_command
+from hvdtrain.cluster.placement import mpirun_command
 
 EVERY, SAVES = 20, 3
 WAYS: dict[str, dict[str, object]] = {

@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 from benchmarks.harness import in_turns, print_table, run_program, with_spread
-from hvdtrain.system.launcher import mpirun_command
+from hvdtrain.cluster.placement import mpirun_command
 
 OURS = "benchmarks.contenders.ours"
 

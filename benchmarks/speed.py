@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.harness import in_turns, print_table, run_program, with_spread
 from benchmarks.workloads import WORKLOADS
-from hvdtrain.system.launcher import mpirun_command
+from hvdtrain.cluster.placement import mpirun_command
 
 CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "horovod": ("ours", {"backend": "horovod"}),

@@ -20,12 +20,12 @@ import xarray as xr
 
 from benchmarks.harness import in_turns, print_table, run_program, with_spread
 from benchmarks.view_data import VARIABLES, write_photos, write_volumes, write_weather
-from hvdtrain.config.data import DataConfig
-from hvdtrain.data.feeds import TrainFeed
-from hvdtrain.data.shares import BatchShare
+from hvdtrain.cluster.ranks import Ranks
+from hvdtrain.cluster.tensor_memory import keep_freed_memory
+from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.data.feeding.dataset_feeds import TrainFeed
+from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.data.splits import Splits
-from hvdtrain.system.memory import keep_freed_memory
-from hvdtrain.system.ranks import Ranks
 
 BATCH, HISTORY, CROP = 16, 6, 224
 WINDOWS: dict[str, Any] = {"x": VARIABLES, "y": "t2m", "time": {"history": HISTORY}}

@@ -8,18 +8,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hvdtrain.api import evaluate, export, fit, init, load_model, predict, sample
     from hvdtrain.data.sharded import Sharded
-    from hvdtrain.data.source import Arrays, Field, Source
-    from hvdtrain.engine.hook import Hook
-    from hvdtrain.engine.run import Run
-    from hvdtrain.engine.task import Task
     from hvdtrain.errors import InputError, RunError, Stopped
-    from hvdtrain.fit_api import fit
-    from hvdtrain.inference import evaluate, export, load_model, predict, sample
+    from hvdtrain.formats.source import Arrays, Field, Source
+    from hvdtrain.launch.sweeps.sweep import Sweep
     from hvdtrain.runs.reporter import Reporter, RunInfo
-    from hvdtrain.sweep.sweep import Sweep
-    from hvdtrain.tasks.supervised import Supervised
-    from hvdtrain.trainer import Trainer, init
+    from hvdtrain.tasks.supervised.supervised import Supervised
+    from hvdtrain.tasks.trainer import Trainer
+    from hvdtrain.train.hook import Hook
+    from hvdtrain.train.run import Run
+    from hvdtrain.train.task import Task
 
 if os.uname().machine == "x86_64":
     # TensorFlow leaves oneDNN off without AVX-512, yet there too it makes convolutions far faster.
@@ -52,18 +51,17 @@ __all__ = [
     "sample",
 ]
 _HOMES = {
-    "inference": ("evaluate", "export", "load_model", "predict", "sample"),
-    "trainer": ("Trainer", "init"),
-    "errors": ("InputError", "RunError", "Stopped"),
-    "fit_api": ("fit",),
+    "api": ("evaluate", "export", "fit", "init", "load_model", "predict", "sample"),
     "data.sharded": ("Sharded",),
+    "errors": ("InputError", "RunError", "Stopped"),
+    "formats.source": ("Arrays", "Field", "Source"),
+    "launch.sweeps.sweep": ("Sweep",),
     "runs.reporter": ("Reporter", "RunInfo"),
-    "data.source": ("Arrays", "Field", "Source"),
-    "engine.hook": ("Hook",),
-    "engine.run": ("Run",),
-    "engine.task": ("Task",),
-    "sweep.sweep": ("Sweep",),
-    "tasks.supervised": ("Supervised",),
+    "tasks.supervised.supervised": ("Supervised",),
+    "tasks.trainer": ("Trainer",),
+    "train.hook": ("Hook",),
+    "train.run": ("Run",),
+    "train.task": ("Task",),
 }
 
 

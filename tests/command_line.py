@@ -7,9 +7,9 @@ from pathlib import Path
 
 from hvdtrain.cli.main import main
 from hvdtrain.config.loading import load_config
+from hvdtrain.files import to_json
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.ownership import FolderOwner
-from hvdtrain.system.files import to_json
+from hvdtrain.runs.ownership.folders import FolderOwner
 
 
 def command(*arguments, status=0):

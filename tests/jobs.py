@@ -12,8 +12,8 @@ from typing import ClassVar
 
 import psutil
 
-from hvdtrain.system.files import read_json_lines
-from hvdtrain.system.launcher import mpirun_command
+from hvdtrain.cluster.placement import mpirun_command
+from hvdtrain.files import read_json_lines
 
 ROOT = Path(__file__).parents[1]
 HVDTRAIN = [sys.executable, "-m", "hvdtrain"]

@@ -7,7 +7,7 @@ import numpy as np
 
 from hvdtrain.cluster import pieces, sums
 from hvdtrain.cluster.background_sums import StreamedSums
-from hvdtrain.cluster.mpi import MpiTransport
+from hvdtrain.cluster.mpi_transport import MpiTransport
 from hvdtrain.cluster.startup import connect
 
 LIMIT = 256

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from hvdtrain.config.data import DataConfig
-from hvdtrain.data.from_files import open_files
-from hvdtrain.data.schema import FIRST_RULES, Schema
-from hvdtrain.data.selection import Selection
-from hvdtrain.system.ranks import Ranks
+from hvdtrain.cluster.ranks import Ranks
+from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.data.files.from_files import open_files
+from hvdtrain.formats.schema import FIRST_RULES, Schema
+from hvdtrain.formats.selection import Selection
 
 AS_RELEASED = Schema(rules=FIRST_RULES)
 

@@ -10,7 +10,7 @@ import fsspec
 import pytest
 import s3fs
 
-from hvdtrain.data import storage
+from hvdtrain.formats.storage import locations
 from tests.jobs import wait_until
 
 KEY, SECRET, BUCKET = "test-key", "test-secret", "data"
@@ -18,7 +18,7 @@ KEY, SECRET, BUCKET = "test-key", "test-secret", "data"
 
 def forget_clients():
     """They keep the credentials with which they were made."""
-    storage.remote.cache_clear()
+    locations.remote.cache_clear()
     s3fs.S3FileSystem.clear_instance_cache()
 
 

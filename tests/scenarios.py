@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 import hvdtrain
-from hvdtrain.tasks.gpt import GPT
+from hvdtrain.tasks.built_in.gpt import GPT
 from tests.toy import train
 
 SEQUENCE_LENGTHS = (3, 60, 17, 8, 0, 0, 41, 25)  # The two empty ones make a micro-batch of padding alone.

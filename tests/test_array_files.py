@@ -18,12 +18,13 @@ import pytest
 from PIL import Image
 
 from hvdtrain.data import dataset as dataset_module
-from hvdtrain.data import index
 from hvdtrain.data.cache import Cache
-from hvdtrain.data.formats import handles, hdf5_arrays, streams
-from hvdtrain.data.formats.record_framing import frame
-from hvdtrain.data.shares import BatchShare
+from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.data.files import index
 from hvdtrain.errors import InputError, RunError
+from hvdtrain.formats.arrays import hdf5_arrays
+from hvdtrain.formats.records.record_framing import frame
+from hvdtrain.formats.storage import handles, streams
 from tests.reading import open_data, read_all
 from tests.test_order import feed_of
 from tests.toy import write_shards

@@ -7,9 +7,9 @@ from keras import layers
 
 import hvdtrain
 from hvdtrain import InputError
-from hvdtrain.checkpoint import store
-from hvdtrain.hooks.validation import direction_by_name
+from hvdtrain.runs.checkpoints import store
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.train.hooks.validation import direction_by_name
 from tests.jobs import rows
 from tests.scenarios import arrays
 from tests.toy import train, write_shards
@@ -240,7 +240,7 @@ def test_an_unknown_direction_is_refused_unless_the_run_has_one(project, capsys)
 def test_epochs_of_one_step_are_not_all_saved(tmp_path, monkeypatch):
     written, write = [], store.write_checkpoint
     monkeypatch.setattr(store, "write_checkpoint", lambda *given: (written.append(1), write(*given)))
-    monkeypatch.setattr("hvdtrain.hooks.saving._SAVES_APART", 1e9)
+    monkeypatch.setattr("hvdtrain.train.hooks.saving._SAVES_APART", 1e9)
     x, y = arrays(8)
     model = keras.Sequential([keras.Input((5,)), layers.Dense(2, kernel_initializer="zeros")])
     # Training passes the validation's targets by, so the best step lies in the middle.

@@ -12,10 +12,10 @@ import pytest
 import tensorflow as tf
 
 import hvdtrain
-from hvdtrain.install.kernels import SWITCH, instruction_set
-from hvdtrain.internals.tensorflow_graphs import has_effects, reroute
-from hvdtrain.kernels.graph import with_faster_ops
+from hvdtrain.kernels.installing import SWITCH, instruction_set
 from hvdtrain.kernels.library import OP_TYPE, library
+from hvdtrain.kernels.op_replacement import with_faster_ops
+from hvdtrain.upstream.tensorflow_graphs import has_effects, reroute
 
 
 @pytest.fixture

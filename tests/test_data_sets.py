@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hvdtrain.config.data import DataConfig
-from hvdtrain.data import index, listing
-from hvdtrain.data.outputs import write_predictions
-from hvdtrain.data.selection import nest
-from hvdtrain.data.shares import BatchShare
-from hvdtrain.data.source import describe, field_of
+from hvdtrain.cluster.ranks import Ranks
+from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.data.files import index, listing
+from hvdtrain.data.prediction_files import write_predictions
 from hvdtrain.data.splits import Splits
 from hvdtrain.errors import InputError, RunError
+from hvdtrain.formats.selection import nest
+from hvdtrain.formats.source import describe, field_of
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.system.ranks import Ranks
 from tests.jobs import result, start
 from tests.reading import AS_RELEASED, open_data, read_all
 from tests.test_order import feed_of, numbered

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvdtrain.internals import keras_internals, tensorflow_internals
-from hvdtrain.internals.tensorflow_internals import Compiled
-from hvdtrain.system.patching import wrapped
+from hvdtrain.upstream import keras_internals, tensorflow_internals
+from hvdtrain.upstream.patching import wrapped
+from hvdtrain.upstream.tensorflow_internals import Compiled
 
 pytestmark = pytest.mark.usefixtures("tensorflow")
 

@@ -8,19 +8,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvdtrain.callbacks.memory import Memory
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.transport import Transport
-from hvdtrain.config.data import DataConfig
-from hvdtrain.data.feed import MicroBatch
-from hvdtrain.data.shares import BatchShare
+from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.data.feeding.feed import MicroBatch
+from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.data.progress import Progress
 from hvdtrain.fitting.batch import BatchLayout, standardized
 from hvdtrain.fitting.division import Division
-from hvdtrain.fitting.feed import EpochFeed
+from hvdtrain.fitting.input_feed import EpochFeed
 from hvdtrain.fitting.inputs import wire
-from hvdtrain.fitting.inputs.choice import open_input
+from hvdtrain.fitting.inputs.input_choice import open_input
 from hvdtrain.fitting.inputs.reading import Reading
-from hvdtrain.runs.progress import Progress
+from hvdtrain.train.callbacks.attributes import Memory
 
 pytestmark = pytest.mark.usefixtures("tensorflow")
 small = st.integers(1, 12)

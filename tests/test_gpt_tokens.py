@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from hvdtrain.errors import InputError
-from hvdtrain.tasks import text
-from hvdtrain.tasks.gpt import GPT
+from hvdtrain.tasks.built_in import tokenizing
+from hvdtrain.tasks.built_in.gpt import GPT
 
 pytestmark = pytest.mark.usefixtures("tensorflow")
 CONTENT = "é|CCl\n\n b|[NH4+]BrO \n" * 20
@@ -18,14 +18,16 @@ CONTENT = "é|CCl\n\n b|[NH4+]BrO \n" * 20
 @pytest.fixture
 def files(tmp_path, monkeypatch):
     monkeypatch.setenv("HVDTRAIN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(text, "_PIECE", 7)
+    monkeypatch.setattr(tokenizing, "_PIECE", 7)
     (tmp_path / "a.txt").write_bytes(CONTENT.replace("\n", "\r\n").encode("utf-8-sig"))
     return [str(tmp_path / "a.txt")]
 
 
 def targets(task, source):
     rows = source.read(0, len(source))["y"]
-    return ["".join(task.assets["vocabulary"][token] for token in row if token != text.PAD) for row in rows]
+    return [
+        "".join(task.assets["vocabulary"][token] for token in row if token != tokenizing.PAD) for row in rows
+    ]
 
 
 def read_back(files, **settings):
@@ -33,7 +35,7 @@ def read_back(files, **settings):
     return "".join(targets(task, task.open("train", files)))
 
 
-@pytest.mark.parametrize("tokenizer", text.TOKENIZERS)
+@pytest.mark.parametrize("tokenizer", tokenizing.TOKENIZERS)
 def test_running_text_comes_back_across_pieces_and_files(files, tokenizer):
     assert read_back(files * 2, tokenizer=tokenizer) == (CONTENT * 2)[1:]
 
@@ -87,7 +89,7 @@ def test_bad_text_is_refused_with_its_place(files, tmp_path):
 
 @pytest.mark.parametrize("lines", [False, True])
 def test_memory_does_not_grow_with_the_text(files, tmp_path, monkeypatch, lines):
-    monkeypatch.setattr(text, "_PIECE", 4096)
+    monkeypatch.setattr(tokenizing, "_PIECE", 4096)
     peaks = []
     for count in (500, 5000):
         (tmp_path / "a.txt").write_text(("word " * 10 + "\n") * count)

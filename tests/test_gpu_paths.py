@@ -11,9 +11,9 @@ import tensorflow as tf
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 import hvdtrain
-from hvdtrain import build
-from hvdtrain.engine import fused_batchnorm, gradients, xla
-from hvdtrain.engine.updaters import by_optimizer
+from hvdtrain.tasks import build
+from hvdtrain.train.step import fused_batchnorm, gradients, xla
+from hvdtrain.train.updaters import by_optimizer
 from tests.toy import fit, train
 
 pytestmark = pytest.mark.usefixtures("tensorflow")

@@ -6,19 +6,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from hvdtrain.cli import doctor_gpu, gpu_trial
-from hvdtrain.cluster import cuda, devices
-from hvdtrain.cluster.horovod import HorovodTransport
-from hvdtrain.engine import gpu
-from hvdtrain.engine.updaters.compressed import CompressedUpdater
-from hvdtrain.engine.updaters.exact import ExactUpdater
-from hvdtrain.engine.updaters.plain import Updater
+from hvdtrain.cli.doctor import gpu_comparison, gpu_trial
+from hvdtrain.cluster import devices, granted_gpus
+from hvdtrain.cluster.horovod_transport import HorovodTransport
 from hvdtrain.errors import InputError
-from hvdtrain.install import cuda as cuda_install
-from hvdtrain.install import horovod as install
-from hvdtrain.install.compilers import MpiCompiler
-from hvdtrain.sweep.gpus import gpu_names
-from hvdtrain.system import nvidia
+from hvdtrain.launch.sweeps.gpus import gpu_names
+from hvdtrain.train.step import gpu
+from hvdtrain.train.updaters.compressed import CompressedUpdater
+from hvdtrain.train.updaters.exact import ExactUpdater
+from hvdtrain.train.updaters.plain import Updater
+from hvdtrain.upstream import nvidia
+from hvdtrain.upstream.install import cuda_toolkit as cuda_install
+from hvdtrain.upstream.install import horovod_wheel as install
+from hvdtrain.upstream.install.compilers import MpiCompiler
 
 DRIVER = """
 int cuInit(int flags) { return STATUS; }
@@ -37,7 +37,7 @@ int cuGetErrorString(int status, const char** text) { *text = "no CUDA-capable d
     ],
 )
 def test_what_counts_as_a_grant(environment, grant):
-    assert cuda.gpu_grant(environment) == grant
+    assert granted_gpus.gpu_grant(environment) == grant
 
 
 @pytest.mark.usefixtures("tensorflow")
@@ -51,7 +51,7 @@ def test_granted_gpus_that_are_not_seen_are_refused_with_the_cause(tmp_path, mon
     if status is not None:
         command = ["cc", "-shared", "-fPIC", f"-DSTATUS={status}", "-xc", "-", "-o", tmp_path / "driver.so"]
         subprocess.run(command, input=DRIVER, text=True, check=True, timeout=60)
-    monkeypatch.setattr(cuda, "DRIVER", str(tmp_path / "driver.so"))
+    monkeypatch.setattr(granted_gpus, "DRIVER", str(tmp_path / "driver.so"))
     monkeypatch.setattr(nvidia, "LIBRARIES", ["libabsent.so"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     devices.require_granted_gpus(allow_cpu=True)
@@ -126,7 +126,9 @@ def test_the_doctor_passes_only_a_gpu_that_trains_as_the_cpu_does(monkeypatch, c
     reference = dataclasses.replace(gpu_trial.run_trial(gpus=1), devices=["CPU, 1 thread"])
 
     def passes(**changes):
-        return doctor_gpu.judge(dataclasses.replace(reference, **{"devices": ["GPU 0"]} | changes), reference)
+        return gpu_comparison.judge(
+            dataclasses.replace(reference, **{"devices": ["GPU 0"]} | changes), reference
+        )
 
     assert passes(route="one allreduce, through the host")
     assert "install-horovod --gpu" in capsys.readouterr().out

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdtrain.errors import InputError, RunError
-from hvdtrain.internals.h5py_internals import library_lock, read_stored_chunk
+from hvdtrain.upstream.h5py_internals import library_lock, read_stored_chunk
 from tests.reading import AS_RELEASED, new_folder, open_data, read_all
 
 INTEGERS = ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"]

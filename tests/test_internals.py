@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvdtrain.internals import keras_internals as internals
-from hvdtrain.internals.tensorflow_internals import Compiled, as_tensor, listed_variable_key, on_host
-from hvdtrain.system.memory import aligned_empty
+from hvdtrain.cluster.tensor_memory import aligned_empty
+from hvdtrain.upstream import keras_internals as internals
+from hvdtrain.upstream.tensorflow_internals import Compiled, as_tensor, listed_variable_key, on_host
 
 pytestmark = pytest.mark.usefixtures("tensorflow")
 

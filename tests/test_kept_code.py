@@ -19,9 +19,9 @@ from keras import layers
 
 import hvdtrain
 from hvdtrain import InputError
-from hvdtrain.checkpoint.code.capture_keras import KerasCapture
-from hvdtrain.checkpoint.code.rebuild import Rebuilder
-from hvdtrain.internals import keras_objects
+from hvdtrain.train.resuming.code.capture_keras import KerasCapture
+from hvdtrain.train.resuming.code.rebuild import Rebuilder
+from hvdtrain.upstream import keras_objects
 from tests import kept_models
 from tests.command_line import command
 from tests.jobs import Job, result

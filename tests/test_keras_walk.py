@@ -16,7 +16,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtrain
-from hvdtrain.engine.pass_scope import PassScope
+from hvdtrain.train.step.pass_scope import PassScope
 from tests.walk import layers, scores
 
 pytestmark = [pytest.mark.usefixtures("tensorflow"), pytest.mark.timeout(1200)]

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from keras import layers
 
 import hvdtrain
-from hvdtrain.engine import pass_size
-from hvdtrain.engine.recomputation import recompute_activations
+from hvdtrain.cluster.free_memory import PeakMeter, free_bytes
 from hvdtrain.errors import InputError
-from hvdtrain.system.free_memory import PeakMeter, free_bytes
+from hvdtrain.train.step import pass_size
+from hvdtrain.train.step.recomputation import recompute_activations
 from tests.toy import fit, train
 
 pytestmark = pytest.mark.usefixtures("tensorflow")

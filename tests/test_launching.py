@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdtrain.errors import InputError, RunError
-from hvdtrain.launching.hosts import Hosts, parse_hosts
-from hvdtrain.launching.launchers import Launcher, choose_plug_in
+from hvdtrain.launch.hosts import Hosts, parse_hosts
+from hvdtrain.launch.launchers import Launcher, choose_plug_in
 from hvdtrain.runs import timing
 from tests import toy
 from tests.command_line import command
@@ -124,7 +124,7 @@ def test_open_mpi_is_told_to_pass_the_users_variables_to_other_hosts(tmp_path, m
 
 @pytest.mark.slow
 def test_only_mirrors_that_have_long_been_left_are_cleared(tmp_path, monkeypatch):
-    from hvdtrain.checkpoint import mirror
+    from hvdtrain.runs.checkpoints import mirror
 
     monkeypatch.setattr(mirror, "shared_memory_folder", lambda token: tmp_path / f"hvdtrain-{token}")
     left, live, other = (tmp_path / f"hvdtrain-{token}" for token in ("a" * 16, "b" * 16, "notes"))
@@ -141,8 +141,8 @@ def test_only_mirrors_that_have_long_been_left_are_cleared(tmp_path, monkeypatch
 def test_the_mirror_keeps_the_newest_step_and_the_pinned_ones_whole(tmp_path):
     import tensorflow as tf
 
-    from hvdtrain.checkpoint.mirror import MirrorReader, MirrorWriter
-    from hvdtrain.checkpoint.packing import Packing, unpacked
+    from hvdtrain.runs.checkpoints.mirror import MirrorReader, MirrorWriter
+    from hvdtrain.runs.checkpoints.packing import Packing, unpacked
 
     kinds = {
         "small": ((2, 3), tf.bfloat16),

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
-from hvdtrain.report import tensorboard
-from hvdtrain.report.curves import read_history
 from hvdtrain.runs import metrics
+from hvdtrain.runs.report import tensorboard
+from hvdtrain.runs.report.curves import read_history
 from hvdtrain.runs.reporter import RunInfo
 from tests.command_line import command, start_attempt, training_row, write_rows
 

@@ -15,8 +15,8 @@ from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
 from hvdtrain.config.settings import MailConfig, NotifyConfig
-from hvdtrain.report.mail import send_mail
-from hvdtrain.report.notifier import Notifier
+from hvdtrain.runs.report.mail import send_mail
+from hvdtrain.runs.report.notifier import Notifier
 from hvdtrain.runs.reporter import RunInfo
 from hvdtrain.runs.result import Result
 from tests.scenarios import EachStep

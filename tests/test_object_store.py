@@ -10,8 +10,8 @@ import pytest
 import webdataset
 import zarr
 
-from hvdtrain.data.formats.record_framing import frame
 from hvdtrain.errors import InputError, RunError
+from hvdtrain.formats.records.record_framing import frame
 from tests.jobs import result, run
 from tests.reading import open_data
 from tests.records import assert_same, encoded, noise, read_samples
@@ -115,7 +115,7 @@ def test_objects_give_the_samples_and_chunks_of_local_files(s3, tmp_path, write)
 
 @pytest.mark.usefixtures("tensorflow")
 def test_the_gpt_reads_text_from_a_url(s3):
-    from hvdtrain.tasks.gpt import GPT
+    from hvdtrain.tasks.built_in.gpt import GPT
 
     s3.pipe_file(f"{BUCKET}/text/a.txt", b"abc\r\nab")
     assert GPT(context=5).open("train", [f"s3://{BUCKET}/text/a.txt"]).read(0, 1)["y"].tolist() == [

@@ -8,15 +8,15 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hvdtrain.cluster.ranks import even_part
 from hvdtrain.cluster.sums import Subtree, cover, merge_subtrees
-from hvdtrain.config.data import DataConfig
+from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.feeds import PassFeed, TrainFeed
-from hvdtrain.data.loader import Loader
+from hvdtrain.data.feeding.dataset_feeds import PassFeed, TrainFeed
+from hvdtrain.data.feeding.loader import Loader
+from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.data.part import Part
-from hvdtrain.data.shares import BatchShare
-from hvdtrain.data.source import Field, Source
-from hvdtrain.system.ranks import even_part
+from hvdtrain.formats.source import Field, Source
 
 
 class Numbers(Source):

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hvdtrain.install import horovod as installer
-from hvdtrain.install import overlay
+from hvdtrain.upstream.install import horovod_wheel as installer
+from hvdtrain.upstream.install import overlaying
 
 WHEEL = "horovod-0.28.1-py3-none-any.whl"
 
@@ -41,7 +41,7 @@ def test_a_changed_overlay_is_noticed_and_laid_over_the_same_compiled_wheel(comp
 
     (tmp_path / "newer").mkdir()
     (tmp_path / "newer/wiring.py").touch()
-    monkeypatch.setattr(overlay, "_SOURCE", tmp_path / "newer")
+    monkeypatch.setattr(overlaying, "_SOURCE", tmp_path / "newer")
     assert not installer._is_installed("KEY")
     assert installer._with_overlay(compiled, tmp_path / "log") != first and compiled.read_bytes() == before
 
@@ -57,7 +57,7 @@ class TestInternals:
         import keras
         import tensorflow as tf
 
-        from hvdtrain.overlay import internals
+        from hvdtrain.upstream.overlay import internals
 
     def test_tracing_for_xla_is_told_from_other_tracing(self):
         assert tf.function(internals.is_tracing_for_xla, jit_compile=True)()

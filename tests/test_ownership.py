@@ -9,7 +9,8 @@ import pytest
 import hvdtrain
 from hvdtrain.errors import InputError
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.ownership import FolderOwner, claim_output
+from hvdtrain.runs.ownership.folders import FolderOwner
+from hvdtrain.runs.ownership.outputs import claim_output
 from hvdtrain.runs.result import Result
 from tests.command_line import command, start_attempt, training_row, write_rows
 from tests.jobs import result

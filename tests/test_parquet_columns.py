@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hvdtrain.data.source import Field
 from hvdtrain.errors import InputError
+from hvdtrain.formats.source import Field
 from tests.reading import AS_RELEASED, new_folder, open_data
 from tests.records import assert_same, encoded, noise, pillows, read_samples
 

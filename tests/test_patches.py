@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hvdtrain.data.source import Field
 from hvdtrain.data.views.stitching import Stitcher
 from hvdtrain.errors import InputError
+from hvdtrain.formats.source import Field
 from tests.reading import new_folder
 from tests.views import epoch_of, everything, splits_of
 

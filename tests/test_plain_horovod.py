@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hvdtrain.install.overlay import installed_overlay, overlay_digest
-from hvdtrain.system.files import read_json_lines
+from hvdtrain.files import read_json_lines
+from hvdtrain.upstream.install.overlaying import installed_overlay, overlay_digest
 from tests.jobs import HOROVODRUN, Job, launcher
 
 pytestmark = pytest.mark.slow

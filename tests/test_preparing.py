@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from hvdtrain.data.preparing import statistics
-from hvdtrain.data.source import as_objects
 from hvdtrain.errors import InputError
+from hvdtrain.formats.source import as_objects
 from tests.views import epoch_of, everything, on_ranks, splits_of, steps_of
 
 

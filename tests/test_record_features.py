@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvdtrain.data.formats.record_framing import frame
-from hvdtrain.data.source import Field
 from hvdtrain.errors import InputError
+from hvdtrain.formats.records.record_framing import frame
+from hvdtrain.formats.source import Field
 from tests.reading import open_data
 from tests.records import assert_same, encoded, noise, pillows, read_samples
 

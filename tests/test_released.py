@@ -12,7 +12,7 @@ import tensorflow as tf
 import hvdtrain
 from hvdtrain.cli.main import main
 from hvdtrain.config.settings import Config
-from hvdtrain.sweep.settings import SweepConfig
+from hvdtrain.launch.sweeps.sweep_settings import SweepConfig
 from tests.jobs import rows
 from tests.released import surface
 from tests.scenarios import EachStep

@@ -7,7 +7,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hvdtrain
-from hvdtrain.report.page import render_report
+from hvdtrain.runs.report.page import render_report
 from tests.jobs import rows
 from tests.scenarios import EachStep
 from tests.toy import read_shards, train

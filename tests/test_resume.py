@@ -15,7 +15,7 @@ import tensorflow as tf
 
 import hvdtrain
 from hvdtrain import InputError, RunError
-from hvdtrain.checkpoint import store
+from hvdtrain.runs.checkpoints import store
 from hvdtrain.runs.folder import FORMAT, RunFolder
 from tests.jobs import history, result, rows, wait_until
 from tests.scenarios import EachStep, arrays, flat_weights

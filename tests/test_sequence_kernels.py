@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from hvdtrain.install.kernels import SWITCH, instruction_set
+from hvdtrain.kernels.installing import SWITCH, instruction_set
 from hvdtrain.kernels.layers import faster_layers
 from hvdtrain.kernels.library import OP_TYPE, library
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from hvdtrain.launch.schedulers.slurm import parse_time_limit
+from hvdtrain.launch.schedulers.supervisor import verdict
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.result import Result
-from hvdtrain.schedulers.slurm import parse_time_limit
-from hvdtrain.schedulers.supervisor import verdict
 from tests.command_line import command
 from tests.jobs import HVDTRAIN, ROOT, history, result, rows, run, wait_until
 from tests.slurm_cluster import PROGRAMS, slurm_cluster

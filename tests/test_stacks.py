@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from hvdtrain.cluster import libraries
+from hvdtrain.cluster import mpi_libraries
+from hvdtrain.cluster.placement import UNKNOWN_SIZE, Launch, child_environment, detect_launch
 from hvdtrain.errors import InputError
-from hvdtrain.install.compilers import find_mpi_compiler
-from hvdtrain.system.launcher import UNKNOWN_SIZE, Launch, child_environment, detect_launch
+from hvdtrain.upstream.install.compilers import find_mpi_compiler
 from tests.jobs import Job, launcher, run
 
 SRUN = "SLURM_PROCID=1 SLURM_LOCALID=0 SLURM_STEP_NUM_TASKS=2"
@@ -90,9 +90,9 @@ def test_extensions_on_two_mpi_libraries_are_refused(tmp_path):
         compiled(tmp_path / f"{number}.so", "void PMPI_Init(); void start() { PMPI_Init(); }", library)
         for number, library in enumerate((one, one, other))
     )
-    libraries.require_one_mpi(first, second)
+    mpi_libraries.require_one_mpi(first, second)
     with pytest.raises(InputError, match=r"one\.so, but Horovod was built for .*other\.so.*install-horovod"):
-        libraries.require_one_mpi(first, third)
+        mpi_libraries.require_one_mpi(first, third)
 
 
 @pytest.fixture

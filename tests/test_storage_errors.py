@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvdtrain.checkpoint.store import Store
+from hvdtrain import files, retries
 from hvdtrain.config.loading import load_config
 from hvdtrain.errors import InputError, RunError
-from hvdtrain.report.metrics_file import MetricsFile
-from hvdtrain.report.tensorboard import TensorBoard
 from hvdtrain.runs import lock
+from hvdtrain.runs.checkpoints.store import Store
 from hvdtrain.runs.metrics import Metrics
-from hvdtrain.system import files, retries
+from hvdtrain.runs.report.metrics_file import MetricsFile
+from hvdtrain.runs.report.tensorboard import TensorBoard
 from tests.toy import train, write_project
 
 pytestmark = pytest.mark.usefixtures("tensorflow")

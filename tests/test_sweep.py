@@ -8,7 +8,7 @@ import pytest
 
 import hvdtrain
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.sweep.outcome import trial_outcome
+from hvdtrain.runs.trial_outcome import trial_outcome
 from tests.command_line import command
 from tests.jobs import result, rows, run, start, wait_until
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvdtrain.data.formats import csv_values
-from hvdtrain.data.source import TEXT, Field
 from hvdtrain.errors import InputError
+from hvdtrain.formats.csv import column_values
+from hvdtrain.formats.source import TEXT, Field
 from tests.reading import new_folder, open_data, read_all
 
 PASSENGERS = """Survived,Class,Name,Age,Ticket,Port
@@ -62,7 +62,7 @@ def test_words_and_gaps_however_the_table_was_saved(tmp_path, form):
 
 
 def test_such_a_table_is_converted_by_arrow(tmp_path, monkeypatch):
-    monkeypatch.delattr(csv_values, "_values_by_cell")
+    monkeypatch.delattr(column_values, "_values_by_cell")
     dataset = open_data(table(tmp_path, PASSENGERS), missing="drop", **WORDS)
     assert dataset.fields["words.name"] == Field((), TEXT) and dataset.sample_bytes > 4 * 64
 

@@ -15,10 +15,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hvdtrain.data.formats.csv_cells import rows_of
-from hvdtrain.data.formats.csv_numbers import parse_number
-from hvdtrain.data.schema import Schema
 from hvdtrain.errors import InputError
+from hvdtrain.formats.csv.cells import rows_of
+from hvdtrain.formats.csv.numbers import parse_number
+from hvdtrain.formats.schema import Schema
 from tests.reading import AS_RELEASED, new_folder, open_data, read_all
 
 CLEAN = "a,b,y\n1.5,-2,10\n1234.25,0.001,20\n3,4,30\n"

@@ -8,8 +8,8 @@ import pytest
 import webdataset
 from PIL import Image
 
-from hvdtrain.data.formats import streams
 from hvdtrain.errors import InputError
+from hvdtrain.formats.storage import streams
 from tests.reading import open_data
 from tests.records import assert_same, encoded, noise, pillows, read_samples
 

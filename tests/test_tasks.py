@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import hvdtrain
-from hvdtrain.tasks import text
-from hvdtrain.tasks.cosmoflow import CosmoFlow
-from hvdtrain.tasks.pinn import exact_solution
+from hvdtrain.tasks.built_in import tokenizing
+from hvdtrain.tasks.built_in.cosmoflow import CosmoFlow
+from hvdtrain.tasks.built_in.pinn import exact_solution
 from tests.jobs import result, rows, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tensorflow")]
@@ -49,9 +49,9 @@ def test_a_gpt_on_lines_follows_a_prefix_that_its_loss_ignores_and_can_be_fine_t
 
 
 def test_every_token_of_running_text_is_a_target_once():
-    windows = text.Windows(np.arange(10, 33), 5)
+    windows = tokenizing.RunningText(np.arange(10, 33), 5)
     targets = windows.read(0, len(windows))["y"].ravel()
-    assert targets[targets != text.PAD].tolist() == list(range(11, 33))
+    assert targets[targets != tokenizing.PAD].tolist() == list(range(11, 33))
 
 
 def test_burgers_exact_solution_solves_the_equation():

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvdtrain.system.text import decode_text
+from hvdtrain.text import decode_text
 
 WORDS = ["a", "é", "ß", "€", "°", "½", "“Maß”", "año", "Größe", "\xa0", "BMÜ", "OTTO Müller"]
 FORMS = ["{}", "a: {}\n", "{};y\r\n1,5;2\r\n", "x,y\n" + "1.5,cat\n" * 300 + "2,{}\n"]

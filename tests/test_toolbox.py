@@ -10,8 +10,8 @@ import tensorflow as tf
 
 import hvdtrain
 from hvdtrain import InputError
-from hvdtrain.engine import xla as xla_module
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.train.step import xla as xla_module
 from tests.jobs import Job, rows, run
 from tests.scenarios import EachStep, arrays, flat_weights, linear
 from tests.toy import fit, read_shards, train

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import hvdtrain
 from hvdtrain.cluster.sums import Subtree, additions_after_each, cover, merge_subtrees
-from hvdtrain.engine.op_order import run_in_turn
 from hvdtrain.kernels.blocks import BLOCK, Blocks
 from hvdtrain.kernels.library import library
+from hvdtrain.train.step.op_order import run_in_turn
 from tests import update_cases
 from tests.jobs import Job, launcher, start
 from tests.test_two_hosts import hosts  # noqa: F401

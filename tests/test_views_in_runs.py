@@ -11,8 +11,8 @@ import xarray as xr
 from PIL import Image
 
 import hvdtrain
-from hvdtrain.data.source import as_objects
 from hvdtrain.errors import InputError
+from hvdtrain.formats.source import as_objects
 from tests import toy, view_cases
 from tests.jobs import ROOT, Job, launcher, result, run
 from tests.view_cases import predictions

@@ -7,11 +7,11 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from hvdtrain.config.data import DataConfig
-from hvdtrain.data.shares import BatchShare
+from hvdtrain.cluster.ranks import Ranks
+from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.data.splits import Splits
 from hvdtrain.data.views.cutting import Cutter
-from hvdtrain.system.ranks import Ranks
 
 
 def splits_of(

@@ -9,13 +9,13 @@ from benchmarks.contenders import keras_models
 from benchmarks.workloads import WORKLOADS, samples
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.transport import Transport
-from hvdtrain.config.data import DataConfig
-from hvdtrain.data.shares import BatchShare
+from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.data.splits import Splits
-from hvdtrain.engine.gradients import Controls
-from hvdtrain.engine.step import Pass, Step, model_seed
-from hvdtrain.engine.updaters.settings import UpdateSettings
-from hvdtrain.engine.xla import suits_xla
+from hvdtrain.train.step.gradients import Controls
+from hvdtrain.train.step.step import Pass, Step, model_seed
+from hvdtrain.train.step.xla import suits_xla
+from hvdtrain.train.updaters.update_settings import UpdateSettings
 
 
 def local_step(name: str, rank: int) -> Callable[[], object]:

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.harness import print_table, with_spread
 from benchmarks.real.referee import Contender, GaveUpError
 from benchmarks.real.workloads import WORKLOADS, write_data
-from hvdtrain.system.launcher import mpirun_command
+from hvdtrain.cluster.placement import mpirun_command
 
 # Each one's program and settings.
 CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {

@@ -8,7 +8,7 @@ from torch.nn import functional
 from benchmarks.real.torch_models import NETWORKS
 from benchmarks.real.turns import BATCH, NAME, RANK, RANKS, SETTINGS, take_turns
 from benchmarks.real.workloads import is_regression, samples
-from hvdtrain.system.memory import keep_freed_memory
+from hvdtrain.cluster.tensor_memory import keep_freed_memory
 
 
 def main() -> None:

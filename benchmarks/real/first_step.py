@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.harness import print_table, with_spread
 from benchmarks.real.referee import Contender
 from benchmarks.real.workloads import write_data
-from hvdtrain.system.launcher import mpirun_command
+from hvdtrain.cluster.placement import mpirun_command
 
 
 def seconds_of_two_starts() -> list[float]:

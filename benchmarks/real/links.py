@@ -14,7 +14,7 @@ from benchmarks.harness import print_table, run_program, with_spread
 from benchmarks.real.referee import Contender
 from benchmarks.real.workloads import write_data
 from benchmarks.two_hosts import TwoHosts, two_hosts
-from hvdtrain.system.launcher import mpirun_command
+from hvdtrain.cluster.placement import mpirun_command
 
 WAYS: dict[str, dict[str, Any]] = {
     "one host": {},

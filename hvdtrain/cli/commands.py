@@ -7,12 +7,12 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hvdtrain.cluster.placement import detect_launch
 from hvdtrain.config.units import counted
 from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError, RunError
-from hvdtrain.runs.authorship import is_job_script, is_report, is_sweep_plan
+from hvdtrain.files import to_json
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.system.files import to_json
-from hvdtrain.system.launcher import detect_launch
+from hvdtrain.runs.ownership.authorship import is_job_script, is_report, is_sweep_plan
 
 if TYPE_CHECKING:
     from hvdtrain.config.settings import Config
@@ -41,28 +41,28 @@ def _say_once(text: str) -> None:
 
 def _training_config(options: Namespace) -> tuple["Config", bool]:
     """The config, and whether it is the demo's."""
+    from hvdtrain.cluster import lifeline
     from hvdtrain.config.loading import apply_overrides, load_config
     from hvdtrain.config.settings import Config
-    from hvdtrain.system import lifeline
 
     words = list(options.overrides)
     if options.accept_changes:
         words.append("accept_changes=true")
     if words and ("=" not in words[0] or os.path.isfile(words[0])):  # noqa: PTH113
         return load_config(words[0], _overrides(words[1:]), lifeline.config_text()), False
-    from hvdtrain.tasks import demo
+    from hvdtrain.tasks.built_in import demo
 
     return Config.parse(apply_overrides(demo.settings(_DEMO_DATA), _overrides(words), Path.cwd())), True
 
 
 def train(options: Namespace) -> int:
     if options.script:
-        from hvdtrain.cli.script import train_script
+        from hvdtrain.cli.run_script import train_script
 
         return train_script(options)
     from hvdtrain.cluster.startup import join
-    from hvdtrain.system.stop_request import catch_signals
-    from hvdtrain.trainer import Trainer
+    from hvdtrain.cluster.stop_request import catch_signals
+    from hvdtrain.tasks.trainer import Trainer
 
     try:
         config, is_demo = _training_config(options)
@@ -71,7 +71,7 @@ def train(options: Namespace) -> int:
         raise
     catch_signals(config.stop.signals)
     if is_demo:
-        from hvdtrain.tasks import demo
+        from hvdtrain.tasks.built_in import demo
 
         cluster = join(config.thread_count)
         cluster.from_all(lambda: demo.write_shards(_DEMO_DATA) if cluster.local_rank == 0 else None)
@@ -91,7 +91,7 @@ def check(options: Namespace) -> int:
         )
     config = load_config(options.config, _overrides(options.overrides))
     cluster = connect(None, config.thread_count)
-    from hvdtrain.checking.check import check
+    from hvdtrain.cli.checking.check import check
 
     check(config, cluster, max(options.ranks, cluster.size), options.full, _say_once, options.picture)
     _say_once("Ready to train.")
@@ -106,44 +106,44 @@ def _data_choice(options: Namespace) -> dict[str, Any]:
 
 
 def evaluate(options: Namespace) -> int:
-    from hvdtrain import inference
+    from hvdtrain import api
 
-    _say_once(to_json(inference.evaluate(options.run_dir, **_data_choice(options))))
+    _say_once(to_json(api.evaluate(options.run_dir, **_data_choice(options))))
     return EXIT_FINISHED
 
 
 def predict(options: Namespace) -> int:
-    from hvdtrain import inference
+    from hvdtrain import api
 
     output = options.output or options.run_dir / "predictions.h5"
-    count = inference.predict(options.run_dir, output, **_data_choice(options))
+    count = api.predict(options.run_dir, output, **_data_choice(options))
     _say_once(f"Wrote {counted(count, 'prediction')} to {output}")
     return EXIT_FINISHED
 
 
 def export(options: Namespace) -> int:
-    from hvdtrain import inference
+    from hvdtrain import api
 
-    for path in inference.export(options.run_dir, options.output, checkpoint=options.checkpoint):
+    for path in api.export(options.run_dir, options.output, checkpoint=options.checkpoint):
         print(f"Wrote {path}")
     return EXIT_FINISHED
 
 
 def sample(options: Namespace) -> int:
-    from hvdtrain import inference
+    from hvdtrain import api
 
     settings = {
         name: getattr(options, name)
         for name in ("checkpoint", "count", "length", "temperature", "top_k", "seed")
     }
-    texts = inference.sample(options.run_dir, options.prompt, **settings)
+    texts = api.sample(options.run_dir, options.prompt, **settings)
     separator = "\n---\n" if any("\n" in text for text in texts) else "\n"
     print(separator.join(texts))
     return EXIT_FINISHED
 
 
 def _sweep_status(root: Path, as_json: bool) -> str:
-    from hvdtrain.sweep.summary import summarise, summary_text, write_summary
+    from hvdtrain.runs.sweep_summary import summarise, summary_text, write_summary
 
     tasks = summarise(root)
     try:
@@ -156,7 +156,7 @@ def _sweep_status(root: Path, as_json: bool) -> str:
 
 
 def _run_status(path: Path, as_json: bool) -> str:
-    from hvdtrain.report.status import run_status, status_text
+    from hvdtrain.runs.report.status import run_status, status_text
 
     if any(map(is_job_script, path.glob("job*.sh"))) and not RunFolder(path).is_run():
         if as_json:
@@ -176,8 +176,9 @@ def status(options: Namespace) -> int:
 
 
 def report(options: Namespace) -> int:
-    from hvdtrain.report.page import render_report, runs_in
-    from hvdtrain.runs.ownership import claim_output, free_name
+    from hvdtrain.runs.ownership.names import free_name
+    from hvdtrain.runs.ownership.outputs import claim_output
+    from hvdtrain.runs.report.page import render_report, runs_in
 
     path = options.output
     if path is None:
@@ -193,9 +194,9 @@ def report(options: Namespace) -> int:
 
 def sweep(options: Namespace) -> int:
     from hvdtrain.config.overrides import parse_overrides
-    from hvdtrain.sweep.settings import takes_text
-    from hvdtrain.sweep.summary import summary_file, summary_text
-    from hvdtrain.sweep.sweep import Sweep
+    from hvdtrain.launch.sweeps.sweep import Sweep
+    from hvdtrain.launch.sweeps.sweep_settings import takes_text
+    from hvdtrain.runs.sweep_summary import summary_file, summary_text
 
     study = Sweep.from_file(options.config, parse_overrides(options.overrides, takes_text))
     tasks = study.run(_say_once)
@@ -221,7 +222,7 @@ def launch(options: Namespace) -> int:
 
 
 def supervise(options: Namespace) -> int:
-    from hvdtrain.schedulers.supervisor import supervise
+    from hvdtrain.launch.schedulers.supervisor import supervise
 
     if not options.rest:
         raise InputError(
@@ -231,13 +232,13 @@ def supervise(options: Namespace) -> int:
 
 
 def doctor(options: Namespace) -> int:
-    from hvdtrain.cli.doctor import doctor
+    from hvdtrain.cli.doctor.examination import doctor
 
     return doctor(options.gpu)
 
 
 def install_horovod(options: Namespace) -> int:
-    from hvdtrain.install.horovod import install_horovod
+    from hvdtrain.upstream.install.horovod_wheel import install_horovod
 
     install_horovod(options.gpu, options.force, options.source)
     try:
@@ -248,7 +249,7 @@ def install_horovod(options: Namespace) -> int:
 
 
 def install_kernels(options: Namespace) -> int:
-    from hvdtrain.install.kernels import install_kernels
+    from hvdtrain.kernels.installing import install_kernels
 
     install_kernels()
     return EXIT_FINISHED

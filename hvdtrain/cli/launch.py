@@ -5,19 +5,19 @@ from argparse import Namespace
 from pathlib import Path
 
 from hvdtrain.cli.commands import is_script
-from hvdtrain.cli.script import script_settings
-from hvdtrain.config.for_fit import checked_settings, default_run_dir
+from hvdtrain.cli.run_script import script_settings
+from hvdtrain.cluster.placement import detect_launch
+from hvdtrain.cluster.stop_request import catch_signals
+from hvdtrain.config.fit_settings import checked_settings, default_run_dir
 from hvdtrain.config.loading import load_config
 from hvdtrain.config.overrides import parse_overrides
 from hvdtrain.config.settings import Config
 from hvdtrain.errors import InputError
-from hvdtrain.launching.healing import Healer, Policy
-from hvdtrain.launching.hosts import Hosts
-from hvdtrain.launching.launchers import Launcher
-from hvdtrain.launching.site import read_site
-from hvdtrain.launching.subject import Subject
-from hvdtrain.system.launcher import detect_launch
-from hvdtrain.system.stop_request import catch_signals
+from hvdtrain.launch.healing import Healer, Policy
+from hvdtrain.launch.hosts import Hosts
+from hvdtrain.launch.launchers import Launcher
+from hvdtrain.launch.site import read_site
+from hvdtrain.launch.subject import Subject
 
 _START_SECONDS = 120.0
 _LEAST_PROBE_SECONDS, _MOST_PROBE_SECONDS = 10.0, 60.0

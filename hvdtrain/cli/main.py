@@ -7,14 +7,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from hvdtrain.cluster.stop_request import catch_signals, stop_reason
 from hvdtrain.errors import EXIT_RESUMABLE
-from hvdtrain.system.stop_request import catch_signals, stop_reason
 
 _RANKS_MAY_LAG_SECONDS = 20
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-    from hvdtrain.system.launcher import detect_launch
+    from hvdtrain.cluster.placement import detect_launch
 
     if detect_launch().rank == 0:
         sys.stderr.write(f"warning: {message}\n")
@@ -22,8 +22,8 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 
 def _fail(error: BaseException) -> int:
     from hvdtrain.cluster.failure import Failure
+    from hvdtrain.cluster.placement import detect_launch
     from hvdtrain.errors import InputError
-    from hvdtrain.system.launcher import detect_launch
 
     launch = detect_launch()
     startup = sys.modules.get("hvdtrain.cluster.startup")  # Not imported by the commands that join no job.
@@ -44,7 +44,7 @@ def _fail(error: BaseException) -> int:
 def main(arguments: list[str] | None = None) -> int:
     restore_signals = catch_signals()  # First of all: until now, USR1 kills the process.
     started = time.monotonic()
-    from hvdtrain.system import lifeline
+    from hvdtrain.cluster import lifeline
 
     lifeline.connect()
     try:
@@ -67,7 +67,7 @@ def _run(arguments: list[str] | None, started: float, restore_signals: Callable[
         options = parse(sys.argv[1:] if arguments is None else arguments)
         options.started = started
         if options.script and arguments is None:
-            from hvdtrain.cli.script import start_again_with_fixed_hashes
+            from hvdtrain.cli.run_script import start_again_with_fixed_hashes
 
             start_again_with_fixed_hashes()
         if options.command not in ("train", "supervise", "launch"):

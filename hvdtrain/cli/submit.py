@@ -14,15 +14,15 @@ from hvdtrain.config.references import split_file_reference
 from hvdtrain.config.settings import Config
 from hvdtrain.config.units import counted
 from hvdtrain.config.yaml_file import read_yaml
-from hvdtrain.data.listing import list_files
+from hvdtrain.data.files.listing import list_files
 from hvdtrain.errors import EXIT_FINISHED, InputError
-from hvdtrain.launching.launchers import require_launcher
-from hvdtrain.launching.site import read_site
+from hvdtrain.launch.launchers import require_launcher
+from hvdtrain.launch.schedulers import pbs, slurm
+from hvdtrain.launch.site import read_site
+from hvdtrain.launch.sweeps.sweep import Sweep
+from hvdtrain.launch.sweeps.sweep_settings import takes_text
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.ownership import require_free_run_folder
-from hvdtrain.schedulers import pbs, slurm
-from hvdtrain.sweep.settings import takes_text
-from hvdtrain.sweep.sweep import Sweep
+from hvdtrain.runs.ownership.folders import require_free_run_folder
 
 _SCHEDULERS: dict[str, Any] = {"slurm": slurm, "pbs": pbs}
 _CORES_TO_FEED_A_GPU = 4

@@ -1,1 +1,1 @@
-"""Start-up, collectives and the watchdog. The only importer of Horovod and mpi4py."""
+"""The ranks of a job: start-up, collectives and liveness. Only this package imports Horovod and mpi4py."""

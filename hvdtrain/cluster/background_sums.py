@@ -9,8 +9,8 @@ import numpy as np
 
 from hvdtrain.cluster import pieces
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.cluster.mpi import MpiTransport
-from hvdtrain.system.ranks import even_part
+from hvdtrain.cluster.mpi_transport import MpiTransport
+from hvdtrain.cluster.ranks import even_part
 
 _POLL_SECONDS = 0.001  # The sockets' buffers last longer, and meanwhile the core is the model's.
 

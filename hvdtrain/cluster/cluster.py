@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hvdtrain.cluster.failure import Failure
+from hvdtrain.cluster.ranks import Ranks
 from hvdtrain.cluster.transport import Transport
 from hvdtrain.cluster.watchdog import Watchdog
 from hvdtrain.config.settings import WatchdogConfig
-from hvdtrain.system.ranks import Ranks
 
 
 class Cluster(Ranks):

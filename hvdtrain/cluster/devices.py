@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.cluster.cuda import bus_address, gpu_grant, preload_libraries, why_no_gpu
+from hvdtrain.cluster.granted_gpus import bus_address, gpu_grant, preload_libraries, why_no_gpu
+from hvdtrain.cluster.placement import usable_cores
+from hvdtrain.cluster.tensor_memory import keep_freed_memory, without_garbage_collection
 from hvdtrain.errors import InputError
-from hvdtrain.system.launcher import usable_cores
-from hvdtrain.system.memory import keep_freed_memory, without_garbage_collection
 
 
 @contextmanager

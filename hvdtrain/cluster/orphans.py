@@ -13,8 +13,8 @@ from contextlib import suppress
 
 import psutil
 
-from hvdtrain.system.launcher import MPIRUN_NAMES
-from hvdtrain.system.stop_request import request_stop
+from hvdtrain.cluster.placement import MPIRUN_NAMES
+from hvdtrain.cluster.stop_request import request_stop
 
 _END_LAUNCHER = """
 import sys, psutil

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hvdtrain.system.memory import aligned_empty
+from hvdtrain.cluster.tensor_memory import aligned_empty
 
 MOST_BYTES = 1 << 30  # That a rank sends, or gets, in one call.
 

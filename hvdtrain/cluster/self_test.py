@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from hvdtrain.cluster.horovod import import_horovod
+from hvdtrain.cluster.horovod_transport import import_horovod
 from hvdtrain.cluster.startup import connect
 from hvdtrain.errors import RunError
 

@@ -11,13 +11,13 @@ from types import TracebackType
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.devices import core_quota, gpu_address, start_tensorflow
 from hvdtrain.cluster.failure import Failure
-from hvdtrain.cluster.horovod import HorovodTransport, horovod_is_installed, require_mpi4pys_mpi
-from hvdtrain.cluster.mpi import SRUN_REMEDY, MpiTransport, threads_remedy
+from hvdtrain.cluster.horovod_transport import HorovodTransport, horovod_is_installed, require_mpi4pys_mpi
+from hvdtrain.cluster.mpi_transport import SRUN_REMEDY, MpiTransport, threads_remedy
 from hvdtrain.cluster.orphans import end_mpirun_if_it_lingers, stop_when_orphaned
+from hvdtrain.cluster.placement import UNKNOWN_SIZE, Launch, detect_launch, usable_cores
 from hvdtrain.cluster.transport import Transport
 from hvdtrain.cluster.watchdog import Watchdog
 from hvdtrain.errors import InputError
-from hvdtrain.system.launcher import UNKNOWN_SIZE, Launch, detect_launch, usable_cores
 
 START_SECONDS = 900.0
 _MPIRUN_REMEDY = (

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hvdtrain.cluster.ranks import even_part
 from hvdtrain.cluster.transport import Transport
-from hvdtrain.system.ranks import even_part
 
 
 class Subtree(NamedTuple):

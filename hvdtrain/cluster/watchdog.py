@@ -17,11 +17,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from hvdtrain.cluster import lifeline
 from hvdtrain.cluster.failure import Failure
+from hvdtrain.cluster.lines import Line, call, listen
+from hvdtrain.cluster.ranks import Ranks
 from hvdtrain.config.units import format_duration
-from hvdtrain.system import lifeline
-from hvdtrain.system.lines import Line, call, listen
-from hvdtrain.system.ranks import Ranks
 
 _BEAT_SECONDS = 0.5
 _LAST_WORDS_SECONDS = 90.0  # For rank 0 to finish a save, write the result and send mail.

@@ -15,7 +15,7 @@ from hvdtrain.config.settings import Config, expand_home
 from hvdtrain.config.text_keys import takes_text
 from hvdtrain.config.yaml_file import parse_file_text, read_yaml
 from hvdtrain.errors import InputError
-from hvdtrain.system.urls import is_url
+from hvdtrain.files import is_url
 
 _PATTERN_KEYS = ("data.train", "data.valid", "data.test", "data.time.static_file")
 _PATH_KEYS = ("run_dir", "init_from", "init_from.path", "checkpoint.permanent.archive", "notify.mail.ca_file")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from hvdtrain.config.data import DataConfig
+from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.config.limits import MOST_BATCH_SIZE, MOST_THREADS
 from hvdtrain.config.schedule import ScheduleConfig
 from hvdtrain.config.section import PYTHON_OBJECT, Amount, AsList, Bytes, Count, Seconds, Section

@@ -16,7 +16,7 @@ from ruamel.yaml.scanner import Scanner
 from hvdtrain.config.limits import MOST_FILE_BYTES, MOST_LEVELS, require_within_limits, too_deep
 from hvdtrain.config.units import format_size
 from hvdtrain.errors import InputError
-from hvdtrain.system.text import decode_text
+from hvdtrain.text import decode_text
 
 KeyPath = tuple[str, ...]
 ITEM = "<item>"  # In a KeyPath: an item of a list.

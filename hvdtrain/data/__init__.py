@@ -1,1 +1,1 @@
-"""Sample order, readers and prefetching. Knows nothing of MPI."""
+"""Which samples make each step, and how they reach it."""

@@ -11,15 +11,15 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from hvdtrain.cluster.tensor_memory import aligned_empty
 from hvdtrain.config.units import counted
 from hvdtrain.data.cache import Cache
-from hvdtrain.data.formats.handles import forget_handles
 from hvdtrain.data.hold_out import split_runs
 from hvdtrain.data.part import Part
-from hvdtrain.data.schema import Schema
-from hvdtrain.data.source import TEXT, Field, Rows, as_objects
 from hvdtrain.errors import RunError
-from hvdtrain.system.memory import aligned_empty
+from hvdtrain.formats.schema import Schema
+from hvdtrain.formats.source import TEXT, Field, Rows, as_objects
+from hvdtrain.formats.storage.handles import forget_handles
 
 T = TypeVar("T")
 Take = Callable[[slice | np.ndarray], Rows]  # Gives some of the samples that are held, by their places.

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.data.dataset import Dataset, Origin
-from hvdtrain.data.formats.info import missing
 from hvdtrain.data.part import Part
-from hvdtrain.data.schema import Schema
-from hvdtrain.data.selection import WORDS, Selection, unnest
-from hvdtrain.data.source import (
+from hvdtrain.errors import InputError
+from hvdtrain.formats.info import missing
+from hvdtrain.formats.schema import Schema
+from hvdtrain.formats.selection import WORDS, Selection, unnest
+from hvdtrain.formats.source import (
     TEXT,
     Arrays,
     Field,
@@ -21,7 +22,6 @@ from hvdtrain.data.source import (
     field_of,
     require_numbers,
 )
-from hvdtrain.errors import InputError
 
 _TRIAL_SAMPLES = 64  # So many show which sizes of an array of objects vary.
 

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from hvdtrain.cluster.ranks import Ranks
 from hvdtrain.config.references import blamed_on
 from hvdtrain.data.dataset import Dataset, runs_where
-from hvdtrain.data.from_files import open_files
+from hvdtrain.data.files.from_files import open_files
+from hvdtrain.data.files.listing import list_files
 from hvdtrain.data.from_python import open_objects
-from hvdtrain.data.listing import list_files
-from hvdtrain.data.schema import Schema
-from hvdtrain.data.selection import Selection
 from hvdtrain.data.views.side_columns import is_absent
 from hvdtrain.data.views.stacking import row_settings
 from hvdtrain.errors import InputError
-from hvdtrain.system.ranks import Ranks
+from hvdtrain.formats.schema import Schema
+from hvdtrain.formats.selection import Selection
 
 _ONE_COLUMN: dict[str, Any] = dict.fromkeys(
     ["weight", "classes", "split_by", "transform", "pad", "patch"]

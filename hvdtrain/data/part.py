@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from hvdtrain.data.source import Field, Source
+from hvdtrain.formats.source import Field, Source
 
 
 @dataclass

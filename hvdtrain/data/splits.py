@@ -6,27 +6,27 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from hvdtrain.config.data import DataConfig
+from hvdtrain.cluster.ranks import Ranks
+from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.config.references import blamed_on
 from hvdtrain.config.section import PYTHON_OBJECT
 from hvdtrain.data.cache import Cache
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.feeds import PassFeed, TrainFeed
-from hvdtrain.data.listing import list_files
-from hvdtrain.data.loader import Loader
+from hvdtrain.data.feeding.dataset_feeds import PassFeed, TrainFeed
+from hvdtrain.data.feeding.loader import Loader
+from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.data.files.listing import list_files
 from hvdtrain.data.opening import is_files, mixture_members, open_column, open_rows
 from hvdtrain.data.preparing import learning
 from hvdtrain.data.preparing.dropping import complete_rows
 from hvdtrain.data.preparing.preparation import Preparation
-from hvdtrain.data.schema import Schema
-from hvdtrain.data.selection import Selection, role_of
-from hvdtrain.data.shares import BatchShare
-from hvdtrain.data.source import Source, common_shape, describe
 from hvdtrain.data.views.cutting import Cutter
 from hvdtrain.data.views.mixture import Mixture
 from hvdtrain.data.views.windows import Windows
 from hvdtrain.errors import InputError
-from hvdtrain.system.ranks import Ranks
+from hvdtrain.formats.schema import Schema
+from hvdtrain.formats.selection import Selection, role_of
+from hvdtrain.formats.source import Source, common_shape, describe
 
 OwnReader = Callable[[str, list[str]], Source | None]  # A task's `open`.
 

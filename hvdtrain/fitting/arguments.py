@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 import keras
 
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.config.data import DataConfig
+from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.data.sharded import Sharded
-from hvdtrain.data.shares import BatchShare
 from hvdtrain.data.splits import Splits
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.discovery import overrides
 from hvdtrain.fitting.inputs.arrays import ArrayInput, are_arrays, split_off_end, whole_batch
 from hvdtrain.fitting.inputs.base import Input
-from hvdtrain.fitting.inputs.choice import open_input
-from hvdtrain.fitting.inputs.files import FileInput, are_files
+from hvdtrain.fitting.inputs.input_choice import open_input
+from hvdtrain.fitting.inputs.own_files import FileInput, are_files
 from hvdtrain.fitting.inputs.reading import Reading
 from hvdtrain.fitting.own_evaluate import OwnEvaluate
-from hvdtrain.internals.keras_internals import declares_inputs
-from hvdtrain.tasks.model_inputs import has_preprocessor
+from hvdtrain.tasks.supervised.model_inputs import has_preprocessor
+from hvdtrain.upstream.keras_internals import declares_inputs
 
 _FOR_ANY_DATA = {"train", "valid", "test", "valid_fraction", "shuffle", "prefetch", "replay", "memory"}
 _COUNTS = ("batch_size", "steps_per_epoch", "validation_steps", "validation_batch_size")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.data.source import Rows
 from hvdtrain.errors import InputError
+from hvdtrain.formats.source import Rows
 
 Batch = Any  # x, (x,), (x, y) or (x, y, sample_weight), each of them an array or a nest of arrays.
 Leaves = list[Any]  # Its arrays. Ragged and sparse ones are TensorFlow's.

@@ -9,30 +9,30 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.callbacks.caller import Callback, without_backups
-from hvdtrain.callbacks.choice import make_callbacks
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.once import once_on
 from hvdtrain.cluster.startup import connect
-from hvdtrain.config.for_fit import checked_settings, default_run_dir, merged
+from hvdtrain.cluster.stop_request import ENDING_SIGNALS, stop_reason
+from hvdtrain.config.fit_settings import checked_settings, default_run_dir, merged
 from hvdtrain.config.section import PYTHON_OBJECT
 from hvdtrain.config.settings import Config
 from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.errors import InputError, Stopped
 from hvdtrain.fitting.arguments import FitArguments, open_inputs
 from hvdtrain.fitting.call_sites import Site, current_site, is_of_another_call
-from hvdtrain.fitting.generators import GlobalGenerators
-from hvdtrain.fitting.inputs.files import are_files
+from hvdtrain.fitting.fit_sequence import FitSequence, Unfinished, sequence_in
+from hvdtrain.fitting.inputs.own_files import are_files
 from hvdtrain.fitting.record import Background
-from hvdtrain.fitting.sequence import Sequence, Unfinished, sequence_in
+from hvdtrain.fitting.saved_generators import GlobalGenerators
 from hvdtrain.fitting.wiring import FitWiring
-from hvdtrain.internals.keras_internals import compile_arguments
-from hvdtrain.internals.tensorflow_internals import global_seed
-from hvdtrain.report.wording import result_text
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.report.wording import result_text
 from hvdtrain.runs.result import Result
-from hvdtrain.system.stop_request import ENDING_SIGNALS, stop_reason
-from hvdtrain.trainer import Trainer
+from hvdtrain.tasks.trainer import Trainer
+from hvdtrain.train.callbacks.caller import Callback, without_backups
+from hvdtrain.train.callbacks.from_settings import make_callbacks
+from hvdtrain.upstream.keras_internals import compile_arguments
+from hvdtrain.upstream.tensorflow_internals import global_seed
 
 # Settings that take the place of an argument.
 _ARGUMENTS = ("batch_size", "epochs", "class_weight")
@@ -116,7 +116,7 @@ def _stop(result: dict[str, Any], config: Config, speaks: bool, script: Script |
 
 
 def _pass_over_fits_left_out(
-    sequence: Sequence, folder: RunFolder, site: Site, script: Path, cluster: Cluster
+    sequence: FitSequence, folder: RunFolder, site: Site, script: Path, cluster: Cluster
 ) -> None:
     first = sequence.number
 

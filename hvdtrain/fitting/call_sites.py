@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from hvdtrain.checkpoint.code.capture import is_library_module
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.train.resuming.code.capture import is_library_module
 
 
 class Call(NamedTuple):

@@ -8,13 +8,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.engine.pass_scope import PassScope
-from hvdtrain.engine.task import Task
-from hvdtrain.engine.unused_settings import overridden_methods
 from hvdtrain.fitting.batch import BatchLayout, OpenSignature, samples_of
 from hvdtrain.fitting.lookups import goes_by_rows
 from hvdtrain.fitting.tracing import users_functions_traced_anew
-from hvdtrain.internals.keras_internals import (
+from hvdtrain.train.step.pass_scope import PassScope
+from hvdtrain.train.step.unused_settings import overridden_methods
+from hvdtrain.train.task import Task
+from hvdtrain.upstream.keras_internals import (
     all_layers,
     is_metric_variable,
     is_seed_variable,
@@ -22,8 +22,8 @@ from hvdtrain.internals.keras_internals import (
     tracked_loss,
     training_outputs,
 )
-from hvdtrain.internals.tensorflow_internals import Compiled, as_tensor
-from hvdtrain.system.patching import wrapped, wrapped_in_subclasses
+from hvdtrain.upstream.patching import wrapped, wrapped_in_subclasses
+from hvdtrain.upstream.tensorflow_internals import Compiled, as_tensor
 
 OWN_STEP = ("train_step", "compute_metrics")
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from hvdtrain.data.shares import BatchShare
+from hvdtrain.data.feeding.shares import BatchShare
 
 
 @dataclass(frozen=True)

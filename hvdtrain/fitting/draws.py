@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from hvdtrain.data.seeds import Purpose, derive
-from hvdtrain.internals.tensorflow_internals import is_in_loop, stateful_random_ops
-from hvdtrain.system.patching import wrapped
+from hvdtrain.upstream.patching import wrapped
+from hvdtrain.upstream.tensorflow_internals import is_in_loop, stateful_random_ops
 
 # Each op's stateless twin. It takes the seed, and then the op's own arguments.
 _TWINS: dict[str, Callable[..., tf.Tensor]] = {

@@ -8,11 +8,11 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.engine.updaters.layout import dense, flattened, shaped_like
 from hvdtrain.fitting.discovery import Findings
-from hvdtrain.internals.keras_internals import stored, weights_of
-from hvdtrain.internals.tensorflow_internals import is_in_loop, is_under_tape
-from hvdtrain.system.patching import wrapped, wrapped_in_subclasses
+from hvdtrain.train.updaters.layout import dense, flattened, shaped_like
+from hvdtrain.upstream.keras_internals import stored, weights_of
+from hvdtrain.upstream.patching import wrapped, wrapped_in_subclasses
+from hvdtrain.upstream.tensorflow_internals import is_in_loop, is_under_tape
 
 
 def _is_variable(value: Any) -> bool:

@@ -8,19 +8,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain import build
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.references import blamed_on
-from hvdtrain.data.outputs import require_writable, write_rows
-from hvdtrain.data.source import field_of
-from hvdtrain.engine.evaluation import flat_scores
-from hvdtrain.engine.prediction import named_outputs
+from hvdtrain.data.prediction_files import require_writable, write_rows
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.arguments import open_for_scores, reading_for
 from hvdtrain.fitting.inputs.base import Input
-from hvdtrain.fitting.inputs.files import FileInput
-from hvdtrain.fitting.validation import KerasEvaluator
-from hvdtrain.trained.restored import Restored
+from hvdtrain.fitting.inputs.own_files import FileInput
+from hvdtrain.fitting.keras_validation import KerasEvaluator
+from hvdtrain.formats.source import field_of
+from hvdtrain.tasks import build
+from hvdtrain.tasks.trained.restored import Restored
+from hvdtrain.train.scoring.evaluation import flat_scores
+from hvdtrain.train.scoring.prediction import named_outputs
 
 
 def _as_keras_takes_it(data: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from hvdtrain.internals.keras_internals import all_layers, compile_mark
+from hvdtrain.upstream.keras_internals import all_layers, compile_mark
 
 _at_first_fit: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()
 

@@ -7,8 +7,8 @@ import keras
 
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.tracing import as_python, flat_logs
-from hvdtrain.internals.keras_internals import DATA_OF_FIT, class_with_fit
-from hvdtrain.system.patching import wrapped
+from hvdtrain.upstream.keras_internals import DATA_OF_FIT, class_with_fit
+from hvdtrain.upstream.patching import wrapped
 
 
 class _ReachedKerasError(Exception):

@@ -10,20 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.data.feed import MicroBatch, StepData
-from hvdtrain.engine.batches import samples_in
-from hvdtrain.engine.forward import sum_dtype
-from hvdtrain.engine.fused_adam import fused_adam
-from hvdtrain.engine.gpu import way_off_gpu
-from hvdtrain.engine.optimizers import rated_optimizers, set_rates
-from hvdtrain.engine.step import Outcome, Stepper, model_seed
-from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
-from hvdtrain.engine.task import Task
-from hvdtrain.engine.updaters.layout import add_changes, flattened
+from hvdtrain.data.feeding.feed import MicroBatch, StepData
 from hvdtrain.errors import RunError
 from hvdtrain.fitting.discovery import Findings
 from hvdtrain.fitting.exchange import Exchange
-from hvdtrain.fitting.feed import EpochFeed
+from hvdtrain.fitting.input_feed import EpochFeed
 from hvdtrain.fitting.tracing import (
     SEED_SPEC,
     Seeds,
@@ -31,10 +22,19 @@ from hvdtrain.fitting.tracing import (
     flat_logs,
 )
 from hvdtrain.fitting.whole_batch import Piece, as_piece_of_batch
-from hvdtrain.internals.tensorflow_internals import Compiled
-from hvdtrain.kernels.graph import with_faster_ops
 from hvdtrain.kernels.layers import faster_layers
 from hvdtrain.kernels.library import library
+from hvdtrain.kernels.op_replacement import with_faster_ops
+from hvdtrain.train.optimizers import rated_optimizers, set_rates
+from hvdtrain.train.step.batch_signature import samples_in
+from hvdtrain.train.step.forward import sum_dtype
+from hvdtrain.train.step.gpu import way_off_gpu
+from hvdtrain.train.step.step import Outcome, Stepper, model_seed
+from hvdtrain.train.step.sync_batchnorm import SyncBatchNorm
+from hvdtrain.train.task import Task
+from hvdtrain.train.updaters.fused_adam import fused_adam
+from hvdtrain.train.updaters.layout import add_changes, flattened
+from hvdtrain.upstream.tensorflow_internals import Compiled
 
 
 class OwnStep(Stepper):

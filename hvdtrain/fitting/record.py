@@ -8,14 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.callbacks.choice import settings_of
-from hvdtrain.checkpoint import definition, identity
-from hvdtrain.checkpoint.code.kept import KeptCode
-from hvdtrain.checkpoint.manifest import Definition, Identity
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.settings import Config
-from hvdtrain.engine.hook import Hook
-from hvdtrain.engine.naming import by_class_name
 from hvdtrain.fitting.arguments import FitArguments, Inputs
 from hvdtrain.fitting.batch import BatchLayout
 from hvdtrain.fitting.call_sites import Site
@@ -23,8 +17,14 @@ from hvdtrain.fitting.discovery import Findings
 from hvdtrain.fitting.inputs.base import digest
 from hvdtrain.fitting.inputs.pipelines import FromReader
 from hvdtrain.fitting.inputs.samples import SampleInput
-from hvdtrain.internals.keras_internals import compile_arguments
-from hvdtrain.runs.sources import source_files
+from hvdtrain.runs.checkpoints.manifest import Definition, Identity
+from hvdtrain.runs.checkpoints.stable_names import by_class_name
+from hvdtrain.runs.source_copies import source_files
+from hvdtrain.train.callbacks.from_settings import settings_of
+from hvdtrain.train.hook import Hook
+from hvdtrain.train.resuming import definition, identity
+from hvdtrain.train.resuming.code.kept import KeptCode
+from hvdtrain.upstream.keras_internals import compile_arguments
 
 
 @dataclass(frozen=True)

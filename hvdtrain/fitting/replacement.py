@@ -14,9 +14,9 @@ from hvdtrain.errors import InputError
 from hvdtrain.fitting.arguments import FitArguments
 from hvdtrain.fitting.call import Script, run_fit
 from hvdtrain.fitting.freezing import frozen_as_at_first_fit
-from hvdtrain.fitting.inputs.files import are_files
-from hvdtrain.internals.keras_internals import class_with_fit
-from hvdtrain.system.patching import wrapped
+from hvdtrain.fitting.inputs.own_files import are_files
+from hvdtrain.upstream.keras_internals import class_with_fit
+from hvdtrain.upstream.patching import wrapped
 
 _KERAS_FIT = class_with_fit().fit
 

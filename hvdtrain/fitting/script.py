@@ -16,18 +16,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.callbacks.files import files_written_once, models_written_once
-from hvdtrain.checkpoint.code.capture import is_library_module
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.once import once_on
+from hvdtrain.cluster.stop_request import ENDING_SIGNALS, stop_reason
 from hvdtrain.config.settings import Config
-from hvdtrain.engine.precision import precision
 from hvdtrain.errors import EXIT_FINISHED, EXIT_RESUMABLE, InputError, RunError, Stopped
 from hvdtrain.fitting.call import Script
+from hvdtrain.fitting.fit_sequence import has_fitted
 from hvdtrain.fitting.replacement import fits_replaced
-from hvdtrain.fitting.sequence import has_fitted
-from hvdtrain.system.patching import wrapped
-from hvdtrain.system.stop_request import ENDING_SIGNALS, stop_reason
+from hvdtrain.train.callbacks.writing_once import files_written_once, models_written_once
+from hvdtrain.train.resuming.code.capture import is_library_module
+from hvdtrain.train.step.precision import precision
+from hvdtrain.upstream.patching import wrapped
 
 _KNOW_OF_RANKS = ("horovod", "mpi4py", "hvdtrain")
 _RANK_0_MAY_LAG_SECONDS = 20

@@ -8,26 +8,26 @@ from functools import partial
 
 import keras
 
-from hvdtrain import build
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.schedule import ScheduleConfig
 from hvdtrain.config.settings import Config
-from hvdtrain.engine.gradients import warn_of_unsaved_draws
-from hvdtrain.engine.hook import Hook
-from hvdtrain.engine.optimizers import steered_optimizers, take_loss_scale
-from hvdtrain.engine.pass_size import fitting_size
-from hvdtrain.engine.state import RunState
-from hvdtrain.engine.step import Step, Stepper
-from hvdtrain.engine.sync_batchnorm import SyncBatchNorm
-from hvdtrain.engine.task import Task
-from hvdtrain.engine.unused_settings import is_stateful
 from hvdtrain.errors import InputError, one_line
 from hvdtrain.fitting.discovery import OWN_STEP, Findings, overrides, with_gradients
-from hvdtrain.fitting.feed import EpochFeed
-from hvdtrain.fitting.gradients import CompiledGradients
+from hvdtrain.fitting.input_feed import EpochFeed
+from hvdtrain.fitting.keras_gradients import CompiledGradients
 from hvdtrain.fitting.own_step import OwnStep
-from hvdtrain.internals.keras_internals import all_layers, stored
+from hvdtrain.runs.checkpoints.run_state import RunState
 from hvdtrain.runs.reporter import Reporter
+from hvdtrain.tasks import build
+from hvdtrain.train.hook import Hook
+from hvdtrain.train.optimizers import steered_optimizers, take_loss_scale
+from hvdtrain.train.step.gradients import warn_of_unsaved_draws
+from hvdtrain.train.step.pass_size import fitting_size
+from hvdtrain.train.step.step import Step, Stepper
+from hvdtrain.train.step.sync_batchnorm import SyncBatchNorm
+from hvdtrain.train.step.unused_settings import is_stateful
+from hvdtrain.train.task import Task
+from hvdtrain.upstream.keras_internals import all_layers, stored
 
 
 def steered_by_schedule(config: Config, findings: Findings) -> list[keras.Optimizer]:

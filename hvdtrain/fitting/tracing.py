@@ -8,12 +8,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.engine.pass_scope import stream_numbers, stream_state
-from hvdtrain.engine.task import Task
 from hvdtrain.fitting.draws import drawn_from
-from hvdtrain.internals.keras_internals import global_seed_generator, stored
-from hvdtrain.internals.tensorflow_internals import Compiled, TracedFunction, as_tensor, untraced_copy
-from hvdtrain.system.patching import wrapped
+from hvdtrain.train.step.pass_scope import stream_numbers, stream_state
+from hvdtrain.train.task import Task
+from hvdtrain.upstream.keras_internals import global_seed_generator, stored
+from hvdtrain.upstream.patching import wrapped
+from hvdtrain.upstream.tensorflow_internals import Compiled, TracedFunction, as_tensor, untraced_copy
 
 SEED_SPEC = tf.TensorSpec([2], tf.int64)
 _OURS_AND_THEIRS = ("tensorflow", "keras", "horovod", "hvdtrain")

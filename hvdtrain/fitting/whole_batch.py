@@ -11,13 +11,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.internals.keras_internals import (
+from hvdtrain.upstream.keras_internals import (
     added_loss_reduction,
     loss_reduction,
     masked_weights,
     output_loss_trackers,
 )
-from hvdtrain.system.patching import wrapped
+from hvdtrain.upstream.patching import wrapped
 
 
 @dataclass(frozen=True)

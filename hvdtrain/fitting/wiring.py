@@ -11,40 +11,40 @@ from typing import Any
 
 import keras
 
-from hvdtrain import build
-from hvdtrain.callbacks.caller import Callback, runs_users_code
-from hvdtrain.callbacks.events import Callbacks
-from hvdtrain.checkpoint.definition import Recorded
-from hvdtrain.checkpoint.fine_tuning import freeze, load_initial_weights
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.schedule import ScheduleConfig
 from hvdtrain.config.settings import Config
-from hvdtrain.data.shares import BatchShare
-from hvdtrain.engine.hook import Hook
-from hvdtrain.engine.learning_rate import LearningRates
-from hvdtrain.engine.optimizers import steered_optimizers
-from hvdtrain.engine.precision import apply_precision
-from hvdtrain.engine.run import Run
-from hvdtrain.engine.state import RunState
-from hvdtrain.engine.task import Task
-from hvdtrain.engine.variables import MAIN_OPTIMIZER, Variables
+from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.data.progress import Progress
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.arguments import FitArguments, Inputs
 from hvdtrain.fitting.discovery import Findings, discover
 from hvdtrain.fitting.division import Division
-from hvdtrain.fitting.feed import EpochFeed
-from hvdtrain.fitting.generators import GlobalGenerators
-from hvdtrain.fitting.grouping import warn_of_scores_across_samples
-from hvdtrain.fitting.hooks import KerasSummary, KerasValidation, MetricLogs, RunningRows
+from hvdtrain.fitting.epoch_hooks import KerasSummary, KerasValidation, MetricLogs, RunningRows
+from hvdtrain.fitting.input_feed import EpochFeed
+from hvdtrain.fitting.keras_validation import KerasEvaluator
+from hvdtrain.fitting.log_grouping import warn_of_scores_across_samples
 from hvdtrain.fitting.record import Background, record_fit
+from hvdtrain.fitting.saved_generators import GlobalGenerators
 from hvdtrain.fitting.steps import StepMaker, steered_by_schedule
-from hvdtrain.fitting.validation import KerasEvaluator
-from hvdtrain.hooks.final_weights import FinalWeights
-from hvdtrain.hooks.plateau import Plateau
-from hvdtrain.hooks.tester import Tester
-from hvdtrain.internals.keras_internals import global_seed_generator
-from hvdtrain.runs.progress import Progress
+from hvdtrain.runs.checkpoints.run_state import RunState
+from hvdtrain.runs.checkpoints.variables import MAIN_OPTIMIZER, Variables
 from hvdtrain.runs.reporter import Reporter
+from hvdtrain.tasks import build
+from hvdtrain.train.callbacks.caller import Callback, runs_users_code
+from hvdtrain.train.callbacks.events import Callbacks
+from hvdtrain.train.hook import Hook
+from hvdtrain.train.hooks.final_weights import FinalWeights
+from hvdtrain.train.hooks.plateau import Plateau
+from hvdtrain.train.hooks.tester import Tester
+from hvdtrain.train.learning_rate import LearningRates
+from hvdtrain.train.optimizers import steered_optimizers
+from hvdtrain.train.resuming.definition import Recorded
+from hvdtrain.train.resuming.fine_tuning import freeze, load_initial_weights
+from hvdtrain.train.run import Run
+from hvdtrain.train.step.precision import apply_precision
+from hvdtrain.train.task import Task
+from hvdtrain.upstream.keras_internals import global_seed_generator
 
 
 @dataclass(frozen=True)

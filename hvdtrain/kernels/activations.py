@@ -4,13 +4,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdtrain.kernels.library import Output, call, sizes_of
+from hvdtrain.kernels.library import OutputSpec, call, sizes_of
 
 
 def smooth_activation(kernel: str, inputs: tf.Tensor) -> tf.Tensor:
     @tf.custom_gradient
     def activate(x: tf.Tensor) -> Any:
-        values, slopes = call(kernel, [x], [Output(sizes_of(x)), Output(sizes_of(x), reuses=0)])
+        values, slopes = call(kernel, [x], [OutputSpec(sizes_of(x)), OutputSpec(sizes_of(x), reuses=0)])
         return values, lambda d_values: d_values * slopes
 
     return activate(inputs)

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.internals.keras_layers import attends_along_one_axis, attention_dropout
-from hvdtrain.kernels.library import Output, call, sizes_of
+from hvdtrain.kernels.library import OutputSpec, call, sizes_of
+from hvdtrain.upstream.keras_layers import attends_along_one_axis, attention_dropout
 
 
 def _mask_of_scores(mask: Any, key_count: Any) -> tf.Tensor:
@@ -48,10 +48,10 @@ def attention_core(
     @tf.custom_gradient
     def attend(*operands: tf.Tensor) -> Any:
         def gradients(d_output: tf.Tensor) -> list[tf.Tensor]:
-            outputs = [Output(sizes_of(operand)) for operand in operands]
+            outputs = [OutputSpec(sizes_of(operand)) for operand in operands]
             return call("attention_gradient", [*operands, mask, factors, d_output], outputs, *settings)
 
-        output = Output([samples, query_count, heads, value.shape[-1]])
+        output = OutputSpec([samples, query_count, heads, value.shape[-1]])
         return call("attention", [*operands, mask, factors], [output], *settings)[0], gradients
 
     return attend(query, key, value), None

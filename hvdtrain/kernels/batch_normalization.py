@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from hvdtrain.kernels.library import Output, call
+from hvdtrain.kernels.library import OutputSpec, call
 from hvdtrain.kernels.normalized_input import replace_by_filter_gradient
 from hvdtrain.kernels.rewriting import Rewriting, has_channels_last, is_known
 
@@ -63,8 +63,8 @@ def _replace_gradient(
         is_same = source.shape[-1] == known[1].shape[0] and _pooling_of(source.op, source.shape) == pooling
         if is_same:
             of_y, integers = source.op.inputs[1], integers + pooling
-    of_x = Output(known[0].shape, reuses=0 if len(integers) == 1 else 1)
-    of_channels = Output(known[1].shape)
+    of_x = OutputSpec(known[0].shape, reuses=0 if len(integers) == 1 else 1)
+    of_channels = OutputSpec(known[1].shape)
     found = call("batch_normalization_gradient", [of_y, *known], [of_x, of_channels, of_channels], integers)
     for old, new in zip(op.outputs[:3], found, strict=True):
         graph.replace(old, new)
@@ -83,11 +83,11 @@ def _replace(graph: Rewriting, op: tf.Operation, gradients: list[tf.Operation]) 
     if is_only_pooled and addend is None and result.shape[-1] == scale.shape[0]:
         pooling = _pooling_of(pools[0], result.shape)
         result = graph.take(pools[0]) if pooling else result
-    of_channels = Output(scale.shape)
+    of_channels = OutputSpec(scale.shape)
     y, mean, variance, inverse_deviation = call(
         "batch_normalization",
         [x, scale, offset] + ([] if addend is None else [addend]),
-        [Output(result.shape, -1 if addend is None else 3), of_channels, of_channels, of_channels],
+        [OutputSpec(result.shape, -1 if addend is None else 3), of_channels, of_channels, of_channels],
         [_ACTIVATIONS[activation.type] if activation else 0, *pooling],
         [op.get_attr("epsilon")],
     )

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.kernels.library import Output, call
+from hvdtrain.kernels.library import OutputSpec, call
 
 BLOCK = 1024  # Floats.
 _BLOCKS_PER_ROUND = 256  # Of all ranks' runs together: what a core's cache holds.
@@ -23,7 +23,7 @@ _SHORTEST_RUN = 4
 
 def run_kernel(name: str, *inputs: Any) -> None:
     """For kernels that work on addresses. The caller keeps their memory alive."""
-    call(name, inputs, [Output([0])])
+    call(name, inputs, [OutputSpec([0])])
 
 
 def addresses_of(*arrays: np.ndarray) -> np.ndarray:

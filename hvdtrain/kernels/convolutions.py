@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvdtrain.kernels.library import Output, call
+from hvdtrain.kernels.library import OutputSpec, call
 from hvdtrain.kernels.rewriting import Rewriting, has_channels_last, is_known
 
 _FORWARD = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
@@ -91,7 +91,7 @@ def _replace_with_followers(
     inputs = [tensor for tensor in (*inputs, bias, addend, gate) if tensor is not None]
     flags = [bias is not None, addend is not None, relu is not None, gate is not None]
     reuses = -1 if addend is None else 2 + (bias is not None)
-    (new,) = call(kernel, inputs, [Output(op.outputs[0].shape, reuses)], [*integers, *flags])
+    (new,) = call(kernel, inputs, [OutputSpec(op.outputs[0].shape, reuses)], [*integers, *flags])
     graph.replace(result, new)
 
 
@@ -99,7 +99,7 @@ def filter_gradient(
     input: tf.Tensor, gradient: tf.Tensor, shape: Sequence[int], integers: list[int]
 ) -> list[tf.Tensor]:
     """And that of a bias, which comes for nothing."""
-    outputs = [Output(shape), Output(gradient.shape[-1:])]
+    outputs = [OutputSpec(shape), OutputSpec(gradient.shape[-1:])]
     return call("convolution_filter_gradient", [input, gradient], outputs, integers)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdtrain.kernels.library import Output, call, sizes_of
+from hvdtrain.kernels.library import OutputSpec, call, sizes_of
 
 
 def sparse_cross_entropy(labels: Any, logits: Any, name: str | None = None) -> Any:
@@ -22,7 +22,7 @@ def sparse_cross_entropy(labels: Any, logits: Any, name: str | None = None) -> A
     @tf.custom_gradient
     def losses_of(logits: tf.Tensor) -> Any:
         shape = sizes_of(logits)
-        outputs = [Output(shape[:-1]), Output(shape, reuses=0)]
+        outputs = [OutputSpec(shape[:-1]), OutputSpec(shape, reuses=0)]
         losses, slopes = call("sparse_cross_entropy", [logits, tf.cast(labels, tf.int64)], outputs)
         return losses, lambda d_losses: slopes * tf.expand_dims(d_losses, -1)
 

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.kernels.library import Output, call, sizes_of
+from hvdtrain.kernels.library import OutputSpec, call, sizes_of
 
 _FEWEST_ROWS = 32  # With fewer, packing the weights costs too much of the product.
 
@@ -18,13 +18,13 @@ def as_rows(tensor: tf.Tensor, axes: int = 1) -> tf.Tensor:
 
 def product(left: tf.Tensor, right: tf.Tensor, *bias: tf.Tensor, transposes_right: bool = False) -> tf.Tensor:
     shape = [sizes_of(left)[0], right.shape[0 if transposes_right else 1]]
-    return call("dense_product", [left, right, *bias], [Output(shape)], [False, transposes_right])[0]
+    return call("dense_product", [left, right, *bias], [OutputSpec(shape)], [False, transposes_right])[0]
 
 
 def weight_gradients(inputs: tf.Tensor, d_outputs: tf.Tensor, has_bias: bool) -> list[tf.Tensor]:
     """The kernel's, and the bias's if there is one."""
     shape = [inputs.shape[1], d_outputs.shape[1]]
-    outputs = [Output(shape), Output(shape[1:])] if has_bias else [Output(shape)]
+    outputs = [OutputSpec(shape), OutputSpec(shape[1:])] if has_bias else [OutputSpec(shape)]
     return call("dense_product", [inputs, d_outputs], outputs, [True, False])
 
 

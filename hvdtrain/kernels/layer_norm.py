@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.kernels.library import Output, call, sizes_of
+from hvdtrain.kernels.library import OutputSpec, call, sizes_of
 
 
 def _normalised(layer: keras.Layer, inputs: tf.Tensor, gamma: Any, beta: Any, centres: bool) -> Any:
@@ -20,10 +20,10 @@ def _normalised(layer: keras.Layer, inputs: tf.Tensor, gamma: Any, beta: Any, ce
     @tf.custom_gradient
     def normalise(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> Any:
         def gradients(d_y: tf.Tensor) -> list[tf.Tensor]:
-            outputs = [Output(sizes_of(x), reuses=2), Output([width]), Output([width])]
+            outputs = [OutputSpec(sizes_of(x), reuses=2), OutputSpec([width]), OutputSpec([width])]
             return call("layer_norm_gradient", [x, gamma, d_y], outputs, *settings)
 
-        return call("layer_norm", [x, gamma, beta], [Output(sizes_of(x))], *settings)[0], gradients
+        return call("layer_norm", [x, gamma, beta], [OutputSpec(sizes_of(x))], *settings)[0], gradients
 
     return normalise(
         inputs,

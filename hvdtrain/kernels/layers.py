@@ -12,12 +12,6 @@ import keras
 import tensorflow as tf
 from keras import layers
 
-from hvdtrain.internals.keras_internals import all_layers, calls_replaced
-from hvdtrain.internals.keras_layers import (
-    attention_cores_replaced,
-    inner_loops_replaced,
-    stock_attention_core,
-)
 from hvdtrain.kernels.activations import gelu, silu
 from hvdtrain.kernels.attention import attention_core
 from hvdtrain.kernels.cross_entropy import sparse_cross_entropy
@@ -25,6 +19,12 @@ from hvdtrain.kernels.dense import dense_call, einsum_dense_call, reversible_emb
 from hvdtrain.kernels.grouped_convolution import depthwise_call
 from hvdtrain.kernels.layer_norm import layer_norm_call, rms_norm_call
 from hvdtrain.kernels.recurrent import inner_loop
+from hvdtrain.upstream.keras_internals import all_layers, calls_replaced
+from hvdtrain.upstream.keras_layers import (
+    attention_cores_replaced,
+    inner_loops_replaced,
+    stock_attention_core,
+)
 
 Function = Callable[..., Any]
 

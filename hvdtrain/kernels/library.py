@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from hvdtrain.install.kernels import instruction_set, library_path
+from hvdtrain.kernels.installing import instruction_set, library_path
 
 OP_TYPE = "HvdtrainKernel"
 
 
-class Output(NamedTuple):
+class OutputSpec(NamedTuple):
     shape: Any  # A list of sizes, some of which may be tensors, or one tensor.
     reuses: int = -1  # The input whose memory it takes if nothing else needs that. They then overlap exactly.
     dtype: tf.DType = tf.float32
@@ -34,7 +34,7 @@ def are_missing() -> bool:
 def call(
     kernel: str,
     inputs: Sequence[Any],
-    outputs: Sequence[Output],
+    outputs: Sequence[OutputSpec],
     integers: Sequence[int] = (),
     reals: Sequence[float] = (),
 ) -> list[tf.Tensor]:

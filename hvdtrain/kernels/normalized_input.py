@@ -13,7 +13,7 @@ from hvdtrain.kernels.convolutions import (
     geometry_of,
     method_for,
 )
-from hvdtrain.kernels.library import Output, call
+from hvdtrain.kernels.library import OutputSpec, call
 from hvdtrain.kernels.rewriting import Rewriting
 
 _MOST_CHANNELS = 15
@@ -37,7 +37,9 @@ def replace_by_filter_gradient(
         return False
 
     (input,) = call(
-        "standardized_with_ones", [x, mean, inverse_deviation], [Output([*of_y.shape[:-1], wider.channels])]
+        "standardized_with_ones",
+        [x, mean, inverse_deviation],
+        [OutputSpec([*of_y.shape[:-1], wider.channels])],
     )
     shape = [*filter.shape[:-2], wider.channels, wider.filters]
     of_both, _ = filter_gradient(input, gradient, shape, wider.integers(method))

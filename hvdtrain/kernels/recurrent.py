@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.kernels.dense import as_rows, projected, weight_gradients
-from hvdtrain.kernels.library import Output, call, sizes_of
+from hvdtrain.kernels.library import OutputSpec, call, sizes_of
 
 
 def _inputs_share(sequences: tf.Tensor, kernel: Any, bias: Any, dropout: Any) -> tf.Tensor:
@@ -32,14 +32,14 @@ def _recurrent_gradients(
     return [tf.concat(parts, -1) for parts in zip(*by_gate, strict=True)]
 
 
-def _shapes(gates: tf.Tensor, kernel: tf.Tensor) -> tuple[Output, Output, Output]:
+def _shapes(gates: tf.Tensor, kernel: tf.Tensor) -> tuple[OutputSpec, OutputSpec, OutputSpec]:
     """Of a state, of one for each step, and of the gates."""
     samples, steps, width = sizes_of(gates)
     units = kernel.shape[0]
     return (
-        Output([samples, units]),
-        Output([samples, steps, units]),
-        Output([samples, steps, width], reuses=0),
+        OutputSpec([samples, units]),
+        OutputSpec([samples, steps, units]),
+        OutputSpec([samples, steps, width], reuses=0),
     )
 
 
@@ -80,7 +80,7 @@ def _gru_steps(mask: tf.Tensor, factors: tf.Tensor, *operands: tf.Tensor) -> lis
             d_of_inputs, d_of_state, d_state = call(
                 "gru_gradient",
                 [gates, kernel, mask, factors, old_states, recalled, *d_results],
-                [all_gates, Output(all_gates.shape), state],
+                [all_gates, OutputSpec(all_gates.shape), state],
             )
             return [d_of_inputs, *_recurrent_gradients(old_states, d_of_state, factors, True), d_state]
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from hvdtrain.internals.tensorflow_graphs import has_effects, reroute
+from hvdtrain.upstream.tensorflow_graphs import has_effects, reroute
 
 T = TypeVar("T")
 

@@ -1,1 +1,1 @@
-"""The run folder and its records. No TensorFlow."""
+"""The run folder: its records, its checkpoints and its reports."""

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from hvdtrain.errors import InputError
-from hvdtrain.runs import authorship
-from hvdtrain.runs.attempt import Attempt, read_entry
+from hvdtrain.files import read_json, write_json
+from hvdtrain.retries import retrying
 from hvdtrain.runs.metrics import Metrics, Row
+from hvdtrain.runs.ownership import authorship
 from hvdtrain.runs.result import Result
-from hvdtrain.system.files import read_json, write_json
-from hvdtrain.system.retries import retrying
+from hvdtrain.runs.starts import Start, read_entry
 
 FORMAT = 2
 
@@ -128,7 +128,7 @@ class RunFolder:
         entries = record.get("attempts")
         return entries if isinstance(entries, list) and all(map(read_entry, entries)) else []
 
-    def history(self) -> list[Attempt]:
+    def history(self) -> list[Start]:
         return [attempt for entry in self.attempts() if (attempt := read_entry(entry))]
 
     def add_attempt(self, entry: dict[str, Any]) -> None:

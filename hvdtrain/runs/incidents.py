@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Self
 
 from hvdtrain.config.units import counted, format_duration
-from hvdtrain.runs.authorship import is_incident_record
+from hvdtrain.files import read_json, write_json
 from hvdtrain.runs.folder import second_name
-from hvdtrain.runs.ownership import free_name, writing_in
-from hvdtrain.system.files import read_json, write_json
+from hvdtrain.runs.ownership.authorship import is_incident_record
+from hvdtrain.runs.ownership.folders import writing_in
+from hvdtrain.runs.ownership.names import free_name
 
 _NAME = "incidents.json"
 _SOURCES = {"memory": "kept in memory", "checkpoint": "a checkpoint", "start": "the start"}

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import psutil
 
+from hvdtrain.cluster.lifeline import launch_token
 from hvdtrain.errors import InputError, RunError
-from hvdtrain.runs.authorship import is_blank, is_lock
-from hvdtrain.system.files import read_json
-from hvdtrain.system.lifeline import launch_token
-from hvdtrain.system.retries import StorageError, retrying
+from hvdtrain.files import read_json
+from hvdtrain.retries import StorageError, retrying
+from hvdtrain.runs.ownership.authorship import is_blank, is_lock
 
 TOUCH_SECONDS = 3.0
 SILENCE_SECONDS = 30.0

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 from pydantic_core import from_json
 
-from hvdtrain.system.files import unshare
-from hvdtrain.system.retries import open_retrying, retrying
+from hvdtrain.files import unshare
+from hvdtrain.retries import open_retrying, retrying
 
 Row = dict[str, Any]
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hvdtrain.errors import InputError
-from hvdtrain.runs.authorship import is_rollback_record
+from hvdtrain.files import read_json, write_json
 from hvdtrain.runs.folder import second_name
 from hvdtrain.runs.incidents import Incident
-from hvdtrain.runs.ownership import free_name, writing_in
-from hvdtrain.system.files import read_json, write_json
+from hvdtrain.runs.ownership.authorship import is_rollback_record
+from hvdtrain.runs.ownership.folders import writing_in
+from hvdtrain.runs.ownership.names import free_name
 
 _NAME = "rollbacks.json"
 

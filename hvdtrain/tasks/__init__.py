@@ -1,1 +1,1 @@
-"""Built-in tasks, written against the public Task API."""
+"""The front end for configs, the built-in tasks, and the use of a trained run."""

@@ -1,13 +1,13 @@
 """What a run says about its data when it starts."""
 
-from hvdtrain.data.feeds import TrainFeed
+from hvdtrain.data.feeding.dataset_feeds import TrainFeed
 from hvdtrain.data.preparing.telling import lines_about
-from hvdtrain.data.selection import PRESENT, role_of
 from hvdtrain.data.splits import Splits
-from hvdtrain.engine.task import Task
+from hvdtrain.formats.selection import PRESENT, role_of
 from hvdtrain.runs.reporter import Reporter
-from hvdtrain.tasks.supervised import Supervised
-from hvdtrain.tasks.units import target_scales
+from hvdtrain.tasks.supervised.supervised import Supervised
+from hvdtrain.tasks.supervised.target_units import target_scales
+from hvdtrain.train.task import Task
 
 _NOTABLE_READ_FACTOR = 2.0
 _NOTABLE_BYTES = 256 << 20

@@ -9,16 +9,16 @@ from typing import Literal
 
 import numpy as np
 
-from hvdtrain.config.data import DataConfig
+from hvdtrain.cluster.ranks import Ranks
+from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.loader import Loader
+from hvdtrain.data.feeding.loader import Loader
 from hvdtrain.data.preparing.preparation import Encoding, Numbers, Preparation, Scale
 from hvdtrain.data.preparing.statistics import Cut, measure, medians
 from hvdtrain.data.preparing.words import FIRST_TOKEN_ID, category_of, in_order, tokens_of
-from hvdtrain.data.selection import WORDS, Selection, grouped, leaves, role_of
-from hvdtrain.data.source import TEXT, Field
 from hvdtrain.errors import InputError
-from hvdtrain.system.ranks import Ranks
+from hvdtrain.formats.selection import WORDS, Selection, grouped, leaves, role_of
+from hvdtrain.formats.source import TEXT, Field
 
 SETTINGS = ("missing", "categorical", "text", "tokens", "normalize", "channels", "pad")
 _MOST_ONE_HOT = 1000

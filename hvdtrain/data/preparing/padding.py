@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from hvdtrain.data.casts import first_changed
+from hvdtrain.cluster.tensor_memory import aligned_empty
 from hvdtrain.data.preparing.words import PADDING_ID
-from hvdtrain.data.selection import PRESENT, role_of
-from hvdtrain.data.source import Field, Rows
 from hvdtrain.errors import InputError
-from hvdtrain.system.memory import aligned_empty
+from hvdtrain.formats.casts import first_changed
+from hvdtrain.formats.selection import PRESENT, role_of
+from hvdtrain.formats.source import Field, Rows
 
 
 def _axes_to_last_open(found: Field) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.system.ranks import Ranks, even_part
+from hvdtrain.cluster.ranks import Ranks, even_part
 
 
 def scan(

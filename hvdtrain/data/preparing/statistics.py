@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from hvdtrain.data.loader import Loader
+from hvdtrain.cluster.ranks import Ranks
+from hvdtrain.data.feeding.loader import Loader
 from hvdtrain.data.preparing.scanning import scan
-from hvdtrain.data.selection import WORDS
-from hvdtrain.data.source import Rows
 from hvdtrain.errors import InputError
-from hvdtrain.system.ranks import Ranks
+from hvdtrain.formats.selection import WORDS
+from hvdtrain.formats.source import Rows
 
 # These decide the order of the sums, and so their last bits.
 _READ_BYTES = 8 << 20

@@ -6,7 +6,7 @@ from typing import Any
 from hvdtrain.config.units import counted
 from hvdtrain.data.preparing.preparation import Numbers, Preparation
 from hvdtrain.data.preparing.words import FIRST_TOKEN_ID
-from hvdtrain.data.selection import role_of
+from hvdtrain.formats.selection import role_of
 
 _MOST_SHOWN = 6
 

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from hvdtrain.config.data import DataConfig
-from hvdtrain.config.views import TimeConfig
+from hvdtrain.cluster.ranks import Ranks
+from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.config.view_settings import TimeConfig
 from hvdtrain.data.dataset import Dataset, runs_where
-from hvdtrain.data.selection import leaves
 from hvdtrain.data.views import leak_free
 from hvdtrain.data.views.patches import Patches
 from hvdtrain.data.views.side_columns import FileGroups, Open, SideColumn
@@ -16,7 +16,7 @@ from hvdtrain.data.views.stacking import stacks_for
 from hvdtrain.data.views.static import static_fields
 from hvdtrain.data.views.timeline import Calendar
 from hvdtrain.data.views.windows import Windows
-from hvdtrain.system.ranks import Ranks
+from hvdtrain.formats.selection import leaves
 
 
 class Cutter:

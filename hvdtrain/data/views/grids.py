@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hvdtrain.config.views import PatchConfig
+from hvdtrain.config.view_settings import PatchConfig
 
 
 def _starts(length: int, side: int, step: int) -> list[int]:

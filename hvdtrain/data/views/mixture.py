@@ -10,9 +10,9 @@ from hvdtrain.config.units import counted
 from hvdtrain.data.dataset import Dataset, Take, room_for
 from hvdtrain.data.order import Order, block_samples
 from hvdtrain.data.seeds import Purpose, derive
-from hvdtrain.data.source import Rows
 from hvdtrain.data.views.view import View
 from hvdtrain.errors import InputError
+from hvdtrain.formats.source import Rows
 
 
 def shares_of(total: int, weights: Sequence[float]) -> list[int]:

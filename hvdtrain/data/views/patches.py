@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hvdtrain.config.views import PatchConfig
+from hvdtrain.config.view_settings import PatchConfig
 from hvdtrain.data.dataset import Dataset, Take, fetch_all, room_for, taking_from, with_retries
 from hvdtrain.data.order import block_samples
 from hvdtrain.data.part import Part
 from hvdtrain.data.seeds import Purpose, derive, scramble
-from hvdtrain.data.selection import role_of
-from hvdtrain.data.source import Box, Field, Rows, as_objects
 from hvdtrain.data.views.grids import Grid
 from hvdtrain.data.views.view import View
 from hvdtrain.errors import InputError
+from hvdtrain.formats.selection import role_of
+from hvdtrain.formats.source import Box, Field, Rows, as_objects
 
 _MOST_SHARED_BYTES = 64 << 20  # A chunk of several samples is read whole up to this size.
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.selection import WORDS
 from hvdtrain.errors import InputError
+from hvdtrain.formats.selection import WORDS
 
 Open = Callable[
     ..., Dataset

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hvdtrain.config.data import DataConfig
-from hvdtrain.data.selection import WORDS, grouped, leaves, role_of
-from hvdtrain.data.source import Field, field_of
+from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.errors import InputError
+from hvdtrain.formats.selection import WORDS, grouped, leaves, role_of
+from hvdtrain.formats.source import Field, field_of
 
 
 def names_by_key(config: DataConfig, targets: bool) -> dict[str, Any]:

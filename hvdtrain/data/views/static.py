@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from hvdtrain.config.views import TimeConfig
+from hvdtrain.cluster.ranks import Ranks
+from hvdtrain.config.view_settings import TimeConfig
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.views.side_columns import Open, is_absent
 from hvdtrain.errors import InputError
-from hvdtrain.system.ranks import Ranks
 
 
 def _by_file(found: Dataset) -> Iterator[tuple[str, np.ndarray]]:

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from hvdtrain.data.source import Field, Rows, as_objects, common_shape
 from hvdtrain.data.views.patches import Patches, box_at
 from hvdtrain.errors import InputError
+from hvdtrain.formats.source import Field, Rows, as_objects, common_shape
 
 
 class Stitcher:

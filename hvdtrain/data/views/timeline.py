@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hvdtrain.config.views import TimeConfig
+from hvdtrain.cluster.ranks import Ranks
+from hvdtrain.config.view_settings import TimeConfig
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.views.side_columns import FileGroups, SideColumn
 from hvdtrain.data.views.times import Times, find_coordinate, read_times
 from hvdtrain.errors import InputError
-from hvdtrain.system.ranks import Ranks
 
 _UNEVENNESS = 1.5  # Months differ in length, and clocks jitter.
 

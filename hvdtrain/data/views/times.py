@@ -9,7 +9,7 @@ import numpy as np
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.views.side_columns import SideColumn, is_absent
 from hvdtrain.errors import InputError
-from hvdtrain.system.extras import import_extra
+from hvdtrain.upstream.extras import import_extra
 
 _USUAL_NAMES = ("time", "timestamp", "datetime", "date")
 _SINCE_1970 = "seconds since 1970-01-01"

@@ -8,7 +8,7 @@ import numpy as np
 from hvdtrain.config.units import counted
 from hvdtrain.data.dataset import Dataset, Take
 from hvdtrain.data.part import Part
-from hvdtrain.data.source import Field, Rows, Source
+from hvdtrain.formats.source import Field, Rows, Source
 
 
 def _no_source() -> Source:

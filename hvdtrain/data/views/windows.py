@@ -12,14 +12,14 @@ from concurrent.futures import Executor
 import numpy as np
 
 from hvdtrain.config.units import counted
-from hvdtrain.config.views import TimeConfig
+from hvdtrain.config.view_settings import TimeConfig
 from hvdtrain.data.dataset import Dataset, Take
-from hvdtrain.data.selection import role_of
-from hvdtrain.data.source import Field, Rows
 from hvdtrain.data.views.stacking import Stack
 from hvdtrain.data.views.timeline import Calendar, Timeline
 from hvdtrain.data.views.view import View
 from hvdtrain.errors import InputError
+from hvdtrain.formats.selection import role_of
+from hvdtrain.formats.source import Field, Rows
 
 # A block of windows also reads the rows and the chunk in which it ends. This keeps those to a seventh of it,
 # and is part of what defines a run.

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.data.feed import MicroBatch
-from hvdtrain.data.source import Rows
+from hvdtrain.data.feeding.feed import MicroBatch
 from hvdtrain.fitting.batch import BatchLayout, Leaves
 from hvdtrain.fitting.division import Division
+from hvdtrain.formats.source import Rows
 
 T = TypeVar("T")
 

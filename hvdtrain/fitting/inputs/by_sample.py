@@ -8,14 +8,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from hvdtrain.data.feed import MicroBatch
+from hvdtrain.data.feeding.feed import MicroBatch
 from hvdtrain.data.seeds import Purpose, derive, scramble
-from hvdtrain.data.source import Rows
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.batch import Batch, BatchLayout, Leaves
 from hvdtrain.fitting.division import Division
 from hvdtrain.fitting.inputs.base import Input, Share, Span, read_ahead
 from hvdtrain.fitting.inputs.reading import Reading
+from hvdtrain.formats.source import Rows
 
 T = TypeVar("T")
 

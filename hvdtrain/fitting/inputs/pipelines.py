@@ -10,8 +10,7 @@ from contextlib import closing
 
 import numpy as np
 
-from hvdtrain.data.feed import MicroBatch
-from hvdtrain.data.source import Rows
+from hvdtrain.data.feeding.feed import MicroBatch
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.batch import BatchLayout, Leaves, samples_of, standardized
 from hvdtrain.fitting.division import Division
@@ -20,6 +19,7 @@ from hvdtrain.fitting.inputs.base import Input, Share, Span, quick_digests
 from hvdtrain.fitting.inputs.comparison import require_same_samples
 from hvdtrain.fitting.inputs.readers import Reader, StreamReader
 from hvdtrain.fitting.inputs.reading import Reading
+from hvdtrain.formats.source import Rows
 
 
 class FromReader(Input):

@@ -15,6 +15,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from hvdtrain.cluster.placement import usable_cores
 from hvdtrain.data.seeds import Purpose, derive, scramble
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.batch import Batch
@@ -24,9 +25,8 @@ from hvdtrain.fitting.inputs.base import (
     read_ahead,
 )
 from hvdtrain.fitting.inputs.reading import Reading
-from hvdtrain.internals.tensorflow_internals import source_of_op_seeds
-from hvdtrain.system.generators import global_generators_borrowed, seed_globally
-from hvdtrain.system.launcher import usable_cores
+from hvdtrain.upstream.global_generators import global_generators_borrowed, seed_globally
+from hvdtrain.upstream.tensorflow_internals import source_of_op_seeds
 
 _END = object()
 _NOTABLE_REPLAY = 10_000

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.config.data import DataConfig
+from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.batch import Batch, standardized
 

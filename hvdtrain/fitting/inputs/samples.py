@@ -12,7 +12,7 @@ from hvdtrain.fitting.batch import Batch, rows_in, standardized
 from hvdtrain.fitting.inputs.base import digest
 from hvdtrain.fitting.inputs.by_sample import BySample
 from hvdtrain.fitting.inputs.reading import Reading
-from hvdtrain.system.generators import global_generators_borrowed, seed_globally
+from hvdtrain.upstream.global_generators import global_generators_borrowed, seed_globally
 
 
 def gives_samples(data: Any, reading: Reading) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hvdtrain.data.feed import MicroBatch
+from hvdtrain.data.feeding.feed import MicroBatch
 from hvdtrain.fitting.batch import BatchLayout
 
 _ALIGNMENT = 64  # TensorFlow copies an array that starts elsewhere.

@@ -9,11 +9,11 @@ from typing import Any
 
 from hvdtrain.config.yaml_file import to_yaml
 from hvdtrain.errors import InputError
-from hvdtrain.runs import authorship
-from hvdtrain.runs.attempt import new_entry
+from hvdtrain.files import unshare, write_text
 from hvdtrain.runs.folder import RunFolder, name_in_use, second_name
-from hvdtrain.runs.inputs import data_patterns, file_id
 from hvdtrain.runs.lock import FolderLock
+from hvdtrain.runs.ownership import authorship
+from hvdtrain.runs.ownership.named_files import data_patterns, file_id
 from hvdtrain.runs.ownership.names import (
     IsOurs,
     Warn,
@@ -23,8 +23,8 @@ from hvdtrain.runs.ownership.names import (
     keep_as_backup,
     never_ours,
 )
-from hvdtrain.runs.sources import keep_sources
-from hvdtrain.system.files import unshare, write_text
+from hvdtrain.runs.source_copies import keep_sources
+from hvdtrain.runs.starts import new_entry
 
 # What a run replaces or deletes in its folder, and how ours is told from the user's of the same name.
 _RUN_FILES: dict[str, IsOurs] = {

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from hvdtrain.errors import InputError
-from hvdtrain.runs import authorship
 from hvdtrain.runs.folder import RunFolder, second_name
+from hvdtrain.runs.ownership import authorship
 
 Warn = Callable[[str], None]
 IsOurs = Callable[[Path], bool]

@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hvdtrain.errors import InputError
-from hvdtrain.runs import authorship
+from hvdtrain.files import draft_name, sync
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.inputs import data_files, data_patterns, file_id, named_files
+from hvdtrain.runs.ownership import authorship
+from hvdtrain.runs.ownership.named_files import data_files, data_patterns, file_id, named_files
 from hvdtrain.runs.ownership.names import (
     backup_name,
     is_foreign,
     is_our_folder,
     keep_as_backup,
 )
-from hvdtrain.system.files import draft_name, sync
 
 OutputKind = Literal["file", "report", "saved_model"]
 

@@ -1,0 +1,202 @@
+"""The public functions: `init`, `fit`, and those that use a trained run.
+
+Each function sets TensorFlow up before it imports the module that does the work.
+"""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.devices import import_tensorflow, quiet_stderr
+from hvdtrain.cluster.startup import connect
+from hvdtrain.config.fit_settings import checked_settings
+from hvdtrain.errors import InputError
+
+if TYPE_CHECKING:
+    import keras
+
+    from hvdtrain.tasks.trained.restored import Restored
+
+Place = str | Path  # A run folder, or one checkpoint's folder.
+ByName = Mapping[str, Any] | None
+
+
+def init(backend: str = "auto", threads: int | None = None) -> Cluster:
+    """Join the job and give this rank its GPU and cores. Call it before building a model yourself."""
+    return connect(backend, threads)
+
+
+def fit(
+    model: "keras.Model",
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    verbose: int | str = "auto",
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: bool | str = True,
+    class_weight: Mapping[Any, float] | None = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: int | list[int] = 1,
+    *,
+    run_dir: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> "keras.callbacks.History":
+    """`model.fit` on all ranks, with global batches. The same call resumes a run that was cut off.
+
+    The settings are a config's keys. If the run is stopped, it saves and raises `Stopped`, or
+    KeyboardInterrupt for Ctrl-C.
+    """
+    arguments = {
+        name: value for name, value in locals().items() if name not in ("model", "run_dir", "settings")
+    }
+    if run_dir is not None:
+        settings["run_dir"] = run_dir
+    config = checked_settings(settings)
+    connect(None, config.thread_count)
+    from hvdtrain.fitting.replacement import fit_model  # It imports TensorFlow, which had to be set up first.
+
+    return fit_model(model, arguments, settings)
+
+
+def _open(
+    run_dir: Place,
+    checkpoint: str | int,
+    model: Any = None,
+    custom_objects: ByName = None,
+    overrides: ByName = None,
+    cluster: Cluster | None = None,
+) -> "Restored":
+    if cluster is None:
+        import_tensorflow()
+        import tensorflow as tf
+
+        with quiet_stderr():
+            tf.config.list_logical_devices()
+    from hvdtrain.tasks.trained.restored import Restored
+
+    changed = dict(overrides or {})
+    if model is not None:
+        changed["model"] = model
+    return Restored.find(run_dir, checkpoint, cluster, changed, custom_objects or {})
+
+
+def _with_data(overrides: ByName, data: Any, split: str) -> dict[str, Any]:
+    changed = {"data.stage": None, **(overrides or {})}
+    if data is not None:
+        changed[f"data.{split}"] = data
+    if f"data.{split}" in changed:
+        changed = dict.fromkeys(["data.valid_fraction", "data.mix"]) | changed
+    return changed
+
+
+def _open_with_data(
+    run_dir: Place,
+    checkpoint: str | int,
+    model: Any,
+    custom_objects: ByName,
+    overrides: ByName,
+    data: Any,
+    split: str,
+    cluster: Cluster,
+) -> tuple["Restored", Any]:
+    """Also returns the data if it is for Keras to take, as a fit's is, and otherwise None."""
+    from hvdtrain.fitting.inputs.own_files import are_files
+
+    run = _open(run_dir, checkpoint, model, custom_objects, overrides, cluster)
+    if run.is_of_fit and data is not None and not are_files(data):
+        return run, data
+    return dataclasses.replace(run, overrides=_with_data(run.overrides, data, split)), None
+
+
+def load_model(
+    run_dir: Place, checkpoint: str | int = "last", *, model: Any = None, custom_objects: ByName = None
+) -> "keras.Model":
+    """The Keras model of a run's "last", "best" or numbered checkpoint. Like an export, it takes raw values.
+
+    `model` (as for Trainer) or `custom_objects` is needed only for code that the checkpoint could not keep.
+    """
+    run = _open(run_dir, checkpoint, model, custom_objects)
+    return run.task_for_raw_values().model
+
+
+def evaluate(
+    run_dir: Place,
+    data: Any = None,
+    *,
+    checkpoint: str | int = "last",
+    split: str = "valid",
+    overrides: ByName = None,
+    model: Any = None,
+    custom_objects: ByName = None,
+) -> dict[str, float]:
+    """The loss and metrics on `data`, or on the run's own `split`, under keys such as `valid_loss`."""
+    cluster = connect(None)
+    from hvdtrain.fitting import finished
+    from hvdtrain.tasks.trained import passes
+
+    run, for_keras = _open_with_data(
+        run_dir, checkpoint, model, custom_objects, overrides, data, split, cluster
+    )
+    if run.is_of_fit:
+        return finished.evaluate(run, for_keras, split, cluster)
+    return passes.evaluate(run, split, cluster)
+
+
+def predict(
+    run_dir: Place,
+    output: Place,
+    data: Any = None,
+    *,
+    checkpoint: str | int = "last",
+    split: str = "valid",
+    overrides: ByName = None,
+    model: Any = None,
+    custom_objects: ByName = None,
+) -> int:
+    """Write the model's outputs, in input order, to an HDF5, .npy or CSV file. Returns their number."""
+    cluster = connect(None)
+    from hvdtrain.fitting import finished
+    from hvdtrain.tasks.trained import passes
+
+    run, for_keras = _open_with_data(
+        run_dir, checkpoint, model, custom_objects, overrides, data, split, cluster
+    )
+    if for_keras is not None:
+        return finished.predict(run, for_keras, Path(output), cluster)
+    return passes.predict(run, split, Path(output), cluster)
+
+
+def export(
+    run_dir: Place,
+    output: Place | None = None,
+    *,
+    checkpoint: str | int = "last",
+    model: Any = None,
+    custom_objects: ByName = None,
+) -> list[Path]:
+    """Write a `.keras` file, or for any other name a SavedModel; by default both, into the run's `export`."""
+    run = _open(run_dir, checkpoint, model, custom_objects)
+    from hvdtrain.tasks.trained import exporting
+
+    if output:
+        return [exporting.export_to(run, Path(output))]
+    return exporting.export_both(run, Path(run_dir, "export"))
+
+
+def sample(run_dir: Place, prompt: str = "", *, checkpoint: str | int = "last", **settings: Any) -> list[str]:
+    """Text from a GPT run. The settings are count, length, temperature, top_k and seed."""
+    run = _open(run_dir, checkpoint)
+    task: Any = run.task(run.config())
+    if not hasattr(task, "generate"):
+        raise InputError(f"{run_dir} is not a GPT run: its task has no generate method.")
+    return task.generate(prompt, **settings)

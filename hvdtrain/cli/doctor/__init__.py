@@ -1,0 +1,1 @@
+"""`hvdtrain doctor`, which examines an installation."""

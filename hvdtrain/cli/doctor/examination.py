@@ -1,0 +1,120 @@
+"""`hvdtrain doctor`."""
+
+import shutil
+import sys
+
+from hvdtrain.cli.doctor.isolation import attempt, show
+from hvdtrain.cluster.horovod_transport import horovod_is_installed
+from hvdtrain.cluster.placement import detect_launch, mpirun_command, usable_cores
+from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED
+from hvdtrain.kernels.installing import instruction_set, library_path
+from hvdtrain.upstream.install.overlaying import installed_overlay, overlay_digest
+
+_TENSORFLOW = """
+from hvdtrain.cluster.devices import import_tensorflow; import_tensorflow()
+import keras, tensorflow as tf
+gpus = len(tf.config.list_physical_devices("GPU"))
+print(f"{tf.__version__}, Keras {keras.__version__}, {gpus} GPUs")
+"""
+_MPI = "from hvdtrain.cluster.self_test import mpi_library; print(mpi_library())"
+_HOROVOD = """
+from hvdtrain.cluster.devices import import_tensorflow; import_tensorflow()
+from hvdtrain.cluster.horovod import describe_horovod; print(describe_horovod())
+"""
+_GET_MPI = (
+    "Debian or Ubuntu: sudo apt-get install openmpi-bin libopenmpi-dev. On a cluster, load an MPI module."
+)
+
+
+def _check(name: str, command: list[str], remedy: str, mark: str = "FAILED") -> tuple[bool, str]:
+    works, text = attempt(command)
+    show("ok" if works else mark, name, text, "" if works else remedy)
+    return works, text
+
+
+def _check_this_job() -> int:
+    from hvdtrain.cluster.self_test import allreduce_works, fit_averages
+
+    launch = detect_launch()
+    for backend in ["mpi"] * (launch.launcher != "gloo") + ["horovod"] * horovod_is_installed():
+        text = allreduce_works(backend)
+        if launch.rank == 0:
+            show("ok", f"backend {backend}", text)
+    if horovod_is_installed():
+        text = fit_averages()
+        if launch.rank == 0:
+            show("ok", "Keras fit", text)
+    return EXIT_FINISHED
+
+
+def _on_two_ranks(test: str) -> list[str]:
+    return [*mpirun_command(2), sys.executable, "-m", "hvdtrain.cluster.self_test", test]
+
+
+def _check_plain_scripts() -> bool:
+    remedy = "Run: hvdtrain install-horovod"
+    if installed_overlay() != overlay_digest():
+        show("note", "Horovod", "This is not the build that this hvdtrain makes.", remedy)
+    return _check("Keras fit", _on_two_ranks("fit"), remedy)[0]
+
+
+def _show_kernels() -> None:
+    name = instruction_set()
+    if name is None:
+        show(
+            "note", "kernels", "They are switched off, or this processor lacks AVX2. TensorFlow's own serve."
+        )
+    elif library_path(name).exists():
+        show("ok", "kernels", name)
+    else:
+        show(
+            "absent", "kernels", "Not built, so training on CPUs is slower.", "Run: hvdtrain install-kernels"
+        )
+
+
+def doctor(gpu: bool = False) -> int:
+    if gpu:
+        from hvdtrain.cli.doctor.gpu_comparison import check_gpus
+
+        return check_gpus()
+    if detect_launch().launcher != "none":
+        return _check_this_job()
+    python = [sys.executable, "-c"]
+    show("ok", "Python", f"{sys.version.split()[0]}, {len(usable_cores())} cores")
+    is_well, found = _check(
+        "TensorFlow", [*python, _TENSORFLOW], "Run: pip install --force-reinstall 'tensorflow==2.21.*'"
+    )
+    if found.endswith(" 0 GPUs") and shutil.which("nvidia-smi"):
+        show(
+            "note",
+            "GPU",
+            "There is an NVIDIA driver, but TensorFlow sees no GPU.",
+            "`hvdtrain doctor --gpu` says why.",
+        )
+    _show_kernels()
+    backends = []
+    if not shutil.which("mpirun"):
+        if other := next(filter(shutil.which, ("srun", "mpiexec", "ibrun")), None):
+            remedy = f"Inside a job, run: {other} -n 2 hvdtrain doctor"
+            show("note", "MPI", f"There is no mpirun, so ranks were not tried. There is {other}.", remedy)
+        else:
+            show("absent", "MPI", "There is no mpirun, so training runs in one process only.", _GET_MPI)
+    else:
+        launcher = "".join(attempt(["sh", "-c", "mpirun --version | head -n 1"])[1:])
+        show("ok", "mpirun", f"{shutil.which('mpirun')}: {launcher}")
+        backends += ["mpi"] * _check("mpi4py loads", [*python, _MPI], _GET_MPI)[0]
+        is_well &= bool(backends)
+    if not horovod_is_installed():
+        show("absent", "Horovod", "Not installed; mpirun works without it.", "Run: hvdtrain install-horovod")
+    elif _check("Horovod", [*python, _HOROVOD], "")[0]:
+        backends += ["horovod"] * bool(backends)
+    else:
+        is_well = False
+    for backend in backends if is_well else backends[:1]:
+        remedy = (
+            "mpirun, mpi4py and Horovod must use one MPI. Load it, then run: hvdtrain install-horovod --force"
+        )
+        is_well &= _check(f"backend {backend}", _on_two_ranks(backend), remedy)[0]
+    if is_well and "horovod" in backends:
+        is_well = _check_plain_scripts()
+    return EXIT_FINISHED if is_well else EXIT_FAILED

@@ -1,0 +1,115 @@
+"""`hvdtrain doctor --gpu`: the same few steps on the CPU, on one GPU and on all, compared and timed."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from hvdtrain.cli.doctor.gpu_trial import DeviceResults, run_trial
+from hvdtrain.cli.doctor.isolation import attempt, show
+from hvdtrain.cluster.placement import detect_launch, mpirun_command
+from hvdtrain.cluster.startup import connect
+from hvdtrain.config.units import counted
+from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED
+from hvdtrain.files import read_json
+
+TOLERANCE = 2e-3  # Of the update's length, far above float32's rounding.
+_COUNT_GPUS = """
+from hvdtrain.cluster.devices import import_tensorflow, quiet_stderr; import_tensorflow()
+from hvdtrain.cluster.cuda import why_no_gpu
+import tensorflow as tf
+with quiet_stderr():
+    print(len(tf.config.list_physical_devices("GPU")) or why_no_gpu())
+"""
+
+
+def trial_in_a_process(name: str, gpus: int, ranks: int = 1, **variables: str) -> DeviceResults | None:
+    """None if it failed, which has been shown."""
+    with tempfile.TemporaryDirectory(prefix="hvdtrain-doctor-") as folder:
+        found = Path(folder, "trial.json")
+        command = [sys.executable, "-m", "hvdtrain.cli.doctor.gpu_trial", str(gpus), str(found)]
+        works, cause = attempt(mpirun_command(ranks) + command if ranks > 1 else command, **variables)
+        if works:
+            return DeviceResults(**read_json(found))
+    show("FAILED", name, cause, "For more, set TF_CPP_MIN_LOG_LEVEL=0, or run `hvdtrain doctor`.")
+    return None
+
+
+def _speed(trial: DeviceResults) -> str:
+    text = f"{1000 * trial.step_seconds:.1f} ms a step, matrix products at {trial.gigaflops:,.0f} GFLOP/s"
+    if trial.sum_gigabytes_per_second:
+        text += f", sums over ranks at {trial.sum_gigabytes_per_second:.2g} GB/s"
+    return text
+
+
+def _reference(gpus: int) -> DeviceResults | None:
+    trial = trial_in_a_process("reference", gpus, CUDA_VISIBLE_DEVICES="")
+    if trial:
+        show("ok", "reference", trial.devices[0], _speed(trial))
+    return trial
+
+
+def is_on_gpus(trial: DeviceResults) -> bool:
+    return all(device.startswith("GPU") for device in trial.devices)
+
+
+def judge(trial: DeviceResults, reference: DeviceResults) -> bool:
+    """Shows whether it ran on GPUs and moved the weights as the CPU did, and how fast."""
+    name = counted(len(trial.devices), "rank")
+    if not is_on_gpus(trial):
+        show("FAILED", name, f"ran on {'; '.join(trial.devices)}", "Give every rank a GPU.")
+        return False
+    show("ok", name, "; ".join(dict.fromkeys(trial.devices)), _speed(trial))
+    found, expected = np.array(trial.update, float), np.array(reference.update, float)
+    difference = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+    agrees = bool(difference <= TOLERANCE)  # Not for NaN.
+    remedy = "" if agrees else "Do not train here. Try another node, then report this with `nvidia-smi`."
+    text = f"The update differs from the CPU's by {difference:.1e}; the limit is {TOLERANCE:.0e}."
+    show("ok" if agrees else "FAILED", "  weights", text, remedy)
+    if trial.gigaflops < reference.gigaflops:
+        show("note", "  speed", "The CPU multiplies faster.", "See in `nvidia-smi` if the GPU is shared.")
+    if "through the host" in trial.route:
+        remedy = "NCCL is faster. It needs a GPU for each rank, and: hvdtrain install-horovod --gpu"
+        show("note", "  gradients", trial.route, remedy)
+    elif len(trial.devices) > 1:
+        show("ok", "  gradients", trial.route)
+    return agrees
+
+
+def check_node(gpus: int) -> bool:
+    if (reference := _reference(gpus)) is None:
+        return False
+    rank_counts = [1]
+    if gpus > 1 and shutil.which("mpirun"):
+        rank_counts.append(gpus)
+    elif gpus > 1:
+        remedy = "Start `hvdtrain doctor --gpu` with the site's launcher, one rank for each GPU."
+        show("note", counted(gpus, "rank"), "Not tried, since there is no mpirun.", remedy)
+    is_well = True
+    for ranks in rank_counts:
+        trial = trial_in_a_process(counted(ranks, "rank"), gpus, ranks)
+        is_well &= trial is not None and judge(trial, reference)
+    return is_well
+
+
+def _check_this_job() -> bool:
+    """On the launcher's ranks, which may be on several hosts."""
+    cluster = connect()
+    trial = run_trial(cluster.size)
+    is_well = False
+    if cluster.rank == 0 and (reference := _reference(cluster.size)):
+        is_well = judge(trial, reference)
+    return bool(cluster.broadcast(is_well))
+
+
+def check_gpus() -> int:
+    if detect_launch().launcher != "none":
+        return EXIT_FINISHED if _check_this_job() else EXIT_FAILED
+    works, answer = attempt([sys.executable, "-c", _COUNT_GPUS])
+    if not (works and answer.isdigit()):
+        show("FAILED", "GPUs", "TensorFlow sees none.", answer)
+        return EXIT_FAILED
+    show("ok", "GPUs", f"TensorFlow sees {answer}.")
+    return EXIT_FINISHED if check_node(int(answer)) else EXIT_FAILED

@@ -1,0 +1,72 @@
+"""The GPUs that a job was granted, and the libraries that TensorFlow needs to use them."""
+
+import ctypes
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+
+from hvdtrain.upstream.nvidia import library_fault, load_library, pip_libraries
+
+DRIVER = "libcuda.so.1"
+_SCHEDULER_VARIABLES = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
+_NO_DEVICES = ("", "NoDevFiles", "none", "void")
+
+
+def gpu_grant(environment: Mapping[str, str] = os.environ) -> str | None:
+    """The variable that grants this process GPUs, as NAME=value."""
+    if (visible := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
+        # Hiding all GPUs is the usual way to ask for the CPU, whatever the scheduler gave.
+        is_hidden = visible.strip() in _NO_DEVICES or visible.strip().startswith("-")
+        return None if is_hidden else f"CUDA_VISIBLE_DEVICES={visible}"
+    for name in _SCHEDULER_VARIABLES:
+        if environment.get(name):
+            return f"{name}={environment[name]}"
+    if re.match("[1-9]", count := environment.get("SLURM_GPUS_ON_NODE", "")):
+        return f"SLURM_GPUS_ON_NODE={count}"
+    return None
+
+
+def preload_libraries() -> None:
+    """TensorFlow's search path lacks the folder of pip's cuSOLVER, but it finds what is already loaded."""
+    if "libcusolver.so.11" in pip_libraries():
+        with suppress(OSError):  # `why_no_gpu` tells of it, if GPUs were expected.
+            ctypes.CDLL(DRIVER)  # Without one, as on a login node, the rest would only take memory.
+            load_library("libcusolver.so.11")
+
+
+def bus_address(number: int) -> str | None:
+    """The PCI address of a visible GPU, by which NCCL tells GPUs apart."""
+    driver = ctypes.CDLL(DRIVER)
+    device, address = ctypes.c_int(), ctypes.create_string_buffer(32)
+    has_failed = (
+        driver.cuInit(0)
+        or driver.cuDeviceGet(ctypes.byref(device), number)
+        or driver.cuDeviceGetPCIBusId(address, len(address), device)
+    )
+    return None if has_failed else address.value.decode()
+
+
+def _driver_fault() -> str | None:
+    try:
+        driver = ctypes.CDLL(DRIVER)
+    except OSError as error:
+        return (
+            f"NVIDIA's driver cannot be loaded ({error}). Run on a node that has GPUs; a container needs "
+            "`docker run --gpus all` or `apptainer exec --nv`."
+        )
+    if status := driver.cuInit(0):
+        text = ctypes.c_char_p()
+        driver.cuGetErrorString(status, ctypes.byref(text))
+        cause = (text.value or b"unknown").decode()
+        return f"NVIDIA's driver does not start (cuInit: error {status}, {cause}). Compare with `nvidia-smi`."
+    return None
+
+
+def why_no_gpu() -> str:
+    """The loader's or the driver's own words, and what to do."""
+    if fault := _driver_fault():
+        return fault
+    if fault := library_fault():
+        return f"A CUDA library cannot be loaded ({fault}). Run: hvdtrain install-horovod --gpu"
+    return "The driver and the CUDA libraries load. TF_CPP_MIN_LOG_LEVEL=0 shows TensorFlow's own account."

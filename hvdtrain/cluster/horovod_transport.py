@@ -1,0 +1,180 @@
+"""Collectives through Horovod, over MPI or Gloo."""
+
+import importlib.util
+import os
+import sysconfig
+import warnings
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hvdtrain.cluster import pieces
+from hvdtrain.cluster.devices import quiet_stderr
+from hvdtrain.cluster.mpi_libraries import require_one_mpi
+from hvdtrain.cluster.transport import Transport
+from hvdtrain.errors import InputError, one_line
+
+_REBUILD = (
+    "Rebuild it with `hvdtrain install-horovod --force` (for GPUs, add --gpu), or train without it: "
+    "backend=mpi."
+)
+
+
+def horovod_is_installed() -> bool:
+    found = importlib.util.find_spec("horovod")
+    return found is not None and found.origin is not None  # A bare folder of that name is not Horovod.
+
+
+def import_horovod() -> Any:
+    """`horovod.tensorflow`, or an error that says why it cannot be used."""
+    if not horovod_is_installed():
+        raise InputError("Horovod is not installed. Run `hvdtrain install-horovod`, or use backend=mpi.")
+    import tensorflow as tf
+
+    try:
+        with quiet_stderr(), redirect_stdout(None), warnings.catch_warnings(action="ignore"):
+            import horovod.tensorflow as hvd
+    except Exception as error:
+        if "has not been built" in str(error):
+            cause = "was installed without its TensorFlow extension"
+        elif "version" in str(error).lower() or "undefined symbol" in str(error):
+            cause = f"was built for another TensorFlow than {tf.__version__} ({one_line(error)})"
+        else:
+            cause = f"cannot be loaded ({one_line(error)})"
+        raise InputError(f"Horovod {cause}. {_REBUILD}") from None
+    return hvd
+
+
+def require_mpi4pys_mpi() -> None:
+    """Before Horovod is handed a communicator of mpi4py's."""
+    hvd = import_horovod()
+    from mpi4py import MPI
+
+    if not hvd.mpi_built():
+        raise InputError(f"Horovod was built without MPI. {_REBUILD}")
+    for extension in Path(hvd.__file__).parent.glob(f"mpi_lib{sysconfig.get_config_var('EXT_SUFFIX')}"):
+        require_one_mpi(MPI.__file__, str(extension))
+
+
+def allow_timeline() -> None:
+    """Before Horovod starts, and only on demand, since it adds a message to each of Horovod's cycles."""
+    os.environ.setdefault("HOROVOD_TIMELINE", "DYNAMIC")
+
+
+def _tune() -> None:
+    import horovod
+
+    # hvd.init() does this only where it is safe for any script, and in older builds not at all.
+    if getattr(horovod, "can_wake_on_enqueue", False):
+        os.environ.setdefault("HOROVOD_WAKE_ON_ENQUEUE", "1")
+        os.environ.setdefault("HOROVOD_CYCLE_TIME", "200")
+    # The watchdog reports stalls. Horovod's own check would fire on slow saves, and Gloo's on slow starts.
+    os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
+    os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(
+        max(int(os.environ.get("HOROVOD_GLOO_TIMEOUT_SECONDS", 0)), 600)
+    )
+
+
+class HorovodTransport(Transport):
+    name = "horovod"
+
+    def __init__(self, comm: Any = None) -> None:
+        import tensorflow as tf
+
+        self._tf, self._hvd = tf, import_horovod()
+        hvd = self._hvd
+        if not hvd.is_initialized():
+            _tune()
+            hvd.init(comm=comm)
+        self.rank, self.size = hvd.rank(), hvd.size()
+        self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
+        self._reducers: dict[Any, Any] = {}
+        self._avoids_gpus = False
+
+    @property
+    def is_built_for_gpus(self) -> bool:
+        return bool(self._hvd.cuda_built())
+
+    def choose_gpu_link(self, gpus: Sequence[str | None]) -> None:
+        """From every rank's GPU. NCCL refuses two ranks on one, and Horovod a mix of GPUs and CPUs."""
+        self._avoids_gpus = None in gpus or len(set(gpus)) < len(gpus)
+        if not self._avoids_gpus:
+            self.gpu_link = "NCCL" if self._hvd.nccl_built() else "CUDA-aware MPI"
+
+    def _placed(self) -> AbstractContextManager[Any]:
+        return self._tf.device("CPU") if self._avoids_gpus else nullcontext()
+
+    def _on_host(self, operation: str, values: np.ndarray, **arguments: Any) -> np.ndarray:
+        with self._tf.device("CPU"):
+            result = getattr(self._hvd.mpi_ops, operation)(self._tf.constant(values), **arguments)
+        return np.asarray(memoryview(result[0] if isinstance(result, tuple | list) else result))
+
+    def _sum(self, values: np.ndarray) -> np.ndarray:
+        return self._on_host("_allreduce", values, op=self._hvd.Sum, name="sum")
+
+    def _max(self, values: np.ndarray) -> np.ndarray:
+        return self._on_host("_allreduce", values, op=self._hvd.Max, name="max")
+
+    def _reduce_with_tape(self, flat: Any) -> Any:
+        # The distributed tape reduces whatever its gradient() returns. Feeding the accumulated vector in
+        # as the upstream gradient of an identity makes that one reduction per update, in one fixed order.
+        with self._tf.GradientTape() as tape:
+            tape.watch(flat)
+            same = self._tf.identity(flat)
+        tape = self._hvd.DistributedGradientTape(tape, op=self._hvd.Sum)
+        with self._placed():
+            return tape.gradient(same, [flat], output_gradients=flat)[0]
+
+    def sum_gradients(self, flat: Any) -> Any:
+        parts = pieces.slices(flat.shape[0], flat.dtype.size)
+        if len(parts) > 1:
+            return self._tf.concat([self.sum_gradients(flat[part]) for part in parts], 0)
+        key = (flat.shape[0], flat.dtype)
+        if key not in self._reducers:
+            from hvdtrain.upstream.tensorflow_internals import Compiled
+
+            spec = self._tf.TensorSpec(flat.shape, flat.dtype)
+            self._reducers[key] = Compiled(self._reduce_with_tape, [spec])
+        return self._reducers[key](flat)
+
+    def sum_in_graph(self, flat: Any, name: str) -> Any:
+        parts = pieces.slices(flat.shape.num_elements() or 0, flat.dtype.size)
+        if len(parts) > 1:
+            sums = [self.sum_in_graph(flat[part], f"{name}_from_{part.start}") for part in parts]
+            return self._tf.concat(sums, 0)
+        with self._placed():
+            # Without the scope, since the ranks may be running different traces.
+            return self._hvd.mpi_ops._allreduce(flat, op=self._hvd.Sum, name=name, ignore_name_scope=True)
+
+    def _broadcast(self, content: np.ndarray) -> np.ndarray:
+        return self._on_host("broadcast", content, root_rank=0, name="broadcast") if len(content) else content
+
+    def _all_gather(self, content: np.ndarray, counts: Sequence[int]) -> np.ndarray:
+        return self._on_host("allgather", content, name="all_gather") if sum(counts) else content
+
+    def _all_to_all(self, content: np.ndarray, sent: Sequence[int], received: Sequence[int]) -> np.ndarray:
+        return self._on_host("alltoall", content, splits=np.array(sent, np.int32), name="all_to_all")
+
+    def switch_timeline(self, path: str | None) -> bool:
+        """Record to `path`, or stop. Returns False if Horovod was started without `allow_timeline`."""
+        try:
+            self._hvd.start_timeline(path) if path else self._hvd.stop_timeline()
+        except ValueError:
+            return False
+        return True
+
+
+def describe_horovod() -> str:
+    hvd = import_horovod()
+    import horovod
+
+    built = {"MPI": hvd.mpi_built(), "Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built()}
+    speed = (
+        "" if hasattr(horovod, "can_wake_on_enqueue") else "; `hvdtrain install-horovod` builds a faster one"
+    )
+    return (
+        f"{horovod.__version__} with {', '.join(name for name, is_built in built.items() if is_built)}{speed}"
+    )

@@ -1,0 +1,131 @@
+"""A rank's line to `hvdtrain launch`, which tells from it who is alive. Without one, this does nothing."""
+
+import atexit
+import json
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from hvdtrain.cluster.lines import Line, call
+from hvdtrain.cluster.placement import detect_launch
+from hvdtrain.cluster.stop_request import ENDING_SIGNALS, request_stop
+from hvdtrain.errors import EXIT_FAILED
+
+VARIABLE = "HVDTRAIN_LAUNCH"  # Holds the addresses, the port and the secret, as JSON.
+KEEPING_HOSTS = 2  # The first so many keep the last step in their memory.
+_BEAT_SECONDS = 0.5
+_ANSWER_SECONDS = 10.0
+_LAST_RESORT_SECONDS = 120.0  # For another rank to get the folder's lock, and to save.
+_line: Line | None = None
+_welcome: dict[str, Any] = {}
+_timeout: float | None = None
+_has_stepped = False
+_last_resort: Callable[[], None] | None = None
+
+
+def _serve(line: Line) -> None:
+    poller = select.poll()
+    poller.register(line.socket, select.POLLIN)
+    while True:
+        line.send(timeout=_timeout)
+        if not poller.poll(1000 * _BEAT_SECONDS):
+            continue
+        if (messages := line.receive()) is None:
+            request_stop("hvdtrain launch has ended")
+            return
+        for message in messages:
+            if "exit" in message:
+                os._exit(EXIT_FAILED)
+            request_stop(message["stop"])
+            if message["stop"] in ENDING_SIGNALS:  # Outside of training, a script ends on it at once.
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
+def connect() -> None:
+    global _line, _welcome
+    # Taken away, or a process that this one starts would pass for it.
+    if (invitation := os.environ.pop(VARIABLE, None)) is None:
+        return
+    if (
+        answered := call(**json.loads(invitation), rank=detect_launch().rank, host=socket.gethostname())
+    ) is None:
+        raise SystemExit("error: this rank cannot reach `hvdtrain launch` over TCP. Is there a firewall?")
+    connection, _welcome = answered
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    _line = Line(connection)
+    threading.Thread(target=_serve, args=(_line,), name="lifeline", daemon=True).start()
+    atexit.register(tell, leaving=True)
+    os.register_at_fork(after_in_child=_forget)
+
+
+def _forget() -> None:
+    """A child that held the line open would hide the rank's death."""
+    global _line
+    if _line is not None:
+        _line.socket.close()
+    _line = None
+
+
+def is_connected() -> bool:
+    return _line is not None
+
+
+def tell(**message: Any) -> None:
+    if _line is not None:
+        _line.send(**message)
+
+
+def tell_step(step: int, seconds: float) -> None:
+    global _has_stepped
+    _has_stepped = True
+    tell(step=step, seconds=seconds)
+
+
+def may_heal(kind: str) -> bool:
+    """Of a failure. A rank that is stuck before any step of this start would only be stuck again."""
+    return _line is not None and (kind in ("died", "silent") or (kind == "stuck" and _has_stepped))
+
+
+def set_last_resort(work: Callable[[], None]) -> None:
+    global _last_resort
+    _last_resort = work
+
+
+def report_loss(rank: int, kind: str) -> None:
+    """`launch` answers by ending this process, so this returns only if `launch` is lost too."""
+    tell(lost=rank, kind=kind)
+    time.sleep(_ANSWER_SECONDS)
+    if _last_resort:
+        _last_resort()
+    elif keeps_steps():
+        time.sleep(_LAST_RESORT_SECONDS)  # The launcher ends all ranks when one leaves.
+
+
+def limit_silence(seconds: float | None) -> None:
+    global _timeout
+    _timeout = seconds
+    tell(timeout=seconds)
+
+
+def launch_token() -> str | None:
+    """The same for every start of one `launch`."""
+    return _welcome.get("token")
+
+
+def config_text() -> str | None:
+    """As it was when `launch` began."""
+    return _welcome.get("config")
+
+
+def keeps_steps() -> bool:
+    return bool(_welcome.get("keeps_steps"))
+
+
+def seconds_before_start() -> float:
+    """For which `launch` had been running when it started this rank."""
+    return _welcome.get("seconds", 0.0)

@@ -1,0 +1,1 @@
+"""From the sample numbers of a step to the batches that a rank trains on."""

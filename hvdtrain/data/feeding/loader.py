@@ -1,0 +1,207 @@
+"""Turning sample numbers into micro-batches: read, cut, transform, prepare, pad."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.config.references import user_fault
+from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.feeding.prefetch import Load, Prefetcher
+from hvdtrain.data.feeding.transforming import Transform, fields_of, stacked
+from hvdtrain.data.preparing.padding import Padder
+from hvdtrain.data.preparing.preparation import Preparation
+from hvdtrain.data.seeds import Purpose, derive
+from hvdtrain.errors import InputError
+from hvdtrain.formats.source import Field, Rows
+
+T = TypeVar("T")
+# So many samples show which sizes a transform leaves open.
+_TRIAL_SAMPLES, _TRIAL_BYTES = 32, 256 << 20
+
+
+class Request(NamedTuple):
+    """Samples that are read together."""
+
+    epoch: int
+    samples: np.ndarray
+    sizes: list[int]  # Of the micro-batches that they are cut into.
+    arrange: Callable[[Rows], np.ndarray] | None = None  # Picks their order, once they have been read.
+
+
+class _Batch(NamedTuple):
+    rows: Rows
+    # These two seed a transform.
+    samples: np.ndarray
+    epoch: int
+
+
+def _ahead(items: Iterator[T], count: int) -> Iterator[T]:
+    """The same items, each made `count` turns before it is given out."""
+    made: deque[T] = deque()
+    for item in items:
+        made.append(item)
+        if len(made) > count:
+            yield made.popleft()
+    yield from made
+
+
+class Loader:
+    def __init__(
+        self,
+        dataset: Dataset,
+        config: DataConfig,
+        seed: int,
+        training: bool,
+        preparation: Preparation | None = None,
+    ) -> None:
+        self.dataset = dataset
+        self.config = config
+        self.seed = seed
+        self.training = training
+        self.preparation = preparation
+        # Finds a sample that must not reach the task, as (its row, what is wrong). It may be set at any time.
+        self.guard: Callable[[Rows], tuple[int, str] | None] | None = None
+        self._transform = None
+        if config.transform is not None:
+            self._transform = Transform(config.transform, config.workers, training)
+        self._readers = ThreadPoolExecutor(config.readers, "reader") if config.readers > 1 else None
+
+    @cached_property
+    def raw_fields(self) -> dict[str, Field]:
+        """What a sample holds after the transform, before it is prepared."""
+        dataset = self.dataset
+        if self._transform is None:
+            return dataset.fields
+        count = min(_TRIAL_SAMPLES, 1 + _TRIAL_BYTES // dataset.gathered_bytes) if self.config.pads else 1
+        samples = np.unique(np.linspace(0, len(dataset) - 1, count).astype(np.int64))
+        trial = _Batch(dataset.gather(samples), samples, epoch=0)
+        try:
+            results = self._transform.here(trial.rows, self._transform_keys(trial))
+        except Exception as error:
+            raise user_fault(
+                "data.transform(sample, rng, training) failed on the first sample", error
+            ) from error
+        return fields_of(results, dataset.fields, may_vary=self.config.pads)
+
+    @cached_property
+    def padder(self) -> Padder | None:
+        if self.preparation is None or not self.config.pads:
+            return None
+        tokens = [key for key, own in self.preparation.encodings.items() if own.kind == "tokens"]
+        fields = self.preparation.fields(self.raw_fields)
+        return Padder(fields, self.config.pad or 0, self.config.pad_multiple, tokens)
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        """What a sample holds when it reaches the task."""
+        if self.padder:
+            return self.padder.fields
+        if ragged := [key for key, found in self.raw_fields.items() if found.is_ragged]:
+            raise InputError(f'data: the samples differ in the shape of "{ragged[0]}". Set data.pad: 0.')
+        return self.preparation.fields(self.raw_fields) if self.preparation else self.raw_fields
+
+    def _transform_keys(self, batch: _Batch) -> list[int]:
+        return [derive(self.seed, Purpose.TRANSFORM, batch.epoch, sample) for sample in batch.samples]
+
+    def _locate(self, batch: _Batch, place: int) -> str:
+        return self.dataset.locate(int(batch.samples[place]), batch.epoch)
+
+    def _start_transform(self, batch: _Batch) -> Callable[[], Rows]:
+        if self._transform is None:
+            return lambda: batch.rows
+        results = self._transform.start(batch.rows, self._transform_keys(batch))
+        return lambda: stacked(results(), self.raw_fields, partial(self._locate, batch))
+
+    def _prepared(self, rows: Rows, extra_padding: int = 0) -> Rows:
+        if self.preparation:
+            rows = self.preparation.apply(rows)
+        return self.padder(rows, extra_padding) if self.padder else rows
+
+    def read_stored(self, samples: np.ndarray) -> Rows:
+        return self.dataset.gather(samples, self._readers)
+
+    def read_raw(self, samples: np.ndarray) -> Rows:
+        return self._start_transform(_Batch(self.read_stored(samples), samples, epoch=0))()
+
+    def read(self, samples: np.ndarray, extra_padding: int = 0) -> Rows:
+        return self._guarded(_Batch(self._prepared(self.read_raw(samples), extra_padding), samples, epoch=0))
+
+    def _guarded(self, batch: _Batch) -> Rows:
+        if self.guard is not None and (fault := self.guard(batch.rows)):
+            row, text = fault
+            raise InputError(f"{self._locate(batch, row)}: {text}")
+        return batch.rows
+
+    def stream(self, requests: Iterator[Request], budget: int) -> "Batches":
+        """The requests' micro-batches, read ahead within `budget` bytes."""
+        if not self.config.prefetch:
+            budget = 0
+        loads = (
+            Load(len(request.samples) * self.dataset.sample_bytes, partial(self._read_and_cut, request))
+            for request in requests
+        )
+        if not (self._transform or self.preparation or self.dataset.is_view):
+            return Batches(loads, budget, self._guarded)
+        # A second stage, so that a window is not held twice and training need not wait for all of it.
+        stored = Batches(loads, budget * 3 // 4, self._guarded)
+        sample_bytes = sum(found.nbytes for found in self.fields.values())
+        if self.padder:
+            sample_bytes = max(sample_bytes, self.dataset.gathered_bytes)
+        finishing = (self._start_finishing(batch, sample_bytes) for batch in iter(stored.take, None))
+        return Batches(_ahead(finishing, self.config.workers), budget // 4, self._guarded, upstream=stored)
+
+    def _read_and_cut(self, request: Request) -> Iterator[_Batch]:
+        take = self.dataset.hold(request.samples, self._readers, request.epoch)
+        edges = itertools.pairwise(itertools.accumulate(request.sizes, initial=0))
+        cuts: Iterator[slice | np.ndarray] = itertools.starmap(slice, edges)
+        if request.arrange:
+            places = request.arrange(take(slice(None)))
+            cuts = (places[start:stop] for start, stop in edges)
+        return (_Batch(take(cut), request.samples[cut], request.epoch) for cut in cuts)
+
+    def _start_finishing(self, batch: _Batch, sample_bytes: int) -> Load[Iterator[_Batch]]:
+        transformed = self._start_transform(batch)
+        return Load(
+            len(batch.samples) * sample_bytes,
+            lambda: iter([batch._replace(rows=self._prepared(transformed()))]),
+        )
+
+
+class Batches:
+    """Micro-batches, loaded ahead from the moment that this is made."""
+
+    def __init__(
+        self,
+        loads: Iterator[Load[Iterator[_Batch]]],
+        budget: int,
+        hand_out: Callable[[_Batch], Rows],
+        upstream: "Batches | None" = None,
+    ) -> None:
+        self._loads = Prefetcher(loads, budget)
+        self._hand_out = hand_out
+        self._upstream = upstream
+        self._current: Iterator[_Batch] = iter(())
+
+    def take(self) -> _Batch | None:
+        while (batch := next(self._current, None)) is None:
+            self._current = iter(())  # Frees the last load before its bytes are handed out again.
+            if (loaded := next(self._loads, None)) is None:
+                return None
+            self._current = loaded
+        return batch
+
+    def __next__(self) -> Rows:
+        if (batch := self.take()) is None:
+            raise StopIteration
+        return self._hand_out(batch)
+
+    def close(self) -> None:
+        self._loads.close()
+        if self._upstream:
+            self._upstream.close()

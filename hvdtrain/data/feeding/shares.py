@@ -1,0 +1,40 @@
+"""How a global batch is shared among ranks and cut into micro-batches."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+from hvdtrain.cluster.ranks import even_part
+
+
+@dataclass(frozen=True)
+class BatchShare:
+    batch_size: int
+    micro_batch_size: int | None = None
+    exact: bool = False
+    ranks: int = 1
+    rank: int = 0
+
+    @property
+    def slots(self) -> range:
+        """This rank's slots of the global batch. In exact mode ranks share whole micro-batches."""
+        unit = self.micro_batch_size if self.exact and self.micro_batch_size else 1
+        units = even_part(math.ceil(self.batch_size / unit), self.ranks, self.rank)
+        return range(min(units.start * unit, self.batch_size), min(units.stop * unit, self.batch_size))
+
+    @property
+    def largest_piece(self) -> int:
+        """The most samples in a forward pass of any rank."""
+        most = self.batch_size if self.exact else math.ceil(self.batch_size / self.ranks)
+        return min(self.micro_batch_size or most, most)
+
+    def holding(self, samples: int) -> Self:
+        """For a batch that may be larger than the usual one, as from a pipeline that groups by length."""
+        return self if samples <= self.batch_size else replace(self, batch_size=samples)
+
+    def pieces(self, batch_length: int) -> list[range]:
+        """This rank's micro-batches of a batch that may be short. There may be none."""
+        slots = self.slots
+        size = self.largest_piece
+        stop = min(slots.stop, batch_length)
+        return [range(start, min(start + size, stop)) for start in range(slots.start, stop, size)]

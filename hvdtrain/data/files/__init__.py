@@ -1,0 +1,1 @@
+"""From globs and folders to one data set of many files."""

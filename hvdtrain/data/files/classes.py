@@ -1,0 +1,53 @@
+"""Class names, and the number of each."""
+
+import unicodedata
+import warnings
+
+from hvdtrain.data.files.index import Index
+from hvdtrain.errors import InputError
+from hvdtrain.formats.selection import Selection
+
+
+def _composed(name: str) -> str:
+    """macOS writes "é" as two characters, and most other programs as one."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _found_classes(labels: set[str], selection: Selection) -> list[str]:
+    if selection.has_first_rules:
+        return sorted(labels)
+    spellings = {_composed(label): label for label in sorted(labels)}
+    return sorted(spellings.values())
+
+
+def _warn_of_twins(classes: list[str], key: str) -> None:
+    first_seen: dict[str, str] = {}
+    for name in classes:
+        twin = first_seen.setdefault(" ".join(_composed(name).casefold().split()), name)
+        if twin != name:
+            warnings.warn(
+                f'{key}: "{twin}" and "{name}" are two classes. If they are one, spell them alike.',
+                stacklevel=2,
+            )
+            return
+
+
+def number_classes(index: Index, selection: Selection, key: str) -> tuple[list[str], dict[str, int]]:
+    """The classes in order, and the number of each label that the files have."""
+    classes = selection.classes
+    if not classes:
+        classes = _found_classes({label for info in index.infos for label in info.labels}, selection)
+        _warn_of_twins(classes, key)
+    exact = {name: number for number, name in enumerate(classes)}
+    equivalent = {_composed(name): number for name, number in exact.items()}
+    numbers = {}
+    for info, path in zip(index.infos, index.first_paths, strict=True):
+        for label in info.labels:
+            number = exact.get(label, equivalent.get(_composed(label)))
+            if number is None:
+                raise InputError(
+                    f'{key}: {path} has the class "{label}", which is not among {", ".join(classes[:20])}. '
+                    "Mend it, or list all classes in data.classes."
+                )
+            numbers[label] = number
+    return classes, numbers

@@ -1,0 +1,151 @@
+"""A Dataset over files, with one decision for all of them on columns, dtypes and classes."""
+
+import dataclasses
+import warnings
+
+from hvdtrain.cluster.ranks import Ranks
+from hvdtrain.data.dataset import Dataset, Origin
+from hvdtrain.data.files.agreement import common_fields, mean_bytes, pass_on_warnings
+from hvdtrain.data.files.classes import number_classes
+from hvdtrain.data.files.entry_sharing import share_entry_points
+from hvdtrain.data.files.file_parts import file_parts
+from hvdtrain.data.files.index import Index, build_index
+from hvdtrain.data.files.listed_files import open_listed_files
+from hvdtrain.data.files.pairing import pair_up
+from hvdtrain.data.files.sample_files import has_arrays_beside_samples, settle_roles
+from hvdtrain.errors import InputError
+from hvdtrain.formats.csv.numbers import is_number
+from hvdtrain.formats.schema import Columns, Schema
+from hvdtrain.formats.selection import Selection
+from hvdtrain.formats.source import Field
+
+
+def _first_with_numeric_targets(index: Index) -> str | None:
+    for info, path in zip(index.infos, index.first_paths, strict=True):
+        if info.length and "y" in info.fields and not info.labels:
+            return path
+    return None
+
+
+def _settled_index(patterns: str | list[str], key: str, selection: Selection, ranks: Ranks) -> Index:
+    index = build_index(patterns, key, selection, ranks)
+    if has_arrays_beside_samples(index):
+        config = selection.config.model_copy(update={"per_file": True})
+        index = build_index(patterns, key, dataclasses.replace(selection, config=config), ranks)
+    settle_roles(index, selection, key)
+    return index
+
+
+def _index_with_one_kind_of_target(
+    patterns: str | list[str], key: str, selection: Selection, ranks: Ranks
+) -> Index:
+    """A class may be called "7". A table that has only such classes cannot tell that alone."""
+    index = _settled_index(patterns, key, selection, ranks)
+    numeric = _first_with_numeric_targets(index)
+    if numeric is None or selection.config.classes or selection.has_first_rules:
+        return index
+    known = selection.classes
+    if not known and not any(info.labels for info in index.infos):
+        return index
+    if not known or any(map(is_number, known)):
+        index = _settled_index(patterns, key, dataclasses.replace(selection, text_targets=True), ranks)
+    if still_numeric := _first_with_numeric_targets(index):
+        warnings.warn(
+            f"{key}: the targets of {still_numeric} are numbers, and other files have class names. The "
+            "numbers are taken to count those classes from 0. Give data.classes to fix their order.",
+            stacklevel=2,
+        )
+    elif not known:
+        warnings.warn(
+            f"{key}: the targets of {numeric} look like numbers. They are read as class names, as those of "
+            "the other files are.",
+            stacklevel=2,
+        )
+    return index
+
+
+def _align_columns(index: Index, columns: Columns, key: str) -> Columns:
+    """Tables may order their columns differently; every file is read in the order of the first."""
+    for info, path in zip(index.infos, index.first_paths, strict=True):
+        if not info.columns:
+            continue
+        columns = columns or info.columns
+        for name, names in info.columns.items():
+            if isinstance(names, list) and (odd := set(names) ^ set(columns.get(name, names))):
+                raise InputError(
+                    f'{key}: {path} and the first training table differ in the column "{min(odd)}". '
+                    f"List the input columns in data.x."
+                )
+        info.columns = {name: columns.get(name, names) for name, names in info.columns.items()}
+    return columns
+
+
+def _in_first_order(fields: dict[str, Field], key: str) -> dict[str, Field]:
+    if "x#10" in fields or "y#10" in fields:
+        warnings.warn(
+            f"{key}: this run was trained with its 11th input or target in the 3rd place, and so on in the "
+            "order of their numbers as text. It keeps that order. A new run has them as listed.",
+            stacklevel=2,
+        )
+    return dict(sorted(fields.items()))
+
+
+def _warn_of_contradicted_assumption(index: Index) -> None:
+    described = list(zip(index.infos, index.first_paths, strict=True))
+    proofs = {item: path for info, path in described for item in info.proven.items()}
+    for info, path in described:
+        for (setting, value), proof in proofs.items():
+            if info.assumed.get(setting, value) != value:
+                warnings.warn(
+                    f'{path} does not show its {setting}, and is read with "{info.assumed[setting]}". '
+                    f'But {proof} has "{value}". If they are written alike, set {setting}.',
+                    stacklevel=2,
+                )
+                return
+
+
+def _warn_of_other_units(index: Index, key: str) -> None:
+    """Only a warning, since one unit has many spellings."""
+    first: dict[str, tuple[str, str]] = {}
+    for info, path in zip(index.infos, index.first_paths, strict=True):
+        for name, units in info.units.items():
+            first_units, first_path = first.setdefault(name, (units, path))
+            if units != first_units:
+                warnings.warn(
+                    f'{key}: "{name}" is in {first_units} in {first_path} and in {units} in {path}. Values '
+                    "are not converted.",
+                    stacklevel=2,
+                )
+                return
+
+
+def open_files(patterns: str | list[str], key: str, selection: Selection, ranks: Ranks) -> Dataset:
+    if selection.config.paths:
+        return open_listed_files(
+            lambda derived: open_files(patterns, key, derived, ranks), key, selection, ranks
+        )
+    index = _index_with_one_kind_of_target(patterns, key, selection, ranks)
+    groups = pair_up(index, key, selection.targets)
+    if len(groups) == 0:
+        raise InputError(f"{key}: the files hold no samples.")
+    pass_on_warnings(index)
+    _warn_of_contradicted_assumption(index)
+    _warn_of_other_units(index, key)
+    columns = _align_columns(index, selection.schema.columns, key)
+    fields = common_fields(groups, index, key, selection.config.takes_any_shapes)
+    if selection.has_first_rules:
+        fields = _in_first_order(fields, key)
+    classes, class_numbers = number_classes(index, selection, key)
+
+    parts = file_parts(index, groups, fields, class_numbers, selection.config.stage, ranks)
+    origin = Origin(
+        formats=sorted({info.format for info in index.infos}),
+        files=index.paths,
+        linked_files=sorted({path for info in index.infos for path in info.linked_files}),
+        schema=Schema(classes, columns, selection.schema.rules),
+        lead_in=share_entry_points(parts, index.cache.with_suffix(".entries"), ranks),
+        mean_bytes=mean_bytes(groups, index) if any(found.holds_objects for found in fields.values()) else 0,
+        axes=index.info(groups[0][0]).axes,
+        time_units=parts.time_units,
+    )
+    return Dataset(parts, fields, origin)

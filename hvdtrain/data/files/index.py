@@ -1,0 +1,181 @@
+"""The index of a set of files: built once by all ranks together, shared among them, and cached."""
+
+import hashlib
+import json
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hvdtrain.cluster.ranks import Ranks, even_part
+from hvdtrain.data.files.listing import common_folder, list_files
+from hvdtrain.files import cache_folder, replacing
+from hvdtrain.formats.detect import info_from_json, probe
+from hvdtrain.formats.info import FileInfo
+from hvdtrain.formats.selection import Selection
+from hvdtrain.formats.storage.handles import forget_handles
+from hvdtrain.formats.storage.stamps import Stamp, stamps_of
+
+_VERSION = 7  # Raise it when a probe's result changes.
+_PROBED_SETTINGS = {"x", "y", "weight", "classes", "csv", "image", "features", "missing"} | {
+    *("categorical", "text", "split_by", "per_file", "paths", "pad", "patch")
+}
+_PAGE_FILES = 20_000  # The index travels and is cached in pages, so it is never held twice.
+_LookAt = Callable[[str, FileInfo[Any] | None], FileInfo[Any]]  # Given a path and the file before it.
+
+
+class _Entry(NamedTuple):
+    path: str
+    stamp: Stamp
+    info: str | None  # As JSON, or None until the file has been probed.
+
+
+class Index:
+    """Files by number. Those that are alike, as most images of a class are, share one FileInfo."""
+
+    def __init__(self, cache: Path, root: str) -> None:
+        self.cache = cache
+        self.root = root  # The folder that holds all the files, with a slash at its end.
+        self.paths: list[str] = []
+        self.infos: list[FileInfo[Any]] = []  # The distinct ones.
+        self.first_paths: list[str] = []  # For each of `infos`, the first file that has it.
+        self.info_numbers = array("i")  # For each file, its place in `infos`.
+        self._stamps = array("q")
+
+    def info(self, file: int) -> FileInfo[Any]:
+        return self.infos[self.info_numbers[file]]
+
+    def stamp(self, file: int) -> Stamp:
+        return Stamp(*self._stamps[3 * file : 3 * file + 3])
+
+    def add(self, entry: _Entry, known: dict[str, int]) -> None:
+        """`known` has the place in `infos` of each info's JSON."""
+        assert entry.info is not None
+        if entry.info not in known:
+            known[entry.info] = len(self.infos)
+            self.infos.append(info_from_json(entry.info))
+            self.first_paths.append(entry.path)
+        self.paths.append(entry.path)
+        self.info_numbers.append(known[entry.info])
+        self._stamps.extend(entry.stamp)
+
+
+def _cache_path(files: Any, selection: Selection) -> Path:
+    """Named for everything besides the files that a probe's result depends on."""
+    config = selection.config
+    settings = [
+        _VERSION,
+        files,
+        config.model_dump(include=_PROBED_SETTINGS),
+        config.transform is not None,
+        selection.targets,
+        selection.text_targets,
+        selection.schema.rules,
+    ]
+    name = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:24]
+    return cache_folder() / "index" / f"{name}.jsonl"
+
+
+def _pack(entries: list[_Entry]) -> list[Any]:
+    """A page as JSON values, with each distinct info once."""
+    numbers: dict[str | None, int] = {}
+    rows = [[path, *stamp, numbers.setdefault(info, len(numbers))] for path, stamp, info in entries]
+    return [list(numbers), rows]
+
+
+def _unpack(page: list[Any]) -> list[_Entry]:
+    infos, rows = page
+    return [_Entry(path, Stamp(*stamp), infos[number]) for path, *stamp, number in rows]
+
+
+def _read_cache(cache: Path) -> dict[bytes, str | None]:
+    """Infos by `_cache_key`. A cache that is missing or damaged vouches for less, and does no harm."""
+    infos = {}
+    with suppress(OSError, ValueError, TypeError, LookupError), cache.open("rb") as lines:
+        for line in lines:
+            for path, stamp, info in _unpack(json.loads(line)):
+                infos[_cache_key(path, stamp)] = info
+    return infos
+
+
+def _cache_key(path: str, stamp: Stamp) -> bytes:
+    return hashlib.blake2b(ascii((path, *stamp)).encode(), digest_size=15).digest()
+
+
+def _write_cache(index: Index, texts: list[str], unsettled: set[str]) -> None:
+    def entry(file: int) -> _Entry:
+        # A stamp says nothing of the files that a file links to or a folder holds: look at those each time.
+        info = index.info(file)
+        is_vouched_for = not info.linked_files and info.members is None and index.paths[file] not in unsettled
+        text = texts[index.info_numbers[file]] if is_vouched_for else None
+        return _Entry(index.paths[file], index.stamp(file), text)
+
+    files = range(len(index.paths))
+    with suppress(OSError):  # A read-only home costs time, nothing more.
+        index.cache.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(index.cache) as draft, draft.open("w", encoding="ascii") as lines:
+            for start in files[::_PAGE_FILES]:
+                page = [entry(file) for file in files[start : start + _PAGE_FILES]]
+                print(json.dumps(_pack(page)), file=lines)
+
+
+def _survey(paths: list[str], cache: Path) -> Iterator[list[Any]]:
+    """Pages of the files, with the infos that the cache has for them as they are now."""
+    cached = _read_cache(cache)
+    for start in range(0, len(paths), _PAGE_FILES):
+        page = paths[start : start + _PAGE_FILES]
+        stamped = zip(page, stamps_of(page), strict=True)
+        yield _pack([_Entry(path, stamp, cached.get(_cache_key(path, stamp))) for path, stamp in stamped])
+
+
+def _probe_share(entries: list[_Entry], look_at: _LookAt, ranks: Ranks) -> list[Any]:
+    probed = []
+    info = None
+    for number in even_part(len(entries), ranks.size, ranks.rank):
+        info = look_at(entries[number].path, info)
+        probed.append(entries[number]._replace(info=info.to_json()))
+        ranks.tick()
+    return _pack(probed)
+
+
+def build_index(patterns: str | list[str], key: str, selection: Selection, ranks: Ranks) -> Index:
+    paths: list[str] = []  # Only the chief has them at first.
+
+    def find_files() -> str:
+        paths.extend(list_files(patterns, key, keep_named_like_litter=not selection.has_first_rules))
+        return common_folder(paths)
+
+    root = ranks.from_chief(find_files)
+    index = Index(_cache_path([patterns, root], selection), root)
+    return _filled(index, paths, lambda path, previous: probe(path, selection, previous, root), ranks)
+
+
+def index_listed_files(
+    paths: list[str], tables: Any, keys: dict[str, str], selection: Selection, ranks: Ranks
+) -> Index:
+    """For distinct files that give `keys`, whatever they are called. `tables` names the cache."""
+    index = Index(_cache_path([tables, keys], selection), root="")
+    return _filled(index, paths, lambda path, previous: probe(path, selection, previous, keys=keys), ranks)
+
+
+def _filled(index: Index, paths: list[str], look_at: _LookAt, ranks: Ranks) -> Index:
+    forget_handles()
+    pages = _survey(paths, index.cache)
+    known: dict[str, int] = {}
+    unsettled: set[str] = set()
+    has_news = False
+    while page := ranks.from_chief(lambda: next(pages, None)):
+        entries = {entry.path: entry for entry in _unpack(page)}
+        if unknown := [entry for entry in entries.values() if entry.info is None]:
+            has_news = True
+            unsettled.update(entry.path for entry in unknown if not entry.stamp.is_settled)
+            for share in ranks.from_all(partial(_probe_share, unknown, look_at, ranks)):
+                entries.update((entry.path, entry) for entry in _unpack(share))
+        for entry in entries.values():
+            index.add(entry, known)
+        ranks.tick()
+    if has_news and ranks.rank == 0:
+        _write_cache(index, list(known), unsettled)
+    return index

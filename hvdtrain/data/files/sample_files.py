@@ -1,0 +1,85 @@
+"""What only all the files together can tell about those that are one sample each."""
+
+import warnings
+from collections import Counter
+from typing import Any
+
+from hvdtrain.config.units import counted
+from hvdtrain.data.files.index import Index
+from hvdtrain.errors import InputError
+from hvdtrain.formats.info import FileInfo
+from hvdtrain.formats.selection import Selection, leaves, role_of
+from hvdtrain.formats.source import Field
+
+
+def _roles(info: FileInfo[Any]) -> set[str]:
+    return set(map(role_of, info.fields))
+
+
+def _is_named(info: FileInfo[Any]) -> bool:
+    return info.is_one_sample and bool(info.pairing_words) and not info.is_unnamed
+
+
+def has_arrays_beside_samples(index: Index) -> bool:
+    """As with images/7.png and masks/7.npy, where the array is then one sample too."""
+    has_rows = any(info.pairing_words and info.fields and not info.is_one_sample for info in index.infos)
+    return has_rows and any(map(_is_named, index.infos))
+
+
+def _pass_over_unnamed(index: Index, key: str) -> None:
+    """A file without a word is an input only if no file is named as one."""
+    unnamed = [number for number, info in enumerate(index.infos) if info.is_unnamed]
+    if not unnamed:
+        return
+    first, path = index.infos[unnamed[0]], index.first_paths[unnamed[0]]
+    words = " or ".join(f'"{word}"' for word in dict.fromkeys(first.pairing_words.values()) if word)
+    if not any(_is_named(info) and "x" in _roles(info) for info in index.infos):
+        if not first.fields:
+            raise InputError(
+                f"data.x: {path} has no {words} in its name or folder, to say which input it is."
+            )
+        return
+    files_per_info = Counter(index.info_numbers)
+    count = sum(files_per_info[number] for number in unnamed)
+    others = f" and {counted(count - 1, 'other file')}" if count > 1 else ""
+    warnings.warn(f"{key}: left out for want of {words} in the name or folder: {path}{others}.", stacklevel=2)
+    for number in unnamed:
+        index.infos[number].fields, index.infos[number].length = {}, 0
+
+
+def _are_images_by_class(infos: list[FileInfo[Any]], selection: Selection) -> bool:
+    """Although data.y is set, which may be for another split, in another format."""
+    is_all_images = all(info.format == "image" and info.fields for info in infos)
+    has_one_input = all(len(info.fields) == 1 for info in infos)
+    folders = {info.folder for info in infos}
+    has_classes = folders <= set(selection.classes) if selection.classes else len(folders) > 1
+    return is_all_images and has_one_input and has_classes
+
+
+def _class_by_folder(index: Index, selection: Selection, key: str) -> None:
+    infos = [info for info in index.infos if info.is_one_sample]
+    if not infos or any("y" in _roles(info) for info in infos):
+        return
+    if selection.config.y is not None:
+        if not _are_images_by_class(infos, selection):
+            return
+        warnings.warn(
+            f'data.y: {key} has no file named for "{leaves(selection.config.y)[0]}", so the class of each '
+            "image is the name of its folder.",
+            stacklevel=2,
+        )
+    for info in infos:
+        inputs = [name for name in info.pairing_words if role_of(name) == "x"]
+        if selection.config.y is not None:
+            info.pairing_words = {}
+        elif info.pairing_words:
+            info.pairing_words = info.pairing_words | {"y": ""}
+        if info.fields and (not inputs or inputs[0] in info.fields):  # One file of a sample gives its class.
+            info.labels = [info.folder]
+            info.fields["y"] = Field((), "int32")
+
+
+def settle_roles(index: Index, selection: Selection, key: str) -> None:
+    _pass_over_unnamed(index, key)
+    if selection.targets:
+        _class_by_folder(index, selection, key)

@@ -1,1 +1,0 @@
-"""The task, the training step, evaluation and the loop."""

@@ -1,0 +1,121 @@
+"""Paths, and writing files so that a crash leaves either the old content or the new."""
+
+import errno
+import json
+import math
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.retries import StorageError, may_pass, open_retrying, read_retrying, retrying
+
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+-]+(://|::)")
+
+
+def is_url(place: object) -> bool:
+    """Tells a URL, such as s3://bucket/data, from a path."""
+    return isinstance(place, str) and _SCHEME.match(place) is not None
+
+
+def cache_folder() -> Path:
+    """Where Horovod wheels and data indexes are kept."""
+    if chosen := os.environ.get("HVDTRAIN_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvdtrain"
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's entries, to the storage."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems cannot sync a folder.
+        if may_pass(error) or error.errno in (errno.ENOSPC, errno.EDQUOT) or not path.is_dir():
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def draft_name(path: Path) -> Path:
+    """A hidden name beside `path` that no file has, with its suffix, which may choose a writer's format."""
+    return path.with_name(f".{path.stem[:40]}.{uuid.uuid4().hex[:8]}{path.suffix}")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to; it takes the place of `path` once the block succeeds."""
+    draft = draft_name(path)
+    try:
+        yield draft
+        sync(draft)
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def unshare(path: Path) -> None:
+    """Before a file is changed in place: if it is a link, or has links, give this name a copy of its own."""
+    if path.is_symlink() and not path.exists():
+        path.unlink()
+    elif path.is_file() and (path.is_symlink() or path.stat().st_nlink > 1):
+        with replacing(path) as draft:
+            shutil.copyfile(path, draft)
+
+
+def write_text(path: Path, text: str) -> None:
+    def write() -> None:
+        with replacing(path) as draft:
+            draft.write_text(text, encoding="utf-8")
+
+    retrying(write, f"writing {path}")
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return value
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, which has no NaN or infinity: those become null."""
+    return json.dumps(_finite(value), indent=indent)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, to_json(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    """The file's value, or None if it is missing or is not JSON."""
+    try:
+        return json.loads(read_retrying(path))
+    except StorageError:
+        raise
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def read_json_lines(path: Path) -> list[dict[str, Any]]:
+    """Every whole row. A killed writer, or a live one, may leave half a line."""
+    rows = []
+    with suppress(FileNotFoundError), open_retrying(path) as lines:
+        for line in lines:
+            with suppress(ValueError):
+                rows.append(json.loads(line))
+    return rows
+
+
+def inert_cell(text: str) -> str:
+    """Text that a spreadsheet will not run as a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

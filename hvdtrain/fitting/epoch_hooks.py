@@ -1,0 +1,120 @@
+"""The hooks in which a fit differs from a config's run."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import keras
+
+from hvdtrain.config.settings import Config
+from hvdtrain.fitting.keras_validation import KerasEvaluator
+from hvdtrain.fitting.own_step import OwnStep
+from hvdtrain.fitting.tracing import as_python, flat_logs
+from hvdtrain.train.callbacks.events import Callbacks
+from hvdtrain.train.callbacks.logs import Logs, TrainingLogs, with_arrays
+from hvdtrain.train.hooks.history import EpochSummary, TrainingRows
+from hvdtrain.train.hooks.validation import Validation
+from hvdtrain.train.run import Run
+from hvdtrain.train.scoring.evaluation import flat_scores
+from hvdtrain.upstream.tensorflow_internals import Compiled
+
+
+class MetricLogs(TrainingLogs):
+    """What Keras's `fit` would log."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self._step_logs: Logs | None = None
+
+    @cached_property
+    def _results(self) -> Callable[[], dict[str, Any]]:
+        def results() -> dict[str, Any]:
+            return flat_logs(self._model.get_metrics_result())
+
+        if not self._model.run_eagerly:
+            with suppress(Exception):  # A result that only validation uses need not be traceable.
+                return Compiled(results, [])
+        return results
+
+    def before_step(self, run: Run) -> None:
+        if run.progress.epoch_step == 0:
+            self._model.reset_metrics()
+            self.state["first_step"] = run.progress.step + 1
+
+    def after_step(self, run: Run) -> None:
+        self._step_logs = run.step.logs if isinstance(run.step, OwnStep) else None
+
+    def after_batch(self) -> Logs:
+        return with_arrays(as_python(self._results()) if self._step_logs is None else self._step_logs)
+
+    def of_epoch(self) -> Logs:
+        results = as_python(self._results())
+        is_of_metrics = self._step_logs is None or self._step_logs.keys() == results.keys()
+        return with_arrays(results) if is_of_metrics else self.after_batch()
+
+    def scores(self) -> dict[str, Any]:
+        return {f"train_{name}": value for name, value in flat_scores(self.after_batch()).items()}
+
+
+class RunningRows(TrainingRows):
+    """Its scores are those of the epoch so far, as on Keras's progress bar."""
+
+    def __init__(self, every: int, logs: MetricLogs) -> None:
+        super().__init__(every)
+        self._logs = logs
+
+    def _is_due(self, run: Run) -> bool:
+        return run.progress.epoch_ended or super()._is_due(run)
+
+    def _scores(self, run: Run) -> dict[str, Any]:
+        return self._logs.scores() | {"first_step": self._logs.state["first_step"]}
+
+
+class KerasSummary(EpochSummary):
+    def _scores(self, run: Run) -> dict[str, Any]:
+        """The row of the epoch's end has just been written."""
+        return {key: value for key, value in run.metrics.items() if key.startswith("train_")}
+
+
+class KerasValidation(Validation):
+    """Due as `validation_freq` says, and never for closing. Without a loss to go by, no step is the best."""
+
+    def __init__(
+        self,
+        evaluator: KerasEvaluator,
+        describe_data: Callable[[], str],
+        is_due_after: Callable[[int], bool],
+        config: Config,
+        callbacks: Callbacks,
+    ) -> None:
+        self._is_due_after = is_due_after
+        is_asked_for = (
+            "best" in config.model_fields_set or config.early_stopping or config.schedule.name == "plateau"
+        )
+        self._has_best = bool(is_asked_for) or "loss" in evaluator.score_names()
+        every, around = config.validation.every, callbacks.around_validation
+        super().__init__(evaluator, describe_data, every, config.best, config.early_stopping, around)
+
+    def _require_score(self, metric: str) -> None:
+        if self._has_best:
+            super()._require_score(metric)
+
+    def start(self, run: Run) -> None:
+        """It does not announce its rule, which most scripts have no use for."""
+
+    def is_due(self, run: Run) -> bool:
+        if self._every:
+            return super().is_due(run)
+        return (run.progress.epoch_ended or run.is_finished) and self._is_due_after(run.progress.epoch_number)
+
+    def after_step(self, run: Run) -> None:
+        if self.is_due(run):
+            self._validate(run)
+
+    def at_end(self, run: Run) -> None:
+        pass
+
+    def _judge(self, run: Run, scores: dict[str, float]) -> None:
+        if self._metric in scores:
+            super()._judge(run, scores)

@@ -1,0 +1,124 @@
+"""An Input's passes, cut into epochs as Keras cuts them."""
+
+import warnings
+from collections.abc import Generator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from hvdtrain.data.feeding.feed import Feed, StepData
+from hvdtrain.data.progress import Progress
+from hvdtrain.errors import InputError
+from hvdtrain.fitting.batch import OpenSignature
+from hvdtrain.fitting.division import Division
+from hvdtrain.fitting.inputs.base import Input, Share, Span
+from hvdtrain.formats.source import Field, Rows
+
+
+class EpochFeed(Feed):
+    """With `steps`, a pass goes on from epoch to epoch. An epoch always ends where the pass does."""
+
+    def __init__(self, data: Input, division: Division, steps: int | None, rank: int) -> None:
+        self.data = data
+        self._steps = steps
+        self._rank = rank
+        self._done = 0  # Steps of the epoch under way.
+        self._shares: Generator[Share, None, None] | None = None
+        # Where that epoch began, the digests of the last batch, and the length of the last whole pass.
+        self._place: dict[str, Any] = {"epoch": 0, "pass": 0, "first": 0, "digests": None, "length": None}
+        self.divide(division)
+
+    def divide(self, division: Division) -> None:
+        """Until the first step, it may be changed."""
+        self.division = division
+        sizes = self.data.usual_sizes(division)
+        self.signature = OpenSignature(self.data.layout, sizes)
+        self.share = division.engine_share
+        if self.data.parts > 1:
+            self.share = replace(self.share, micro_batch_size=sizes[0], ranks=1, rank=0)
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return {}
+
+    @property
+    def known_length(self) -> int | None:
+        length = self.data.length or self._place["length"]
+        return min(self._steps, length) if self._steps and length else self._steps or length
+
+    @property
+    def knows_length(self) -> bool:  # type: ignore[override]
+        return self.known_length is not None
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return max(self.known_length or 0, self._done + 1)
+
+    def example(self, size: int) -> Rows:
+        layout = self.data.layout
+        return layout.rows(layout.cut(layout.example, range(size)))
+
+    def take_over(self, progress: Progress, places: dict[str, Any]) -> None:
+        place = self._place = places.setdefault("train", self._place)
+        if place.setdefault("parts", self.data.parts) != self.data.parts:
+            if self._rank == 0 and (progress.epoch_step or place["first"]):
+                warnings.warn("The data has another number of parts, so its pass starts again.", stacklevel=1)
+            progress.epoch_step = 0
+            place.update(parts=self.data.parts, first=0, length=None)
+        if progress.epoch_step == 0 and place["first"] == 0:
+            place["digests"] = None
+        if self.data.length and place["first"] + progress.epoch_step >= self.data.length:  # It has shrunk.
+            progress.epoch_step = place["first"] = 0
+
+    def start(self, epoch: int, epoch_step: int) -> None:
+        self._done = epoch_step
+
+    def _span(self) -> Span:
+        place = self._place
+        limit = self._steps - self._done if self._steps else None
+        digests = place["digests"] if self._rank == 0 else None
+        return Span(place["epoch"], place["pass"], place["first"] + self._done, limit, digests)
+
+    def next_step(self) -> StepData:
+        if self._shares is None:
+            self._shares = self.data.shares(self._span(), self.division)
+        share = next(self._shares, None)
+        if share is None:
+            raise InputError(
+                f"x gives no more batches, after {self._done:,} in this epoch. It must give all of them "
+                "again for each epoch, and after a resume."
+            )
+        self._done += 1
+        self._place["digests"] = share.digests
+        ends_epoch = share.ends_pass or self._done == self._steps
+        ends_data = share.ends_pass and not self.data.can_restart
+        if ends_epoch:
+            self._end_epoch(share.ends_pass and not ends_data)
+        return StepData(share.samples, iter(share.micro_batches), ends_epoch, ends_data)
+
+    def _end_epoch(self, ends_pass: bool) -> None:
+        place = self._place
+        self._stop_reading()
+        self.data.end_epoch(self._span())
+        if ends_pass and self._steps and self._done < self._steps and self._rank == 0:
+            warnings.warn(
+                f"x runs out before steps_per_epoch={self._steps} is reached. As in Keras, such an epoch "
+                "ends there, and the next starts the data again.",
+                stacklevel=1,
+            )
+        place["epoch"] += 1
+        place["first"] += self._done
+        if ends_pass:
+            place |= {"length": place["first"], "pass": place["pass"] + 1, "first": 0}
+        self._done = 0
+
+    def end_fit(self) -> None:
+        self.data.end_fit(self._span())
+
+    def _stop_reading(self) -> None:
+        if self._shares is not None:
+            self._shares.close()
+        self._shares = None
+
+    def close(self) -> None:
+        self._stop_reading()
+        self.data.close()

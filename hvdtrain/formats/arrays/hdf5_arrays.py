@@ -1,0 +1,89 @@
+"""Ways to read an HDF5 dataset. h5py has one lock for all threads, so the common layouts go around it."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import h5py
+import numpy as np
+from isal import isal_zlib  # It inflates twice as fast as zlib.
+
+from hvdtrain.errors import InputError
+from hvdtrain.files import is_url
+from hvdtrain.formats.arrays.stored_array import Corner, StoredArray, copy_tiles, full_box, join_tiles
+from hvdtrain.formats.source import Box
+from hvdtrain.formats.storage.handles import hdf5_dataset, read_at
+from hvdtrain.upstream.h5py_internals import library_lock, read_stored_chunk
+
+_SHUFFLE, _DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
+OWN_FILTERS: tuple[list[int], ...] = ([], [_DEFLATE], [_SHUFFLE, _DEFLATE])
+
+
+@dataclass
+class ChunkLayout:
+    shape: tuple[int, ...]
+    chunk_shape: tuple[int, ...]
+    dtype: str
+    filters: list[int]  # One of OWN_FILTERS.
+
+
+def _damaged(path: str, name: str, sample: int, error: Exception) -> InputError:
+    return InputError(f'{path}: "{name}" is damaged near sample {sample} ({error}). Copy the file again.')
+
+
+@dataclass
+class LibraryArray(StoredArray):
+    """Any dataset, through h5py."""
+
+    path: str
+    name: str
+    is_transposed: bool = False  # The samples are on the last axis, and all axes are reversed.
+
+    def read_box(self, box: Box) -> np.ndarray:
+        dataset = hdf5_dataset(self.path, self.name)
+        try:
+            return dataset[..., *box[::-1]].T if self.is_transposed else dataset[*box, ...]
+        except OSError as error:
+            if "filter returned failure" in str(error):
+                raise _damaged(self.path, self.name, box[0].start if box else 0, error) from None
+            raise
+
+
+@dataclass
+class ChunkedArray(StoredArray):
+    """Asks h5py only for the stored bytes of a chunk, so that threads inflate side by side."""
+
+    path: str
+    name: str
+    layout: ChunkLayout
+
+    def _stored(self, dataset: h5py.Dataset, corner: Corner) -> tuple[int, bytes]:
+        if not is_url(self.path):
+            return read_stored_chunk(dataset, corner)
+        # Under h5py's lock, each request would wait for the one before it.
+        with library_lock():
+            place = dataset.id.get_chunk_info_by_coord(corner)
+        return place.filter_mask, read_at(self.path, place.byte_offset, place.size)
+
+    def _decode(self, dataset: h5py.Dataset, corner: Corner) -> np.ndarray:
+        skipped_filters, stored = self._stored(dataset, corner)
+        content: bytes | np.ndarray = stored
+        dtype, shape = np.dtype(self.layout.dtype), self.layout.chunk_shape
+        applied = [code for bit, code in enumerate(self.layout.filters) if not skipped_filters & (1 << bit)]
+        if _DEFLATE in applied:
+            try:
+                content = isal_zlib.decompress(stored, bufsize=math.prod(shape) * dtype.itemsize)
+            except isal_zlib.error as error:  # type: ignore[misc]
+                raise _damaged(self.path, self.name, corner[0], error) from None
+        if _SHUFFLE in applied:
+            byte_planes = np.frombuffer(content, np.uint8).reshape(dtype.itemsize, -1)
+            content = np.stack(list(byte_planes), axis=1)
+        return np.frombuffer(content, dtype).reshape(shape)
+
+    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
+        load = partial(self._decode, hdf5_dataset(self.path, self.name))
+        copy_tiles(full_box((slice(start, stop),), self.layout.shape), self.layout.chunk_shape, load, out)
+
+    def read_box(self, box: Box) -> np.ndarray:
+        load = partial(self._decode, hdf5_dataset(self.path, self.name))
+        return join_tiles(full_box(box, self.layout.shape), self.layout.chunk_shape, load, self.layout.dtype)

@@ -1,0 +1,124 @@
+"""Cutting a chunk of a text table into cells, with Arrow's parser."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.csv
+
+from hvdtrain.formats.csv.chunks import count_lines
+from hvdtrain.text import decode_text, encoding_of
+
+
+class Row(NamedTuple):
+    line: int  # The number of its last line in the chunk, from 1.
+    cells: list[str]
+    stored: list[bytes]
+
+    def name(self, place: int) -> str:
+        return name_from(self.stored[place])
+
+
+@lru_cache(1 << 17)
+def name_from(stored: bytes) -> str:
+    """A column's or a class's name. It depends on its own bytes alone, so all files agree on it."""
+    return decode_text(stored).strip()
+
+
+def words_from(stored: pa.ChunkedArray) -> list[str]:
+    """Cells as text. Like a name, each depends on its own bytes alone."""
+    try:
+        cells = stored.cast(pa.string()).to_pylist()
+    except pa.ArrowInvalid:
+        decoded = {cell: decode_text(cell) for cell in stored.unique().to_pylist()}
+        cells = [decoded[cell] for cell in stored.to_pylist()]
+    return [cell.replace("\r\n", "\n").replace("\r", "\n").strip() for cell in cells]
+
+
+def read_table(
+    content: bytes,
+    delimiter: str,
+    width: int,
+    conversion: pyarrow.csv.ConvertOptions,
+    on_other_width: Callable[[Any], str] | None = None,
+) -> pa.Table:
+    """Columns are named by their numbers. With `on_other_width`, empty lines count as rows."""
+    return pyarrow.csv.read_csv(
+        pa.BufferReader(content),
+        pyarrow.csv.ReadOptions(
+            use_threads=False, block_size=len(content) + 1, column_names=[str(n) for n in range(width)]
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=on_other_width is None,
+            invalid_row_handler=on_other_width,
+        ),
+        conversion,
+    )
+
+
+def _as_text(
+    text: str, delimiter: str, width: int, on_other_width: Callable[[Any], str] | None = None
+) -> Iterator[tuple[str, ...]]:
+    conversion = pyarrow.csv.ConvertOptions(column_types={str(n): pa.string() for n in range(width)})
+    table = read_table(text.encode(), delimiter, width, conversion, on_other_width)
+    return zip(*(column.to_pylist() for column in table.columns), strict=True)
+
+
+def _without_padding(text: str, delimiter: str) -> str:
+    """Arrow sees no quotes after a space, and an empty cell between two spaces."""
+    if delimiter == " ":
+        text = re.sub(r"(?m)^ +| +$", "", text.replace("\t", " "))
+    if f"{delimiter} " not in text and "\n " not in text and not text.startswith(" "):
+        return text
+    cell_start = rf'(?<![^{re.escape(delimiter)}\n]) *("(?:[^"]|"")*+")?'
+    return re.sub(cell_start, r"\1", text)
+
+
+def _ragged_rows(text: str, delimiter: str) -> list[tuple[str, ...]]:
+    """Arrow reads rows of one width, so one pass sorts them by width, and each width gets another."""
+    by_width: dict[int, dict[int, str]] = defaultdict(dict)
+
+    def set_aside(row: Any) -> str:
+        by_width[row.actual_columns][row.number] = row.text
+        return "skip"
+
+    single_cells = list(_as_text(text, delimiter, 1, set_aside))
+    wider: dict[int, tuple[str, ...]] = {}
+    for width, texts in by_width.items():
+        wider.update(zip(texts, _as_text("\n".join(texts.values()) + "\n", delimiter, width), strict=True))
+    numbers = range(1, len(single_cells) + len(wider) + 1)
+    singles = iter(single_cells)
+    return [wider[number] if number in wider else next(singles) for number in numbers]
+
+
+def rows_of(content: bytes, delimiter: str) -> Iterator[Row]:
+    """Each row that is not blank."""
+    # Latin-1 has a character for each byte, so the cells' bytes come back as they were.
+    text = content.decode("latin-1").replace("\r\n", "\n").replace("\r", "\n")
+    if not text:
+        return
+    encoding = encoding_of(content)
+    line = 0
+    for row in _ragged_rows(_without_padding(text, delimiter) + "\n", delimiter):
+        stored = [cell.encode("latin-1") for cell in row]
+        line += 1 + count_lines(b"".join(stored))
+        cells = [cell.decode(encoding, errors="replace").strip() for cell in stored]
+        if any(cells):
+            yield Row(line, cells, stored)
+
+
+def first_rows(content: bytes, delimiter: str, count: int) -> list[Row]:
+    """Up to `count` rows, without parsing much more than those."""
+    lines = content.splitlines(keepends=True)
+    taken = count + 1
+    while True:
+        rows = list(rows_of(b"".join(lines[:taken]), delimiter))
+        # One row more shows that the last of them is whole.
+        if len(rows) > count or taken >= len(lines):
+            return rows[:count]
+        taken *= 2

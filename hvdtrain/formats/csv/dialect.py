@@ -1,0 +1,237 @@
+"""Working out how a text table is written: delimiter, header and decimal mark."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+from hvdtrain.errors import InputError
+from hvdtrain.formats.csv.cells import Row, first_rows
+from hvdtrain.formats.csv.missing_markers import NO_WORD, is_missing_number
+from hvdtrain.formats.csv.numbers import decimal_evidence, is_number
+from hvdtrain.formats.schema import Columns
+from hvdtrain.formats.selection import Selection, leaves
+from hvdtrain.formats.tables.table_file import choose_columns, names_in, words_in
+
+_DELIMITERS = ",;\t| "
+_DECLARED_DELIMITER = re.compile(rb'"?sep=([ -~\t])"?[ \t]*(\r|\n|$)')  # Excel's first line.
+# How much of the table is looked at.
+_DELIMITER_ROWS, _DELIMITER_COLUMNS, _HEADER_ROWS = 200, 50, 30
+_SAMPLE_ROWS, _SAMPLE_CELLS = 5000, 20_000
+_HEADER_ADVICE = (
+    "If it has no line of column names, list them in data.csv.columns. If it has one, give its number as "
+    "data.csv.header_line."
+)
+
+
+@dataclass
+class Dialect:
+    delimiter: str
+    decimal: str
+    header_lines: int  # Lines before the data.
+    names: list[str]  # Of all the columns. One without a name has "".
+    used: list[str]
+    target: str | None  # If there is a single one.
+    label: str | None  # The target, if it holds class names.
+    uses_all: bool  # Whether x is every other column.
+    integers: dict[str, str] = field(default_factory=dict)  # Columns not read as float64, with their dtypes.
+    words: list[str] = field(default_factory=list)  # The used columns that stay text,
+    texts: list[str] = field(default_factory=list)  # and those of them in which an empty cell is a value.
+    allows_missing: bool = False
+    marker_classes: list[str] = field(default_factory=list)  # Such as "?", if data.classes lists it.
+    header: list[str] = field(default_factory=list)  # In the file's own capitals.
+
+    @property
+    def numeric(self) -> list[str]:
+        return [name for name in self.used if name != self.label and name not in self.words]
+
+
+@dataclass
+class Conclusions:
+    """What goes into the FileInfo's fields of these names."""
+
+    columns: Columns
+    proven: dict[str, str] = field(default_factory=dict)
+    assumed: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def _most_common(counts: list[int]) -> int:
+    """Of two that are equally common, the later, since titles come first."""
+    return Counter(reversed(counts)).most_common(1)[0][0]
+
+
+def _fit(content: bytes, delimiter: str) -> float:
+    """How much the text looks like a table of numbers when cut at this delimiter."""
+    if delimiter != " " and delimiter.encode() not in content:
+        return 0
+    sample = first_rows(content, delimiter, _DELIMITER_ROWS)
+    rows = [row.cells for row in sample if not row.cells[0].startswith("#")]
+    width = _most_common([len(row) for row in rows]) if rows else 0
+    if width < 2:
+        return 0
+    fitting = [row[:_DELIMITER_COLUMNS] for row in rows if len(row) == width]
+    cells = [cell for row in fitting for cell in row]
+    score = len(fitting) * (0.1 + sum(map(is_number, cells)) / len(cells))
+    early = (row[:_DELIMITER_COLUMNS] for row in rows[:_HEADER_ROWS] if len(row) == width)
+    if any(not all(map(is_number, row)) for row in early):
+        score *= 2  # A header has the same width.
+    if delimiter == " ":
+        score /= 2  # Spaces also follow other delimiters.
+    return score
+
+
+def _named_columns(selection: Selection) -> set[str]:
+    """Those that the file must have."""
+    config = selection.config
+    words = set(config.word_columns) - set(leaves(config.y or "y"))
+    return set(leaves([config.x, config.y if selection.targets else None])) | words or {"y"}
+
+
+def _rows_like_header(content: bytes, delimiter: str, selection: Selection) -> float:
+    """The share of rows that are as wide as the header, which shows a table where numbers do not."""
+    rows = first_rows(content, delimiter, _DELIMITER_ROWS)
+    if given := selection.config.csv.columns:
+        width = len(given)
+    else:
+        named = _named_columns(selection)
+        headers = (row for row in rows if named <= set(_respelled(_as_names(row), named)))
+        width = next((len(row.cells) for row in headers), 0)
+    return sum(len(row.cells) == width for row in rows) / max(1, len(rows))
+
+
+def _delimiter(content: bytes, selection: Selection) -> str:
+    def rank(candidate: str) -> tuple[float, float]:
+        has_words = bool(selection.config.word_columns)
+        return _rows_like_header(content, candidate, selection) if has_words else 0, _fit(content, candidate)
+
+    return max(_DELIMITERS, key=rank)
+
+
+def _respelled(names: list[str], wanted: set[str]) -> list[str]:
+    """A header in other capitals than the config's still means those columns."""
+    absent = {name.casefold(): name for name in wanted - set(names)}
+    return [name if name in wanted else absent.get(name.casefold(), name) for name in names]
+
+
+def _as_names(row: Row) -> list[str]:
+    names = [cell if cell.isascii() else row.name(place) for place, cell in enumerate(row.cells)]
+    # np.savetxt writes its header as a comment.
+    return names[1:] if names[0] == "#" else [names[0].removeprefix("# "), *names[1:]]
+
+
+def _filled(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell and cell != "#"]
+
+
+def _find_header(rows: list[Row], selection: Selection) -> Row | None:
+    config = selection.config
+    if config.csv.header_line:
+        return next((row for row in rows if row.line == config.csv.header_line), None)
+    named = _named_columns(selection)
+    usual = _most_common([len(_filled(row.cells)) for row in rows])
+    # Titles fill fewer cells, and a header may leave one empty.
+    wide = [row for row in rows if len(_filled(row.cells)) >= max(usual - 1, min(usual, 2))]
+    for row in wide:
+        # Decoding names one by one is slow, so it is kept to rows that may be the header.
+        names = _as_names(row) if row.line <= _DELIMITER_ROWS else row.cells
+        if named <= set(_respelled(names, named)):
+            return row
+    if wide and not all(map(is_number, _filled(_as_names(wide[0])))):
+        return wide[0]
+    return None
+
+
+def _header(rows: list[Row], path: str, selection: Selection) -> tuple[int, list[str]]:
+    """The number of the header's line, and the columns' names."""
+    config = selection.config
+    if config.csv.columns:
+        line, names = config.csv.header_line or 0, config.csv.columns
+    elif header := _find_header(rows, selection):
+        line, names = header.line, _as_names(header)
+    else:
+        raise InputError(f"{path}: found no line of column names. {_HEADER_ADVICE}")
+    # A first column without a name is the row index that pandas and R write.
+    names = ["" if name == "Unnamed: 0" else name for name in names]
+    groups = None if config.split_by == "file" else config.split_by
+    wanted = [config.x, config.y or "y", config.weight, config.word_columns, config.paths, groups]
+    return line, _respelled(names, set(leaves(wanted)))
+
+
+def _looks_like_data(names: list[str], selection: Selection) -> bool:
+    settings = selection.config.csv
+    return not settings.columns and not settings.header_line and any(map(is_number, names))
+
+
+def _decimal(cells: list[str], delimiter: str, path: str, findings: Conclusions) -> str:
+    proven, ambiguous = decimal_evidence(cells)
+    if proven is None and ambiguous is not None and ("," in ambiguous or delimiter == ";"):
+        raise InputError(
+            f'{path}: "{ambiguous}" could hold a decimal mark or a thousands mark. '
+            f'Set data.csv.decimal to "." or ",".'
+        )
+    if proven:
+        findings.proven["data.csv.decimal"] = proven
+    elif ambiguous:
+        findings.assumed["data.csv.decimal"] = "."
+    return proven or "."
+
+
+def _holds_classes(target: str, cells: list[str], selection: Selection) -> bool:
+    config = selection.config
+    if config.classes or selection.text_targets or target in config.categorical:
+        return True
+    if config.handles_missing and all(map(is_missing_number, cells)):
+        return False
+    return not any(map(is_number, cells))
+
+
+def sniff(content: bytes, path: str, selection: Selection) -> tuple[Dialect, Conclusions]:
+    """`content` is the start of the file, in whole rows."""
+    config = selection.config
+    declared = _DECLARED_DELIMITER.match(content)
+    if config.csv.delimiter:
+        delimiter = config.csv.delimiter
+    elif declared:
+        delimiter = declared[1].decode()
+    else:
+        delimiter = _delimiter(content, selection)
+    rows = first_rows(content, delimiter, _SAMPLE_ROWS)[1 if declared else 0 :]
+    if not rows:
+        raise InputError(f"{path} has no rows.")
+    header_line, names = _header(rows, path, selection)
+    try:
+        columns = choose_columns([name for name in names if name], path, selection)
+    except InputError as error:
+        if _looks_like_data(names, selection):
+            raise InputError(f"{error} Line {header_line} looks like data. {_HEADER_ADVICE}") from None
+        raise
+    used = names_in(columns)
+
+    body = [row.cells for row in rows if row.line > header_line and row.cells != names]
+    body = body[: max(_SAMPLE_CELLS // len(names), 20)]
+    place = {name: number for number, name in enumerate(names)}
+    cells = {name: [row[place[name]] for row in body if place[name] < len(row)] for name in used}
+    y = columns.get("y")
+    target = y if isinstance(y, str) else None
+    label = target if target and _holds_classes(target, cells[target], selection) else None
+    words = words_in(columns)
+    numeric = [cell for name in used if name != label and name not in words for cell in cells[name]]
+    findings = Conclusions(columns)
+    decimal = config.csv.decimal or _decimal(numeric, delimiter, path, findings)
+    if config.x is None and _looks_like_data(used, selection) and _repeats_a_column(names, body):
+        findings.warnings.append(
+            f"line {header_line} is taken for column names, but looks like data. {_HEADER_ADVICE}"
+        )
+    dialect = Dialect(delimiter, decimal, header_line, names, used, target, label, uses_all=config.x is None)
+    dialect.words = words
+    dialect.texts = [name for name in words if name in config.text]
+    dialect.allows_missing = config.handles_missing
+    dialect.marker_classes = sorted(NO_WORD.intersection(config.classes or []))
+    dialect.header = next((row.cells for row in rows if row.line == header_line), [])
+    return dialect, findings
+
+
+def _repeats_a_column(names: list[str], body: list[list[str]]) -> bool:
+    """Numbers may name columns, as wavelengths do. A word that comes again below it is a class."""
+    words = [(place, name) for place, name in enumerate(names) if name and not is_number(name)]
+    return any(row[place : place + 1] == [word] for place, word in words for row in body)

@@ -1,0 +1,1 @@
+"""Images and volumes, each of which is one sample."""

@@ -1,0 +1,1 @@
+"""Files of records that follow one another: TFRecord files and WebDataset shards."""

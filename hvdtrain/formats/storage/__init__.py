@@ -1,0 +1,1 @@
+"""The bytes of files, on a disk or behind a URL, plain or compressed."""

@@ -1,0 +1,88 @@
+"""Files, whether they are on a disk or behind one of fsspec's URLs."""
+
+import hashlib
+import os
+from functools import lru_cache
+from pathlib import Path
+from typing import IO, Any
+
+from hvdtrain.errors import InputError
+from hvdtrain.files import is_url
+from hvdtrain.upstream.extras import import_extra
+
+ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray", ".zmetadata")
+_BLOCK_BYTES = 256 << 10  # What a library's small read of a remote file fetches.
+
+
+@lru_cache(1024)
+def remote(url: str) -> tuple[Any, str]:
+    """The file system, and the name in it. Credentials come from fsspec's own settings, never a config."""
+    fsspec = import_extra("fsspec", "s3", url)
+    try:
+        return fsspec.url_to_fs(url, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        raise InputError(
+            f"{url} cannot be opened: {error}. For S3, run `pip install 'hvdtrain[s3]'`."
+        ) from None
+
+
+def url_of(name: str, like: str) -> str:
+    """The URL of a name on the file system of another URL."""
+    system, own_name = remote(like)
+    before, found, after = like.rpartition(own_name.strip("/"))
+    if not found or not own_name.strip("/"):
+        return system.unstrip_protocol(name)
+    return before + name.strip("/") + after.lstrip("/")
+
+
+def is_zarr_store(path: str) -> bool:
+    if not is_url(path):
+        return any(Path(path, marker).is_file() for marker in ZARR_MARKERS)
+    system, name = remote(path)
+    return any(system.isfile(f"{name}/{marker}") for marker in ZARR_MARKERS)
+
+
+def read_whole(path: str) -> bytes:
+    if is_url(path):
+        system, name = remote(path)
+        return system.cat_file(name)
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123  (a Path costs more than reading a small file)
+        return file.readall()
+
+
+def open_binary(path: str) -> IO[bytes]:
+    if not is_url(path):
+        return Path(path).open("rb")
+    system, name = remote(path)
+    return system.open(name, "rb", block_size=_BLOCK_BYTES, cache_type="blockcache")
+
+
+def size_of(path: str) -> int:
+    return remote_version(path)[0] if is_url(path) else os.stat(path).st_size  # noqa: PTH116
+
+
+def remote_version(url: str) -> tuple[int, int]:
+    """The size, and a number that changes when the object is written."""
+    system, name = remote(url)
+    facts = system.info(name)
+    marks = [str(facts.get(key)) for key in ("ETag", "etag", "mtime", "generation")]
+    digest = hashlib.sha256(" ".join(marks).encode()).digest()
+    return facts["size"] or 0, int.from_bytes(digest[:7], "big")
+
+
+def read_remote(url: str, offset: int, size: int) -> bytes:
+    """Up to `size` bytes; fewer only at the end of the file."""
+    system, name = remote(url)
+    try:
+        return system.cat_file(name, start=offset, end=offset + size) if size else b""
+    except OSError:
+        if offset >= size_of(url):  # Stores refuse a range that starts past the end.
+            return b""
+        raise
+
+
+def exists(path: str) -> bool:
+    if is_url(path):
+        system, name = remote(path)
+        return system.exists(name)
+    return Path(path).exists()

@@ -1,0 +1,67 @@
+"""What one field holds over all samples of a file, where each sample states its own shape."""
+
+import numpy as np
+
+from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.errors import InputError
+from hvdtrain.formats.images.encoded_images import ImageDecoder
+from hvdtrain.formats.source import Field, as_objects, common_shape
+
+PADDING_ADVICE = "Set data.pad: 0 to pad each batch, or even the samples out in data.transform"
+_RESIZING_ADVICE = "Set data.image.size: [HEIGHT, WIDTH], or even them out with data.pad or data.transform"
+
+
+class Survey:
+    """Samples that may not differ are refused here, since only here is it known which one does."""
+
+    def __init__(self, config: DataConfig) -> None:
+        self._config = config
+        self.field: Field | None = None
+        self.total_bytes = 0
+        self.warnings: list[str] = []
+
+    def add(self, found: Field, where: str, advice: str = PADDING_ADVICE) -> None:
+        self.total_bytes += found.nbytes
+        known = self.field or found
+        if found != known:
+            shape = common_shape([known.shape, found.shape])
+            if shape is None:
+                raise InputError(
+                    f"{where} has {len(found.shape)} axes, and those before it {len(known.shape)}. Mend it."
+                )
+            if None in shape and not self._config.takes_any_shapes:
+                raise InputError(
+                    f"{where} has the shape {found.shape}, and the first {known.shape}. {advice}."
+                )
+            found = Field(shape, np.result_type(known.dtype, found.dtype).name)
+        self.field = found
+
+    def add_image(self, content: bytes, decoder: ImageDecoder, where: str) -> None:
+        found, losses = decoder.describe(content, where)
+        self.warnings += [loss for loss in losses if loss not in self.warnings]
+        known = self.field or found
+        if found.shape[2:] != known.shape[2:]:
+            remedy = "Save all targets alike" if decoder.is_target else "Set data.image.mode to rgb or gray"
+            raise InputError(f"{where} and the first image are not both gray or both in colour. {remedy}.")
+        if found.dtype != known.dtype and not decoder.is_target:
+            raise InputError(
+                f"{where} holds {found.dtype}, and the first {known.dtype}. Set data.image.bits: 8, or save "
+                "them alike."
+            )
+        self.add(found, where, _RESIZING_ADVICE)
+
+
+def fitting(sample: np.ndarray, found: Field, where: str) -> np.ndarray:
+    """For a sample that the survey may not have seen."""
+    has_shape = common_shape([sample.shape, found.shape]) == found.shape
+    if not (has_shape and np.can_cast(sample.dtype, found.dtype)):
+        raise InputError(
+            f"{where} is {sample.shape} {sample.dtype}, and the others {found}. Store them alike."
+        )
+    return sample
+
+
+def as_rows(samples: list[np.ndarray], found: Field) -> np.ndarray:
+    if found.is_ragged:
+        return as_objects(sample.astype(found.dtype, copy=False) for sample in samples)
+    return np.array(samples, found.dtype)

@@ -1,0 +1,1 @@
+"""Tables with typed columns, and what they share with CSV files."""

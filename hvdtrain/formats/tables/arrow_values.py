@@ -1,0 +1,159 @@
+"""One Arrow column as samples: numbers, class names, words or images."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.errors import InputError
+from hvdtrain.formats.images.encoded_images import ImageDecoder
+from hvdtrain.formats.source import TEXT, Field, as_objects
+from hvdtrain.formats.surveys import PADDING_ADVICE, Survey, as_rows, fitting
+from hvdtrain.formats.tables.arrow_lists import UNKNOWN, as_samples, row_sizes, stored_values, unnested
+from hvdtrain.formats.tables.table_file import MISSING_ADVICE, number_labels, require_few_classes
+
+Pieces = Iterable[tuple[int, pa.Array]]  # Of a column, each with the number of its first row.
+
+
+def _empty(what: str, row: int, advice: str = f"Fill or drop that row, or {MISSING_ADVICE}") -> InputError:
+    return InputError(f"{what} is empty in row {row} (counting from 0). {advice}.")
+
+
+def _as_text(column: pa.Array) -> pa.Array:
+    """Equal values give equal text, whatever the unit of time or the width of number that a file chose."""
+    if isinstance(column.type, pa.UuidType):
+        return pa.array([value and str(value) for value in column.to_pylist()], pa.string())
+    column = stored_values(column)
+    kind = column.type
+    if pa.types.is_timestamp(kind):
+        text = pc.replace_substring(column.cast(pa.timestamp(kind.unit)).cast(pa.string()), " ", "T")
+        text = pc.replace_substring_regex(text, r"\.0+$|(\.\d*[1-9])0+$", r"\1")
+        return pc.binary_join_element_wise(text, "Z", "") if kind.tz else text
+    if pa.types.is_floating(kind):
+        column = pc.if_else(pc.is_nan(column), None, column)
+    return column.cast(pa.large_string())
+
+
+@dataclass
+class ColumnReader:
+    """It is part of a file's layout."""
+
+    kind: Literal["numbers", "label", "category", "text", "image"]
+    stored: Field  # Of a sample. A tensor is one axis here.
+    allows_missing: bool
+    decoder: ImageDecoder | None = None
+    tensor_shape: list[int] = field(default_factory=list)  # As stored, and the order of its axes.
+    tensor_axes: list[int] = field(default_factory=list)
+
+    def _words(self, column: pa.Array, what: str, first_row: int) -> list[str | None]:
+        try:
+            words = _as_text(column).to_pylist()
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            raise InputError(
+                f"{what} holds {column.type}, which cannot be read as words. Store one UTF-8 string a row."
+            ) from None
+        if self.kind == "category" or (self.kind == "label" and self.allows_missing):
+            words = [word or None for word in words]
+        if not self.allows_missing and None in words:
+            raise _empty(what, first_row + words.index(None))
+        return words
+
+    def _images(self, column: pa.Array, what: str, first_row: int) -> Iterator[tuple[bytes, str]]:
+        column = stored_values(column)
+        contents = pc.struct_field(column, "bytes") if pa.types.is_struct(column.type) else column
+        for row, content in enumerate(contents, first_row):
+            if not content.is_valid:
+                raise _empty(
+                    what, row, "Store the image's bytes in it, and not only a path, or drop that row"
+                )
+            yield content.as_py(), f"{what} in row {row} (counting from 0)"
+
+    def _numbers(self, column: pa.Array, what: str, first_row: int) -> np.ndarray:
+        lists = unnested(column, what, first_row)
+        if lists.first_null is not None and not self.allows_missing:
+            raise _empty(what, first_row + lists.first_null)
+        shape = self.stored.shape
+        sizes = row_sizes(lists, shape)
+        for axis, size in enumerate(shape):
+            if size is not None and (odd := np.flatnonzero(sizes[:, axis] != size)).size:
+                raise InputError(
+                    f"{what} has lists of different lengths: {sizes[odd[0], axis]} in row "
+                    f"{first_row + odd[0]} (counting from 0), and {size} in the first. {PADDING_ADVICE}."
+                )
+        samples = as_samples(lists, self.stored)
+        if not self.tensor_shape:
+            return samples
+        return as_objects(map(self._unfolded, samples)) if self.stored.is_ragged else self._unfolded(samples)
+
+    def _unfolded(self, values: np.ndarray) -> np.ndarray:
+        before = values.ndim - 1
+        values = values.reshape(*values.shape[:-1], *self.tensor_shape)
+        return values.transpose(*range(before), *(before + axis for axis in self.tensor_axes))
+
+    @property
+    def sample_field(self) -> Field:
+        if not self.tensor_shape:
+            return self.stored
+        sizes = (self.tensor_shape[axis] for axis in self.tensor_axes)
+        return Field((*self.stored.shape[:-1], *sizes), self.stored.dtype)
+
+    def read(self, column: pa.Array, what: str, first_row: int, classes: Mapping[str, int]) -> np.ndarray:
+        if self.kind == "numbers":
+            return self._numbers(column, what, first_row)
+        if self.decoder:
+            contents = self._images(column, what, first_row)
+            images = [fitting(self.decoder.decode(content, at), self.stored, at) for content, at in contents]
+            return as_rows(images, self.stored)
+        words = self._words(column, what, first_row)
+        return number_labels(words, classes) if self.kind == "label" else as_objects(words)
+
+    def labels(self, pieces: Pieces, name: str, path: str) -> list[str]:
+        labels: set[Any] = set()
+        for first_row, column in pieces:
+            labels.update(self._words(column, f'{path}: column "{name}"', first_row))
+            require_few_classes(labels, name, path)
+        return sorted(labels - {None})
+
+    def survey(self, pieces: Pieces, what: str, config: DataConfig) -> Survey:
+        """Checks the pieces, and settles `stored`."""
+        survey = Survey(config)
+        if self.decoder:
+            for first_row, column in pieces:
+                for content, where in self._images(column, what, first_row):
+                    survey.add_image(content, self.decoder, where)
+            self.stored = survey.field or self.stored
+        elif self.stored.dtype == TEXT:
+            words = (word for first_row, column in pieces for word in self._words(column, what, first_row))
+            survey.total_bytes = sum(len(word) for word in words if word)
+        else:
+            survey.total_bytes = self._survey_numbers(pieces, what, config)
+        return survey
+
+    def _survey_numbers(self, pieces: Pieces, what: str, config: DataConfig) -> int:
+        seen: list[set[int]] = [set() for _ in self.stored.shape]
+        dtype = np.dtype(self.stored.dtype)
+        count = 0
+        for first_row, column in pieces:
+            lists = unnested(column, what, first_row)
+            count += len(lists.values)
+            if lists.first_null is not None:
+                if not self.allows_missing:
+                    raise _empty(what, first_row + lists.first_null)
+                dtype = dtype if dtype.kind == "f" else np.dtype("float64")
+            for sizes, found in zip(seen, lists.sizes.T, strict=True):
+                sizes.update(np.unique(found[found != UNKNOWN]).tolist())
+                if len(sizes) > 1 and not config.takes_any_shapes:
+                    raise InputError(
+                        f"{what} has lists of different lengths, such as {min(sizes)} and {max(sizes)}, from "
+                        f"row {first_row} on. {PADDING_ADVICE}."
+                    )
+        shape = [
+            None if len(sizes) > 1 else next(iter(sizes), declared or 1)
+            for sizes, declared in zip(seen, self.stored.shape, strict=True)
+        ]
+        self.stored = Field(tuple(shape), dtype.name)
+        return count * dtype.itemsize

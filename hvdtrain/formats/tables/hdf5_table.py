@@ -1,0 +1,240 @@
+"""An HDF5 dataset of records, read as a table whose columns are its fields."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import h5py
+import numpy as np
+
+from hvdtrain.errors import InputError
+from hvdtrain.files import is_url
+from hvdtrain.formats.arrays.hdf5_arrays import LibraryArray
+from hvdtrain.formats.arrays.hdf5_storage import require_no_links, trace_storage
+from hvdtrain.formats.arrays.raw import RawArray, RawLayout, describe_dtype
+from hvdtrain.formats.arrays.stored_array import StoredArray
+from hvdtrain.formats.info import FileInfo, FileSource, Probe
+from hvdtrain.formats.selection import WORDS, leaves, role_of
+from hvdtrain.formats.source import TEXT, Field, Rows, as_objects, field_of, require_numbers
+from hvdtrain.formats.storage.stamps import stamp_of
+from hvdtrain.formats.tables import table_file
+
+_SCANNED_BYTES = 16 << 20  # At a time.
+
+
+@dataclass
+class TableLayout:
+    name: str
+    prefix: str
+    raw: RawLayout | None = None
+    has_classes: bool = False
+    allows_missing: bool = False
+
+
+@dataclass
+class Table:
+    dataset: h5py.Dataset
+    prefix: str = ""  # Before the name of each column, where the config says which table it means.
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        stored = self.dataset.dtype
+        return np.dtype([(self.prefix + name, stored[name]) for name in stored.names])
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+
+def _is_table(item: Any) -> bool:
+    return isinstance(item, h5py.Dataset) and item.dtype.names is not None and item.ndim == 1
+
+
+def _refuse_pandas(file: h5py.File, path: str) -> None:
+    """Only the names of attributes are looked at."""
+
+    def is_pandas_node(name: str, item: Any) -> bool | None:
+        return True if "pandas_type" in item.attrs else None
+
+    if file.visititems(is_pandas_node):
+        raise InputError(
+            f"{path} was written by pandas, which keeps its columns' names in pickles or apart from the "
+            "values. Pickles are never loaded. Save it with to_parquet, or with format='table' and "
+            "data_columns=True."
+        )
+
+
+def find_table(file: h5py.File, probe: Probe) -> Table | None:
+    """None if the names in the config are those of datasets, or nothing in the file is a table."""
+    config = probe.selection.config
+    wanted = leaves([config.x, config.y])
+    names = leaves(config.x or "x")
+    folder = names[0].rpartition("/")[0]
+    if folder and not config.per_file and _is_table(file.get(folder)):
+        return Table(file[folder], f"{folder}/")
+    if config.per_file or any(name in file and not _is_table(file.get(name)) for name in names):
+        return None
+    datasets: list[h5py.Dataset] = []
+    file.visititems(lambda name, item: datasets.append(item) if isinstance(item, h5py.Dataset) else None)
+    found = list(filter(_is_table, datasets))
+    if not found or any(name.startswith("values_block_") for table in found for name in table.dtype.names):
+        _refuse_pandas(file, probe.path)
+    if len(found) < len(datasets):  # Beside arrays, a table that the config names nothing of only has notes.
+        found = [table for table in found if set(wanted) & set(table.dtype.names)]
+    needed = wanted if probe.selection.targets else leaves(config.x)
+    fitting = [table for table in found if set(needed) <= set(table.dtype.names)]
+    if len(fitting) > 1:
+        listing = ", ".join(table.name for table in fitting[:5])
+        raise InputError(
+            f"{probe.path} has several tables with these columns: {listing}. Say which in data.x and data.y, "
+            f"as in {fitting[0].name.lstrip('/')}/{fitting[0].dtype.names[0]}."
+        )
+    return Table((fitting or found)[0]) if found else None
+
+
+def _is_text(dtype: np.dtype) -> bool:
+    return h5py.check_string_dtype(dtype) is not None
+
+
+def _words(values: np.ndarray, what: str, first_sample: int) -> np.ndarray:
+    """None for an empty text, and for NaN."""
+    words: list[str | None] = []
+    for sample, value in enumerate(values.tolist(), first_sample):
+        if isinstance(value, bytes):
+            try:
+                words.append(value.decode().strip() or None)
+            except UnicodeDecodeError:
+                raise InputError(f"{what} is not UTF-8 in sample {sample}: {value!r}. Mend it.") from None
+        elif isinstance(value, float) and (math.isnan(value) or value.is_integer()):
+            words.append(None if math.isnan(value) else str(int(value)))
+        else:
+            words.append(str(value))
+    return as_objects(words)
+
+
+def _column_in_pieces(table: Table, name: str) -> Iterator[tuple[int, np.ndarray]]:
+    rows = max(1, _SCANNED_BYTES // table.dtype.itemsize)
+    for start in range(0, len(table), rows):
+        yield start, table.dataset.fields(name.removeprefix(table.prefix))[start : start + rows]
+
+
+def _labels(table: Table, name: str, path: str) -> list[str]:
+    labels: set[str] = set()
+    for start, values in _column_in_pieces(table, name):
+        labels.update(filter(None, _words(values, f'{path}: "{name}"', start)))
+        table_file.require_few_classes(labels, name, path)
+    return sorted(labels)
+
+
+def _text_bytes(table: Table, name: str) -> int:
+    if table.dtype[name].kind != "O":
+        return len(table) * table.dtype[name].itemsize
+    return sum(sum(map(len, values)) for _, values in _column_in_pieces(table, name))
+
+
+def _has_long_integers(table: Table, name: str) -> bool:
+    dtype = table.dtype[name].base
+    if dtype.kind not in "iu" or dtype.itemsize < 8:
+        return False
+    pieces = _column_in_pieces(table, name)
+    return any(
+        max(int(values.max()), -int(values.min())) > table_file.LONGEST_IN_FLOAT for _, values in pieces
+    )
+
+
+def _numeric_field(table: Table, key: str, names: str | list[str], path: str) -> Field:
+    for name in leaves(names):
+        if _is_text(table.dtype[name]):
+            raise InputError(
+                f'{path}: the column "{name}" holds text. Leave it out, or {table_file.WORDS_ADVICE}.'
+            )
+        require_numbers(table.dtype[name].base, f'{path}: the column "{name}"')
+    record = np.zeros(1, table.dtype)
+    sample = table_file.assemble({key: names}, {name: record[name] for name in leaves(names)})[key]
+    return field_of(sample.shape[1:], sample.dtype)
+
+
+def _layout(table: Table, probe: Probe) -> TableLayout:
+    dataset = table.dataset
+    layout = TableLayout(dataset.name, table.prefix, allows_missing=probe.selection.config.handles_missing)
+    if dataset.chunks or dataset.dtype.hasobject or dataset.id.get_offset() is None:
+        return layout
+    if dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True):
+        dtype = describe_dtype(np.lib.format.drop_metadata(dataset.dtype))
+        layout.raw = RawLayout(dataset.shape, dtype, dataset.id.get_offset())
+    return layout
+
+
+def describe_table(table: Table, probe: Probe) -> FileInfo[TableLayout]:
+    path, selection, dataset = probe.path, probe.selection, table.dataset
+    what = f'{path}: "{dataset.name}"'
+    if is_url(path):
+        require_no_links(dataset.file, dataset.name, what)
+    storage = trace_storage(dataset.file, dataset.name, what)
+    layout = _layout(table, probe)
+    info = FileInfo(len(table), {}, layout, dataset.chunks[0] if dataset.chunks else 1, format="HDF5 table")
+    info.linked_files = {linked: stamp_of(linked) for linked in sorted(storage.files)}
+    if storage.has_gaps:
+        info.warnings.append(f'parts of "{dataset.name}" have no source, and are read as the fill value.')
+
+    available = list(table.dtype.names or ())
+    if "pandas_type" in dataset.parent.attrs and selection.config.x is None and "index" in available:
+        available.remove("index")
+    info.columns = table_file.choose_columns(available, path, selection)
+    numeric: list[str] = []
+    for key, names in info.columns.items():
+        name = leaves(names)[0]
+        is_class = (
+            key == "y"
+            and names == name
+            and (_is_text(table.dtype[name]) or name in selection.config.categorical)
+        )
+        if not (is_class or key.startswith(WORDS)):
+            info.fields[key] = _numeric_field(table, key, names, path)
+            numeric += leaves(names)
+        elif not _is_text(table.dtype[name]) and table.dtype[name].kind not in "biuf":
+            raise InputError(
+                f'{path}: the column "{name}" holds {table.dtype[name]}, not a word in each row.'
+            )
+        elif is_class:
+            layout.has_classes = True
+            info.fields[key], info.labels = Field((), "int32"), _labels(table, name, path)
+        else:
+            info.fields[key] = Field((), TEXT)
+    long_columns = [name for name in numeric if _has_long_integers(table, name)]
+    info.long_integers = table_file.long_integer_keys(info, long_columns)
+    text_bytes = sum(_text_bytes(table, name) for name in table_file.words_in(info.columns))
+    info.mean_bytes = table_file.mean_bytes(info.fields, text_bytes, len(table))
+    return info
+
+
+class Hdf5Table(FileSource[TableLayout]):
+    layout_type = TableLayout
+
+    def __init__(self, path: str, info: FileInfo[TableLayout], class_numbers: Mapping[str, int]) -> None:
+        super().__init__(path, info, class_numbers)
+        raw = self.layout.raw
+        self._records: StoredArray = RawArray(path, raw) if raw else LibraryArray(path, self.layout.name)
+
+    def _refuse_missing(self, is_missing: np.ndarray, name: str, start: int) -> None:
+        if not self.layout.allows_missing and is_missing.any():
+            raise InputError(
+                f'{self.path}: "{name}" has no value in sample {start + np.argwhere(is_missing)[0, 0]}. Fill '
+                f"it in, or {table_file.MISSING_ADVICE}."
+            )
+
+    def read(self, start: int, stop: int) -> Rows:
+        stored = self._records.read(start, stop)
+        records = {self.layout.prefix + name: stored[name] for name in stored.dtype.names or ()}
+        rows: Rows = {}
+        for key, names in self.info.columns.items():
+            if key.startswith(WORDS) or (role_of(key) == "y" and self.layout.has_classes):
+                (name,) = leaves(names)
+                rows[key] = _words(records[name], f'{self.path}: "{name}"', start)
+                if key == "y":
+                    self._refuse_missing(np.array([word is None for word in rows[key]]), name, start)
+                    rows[key] = table_file.number_labels(rows[key], self.class_numbers)
+            else:
+                rows |= table_file.assemble({key: names}, {name: records[name] for name in leaves(names)})
+        return rows

@@ -1,0 +1,115 @@
+"""What tables share: columns side by side, columns of words, and class names as numbers."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from hvdtrain.errors import InputError
+from hvdtrain.formats.info import FileInfo, missing
+from hvdtrain.formats.schema import Columns
+from hvdtrain.formats.selection import WORDS, Selection, leaves, role_of
+from hvdtrain.formats.source import TEXT, Field, Rows
+
+MOST_CLASSES = 100_000
+LONGEST_IN_FLOAT = 2**53 - 1  # Above it, a float64 stands for several integers.
+MISSING_CLASS = -1
+MISSING_ADVICE = "set data.missing to mean, median, a number, drop or mask"
+WORDS_ADVICE = "list it under data.categorical or data.text"
+_OBJECT_BYTES = 64  # About what Python adds to a str or an array.
+
+
+def without_target_words(keys: dict[str, Any], selection: Selection, default_y: str = "y") -> dict[str, Any]:
+    """Refuses words where numbers are needed, and keeps a default target out of the inputs."""
+    config = selection.config
+    if config.y is None and default_y not in leaves(config.x):
+        keys = {key: names for key, names in keys.items() if key != WORDS + default_y}
+    for key, names in keys.items():
+        for name in leaves(names) if role_of(key) in ("y", "weight") else []:
+            is_class = key == "y" and names == name and name in config.categorical
+            if name in config.word_columns and not is_class:
+                raise InputError(
+                    f'data.{role_of(key)}: "{name}" is listed under data.categorical or data.text. Besides '
+                    "inputs, only a single target can be categorical. Take it off that list."
+                )
+    return keys
+
+
+def choose_columns(available: list[str], path: str, selection: Selection) -> Columns:
+    columns = without_target_words(selection.columns(available, path), selection)
+    counts = Counter(available)
+    for key, names in columns.items():
+        if not names:
+            raise InputError(f"data.x: {path} has no column besides the target. Is its delimiter unusual?")
+        for name in leaves(names):
+            if name not in counts:
+                raise missing(key, "column", name, path, available)
+            if counts[name] > 1:
+                raise InputError(f'{path} has two columns named "{name}". Rename one.')
+    return columns
+
+
+def names_in(columns: Columns) -> list[str]:
+    return list(dict.fromkeys(leaves(columns)))
+
+
+def words_in(columns: Columns) -> list[str]:
+    return [key.removeprefix(WORDS) for key in columns if key.startswith(WORDS)]
+
+
+def mean_bytes(fields: Mapping[str, Field], content_bytes: int, length: int) -> int:
+    """For FileInfo. `content_bytes` is what the ragged and text fields of all samples hold."""
+    if not any(found.holds_objects for found in fields.values()):
+        return 0
+    fixed = sum(_OBJECT_BYTES if found.holds_objects else found.nbytes for found in fields.values())
+    return fixed + content_bytes // max(1, length)
+
+
+def number_labels(labels: Iterable[str | None], class_numbers: Mapping[str, int]) -> np.ndarray:
+    return np.array([MISSING_CLASS if label is None else class_numbers[label] for label in labels], np.int32)
+
+
+def require_few_classes(labels: set[str], name: str, path: str) -> None:
+    if len(labels) > MOST_CLASSES:
+        raise InputError(
+            f'{path}: column "{name}" has over {MOST_CLASSES:,} different texts, too many for classes.'
+        )
+
+
+def integer_dtype(low: float, high: float) -> str | None:
+    for dtype in ("int64", "uint64"):
+        if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max + 1:  # A float may have rounded up.
+            return dtype
+    return None
+
+
+def long_integer_keys(info: FileInfo[Any], long_columns: Collection[str]) -> list[str]:
+    """The keys that keep long integers whole. Those that round them get a warning in `info`."""
+    keys = []
+    for key, names in info.columns.items():
+        if info.fields[key].dtype == TEXT:
+            continue
+        long_names = [name for name in leaves(names) if name in long_columns]
+        if long_names and np.dtype(info.fields[key].dtype).kind in "iu":
+            keys.append(key)
+        elif long_names:
+            info.warnings.append(
+                f'the integers in "{long_names[0]}" pass 2**53, and are rounded to share a matrix of floats '
+                f"with other columns or with missing values. If they are ids, keep them apart: "
+                f"{role_of(key)}: [[{long_names[0]}], [OTHER, COLUMNS]]."
+            )
+    return keys
+
+
+def assemble(columns: Columns, values: Mapping[str, np.ndarray]) -> Rows:
+    """A list of columns is a matrix. So is an input of one column, since Keras layers expect features."""
+    rows = {}
+    for key, names in columns.items():
+        if isinstance(names, list):
+            rows[key] = np.column_stack([values[name].reshape(len(values[name]), -1) for name in names])
+        elif role_of(key) == "x" and values[names].ndim == 1 and values[names].dtype != object:
+            rows[key] = values[names][:, None]
+        else:
+            rows[key] = values[names]
+    return rows

@@ -1,0 +1,1 @@
+"""Starting runs: on hosts with healing, through batch schedulers, and as sweeps."""

@@ -1,0 +1,106 @@
+"""The hosts that a run may use, and which of them get its ranks."""
+
+import math
+import os
+import re
+import subprocess
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+from hvdtrain.errors import InputError
+from hvdtrain.text import decode_text
+
+LOCAL = "localhost"
+Placement = dict[str, int]  # Each host's number of ranks, which follow one another in this order.
+_ENTRY = re.compile(r"(\w[\w.-]*)(?::(\d+)|\s+slots\s*=\s*(\d+))?(?:\s+max[_-]slots\s*=\s*\d+)?")
+_MOST_FAILURES = 2
+
+
+def by_rank(placement: Placement) -> list[str]:
+    return [host for host, count in placement.items() for _ in range(count)]
+
+
+def parse_hosts(text: str, path: Path) -> dict[str, int | None]:
+    """Each host's slots, in Open MPI's, MPICH's or PBS's notation. None for a lone name."""
+    slots: dict[str, int | None] = {}
+    for number, line in enumerate(text.splitlines(), 1):
+        if not (line := line.partition("#")[0].strip()):
+            continue
+        if not (entry := _ENTRY.fullmatch(line)):
+            raise InputError(f'{path}, line {number}: "{line[:80]}" should be HOST, HOST:4 or HOST slots=4.')
+        name, count = entry[1], entry[2] or entry[3]
+        if name in slots:
+            slots[name] = (slots[name] or 1) + int(count or 1)
+        else:
+            slots[name] = int(count) if count else None
+    return slots
+
+
+def _read_hosts(path: Path) -> dict[str, int | None]:
+    try:
+        return parse_hosts(decode_text(path.read_bytes()), path)
+    except OSError as error:
+        raise InputError(f"--hostfile: cannot read {path}: {error.strerror}.") from None
+
+
+def _slurm_hosts(environment: Mapping[str, str]) -> dict[str, int | None]:
+    command = ["scontrol", "show", "hostnames", environment["SLURM_JOB_NODELIST"]]
+    names = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    per_node = environment.get("SLURM_NTASKS_PER_NODE")
+    return dict.fromkeys(names, int(per_node) if per_node else None)
+
+
+class Hosts:
+    """From a host file, which may change, or from the scheduler. Otherwise there is just this one."""
+
+    def __init__(self, file: Path | None, ranks: int, min_ranks: int) -> None:
+        self._file = file
+        self._ranks = ranks
+        self._min_ranks = min_ranks
+        self._failures: Counter[str] = Counter()
+        self.unreachable: set[str] = set()
+        self._listed: dict[str, int | None] = {LOCAL: ranks}
+        if file:
+            self._listed = _read_hosts(file)
+        elif "SLURM_JOB_NODELIST" in os.environ:
+            self._listed = _slurm_hosts(os.environ)
+        elif "PBS_NODEFILE" in os.environ:
+            self._listed = _read_hosts(Path(os.environ["PBS_NODEFILE"]))
+        if not self._listed:
+            raise InputError(f"--hostfile: {file} names no host.")
+        self._even_share = math.ceil(ranks / len(self._listed))
+        self.is_local = file is None and list(self._listed) == [LOCAL]
+
+    def look_again(self) -> None:
+        """A host that is taken out of the file and put back starts afresh."""
+        if self._file and (listed := _read_hosts(self._file)):
+            self._listed = listed
+            self.unreachable &= listed.keys()
+            self._failures = Counter({name: self._failures[name] for name in listed})
+
+    def blame(self, host: str) -> None:
+        self._failures[host] += 1
+
+    def _placed_on(self, names: list[str]) -> Placement:
+        placement = {}
+        left = self._ranks
+        for name in names:
+            slots = self._listed[name]
+            if count := min(left, self._even_share if slots is None else slots):
+                placement[name] = count
+                left -= count
+        return placement
+
+    def placement(self) -> Placement:
+        """Hosts that have never failed come first. One that failed twice serves only if the run needs it."""
+        usable = sorted(self._listed.keys() - self.unreachable, key=list(self._listed).index)
+        usable.sort(key=self._failures.__getitem__)
+        trusted = self._placed_on([name for name in usable if self._failures[name] < _MOST_FAILURES])
+        return trusted if sum(trusted.values()) >= self._min_ranks else self._placed_on(usable)
+
+    def calls_for_change(self, placement: Placement) -> bool:
+        """Whether the file now allows more ranks, or has lost a host that is in use."""
+        ranks = sum(self.placement().values())
+        has_lost = not placement.keys() <= self._listed.keys()
+        return ranks > sum(placement.values()) or (has_lost and ranks >= self._min_ranks)

@@ -1,0 +1,134 @@
+"""`hvdtrain supervise`: run a training command inside a batch job, and requeue the job if it can go on."""
+
+import os
+import signal
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+from hvdtrain.cluster.stop_request import STOP_FILE_REASON, stop_reason
+from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError
+from hvdtrain.files import read_json, write_json
+from hvdtrain.launch import last_word
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.ownership.authorship import is_supervisor_record
+from hvdtrain.runs.ownership.folders import writing_in
+from hvdtrain.runs.ownership.names import free_name
+from hvdtrain.runs.result import Result
+
+
+@dataclass(frozen=True)
+class Verdict:
+    requeue: bool
+    why: str
+
+
+def _job_name() -> str | None:
+    if "SLURM_ARRAY_JOB_ID" in os.environ:  # The plain id of an array's last task names the whole array.
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def _run(command: list[str], last_word_file: Path) -> tuple[int, bool]:
+    """The exit status, and whether the job was cancelled."""
+    # mpirun otherwise kills its ranks one second after TERM, before they have saved.
+    environment = {"OMPI_MCA_odls_base_sigkill_timeout": "5", **os.environ}
+    try:
+        child = subprocess.Popen(command, env=environment | {last_word.VARIABLE: str(last_word_file)})
+    except OSError as error:
+        raise InputError(f"Cannot start {command[0]}: {error.strerror}.") from None
+    received: set[int] = set()
+
+    def pass_on(number: int, frame: FrameType | None) -> None:
+        received.add(number)
+        child.send_signal(signal.SIGUSR1)
+
+    for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, pass_on)
+    status = child.wait()
+    return status, bool(received - {signal.SIGUSR1}) or stop_reason() == "SIGTERM"
+
+
+def verdict(
+    status: int, result: Result | None, has_progressed: bool, retries_left: int, said: str = ""
+) -> Verdict:
+    """`result` is this attempt's, if it wrote one. `said` is the last word of `launch`, if it left one."""
+    if said == last_word.ENDED and status != EXIT_RESUMABLE:
+        return Verdict(False, f"the run {'failed' if status else 'finished'}")
+    if status == EXIT_BAD_INPUT or (status == EXIT_FINISHED and result is None):
+        return Verdict(False, f"the command ended with status {status}")
+    if said == last_word.LOST or (not said and (result is None or result.failure in ("died", "silent"))):
+        if retries_left <= 0:
+            return Verdict(False, "ranks were lost too often without a new checkpoint")
+        return Verdict(True, "a rank or node was lost")
+    if not said and result and result.status != "interrupted":
+        return Verdict(False, f"the run {result.status}")
+    if result and result.reason == STOP_FILE_REASON:
+        return Verdict(False, "the stop file asked for a halt")
+    if not has_progressed:
+        return Verdict(False, "the run made no progress")
+    return Verdict(True, "the run stopped and can be resumed")
+
+
+def _count_start(run_dir: Path, job: str | None, step: int) -> int:
+    """How many starts of this job came before, all from this same step.
+
+    Counted at the start, since a node that fails takes the supervisor with it and SLURM requeues unasked.
+    """
+    with writing_in(run_dir):
+        record_file = free_name(run_dir / "supervisor.json", is_supervisor_record)
+        record = read_json(record_file)
+        fruitless = 0
+        if job and record and record["job"] == job and record["step"] == step:
+            fruitless = record["fruitless"] + 1
+        write_json(record_file, {"job": job, "step": step, "fruitless": fruitless})
+    return fruitless
+
+
+def _exit_status(status: int, result: Result | None, is_cancelled: bool) -> int:
+    """The run's own, which launchers do not always pass on. A script can still fail after its last fit."""
+    if result and result.status == "finished" and is_cancelled:
+        return EXIT_FINISHED
+    if result and result.status == "interrupted":
+        return EXIT_RESUMABLE
+    return status if status >= 0 else EXIT_FAILED
+
+
+def _saved_steps(folder: RunFolder) -> int:
+    return sum(max(fit.checkpoint_steps(), default=0) for fit in folder.fits())
+
+
+def supervise(run_dir: Path, command: list[str], retries: int, pbs_script: str | None = None) -> int:
+    """PBS lets no user requeue, so there the script is submitted again, and all its jobs count as one."""
+    folder = RunFolder(run_dir)
+    job = "pbs" if pbs_script else _job_name()
+    step = _saved_steps(folder)
+    earlier_result = folder.fits()[-1].last_result()
+    fruitless = _count_start(run_dir, job, step)
+    if fruitless > retries:
+        print(f"Giving up: {fruitless} starts in a row brought no new checkpoint.", flush=True)
+        return EXIT_FAILED
+
+    with tempfile.NamedTemporaryFile("r") as file:
+        status, is_cancelled = _run(command, Path(file.name))
+        said = file.read()
+
+    result = folder.fits()[-1].last_result()
+    if result == earlier_result:
+        result = None
+    has_progressed = _saved_steps(folder) > step
+    retries_left = retries if has_progressed else retries - fruitless
+    decision = verdict(status, result, has_progressed, retries_left, said)
+    if is_cancelled:
+        decision = Verdict(False, "the job was cancelled")
+    elif job is None:
+        decision = Verdict(False, f"{decision.why}, outside a SLURM job")
+    print(f"{'Requeueing' if decision.requeue else 'Not requeueing'}: {decision.why}.", flush=True)
+    again = ["qsub", pbs_script] if pbs_script else ["scontrol", "requeue", str(job)]
+    if pbs_script and not decision.requeue:  # A job that the user submits starts its count afresh.
+        _count_start(run_dir, None, step)
+    if decision.requeue and subprocess.run(again).returncode:
+        print("The scheduler refused to requeue. Submit the job again to resume.", flush=True)
+    return status if said else _exit_status(status, result, is_cancelled)

@@ -1,1 +1,0 @@
-"""`hvdtrain launch`: starting the ranks, and starting them again when some are lost."""

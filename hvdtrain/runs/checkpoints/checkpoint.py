@@ -1,0 +1,166 @@
+"""One checkpoint on disk: a folder with TensorFlow's files and a manifest that vouches for them."""
+
+import glob
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.files import sync
+from hvdtrain.retries import StorageError, may_pass, open_retrying, read_retrying, retrying
+from hvdtrain.runs.checkpoints.manifest import Manifest
+from hvdtrain.runs.checkpoints.variables import MODEL
+from hvdtrain.runs.folder import FORMAT, require_known_format
+from hvdtrain.runs.migrations.manifests import migrated
+from hvdtrain.upstream.tensorflow_internals import listed_variable_key
+
+MANIFEST = "checkpoint.json"
+CODE = "code.zip"
+
+
+class DamagedError(Exception):
+    pass
+
+
+def may_be_the_storage(error: Exception) -> bool:
+    """For files that were just written or verified. TensorFlow often drops the cause of a failed call."""
+    vague = (
+        tf.errors.NotFoundError,
+        tf.errors.DataLossError,
+        tf.errors.FailedPreconditionError,  # "is not a directory"
+        tf.errors.InvalidArgumentError,  # "did not exist"
+    )
+    return may_pass(error) or isinstance(error, vague)
+
+
+def _file_digest(path: Path) -> str:
+    with open_retrying(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+@contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """TensorFlow takes a checkpoint's path for a glob, so reach an awkward one through a link."""
+    if not glob.has_magic(str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "checkpoint")
+        link.symlink_to(folder.absolute())
+        yield link
+
+
+def write_checkpoint(folder: Path, values: Mapping[str, tf.Tensor], manifest: Manifest) -> None:
+    """Fill a folder that holds at most the code, durably."""
+    with tf.device("CPU"):
+        variables = [tf.Variable(value) for value in values.values()]
+        checkpoint = tf.train.Checkpoint(variables=variables)
+        tf.train.CheckpointManager(checkpoint, str(folder), max_to_keep=1).save(manifest.step)
+        # They live until the next garbage collection, and the run copies whatever they still refer to.
+        for variable in variables:
+            tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.constant([], variable.dtype))
+    # Not by glob, which may take a folder that it cannot read for an empty one.
+    files = [file for file in sorted(folder.iterdir()) if file.name == CODE or file.name.startswith("ckpt-")]
+    written = {
+        "variables": {name: value.dtype.name for name, value in values.items()},
+        "files": {file.name: _file_digest(file) for file in files},
+    }
+    # Through JSON and back, so that the digest is of what a reader will see.
+    content = json.loads(json.dumps({"format": FORMAT, **manifest.model_dump(), **written}))
+    (folder / MANIFEST).write_text(json.dumps(content | {"sha256": _digest(content)}))
+    for path in (*folder.iterdir(), folder):
+        sync(path)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        content = dict(json.loads(read_retrying(folder / MANIFEST)))
+    except StorageError:
+        raise
+    except (OSError, ValueError, TypeError) as error:
+        raise DamagedError(f"{MANIFEST} cannot be read: {error}") from None
+    if content.pop("sha256", None) != _digest(content):
+        raise DamagedError(f"{MANIFEST} fails its checksum")
+    require_known_format(content["format"], folder)
+    return Manifest.model_validate(migrated(content))
+
+
+class _StoredValues(Mapping[str, np.ndarray]):
+    """Each is read when it is asked for, so that a checkpoint is never in memory whole."""
+
+    def __init__(self, prefix: Path, dtypes: Mapping[str, str]) -> None:
+        self._prefix = prefix
+        self._dtypes = dtypes
+        self._places = {name: index for index, name in enumerate(dtypes)}
+
+    def _read(self, name: str) -> tf.Tensor:
+        # Python's error tells a missing file from failing storage, and TensorFlow's does not.
+        self._prefix.with_suffix(".index").stat()
+        key = listed_variable_key("variables", self._places[name])
+        # Not tf.train.load_checkpoint, which crashes the process if a read of the index fails.
+        with tf.init_scope(), tf.device("CPU"):
+            return tf.raw_ops.RestoreV2(
+                prefix=str(self._prefix),
+                tensor_names=[key],
+                shape_and_slices=[""],
+                dtypes=[self._dtypes[name]],
+            )[0]
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        value = retrying(lambda: self._read(name), f"reading {self._prefix}", may_be_the_storage)
+        return np.asarray(value.numpy(), value.dtype.as_numpy_dtype)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def verified(cls, folder: Path) -> Self:
+        manifest = read_manifest(folder)
+        for name, digest in manifest.files.items():
+            try:
+                if _file_digest(folder / name) != digest:
+                    raise DamagedError(f"{name} fails its checksum")
+            except StorageError:
+                raise
+            except OSError as error:
+                raise DamagedError(f"{name} cannot be read: {error.strerror}") from None
+        return cls(folder, manifest)
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step
+
+    def code(self) -> bytes | None:
+        """Format 1 has none."""
+        return read_retrying(self.folder / CODE) if CODE in self.manifest.files else None
+
+    @contextmanager
+    def values(self) -> Iterator[Mapping[str, np.ndarray]]:
+        """Every variable's value under its name, for as long as the context lasts."""
+        with _plainly_named(self.folder) as folder:
+            yield _StoredValues(folder / f"ckpt-{self.step}", self.manifest.variables)
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """The model's, under their names within it."""
+        with self.values() as values:
+            return {name.removeprefix(MODEL): values[name] for name in values if name.startswith(MODEL)}

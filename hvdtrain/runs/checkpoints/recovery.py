@@ -1,0 +1,95 @@
+"""Turning the steps that survived in a host's memory into checkpoints, from which a run resumes."""
+
+import json
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.errors import InputError, RunError
+from hvdtrain.runs.checkpoints.manifest import Manifest
+from hvdtrain.runs.checkpoints.mirror import MirrorReader, clear_mirrors, mirrors_of
+from hvdtrain.runs.checkpoints.packing import unpacked
+from hvdtrain.runs.checkpoints.store import Store
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.lock import FolderLock
+
+
+def _from_holder(read: Callable[[], np.ndarray], holder: int, cluster: Cluster) -> np.ndarray:
+    own = read() if cluster.rank == holder else np.empty(0, np.uint8)
+    return own if holder == 0 else cluster.concatenate_on_chief(own)
+
+
+def _as_bytes(value: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def _steps_to_save(held: list[int], saved: list[int]) -> list[int]:
+    """Rising, since no checkpoint may name a best that is not there. One that is newer on disk needs none."""
+    return [step for step in held if step not in saved] if held[-1:] > saved[-1:] else []
+
+
+class _Kept(NamedTuple):
+    description: dict[str, Any]
+    content: np.ndarray
+    code: np.ndarray
+
+    def save(self, store: Store, is_newest: bool, verify_lock: Callable[[], None]) -> None:
+        manifest = Manifest.model_validate(self.description["manifest"])
+        values = unpacked(self.content, self.description["places"])
+        try:
+            store.save(values, manifest, self.code.tobytes(), verify_lock)
+            if is_newest:
+                store.retain(manifest.definition.config["checkpoint"]["keep"], manifest.best_steps)
+        except OSError as error:
+            raise InputError(f"Saving step {manifest.step} in {store.path} failed ({error}).") from None
+
+
+def recover(token: str, folder: RunFolder, verify_lock: Callable[[], None], cluster: Cluster) -> int | None:
+    """On all ranks, once rank 0 has the folder. Returns the newest step that a host has kept."""
+    store = Store(folder.checkpoints)
+    attempt, saved = cluster.from_chief(lambda: (len(folder.attempts()), store.steps()))
+    mirrors = mirrors_of(token, folder.path)
+    mirror = MirrorReader(mirrors / str(attempt))  # An earlier attempt's was saved when the last one began.
+    held = cluster.gather(mirror.needed_steps() if cluster.local_rank == 0 else [])
+    holder = max(range(cluster.size), key=lambda rank: held[rank][-1:])
+    newest = max(held[holder], default=None)
+
+    def save(step: int) -> None:
+        text = _from_holder(lambda: _as_bytes(mirror.description(step)), holder, cluster)
+        content = _from_holder(lambda: mirror.content(step), holder, cluster)
+        code = _from_holder(mirror.code, holder, cluster)
+        cluster.from_chief(
+            lambda: _Kept(json.loads(text.tobytes()), content, code).save(store, step == newest, verify_lock)
+        )
+
+    for step in _steps_to_save(held[holder], saved):
+        save(step)
+    if cluster.local_rank == 0:
+        clear_mirrors(mirrors)
+    return newest
+
+
+def save_without_launch(mirrors: Path, attempt: int, folder: RunFolder, lock: FolderLock) -> None:
+    """On one rank of a keeping host, when `launch` is lost too. The next job will not find this memory.
+
+    The host may only be cut off, so it writes nothing while the folder has a live owner or a later attempt.
+    """
+    store = Store(folder.checkpoints)
+    with suppress(InputError, RunError, OSError), ExitStack() as cleanup:
+        if len(folder.attempts()) != attempt:
+            return
+        if not lock.is_held():
+            lock.acquire(ousts_own_launch=False)
+        cleanup.callback(lock.release)
+        if len(folder.attempts()) != attempt:  # It may have waited long for the lock.
+            return
+        mirror = MirrorReader(mirrors / str(attempt))
+        steps = _steps_to_save(mirror.needed_steps(), store.steps())
+        for step in steps:
+            kept = _Kept(mirror.description(step), mirror.content(step), mirror.code())
+            kept.save(store, step == steps[-1], lock.verify)
+        clear_mirrors(mirrors)

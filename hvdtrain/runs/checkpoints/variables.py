@@ -1,0 +1,149 @@
+"""Every variable of a run under a name, for broadcast, save and restore alike.
+
+The names are `model/LAYER/WEIGHT` and `optimizers/NAME/INDEX`. Where they apply, `tables` holds the
+vocabularies of lookup layers, and `unfinalized/LAYER/WEIGHT` the trained weight behind a final one.
+`others/INDEX` is further state of a `fit`, such as its metrics', and `attached/NAME` a callback's array.
+"""
+
+import hashlib
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.runs.checkpoints import derived_state
+from hvdtrain.runs.checkpoints.stable_names import named_weights
+from hvdtrain.upstream.tensorflow_internals import as_tensor, on_host
+
+MODEL = "model/"
+OPTIMIZERS = "optimizers/"
+MAIN_OPTIMIZER = "main"
+TABLES = "tables"
+_UNFINALIZED = "unfinalized/"
+_OTHERS = "others/"
+_ATTACHED = "attached/"
+
+
+def _bytes_of(variable: tf.Variable) -> np.ndarray:
+    return on_host(tf.identity(variable)).ravel().view(np.uint8)
+
+
+def weights_sha256(model: keras.Model) -> str:
+    digest = hashlib.sha256()
+    for weight in model.weights:
+        digest.update(_bytes_of(weight.value).data)
+    return digest.hexdigest()
+
+
+class Variables:
+    """Listed by us, since tf.train.Checkpoint(model=...) silently omits layers that are kept in a list."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        optimizers: Mapping[str, keras.Optimizer] | None = None,
+        others: Sequence[tf.Variable] = (),
+    ) -> None:
+        self.model = model
+        self.weights = named_weights(model)
+        self.by_name = {MODEL + name: weight.value for name, weight in self.weights.items()}
+        for name, optimizer in (optimizers or {}).items():
+            for index, variable in enumerate(optimizer.variables):
+                self.by_name[f"{OPTIMIZERS}{name}/{index}"] = variable.value
+        self.by_name |= {f"{_OTHERS}{index}": variable for index, variable in enumerate(others)}
+        self.attached: dict[str, np.ndarray] = {}  # Rank 0's. They come and go between checkpoints.
+        self._tables = derived_state.tables_of(model)
+        self._tables_content: np.ndarray | None = None
+        self._unfinalized: dict[str, tf.Tensor] = {}
+
+    def _set_tables(self, tables: derived_state.Tables) -> None:
+        derived_state.set_tables(self.model, tables)
+        self._tables, self._tables_content = tables, None
+
+    def _restore_derived(self, saved: Mapping[str, np.ndarray]) -> None:
+        if TABLES in list(saved):
+            self._set_tables(derived_state.from_bytes(saved[TABLES]))
+        derived_state.refresh_from_weights(self.model)
+
+    def load_model(self, saved: Mapping[str, np.ndarray]) -> None:
+        """The model's part of a checkpoint, by position, since a user may name its layers anew."""
+        names = [name for name in saved if name.startswith(MODEL)]
+        for name, weight in zip(names, self.weights.values(), strict=True):
+            weight.value.assign(saved[name], read_value=False)
+        self._restore_derived(saved)
+
+    def restore(self, saved: Mapping[str, np.ndarray]) -> None:
+        """To go on training from a checkpoint."""
+        for name, variable in self.by_name.items():
+            variable.assign(saved[name], read_value=False)
+        self._restore_derived(saved)
+        self.attached = {
+            name.removeprefix(_ATTACHED): saved[name] for name in saved if name.startswith(_ATTACHED)
+        }
+        self._unfinalized = {
+            name.removeprefix(_UNFINALIZED): tf.constant(saved[name])
+            for name in saved
+            if name.startswith(_UNFINALIZED)
+        }
+
+    def broadcast(self, cluster: Cluster) -> None:
+        """Give every rank the values of rank 0."""
+        if cluster.size > 1:
+            variables = list(self.by_name.values())
+            # A new run's are mostly equal already, since all ranks build with one seed.
+            own = np.array([zlib.crc32(_bytes_of(variable).data) for variable in variables])
+            for index in np.flatnonzero(cluster.max(own) != -cluster.max(-own)):
+                value = cluster.broadcast_array(on_host(tf.identity(variables[index])))
+                variables[index].assign(as_tensor(value), read_value=False)
+            self._set_tables(cluster.broadcast(self._tables))
+        derived_state.refresh_from_weights(self.model)
+
+    @contextmanager
+    def finalizing(self) -> Iterator[None]:
+        """For code that sets the final weights. The trained ones that it replaces are kept, to go on from."""
+        trained = {name: tf.identity(weight.value) for name, weight in self.weights.items()}
+        yield
+        for name, value in trained.items():
+            if not np.array_equal(value, self.weights[name].value):
+                self._unfinalized.setdefault(name, value)
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """What the code inside assigns is undone."""
+        before = {name: tf.identity(variable) for name, variable in self.by_name.items()}
+        yield
+        for name, value in before.items():
+            self.by_name[name].assign(value, read_value=False)
+
+    def undo_finalize(self) -> bool:
+        """Returns whether there was anything to undo."""
+        unfinalized, self._unfinalized = self._unfinalized, {}
+        for name, value in unfinalized.items():
+            self.weights[name].value.assign(value, read_value=False)
+        return bool(unfinalized)
+
+    def beside_variables(self) -> dict[str, np.ndarray]:
+        """What else a checkpoint holds. While the run trains, a name keeps its content."""
+        arrays = {_ATTACHED + name: array for name, array in self.attached.items()}
+        arrays |= {_UNFINALIZED + name: on_host(value) for name, value in self._unfinalized.items()}
+        if self._tables:
+            if self._tables_content is None:
+                self._tables_content = derived_state.as_bytes(self._tables)
+            arrays[TABLES] = self._tables_content
+        return arrays
+
+    def snapshot(self) -> dict[str, tf.Tensor]:
+        """The values now. On a CPU nothing is copied: TensorFlow copies a variable on its next write."""
+        with tf.device("CPU"):
+            values = {name: tf.identity(variable) for name, variable in self.by_name.items()}
+            return values | {name: tf.constant(array) for name, array in self.beside_variables().items()}
+
+    def checksum(self) -> int:
+        checksum = 0
+        for weight in self.weights.values():
+            checksum = zlib.crc32(_bytes_of(weight.value).data, checksum)
+        return checksum

@@ -1,0 +1,1 @@
+"""All that is known about what earlier releases wrote. Their files are never rewritten."""

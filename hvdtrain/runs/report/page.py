@@ -1,0 +1,134 @@
+"""`report.html`: one self-contained page for a run, several runs or a sweep."""
+
+import os
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import jinja2
+
+from hvdtrain.config.units import format_duration, format_size
+from hvdtrain.config.yaml_file import to_yaml
+from hvdtrain.errors import InputError
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.metrics import is_score
+from hvdtrain.runs.report.charts import PART_COLOURS, Curve, colour, curves_chart, spread_chart
+from hvdtrain.runs.report.curves import EXTRA_CURVES, History, read_history
+from hvdtrain.runs.report.status import Status, run_status
+from hvdtrain.runs.sweep_summary import TaskSummary, is_sweep, summarise
+
+_NEVER_LOGARITHMIC = ("lr", "samples_per_second")
+
+
+def _without_unset(values: dict[str, Any]) -> dict[str, Any]:
+    nested = {key: _without_unset(item) if isinstance(item, dict) else item for key, item in values.items()}
+    return {key: item for key, item in nested.items() if item not in (None, {}, [])}
+
+
+def _config_text(folder: RunFolder) -> str:
+    try:
+        return to_yaml(_without_unset(folder.config()))
+    except InputError as error:
+        return str(error)
+
+
+@dataclass(frozen=True)
+class _ShownRun:
+    name: str
+    colour: str
+    status: Status
+    history: History
+    restarts: list[int]
+    bottleneck: str | None
+    config: str
+
+    @classmethod
+    def read(cls, name: str, folder: RunFolder, colour: str) -> Self:
+        result = folder.last_result()
+        status = run_status(folder)
+        if folder.fit_number > 1:  # A script's incidents stand once, under its first fit.
+            status = replace(status, incidents=[], kept_share=None)
+        return cls(
+            name,
+            colour,
+            status=status,
+            history=read_history(folder.metrics),
+            restarts=[attempt.step for attempt in folder.history()[1:]],
+            bottleneck=result.bottleneck if result else None,
+            config=_config_text(folder),
+        )
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.history.seconds.values())
+
+    @property
+    def shares(self) -> dict[str, float]:
+        if not self.seconds:
+            return {}
+        return {part: seconds / self.seconds for part, seconds in self.history.seconds.items()}
+
+    def curve(self, key: str) -> Curve:
+        steps, values = self.history.curves[key].shown()
+        return Curve(steps, values, self.colour, self.restarts)
+
+
+def _trial_runs(tasks: list[TaskSummary]) -> list[_ShownRun]:
+    return [
+        _ShownRun.read(f"#{index + 1} repeat {repeat}", trial.folder, colour(index))
+        for index, task in enumerate(tasks)
+        for repeat, trial in enumerate(task.trials)
+        if trial.folder.is_run()
+    ]
+
+
+def _charts(runs: list[_ShownRun], scores: list[str]) -> dict[str, str]:
+    charts = {}
+    for key in [*scores, *EXTRA_CURVES]:
+        if curves := [run.curve(key) for run in runs if key in run.history.curves]:
+            charts[EXTRA_CURVES.get(key, key)] = curves_chart(curves, key not in _NEVER_LOGARITHMIC)
+    return charts
+
+
+def runs_in(places: list[Path]) -> list[RunFolder]:
+    """The runs that a report on these folders covers."""
+    runs = []
+    for path in places:
+        if is_sweep(path):
+            runs += [trial.folder for task in summarise(path) for trial in task.trials]
+        else:
+            runs += RunFolder(path).fits()
+    return runs
+
+
+def _fits_in(path: Path) -> list[RunFolder]:
+    latest = RunFolder.existing(path)
+    return RunFolder(path).fits() if path.is_dir() else [latest]
+
+
+def render_report(places: list[Path]) -> str:
+    paths = [place.resolve() for place in places]
+    tasks = [task for path in paths if is_sweep(path) for task in summarise(path)]
+    runs = _trial_runs(tasks)
+    parent = os.path.commonpath([path.parent for path in paths])
+    singles = [folder for path in paths if not is_sweep(path) for folder in _fits_in(path)]
+    for index, folder in enumerate(singles, len(tasks)):
+        runs.append(_ShownRun.read(os.path.relpath(folder.path, parent), folder, colour(index)))
+
+    scores = list(dict.fromkeys(key for run in runs for key in run.history.curves if is_score(key)))
+    compared = [key for key in scores if any(task.values(key) for task in tasks)]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("hvdtrain.runs.report", "."), autoescape=True
+    )
+    environment.filters |= {"duration": format_duration, "size": format_size, "colour": colour}
+    return environment.get_template("page.html.j2").render(
+        title=", ".join(path.name for path in paths),
+        written=time.strftime("%Y-%m-%d %H:%M %Z"),
+        runs=runs,
+        tasks=tasks,
+        scores=scores,
+        charts=_charts(runs, scores),
+        spreads={key: spread_chart([task.values(key) for task in tasks]) for key in compared},
+        part_colours=PART_COLOURS,
+    )

@@ -1,0 +1,160 @@
+"""Where a run is, whether it is alive, and when it should finish."""
+
+import itertools
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from hvdtrain.config.units import counted, format_duration
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.incidents import Incident, Incidents
+from hvdtrain.runs.lock import FolderLock, LockOwner
+from hvdtrain.runs.metrics import SCORE_PREFIXES, Row, is_training_row
+from hvdtrain.runs.report.wording import scores_text
+from hvdtrain.runs.rollbacks import read_rollbacks
+from hvdtrain.runs.starts import Start
+
+_RECENT_ROWS = 2000
+_SEARCHED_BYTES = 32 << 20
+_ROWS_FOR_THE_PACE = 200
+
+
+@dataclass(frozen=True)
+class Status:
+    """What only `run.json` knows is None if that is damaged."""
+
+    status: str  # running, killed, or how the last attempt ended
+    step: int
+    total_steps: int | None
+    checkpoint_step: int | None
+    attempts: int
+    world_size: int | None
+    owner: LockOwner | None
+    seconds_since_last_row: float | None
+    seconds_left: float | None
+    reason: str | None
+    metrics: dict[str, Any]
+    logged_steps: range | None
+    incidents: list[Incident]
+    kept_share: float | None  # Of the wall time under `launch`: what went into steps that were kept.
+
+    def to_json(self) -> dict[str, Any]:
+        values = dict(vars(self))
+        del values["logged_steps"]
+        values["incidents"] = [vars(incident) for incident in self.incidents]
+        if self.owner:
+            values["owner"] = {"host": self.owner.host, "pid": self.owner.pid, "job": self.owner.job}
+        return values
+
+
+def _earlier_scores(folder: RunFolder, prefix: str) -> Row:
+    """Of a validation or test before the recent rows. For one far back, the checkpoint spares a search."""
+    found = folder.metrics.newest_first(holding=f'"{prefix}'.encode(), within_bytes=_SEARCHED_BYTES)
+    if row := next(found, None):
+        return row
+    return {key: value for key, value in folder.saved_metrics().items() if key.startswith(prefix)}
+
+
+def _latest_scores(folder: RunFolder, recent: list[Row]) -> dict[str, Any]:
+    """Each key's last value."""
+    rows = list(recent)
+    for prefix in ("valid_", "test_"):
+        if not any(key.startswith(prefix) for row in recent for key in row):
+            rows.insert(0, _earlier_scores(folder, prefix))
+    return {
+        key: value
+        for prefix in SCORE_PREFIXES
+        for row in rows
+        for key, value in row.items()
+        if key.startswith(prefix)
+    }
+
+
+def _seconds_left(recent: list[Row], attempt: Start, step: int) -> float | None:
+    rows = [row for row in recent if is_training_row(row) and row["step"] > attempt.step and "time" in row]
+    rows = rows[-_ROWS_FOR_THE_PACE:]
+    if not (rows and attempt.total_steps) or rows[-1]["step"] <= rows[0]["step"]:
+        return None
+    per_step = (rows[-1]["time"] - rows[0]["time"]) / (rows[-1]["step"] - rows[0]["step"])
+    return per_step * (attempt.total_steps - step)
+
+
+def run_status(folder: RunFolder) -> Status:
+    result = folder.last_result()
+    history = folder.history()
+    attempt = history[-1] if history else None
+    owner = FolderLock(folder.path).holder()
+    checkpoint_step = max(folder.checkpoint_steps(), default=None)
+    recent = list(itertools.islice(folder.metrics.newest_first(), _RECENT_ROWS))[::-1]
+
+    state: str = result.status if result else "killed"
+    if owner:
+        state = "running"
+    if result:
+        step = result.step
+    elif recent:
+        step = recent[-1]["step"]
+    else:
+        step = attempt.step if attempt else checkpoint_step or 0
+    last_row_time = recent[-1].get("time") if recent else None
+
+    record = Incidents.read(folder.first_fit.path)
+    rollbacks = [rollback.as_incident() for rollback in read_rollbacks(folder.path)]
+    return Status(
+        status=state,
+        step=step,
+        total_steps=attempt.total_steps if attempt else None,
+        checkpoint_step=checkpoint_step,
+        attempts=len(history),
+        world_size=attempt.world_size if attempt else None,
+        owner=owner,
+        seconds_since_last_row=None if last_row_time is None else time.time() - last_row_time,
+        seconds_left=_seconds_left(recent, attempt, step) if attempt and state != "finished" else None,
+        reason=(result.error or result.reason) if result else None,
+        metrics=_latest_scores(folder, recent),
+        logged_steps=folder.metrics.last_logged_steps(),
+        incidents=sorted([*record.incidents, *rollbacks], key=lambda incident: incident.time),
+        kept_share=record.kept_share,
+    )
+
+
+def _lines_while_running(status: Status, owner: LockOwner) -> list[str]:
+    job = f", SLURM job {owner.job}" if owner.job else ""
+    ranks = f", {counted(status.world_size, 'rank')}" if status.world_size else ""
+    lines = [f"alive: process {owner.pid} on {owner.host}{job}{ranks}"]
+    if status.seconds_since_last_row is not None:
+        lines.append(f"last logged {format_duration(status.seconds_since_last_row)} ago")
+    if status.seconds_left is not None:
+        when = time.strftime("%a %d %b %H:%M", time.localtime(time.time() + status.seconds_left))
+        lines.append(f"should finish in {format_duration(status.seconds_left)}, at {when}")
+    return lines
+
+
+def _lines_while_stopped(status: Status) -> list[str]:
+    to_go = f"; about {format_duration(status.seconds_left)} to go" if status.seconds_left else ""
+    return [
+        f"not running: {status.reason or 'it ended without a result'}",
+        f"run the same command to resume{to_go}",
+    ]
+
+
+def status_text(status: Status) -> str:
+    share = (
+        f" of {status.total_steps:,} ({status.step / status.total_steps:.0%})" if status.total_steps else ""
+    )
+    lines = [f"{status.status} at step {status.step:,}{share}"]
+    if status.owner:
+        lines += _lines_while_running(status, status.owner)
+    elif status.status != "finished":
+        lines += _lines_while_stopped(status)
+    saved = "none" if status.checkpoint_step is None else f"step {status.checkpoint_step:,}"
+    starts = f"; started {counted(status.attempts, 'time')}" if status.attempts else ""
+    lines.append(f"last checkpoint: {saved}{starts}")
+    if scores := scores_text(status.metrics, status.logged_steps):
+        lines.append(scores)
+    if status.kept_share is not None:
+        lines.append(f"{status.kept_share:.0%} of the wall time went into steps that were kept")
+    if status.incidents:
+        lines.append(f"{counted(len(status.incidents), 'incident')}:")
+        lines += (f"  {incident}" for incident in status.incidents)
+    return "\n  ".join(lines)

@@ -1,0 +1,73 @@
+"""Copies of users' files, kept with a run, a sweep or a checkpoint so that later commands need no others."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.config.references import anchored, is_code_key, is_reference, split_file_reference
+from hvdtrain.config.user_modules import files_used_by, importable_file, imported_from, is_library
+from hvdtrain.files import replacing
+
+
+def map_code(value: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
+    """Settings, with `change(key, value)` applied wherever code may be named."""
+    if isinstance(value, dict):
+        return {name: map_code(item, change, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_code(item, change, key) for item in value]
+    return change(key, value) if is_code_key(key) else value
+
+
+def _file_of(reference: str) -> Path | None:
+    if named := split_file_reference(anchored(reference, Path.cwd())):
+        return named[0]
+    module = reference.rpartition(":")[0]
+    return importable_file(module) if module.replace(".", "_").isidentifier() else None
+
+
+def source_files(settings: dict[str, Any]) -> dict[Path, Path]:
+    """The files that the settings name and those that they import, under their places among the copies."""
+    values: list[Any] = []
+    map_code(settings, lambda key, value: values.append(value))
+    files: set[Path] = set()
+    for named in filter(None, map(_file_of, filter(is_reference, values))):
+        files |= files_used_by(named) | imported_from(named.parent)
+    if not files:
+        return {}
+    root = Path(os.path.commonpath([file.parent for file in files]))
+    while (root / "__init__.py") in files:  # A package is imported by its folder's name.
+        root = root.parent
+    return {file.relative_to(root): file for file in sorted(files) if file.is_file()}
+
+
+def keep_sources(settings: dict[str, Any], target: Path) -> None:
+    for place, file in source_files(settings).items():
+        if (copy := target / place) != file:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(copy) as draft:
+                shutil.copyfile(file, draft)
+
+
+def _copy_of(reference: str, kept: Path) -> str:
+    where, _, name = reference.rpartition(":")
+    module = where.replace(".", "/")
+    for file in [where] if where.endswith(".py") else [f"{module}.py", f"{module}/__init__.py"]:
+        parts = Path(file.lstrip("/")).parts
+        for first in range(len(parts)):
+            if (copy := kept.joinpath(*parts[first:])).is_file():
+                return f"{copy}:{name}"
+    return reference
+
+
+def use_kept_sources(settings: dict[str, Any], kept: Path) -> dict[str, Any]:
+    """The settings, naming the copies in `kept` in place of the originals."""
+
+    def to_copy(key: str, value: Any) -> Any:
+        if not is_reference(value):
+            return value
+        where = value.rpartition(":")[0]
+        return value if not where.endswith(".py") and is_library(where) else _copy_of(value, kept)
+
+    return map_code(settings, to_copy)

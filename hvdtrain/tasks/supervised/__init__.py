@@ -1,0 +1,1 @@
+"""The task of an ordinary Keras model, with its losses and metrics."""

@@ -1,0 +1,154 @@
+"""A Keras loss, as a sum and a weight."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.config.settings import Named
+from hvdtrain.errors import InputError
+from hvdtrain.tasks.supervised.stock import look_up, name_of, stock_ancestor_name, stock_name
+from hvdtrain.train.step.grouping import TRIAL_SAMPLES, Grouping, warn_if_grouping_matters
+from hvdtrain.train.step.objective import LossPart
+from hvdtrain.upstream.keras_internals import loss_arguments, mask_of
+from hvdtrain.upstream.tensorflow_internals import Compiled
+
+# The stock losses that may look at several samples at once.
+ACROSS_SAMPLES = ("dice", "tversky", "circle")
+# In each trial sample. Samples that are alike would hide a ratio of sums, such as Dice.
+_SHARES_OF_ONES = (0.02, 0.98, 0.05, 0.95, 0.9, 0.1, 0.99)
+
+
+class OutputMeaning(NamedTuple):
+    """What the loss says of the outputs and targets that it compares."""
+
+    kind: Literal["binary", "categorical", "sparse_categorical", "hinge"] | None
+    from_logits: bool
+    axis: int  # Of the classes.
+    ignore_class: int | None
+
+
+def align(target: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
+    """A column against a vector would broadcast to a square."""
+    if target.shape.rank == output.shape.rank - 1 and output.shape[-1] == 1:
+        return target[..., None]
+    if target.shape.rank == output.shape.rank + 1 and target.shape[-1] == 1:
+        return target[..., 0]
+    return target
+
+
+def match_rank(factor: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """A mask or weights, shaped to multiply the values from their first axis on."""
+    while factor.shape.rank > values.shape.rank:
+        factor = tf.reduce_max(factor, axis=-1)  # A sequence's one value counts if any of its steps does.
+    while factor.shape.rank < values.shape.rank:
+        factor = factor[..., None]
+    return factor
+
+
+def trial_values(target: tf.Tensor, output: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Made-up samples that nearly any loss or metric takes: targets of 0 and 1, and outputs in between."""
+    rng = np.random.default_rng(0)
+    shapes = [(TRIAL_SAMPLES, *(size or 4 for size in like.shape[1:])) for like in (target, output)]
+    shares = np.resize(_SHARES_OF_ONES, TRIAL_SAMPLES).reshape(-1, *[1] * (len(shapes[0]) - 1))
+    targets = rng.random(shapes[0], np.float32) < shares
+    outputs = 0.05 + 0.9 * rng.random(shapes[1], np.float32)
+    return tf.cast(targets, target.dtype), tf.cast(outputs, output.dtype)
+
+
+def has_side_effects(function: Callable[..., Any], *arguments: tf.Tensor) -> bool:
+    """Made-up samples must not reach code that records what it sees."""
+    specs = [tf.TensorSpec.from_tensor(argument) for argument in arguments]
+    return any("PyFunc" in op or "Print" in op for op in Compiled(function, specs).op_types())
+
+
+def _meaning_of(name: str, arguments: dict[str, Any]) -> OutputMeaning:
+    kind: Any = None
+    if "entropy" in name:
+        kind = "binary" if name.startswith("binary") else "categorical"
+    if name.startswith("sparse") or name == "categoricalgeneralizedcrossentropy":
+        kind = "sparse_categorical"
+    if name in ("hinge", "squaredhinge"):
+        kind = "hinge"
+    axis = arguments.get("axis", -1) if kind in ("categorical", "sparse_categorical") else -1
+    return OutputMeaning(kind, bool(arguments.get("from_logits")), axis, arguments.get("ignore_class"))
+
+
+class SummedLoss:
+    def __init__(self, setting: Named) -> None:
+        found = look_up(keras.losses, setting, "loss")
+        self.name = name_of(setting)
+        self._per_sample: Callable[..., Any] = found
+        self._own_call = None  # A Loss's own __call__, which gives one number.
+        self._is_sum = False
+        arguments = found.keywords if isinstance(found, partial) else {}
+        if isinstance(found, keras.Loss):
+            self._per_sample = found.call
+            self._is_sum = found.reduction == "sum"
+            arguments = {"from_logits": getattr(found, "from_logits", False)} | loss_arguments(found)
+            if type(found).__call__ is not keras.Loss.__call__:
+                self._own_call = found
+        self.stock_name = stock_name(found)
+        self.meaning = _meaning_of(stock_ancestor_name(found), arguments)
+        self.takes_class_numbers = bool(self.stock_name) and self.meaning.kind == "sparse_categorical"
+        self.needs_probabilities = "entropy" in self.stock_name and not self.meaning.from_logits
+
+    def _require_like_shapes(self, target: tf.Tensor, output: tf.Tensor) -> None:
+        compares_like = self.stock_name not in ("", "ctc", "circle") and not self.takes_class_numbers
+        if compares_like and not target.shape[1:].is_compatible_with(output.shape[1:]):
+            is_categorical = "categorical" in self.stock_name
+            hint = " For class numbers use sparse_categorical_crossentropy." if is_categorical else ""
+            raise InputError(
+                f"loss: {self.name} compares like with like, but a target is {target.shape[1:]} and an "
+                f"output is {output.shape[1:]}. Check data.y and the model's last layer.{hint}"
+            )
+
+    def __call__(self, target: tf.Tensor, output: tf.Tensor, weight: tf.Tensor | None, mask: Any) -> LossPart:
+        self._require_like_shapes(target, output)
+        if self._own_call and weight is not None:
+            text = f"loss: with data.weight, {self.name}'s `call` is used and not its own `__call__`."
+            warnings.warn(text, stacklevel=2)
+        compute = self._own_call if self._own_call and weight is None else self._per_sample
+        values = compute(target, output)
+        if isinstance(values, tuple):
+            return LossPart(*values)
+        samples = tf.shape(output)[0]
+        if values.shape.rank == 0:
+            if weight is not None:
+                raise InputError(
+                    f"loss: {self.name} returns one number, so data.weight cannot apply. Return one per "
+                    "sample."
+                )
+            return LossPart(values * tf.cast(samples, values.dtype), samples)
+        if weight is not None and weight.shape[values.shape.rank :].num_elements() not in (1, None):
+            text = (
+                f"loss: {self.name} gives fewer values than data.weight has, so each gets its largest weight."
+            )
+            warnings.warn(text, stacklevel=2)
+        factors = [factor for factor in (mask, mask_of(values), weight) if factor is not None]
+        weights = tf.ones_like(values)
+        for factor in factors:
+            weights *= match_rank(tf.cast(factor, values.dtype), values)
+        total = tf.reduce_sum(values * weights)
+        if self._is_sum:
+            return LossPart(total, samples, is_sum=True)
+        return LossPart(total, tf.reduce_sum(weights) if factors else tf.size(values, tf.int64))
+
+    def try_in_groups(self, target: tf.Tensor, output: tf.Tensor) -> None:
+        """Warn if the loss looks at several samples at once. The arguments give shapes and dtypes."""
+        if self.stock_name and self.stock_name not in ACROSS_SAMPLES:
+            return
+
+        def loss_of(groups: Grouping) -> float:
+            targets, outputs = trial_values(target, output)
+            if has_side_effects(self._per_sample, targets, outputs):
+                return 0
+            parts = [self(targets[group], outputs[group], None, None) for group in groups]
+            return sum(float(part.total) for part in parts) / sum(float(part.weight) for part in parts)
+
+        with tf.init_scope():
+            warn_if_grouping_matters(f"loss: {self.name}", loss_of)

@@ -1,0 +1,37 @@
+"""The training values that callbacks are given, under Keras's names."""
+
+from typing import Any
+
+import numpy as np
+
+from hvdtrain.data.progress import Tally
+from hvdtrain.train.hook import Hook
+from hvdtrain.train.run import Run
+
+Logs = dict[str, Any]
+
+
+def with_arrays(logs: Logs) -> Logs:
+    """From JSON's types. A metric may have a value for each class."""
+    return {
+        name: np.array(value, "float32") if isinstance(value, list) else value for name, value in logs.items()
+    }
+
+
+class TrainingLogs(Hook):
+    """The means of the loss and its terms over the epoch so far."""
+
+    def before_step(self, run: Run) -> None:
+        if run.progress.epoch_step == 0:
+            self.state["sums"] = {}
+
+    def after_step(self, run: Run) -> None:
+        tally = Tally(self.state.setdefault("sums", {}))
+        for name, (total, weight) in run.outcome.pairs.items():
+            tally.add(name, total, weight)
+
+    def after_batch(self) -> Logs:
+        return Tally(self.state["sums"]).means()
+
+    def of_epoch(self) -> Logs:
+        return self.after_batch()

@@ -1,0 +1,34 @@
+"""A check that all ranks still hold the same weights."""
+
+from collections import Counter
+
+from hvdtrain.errors import RunError
+from hvdtrain.runs.checkpoints.variables import Variables
+from hvdtrain.train.hook import Hook
+from hvdtrain.train.run import Run
+
+
+class DriftCheck(Hook):
+    def __init__(self, variables: Variables, every: int) -> None:
+        self._variables = variables
+        self._every = every
+
+    def after_step(self, run: Run) -> None:
+        if run.progress.step % self._every == 0 or run.stopped_because:
+            self.at_end(run)
+
+    def at_end(self, run: Run) -> None:
+        cluster = run.cluster
+        checksum = self._variables.checksum()
+        highest, lowest = cluster.max([checksum, -checksum])
+        if highest != -lowest:
+            checksums = cluster.gather(checksum)
+            usual = Counter(checksums).most_common(1)[0][0]
+            odd = [
+                f"rank {rank} on {cluster.hosts[rank]}" for rank, own in enumerate(checksums) if own != usual
+            ]
+            raise RunError(
+                f"at step {run.progress.step} the weights of {', '.join(odd[:5])} have drifted from the "
+                "others'. Look for a hook that changes weights on some ranks only, unlike processors or "
+                "faulty memory. Running again resumes from rank 0's last checkpoint."
+            )

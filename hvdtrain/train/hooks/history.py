@@ -1,0 +1,133 @@
+"""Training rows of `metrics.jsonl`, and the summary of each epoch."""
+
+import resource
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hvdtrain.data.progress import Tally
+from hvdtrain.runs.timing import PARTS, Seconds, busy_seconds
+from hvdtrain.train.hook import Hook
+from hvdtrain.train.run import Run
+
+
+def peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class _Mark(NamedTuple):
+    """A point of the run, from which time and samples are counted."""
+
+    seconds: Seconds
+    step: int
+    samples: int
+
+    @classmethod
+    def now(cls, run: Run) -> "_Mark":
+        return cls(dict(run.step.clock.seconds), run.progress.step, run.progress.samples)
+
+
+class _Interval(Hook):
+    """Losses and time since the last report. The sums are saved, so a resumed run reports the same values."""
+
+    def start(self, run: Run) -> None:
+        self._tally = Tally(self.state.setdefault("sums", {}))
+        self._since = _Mark.now(run)
+
+    def _is_due(self, run: Run) -> bool:
+        raise NotImplementedError
+
+    def _report(self, run: Run, values: dict[str, Any], own_seconds: Seconds) -> None:
+        raise NotImplementedError
+
+    def _scores(self, run: Run) -> dict[str, Any]:
+        return {"train_loss": None} | {f"train_{name}": mean for name, mean in self._tally.means().items()}
+
+    def _flush(self, run: Run) -> None:
+        own_seconds = run.step.clock.since(self._since.seconds)
+        means = run.cluster.sum([own_seconds[part] for part in PARTS]) / run.cluster.size
+        seconds = dict(zip(PARTS, means.tolist(), strict=True))
+        training_seconds = sum(seconds.values()) - seconds["evaluation"]
+        values = {"lr": run.outcome.rate} | self._scores(run)
+        values["samples_per_second"] = (run.progress.samples - self._since.samples) / training_seconds
+        values |= {f"{part}_seconds": round(seconds[part], 6) for part in PARTS}
+        self._report(run, values, own_seconds)
+        # After a closing report the sums stay, so a lengthened run reports as an unbroken one would.
+        if self._is_due(run):
+            self._tally.pairs.clear()
+        self._since = _Mark.now(run)
+
+    def after_step(self, run: Run) -> None:
+        if run.outcome.applied:
+            for name, (total, weight) in run.outcome.pairs.items():
+                self._tally.add(name, total, weight)
+        if self._is_due(run):
+            self._flush(run)
+
+    def at_end(self, run: Run) -> None:
+        if run.progress.step > self._since.step:
+            self._flush(run)
+
+
+class TrainingRows(_Interval):
+    def __init__(self, every: int) -> None:
+        self._every = every
+
+    def after_step(self, run: Run) -> None:
+        super().after_step(run)
+        if run.is_finished:  # So that the last row of training comes before that of validation.
+            self.at_end(run)
+
+    def _is_due(self, run: Run) -> bool:
+        return run.progress.step % self._every == 0
+
+    def _report(self, run: Run, values: dict[str, Any], own_seconds: Seconds) -> None:
+        cluster, progress = run.cluster, run.progress
+        # The rank rides in the low digits of the microseconds, so one maximum names the slowest.
+        own_mark = round(busy_seconds(own_seconds) * 1e6) * cluster.size + cluster.rank
+        slowest_mark, memory = cluster.max([own_mark, peak_memory()]).astype(np.int64).tolist()
+        slowest_rank = slowest_mark % cluster.size
+        run.metrics |= {
+            key: value for key, value in values.items() if key == "lr" or key.startswith("train_")
+        }
+        if run.step.loss_scale.is_dynamic:
+            values["loss_scale"] = run.step.loss_scale.value
+        values |= {
+            "grad_norm": run.outcome.gradient_norm,
+            "samples": progress.samples,
+            "tokens": progress.tokens,
+            "skipped": progress.skipped,
+            "peak_memory_bytes": memory,
+            "slowest_rank": slowest_rank,
+            "slowest_host": cluster.hosts[slowest_rank],
+        }
+        run.log(values)
+
+
+class EpochSummary(_Interval):
+    def _is_due(self, run: Run) -> bool:
+        return run.progress.epoch_ended
+
+    def _report(self, run: Run, values: dict[str, Any], own_seconds: Seconds) -> None:
+        summary = {"step": run.progress.step, "epoch": run.progress.epoch_number} | values
+        if run.validated_step > self._since.step:
+            summary |= {key: value for key, value in run.metrics.items() if key.startswith("valid_")}
+        run.reporter.epoch(summary)
+
+
+class SteadyState(Hook):
+    """The time split and the speed of this attempt, without its first step, which compiles."""
+
+    def start(self, run: Run) -> None:
+        self._start = self._after_first_step = _Mark.now(run)
+
+    def after_step(self, run: Run) -> None:
+        if run.progress.step == self._start.step + 1:
+            self._after_first_step = _Mark.now(run)
+
+    def measure(self, run: Run) -> tuple[list[Seconds], int]:
+        """Every rank's seconds, and the samples that were trained on in them."""
+        has_more_steps = run.progress.step > self._after_first_step.step
+        since = self._after_first_step if has_more_steps else self._start
+        return run.cluster.gather(run.step.clock.since(since.seconds)), run.progress.samples - since.samples

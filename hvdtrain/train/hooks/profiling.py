@@ -1,0 +1,42 @@
+"""A TensorFlow profile and a Horovod timeline for a range of steps."""
+
+from pathlib import Path
+
+import tensorflow as tf
+
+from hvdtrain.cluster.horovod_transport import HorovodTransport
+from hvdtrain.config.settings import ProfileConfig
+from hvdtrain.train.hook import Hook
+from hvdtrain.train.run import Run
+
+
+class Profiling(Hook):
+    def __init__(self, steps: ProfileConfig, folder: Path) -> None:
+        self._steps = steps
+        self._folder = folder
+        self._is_on = False
+
+    def start(self, run: Run) -> None:
+        self.after_step(run)
+
+    def after_step(self, run: Run) -> None:
+        is_next = self._steps.first <= run.progress.step + 1 <= self._steps.last
+        self._switch(run, is_next and not (run.stopped_because or run.is_finished))
+
+    def _switch(self, run: Run, on: bool) -> None:
+        if on == self._is_on:
+            return
+        self._is_on = on
+        folder, backend = self._folder, run.cluster.backend
+        if run.cluster.rank == 0 and on:
+            folder.mkdir(exist_ok=True)
+            tf.profiler.experimental.start(str(folder))
+        elif run.cluster.rank == 0:
+            tf.profiler.experimental.stop()
+            run.reporter.note(f"The profile is in {folder}.")
+        timeline = str(folder / "horovod-timeline.json") if on else None
+        if isinstance(backend, HorovodTransport) and not backend.switch_timeline(timeline) and on:
+            run.reporter.note(
+                "After hvdtrain.init(), a timeline needs HOROVOD_TIMELINE=DYNAMIC.", warning=True
+            )
+        run.step.clock.skip()

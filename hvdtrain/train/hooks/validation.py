@@ -1,0 +1,191 @@
+"""Validation, the best step, and ending early."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hvdtrain.config.settings import BestConfig, EarlyStoppingConfig
+from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.runs.checkpoints.manifest import BEFORE_CLOSING
+from hvdtrain.train.hook import Hook
+from hvdtrain.train.run import Run
+from hvdtrain.train.scoring.evaluation import Scorer, flat_scores
+
+_WORDS = {
+    "min": {
+        *("loss", "error", "err", "mse", "rmse", "mae", "mape", "smape", "msle", "rmsle", "nrmse", "rmspe"),
+        *("l1", "l2", "crossentropy", "nll", "perplexity", "ppl", "divergence", "kl", "kld", "distance"),
+        *("residual", "hinge", "huber", "logcosh", "wer", "cer", "fid", "crps", "brier", "hausdorff"),
+    },
+    "max": {
+        *("accuracy", "acc", "auc", "auroc", "auprc", "precision", "recall", "sensitivity", "specificity"),
+        *(
+            "f1",
+            "fbeta",
+            "iou",
+            "miou",
+            "jaccard",
+            "dice",
+            "psnr",
+            "snr",
+            "ssim",
+            "r2",
+            "correlation",
+            "corr",
+        ),
+        *("pearson", "spearman", "similarity", "kappa", "mcc", "bleu", "rouge", "ndcg"),
+    },
+}
+_SIGNS = {"min": 1, "max": -1}  # Times a score, so that lower is better.
+
+
+def direction_by_name(name: str) -> str | None:
+    """By whole words. `dice_loss` is a loss, but `dice_error` says two things."""
+    split = re.sub(r"([a-z0-9])([A-Z])", r"\1_\2", name)
+    words = re.split(r"[^a-z0-9]+", split.lower())
+    if words[-1] == "loss":
+        return "min"
+    known = {*words, *re.split(r"[^a-z0-9]+", name.lower())}
+    directions = [direction for direction, theirs in _WORDS.items() if known & theirs]
+    is_turned = bool(known & {"neg", "negative", "minus", "inverse"})
+    return directions[0] if len(directions) == 1 and not is_turned else None
+
+
+class Validation(Hook):
+    """A run that ends between two validations gets a closing one, which counts only while it stays ended.
+
+    `describe_data` runs on rank 0. `around` is given the evaluation to run, and returns its scores.
+    """
+
+    def __init__(
+        self,
+        evaluator: Scorer,
+        describe_data: Callable[[], str],
+        every: int | None,
+        best: BestConfig,
+        stopping: EarlyStoppingConfig | None,
+        around: Callable[[Scorer], dict[str, Any]] | None = None,
+    ) -> None:
+        self._evaluator = evaluator
+        self._describe_data = describe_data
+        self._around = around
+        self._every = every
+        self._stopping = stopping
+        score = best.metric.removeprefix("valid_")
+        self._metric = f"valid_{score}"
+        self._require_score(best.metric)
+        self._direction: str | None = best.mode
+        if best.mode == "auto":
+            self._direction = evaluator.direction_of(score) or direction_by_name(score)
+
+    def _require_score(self, metric: str) -> None:
+        known = [f"valid_{name}" for name in self._evaluator.score_names()]
+        if self._metric not in known:
+            hint = did_you_mean(self._metric, known) or f" There are: {', '.join(known)}."
+            raise InputError(f'best.metric: nothing is called "{metric}".{hint}')
+
+    def require_direction(self) -> str:
+        if self._direction is None:
+            raise InputError(
+                f"best.mode: is a lower or a higher {self._metric} better? Set it to min or max."
+            )
+        return self._direction
+
+    @property
+    def _sign(self) -> int:
+        return _SIGNS[self.require_direction()]
+
+    def prepare(self, run: Run, scores_changed: bool) -> None:
+        """Once its state is restored, and before the run decides whether it has anything left to do."""
+        state = self.state
+        metric, sign = state.get("watching", (None, None))
+        if self._direction is None and metric == self._metric:
+            self._direction = "min" if sign == _SIGNS["min"] else "max"
+            text = f"best.mode: {metric} does not say which way is better, so it stays {self._direction}."
+            run.reporter.note(f"{text} Set it to min or max.", warning=True)
+        if BEFORE_CLOSING in state and run.progress.step < run.total_steps:
+            before = state.pop(BEFORE_CLOSING)
+            state.update(waited=before["waited"], to_beat=before["to_beat"])
+            run.best = before["best"]
+            run.finished_because = before["finished_because"]
+        data = run.cluster.from_chief(self._describe_data)
+        if state.get("data", data) != data:
+            run.reporter.note(f"Going on with other data.valid: {state['data']} -> {data}.", warning=True)
+            scores_changed = True
+        if scores_changed and run.validated_step:
+            self._forget_scores(run)
+        if scores_changed or [metric, sign] != [self._metric, self._sign]:
+            self._start_again(run)
+        state["data"] = data
+
+    @staticmethod
+    def _forget_scores(run: Run) -> None:
+        run.metrics = {key: value for key, value in run.metrics.items() if not key.startswith("valid_")}
+        run.validated_step = 0
+        run.finished_because = None
+        run.must_save = run.is_finished  # It still has the closing validation to do again.
+
+    def _start_again(self, run: Run) -> None:
+        if run.best and (run.must_save or not run.is_finished):
+            text = "Earlier validations do not compare with those to come, so `best` starts again."
+            run.reporter.note(f"{text} It was step {run.best['step']:,}.", warning=True)
+        self.state.clear()
+        self.state.update(watching=[self._metric, self._sign], waited=0, to_beat=None)
+        run.best = None
+
+    def start(self, run: Run) -> None:
+        extreme = "lowest" if self._direction == "min" else "highest"
+        run.reporter.note(
+            f"The best step is the one with the {extreme} {self._metric} (best.mode: {self._direction})."
+        )
+
+    def is_due(self, run: Run) -> bool:
+        return run.progress.step % self._every == 0 if self._every else run.progress.epoch_ended
+
+    def after_step(self, run: Run) -> None:
+        if self.is_due(run) or run.is_finished:
+            self._validate(run)
+
+    def at_end(self, run: Run) -> None:
+        if run.validated_step != run.progress.step:
+            self._validate(run)
+
+    def _validate(self, run: Run) -> None:
+        run.step.clock.charge("other")
+        found = flat_scores(self._around(self._evaluator) if self._around else self._evaluator())
+        # Rank 0's values, so that no rounding can make the ranks decide differently.
+        scores = run.cluster.broadcast({f"valid_{name}": value for name, value in found.items()})
+        run.step.clock.charge("evaluation")
+        run.validated_step = run.progress.step
+        run.metrics |= scores
+        run.log(scores)
+        if not self.is_due(run):
+            self.state[BEFORE_CLOSING] = {
+                "waited": self.state["waited"],
+                "to_beat": self.state["to_beat"],
+                "best": run.best,
+                "finished_because": run.finished_because,
+            }
+        self._judge(run, scores)
+
+    def _judge(self, run: Run, scores: dict[str, float]) -> None:
+        state, stopping, value = self.state, self._stopping, scores[self._metric]
+        score = self._sign * value
+        if math.isfinite(score) and (run.best is None or score < self._sign * run.best["value"]):
+            run.best = {"step": run.progress.step, "metric": self._metric, "value": value}
+        margin = stopping.min_delta if stopping else 0
+        if math.isfinite(score) and (state["to_beat"] is None or score < state["to_beat"] - margin):
+            state.update(to_beat=score, waited=0)
+        else:
+            state["waited"] += 1
+        if stopping and stopping.target is not None and score <= self._sign * stopping.target:
+            run.finish(f"{self._metric} reached the target {stopping.target:g}")
+        elif stopping and stopping.patience and state["waited"] >= stopping.patience:
+            run.finish(f"{self._metric} stopped improving")
+
+
+def prepare_validation(hooks: Sequence[Hook], run: Run, scores_changed: bool) -> None:
+    for hook in hooks:
+        if isinstance(hook, Validation):
+            hook.prepare(run, scores_changed)

@@ -1,0 +1,85 @@
+"""The training loop."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from hvdtrain.cluster.stop_request import stop_reason
+from hvdtrain.errors import RunError
+from hvdtrain.train.hook import Hook
+from hvdtrain.train.learning_rate import LearningRates
+from hvdtrain.train.run import Run
+from hvdtrain.train.step.step import Outcome
+
+
+class DivergedError(RunError):
+    """All ranks raise it at the same step. `first` and `last` are the steps at which it showed."""
+
+    def __init__(self, cause: str, first: int, last: int, remedy: str = "") -> None:
+        super().__init__(f"{cause}{remedy}")
+        self.cause, self.first, self.last = cause, first, last
+
+
+def train_until_end(
+    run: Run, hooks: Sequence[Hook], rates: LearningRates, max_skipped: int, left_out: Collection[int] = ()
+) -> None:
+    """Until the run finishes, or a rank asks to stop. The steps in `left_out` pass without an update."""
+    for hook in hooks:
+        hook.start(run)
+    run.step.clock.skip()
+    while not (run.is_finished or run.stopped_because):
+        for hook in hooks:
+            hook.before_step(run)
+        if run.progress.step + 1 in left_out:
+            _pass_over_step(run, rates)
+        else:
+            _take_step(run, rates)
+        _require_finite_updates(run, max_skipped)
+        for hook in hooks:
+            hook.after_step(run)
+        run.step.clock.charge("other")
+    if run.is_finished:
+        for hook in hooks:
+            hook.at_end(run)
+
+
+def _pass_over_step(run: Run, rates: LearningRates) -> None:
+    data = run.step.feed.next_step()
+    for _ in data.micro_batches:
+        run.cluster.tick()
+    run.step.clock.charge("data")
+    run.cluster.sum(0)  # Like any step, it ends on no rank before all have begun it.
+    run.step.clock.charge("communication")
+    run.outcome = Outcome({}, next(iter(rates.for_next_step()), 0.0), math.nan, applied=False, stop=False)
+    run.progress.advance(data.samples, 0, True, data.ends_epoch)
+    run.progress.skipped_in_a_row = 0
+
+
+def _take_step(run: Run, rates: LearningRates) -> None:
+    progress, clock = run.progress, run.step.clock
+    clock.charge("other")
+    data = run.step.feed.next_step()
+    clock.charge("data")
+    run.outcome = run.step(progress.step, data, rates.for_next_step(), stop=stop_reason() is not None)
+    _, loss_weight = run.outcome.pairs.get("loss", (0, data.samples))
+    progress.advance(data.samples, loss_weight, not run.outcome.applied, data.ends_epoch)
+    if data.ends_data and not run.is_finished:
+        run.finish("the generator is exhausted")
+        run.reporter.note(
+            f"The generator is exhausted, so training ends after epoch {progress.epoch}. To go over the data "
+            "again, let it loop for ever and give steps_per_epoch.",
+            warning=True,
+        )
+    if run.outcome.stop:
+        run.stopped_because = next(reason for reason in run.cluster.gather(stop_reason()) if reason)
+
+
+def _require_finite_updates(run: Run, max_skipped: int) -> None:
+    progress = run.progress
+    if progress.skipped_in_a_row >= min(max_skipped, run.total_steps):
+        raise DivergedError(
+            f"the loss or gradient was not finite for {progress.skipped_in_a_row} steps in a row",
+            progress.step - progress.skipped_in_a_row + 1,
+            progress.step,
+            f", up to step {progress.step}. The last good checkpoint is kept. Lower the rate, set clip_norm, "
+            "or look for bad values with `hvdtrain check`.",
+        )

@@ -1,0 +1,32 @@
+"""What `launch` runs on one rank of each host before it leaves them: save the step that they have kept."""
+
+import sys
+from pathlib import Path
+
+from hvdtrain.cluster import lifeline
+from hvdtrain.cluster.startup import connect
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.lock import FolderLock
+
+
+def rescue(run_dir: Path, token: str) -> None:
+    cluster = connect(None)
+    from hvdtrain.runs.checkpoints.recovery import (
+        recover,  # It imports TensorFlow, which had to be set up first.
+    )
+
+    folder = RunFolder(Path(cluster.from_chief(lambda: str(RunFolder(run_dir).fits()[-1].path))))
+    lock = FolderLock(folder.path)
+    cluster.from_chief(lock.acquire)
+    try:
+        step = recover(token, folder, lock.verify, cluster)
+    finally:
+        if cluster.rank == 0:
+            lock.release()
+    if cluster.rank == 0:
+        print("No later step was in memory." if step is None else f"Saved step {step:,}.", flush=True)
+
+
+if __name__ == "__main__":
+    lifeline.connect()
+    rescue(Path(sys.argv[1]), lifeline.launch_token() or "")

@@ -1,0 +1,154 @@
+"""What a checkpoint records of a run, and putting it back."""
+
+import copy
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.config.settings import Config, InitFromConfig
+from hvdtrain.formats.schema import CURRENT_RULES, FIRST_RULES
+from hvdtrain.runs.checkpoints.checkpoint import Checkpoint
+from hvdtrain.runs.checkpoints.manifest import Definition, Manifest
+from hvdtrain.runs.checkpoints.run_state import RunState
+from hvdtrain.runs.checkpoints.stable_names import by_class_name
+from hvdtrain.runs.checkpoints.store import Store
+from hvdtrain.runs.checkpoints.variables import Variables
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.reporter import Reporter
+from hvdtrain.train.hook import Hook
+from hvdtrain.train.resuming.changes import Changes, changes_between, renumbered
+from hvdtrain.train.resuming.fine_tuning import inherited_assets, inherited_preparation
+
+
+class Saved(NamedTuple):
+    manifest: Manifest
+    checkpoint: Checkpoint | None  # On rank 0 alone, since the others may not see the files.
+
+
+def _as_saved(value: Any) -> Any:
+    """A copy in JSON's types. NumPy's numbers and arrays become plain ones."""
+    return json.loads(json.dumps(value, default=lambda array: array.tolist()))
+
+
+def assets(saved: Saved | None, init_from: InitFromConfig | None, cluster: Cluster) -> dict[str, Any]:
+    """What the task starts with, such as a vocabulary."""
+    if saved:
+        return saved.manifest.definition.assets
+    return cluster.from_chief(lambda: inherited_assets(init_from)) if init_from else {}
+
+
+def with_earlier_pass_size(config: Config, saved: Saved | None) -> Config:
+    """A run keeps what `micro_batch_size: auto` chose, since its bits depend on that."""
+    earlier = saved.manifest.definition.config["micro_batch_size"] if saved else None
+    if config.micro_batch_size == "auto" and earlier:
+        return config.model_copy(update={"micro_batch_size": earlier})
+    return config
+
+
+def schema(saved: Saved | None, init_from: InitFromConfig | None, cluster: Cluster) -> dict[str, Any] | None:
+    """A run goes on reading and preparing its data as it began. A new one prepares it as its donor did."""
+    if saved:
+        began_with = saved.manifest.definition.data_schema
+        return {"rules": began_with.get("rules", FIRST_RULES), "preparation": began_with.get("preparation")}
+    if init_from and (preparation := cluster.from_chief(lambda: inherited_preparation(init_from))):
+        return {"rules": CURRENT_RULES, "preparation": preparation}
+    return None
+
+
+def manifest_of(
+    definition: Definition, state: RunState, hooks: Sequence[Hook], seconds: float, permanent: bool
+) -> Manifest:
+    """It holds copies, since the run goes on while it is written."""
+    frozen_state = copy.deepcopy(state)
+    frozen_state.metrics = _as_saved(state.metrics)
+    return Manifest(
+        step=state.progress.step,
+        seconds=seconds,
+        permanent=permanent,
+        definition=definition,
+        state=frozen_state,
+        hooks=_as_saved({name: hook.state for name, hook in by_class_name(hooks).items()}),
+    )
+
+
+class _Renamed(Mapping[str, np.ndarray]):
+    """A checkpoint's values, under the names that the weights have now."""
+
+    def __init__(self, values: Mapping[str, np.ndarray], new_names: Mapping[str, str]) -> None:
+        self._values = values
+        self._saved_names = {}
+        for name in values:
+            group, slash, weight = name.partition("/")
+            self._saved_names[group + slash + new_names.get(weight, weight)] = name
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._values[self._saved_names[name]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._saved_names)
+
+    def __len__(self) -> int:
+        return len(self._saved_names)
+
+
+def saved_in(run_dir: str, reporter: Reporter) -> Saved | None:
+    """What a run would resume from. For a look that takes no lock and writes nothing."""
+    newest = Store(RunFolder(Path(run_dir)).checkpoints).newest(partial(reporter.note, warning=True))
+    return Saved(newest.manifest, newest) if newest else None
+
+
+def require_resumable(
+    saved: Saved, definition: Definition, model: keras.Model, config: Config, reporter: Reporter
+) -> Changes:
+    """Refuse the changes that the user has not accepted, and warn of the others. For rank 0."""
+    changes = changes_between(
+        saved.manifest.definition.identity, definition.identity, model, config.best.metric
+    )
+    changes.require_acceptable(config.accept_changes, config.run_dir)
+    if warning := changes.warning():
+        reporter.note(warning, warning=True)
+    return changes
+
+
+class Resumed(NamedTuple):
+    state: RunState
+    scores_changed: bool  # Then earlier validations cannot be compared with later ones.
+
+
+def restore(
+    saved: Saved,
+    definition: Definition,
+    variables: Variables,
+    config: Config,
+    cluster: Cluster,
+    reporter: Reporter,
+) -> Resumed:
+    """The state to go on from. Rank 0's variables get their saved values."""
+    earlier = saved.manifest.definition
+
+    def restore_on_rank_0() -> list[bool]:
+        assert saved.checkpoint is not None
+        changes = require_resumable(saved, definition, variables.model, config, reporter)
+        with saved.checkpoint.values() as values:
+            variables.restore(_Renamed(values, renumbered(earlier.identity.weights, variables.weights)))
+        return [changes.affect_order, changes.affect_scores]
+
+    order_changed, scores_changed = cluster.from_chief(restore_on_rank_0)
+    state = saved.manifest.state
+    if order_changed:  # The place within the epoch means nothing in another order.
+        state.progress.epoch_step = 0
+    if earlier.ending != definition.ending:
+        state.finished_because = None
+    return Resumed(state, scores_changed)
+
+
+def restore_hooks(saved: Saved | None, hooks: Sequence[Hook]) -> None:
+    if saved:
+        for name, hook in by_class_name(hooks).items():
+            hook.state.update(saved.manifest.hooks.get(name, {}))

@@ -1,0 +1,1 @@
+"""Passes over a data set that change no weight: evaluation and prediction."""

@@ -1,0 +1,1 @@
+"""The forward and backward pass, and the update that it feeds."""

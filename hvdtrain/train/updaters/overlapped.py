@@ -1,0 +1,72 @@
+"""Sums over ranks that start inside the backward pass, as soon as some gradients are there."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.cluster.background_sums import BackgroundSums, StreamedSums
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.mpi_transport import MpiTransport
+from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.train.step.gpu import own_gpu
+from hvdtrain.train.step.gradients import Contribution
+from hvdtrain.train.step.op_order import run_in_turn
+from hvdtrain.train.updaters.layout import Layout, flattened
+from hvdtrain.train.updaters.plain import Updater
+from hvdtrain.train.updaters.shared_adam import SharedAdam
+from hvdtrain.train.updaters.update_settings import Applier, UpdateSettings
+from hvdtrain.upstream.tensorflow_internals import on_host
+
+_BUCKET = 1 << 20  # Values. A bucket is large beside a link's latency, and small beside a model.
+_PER_RANK = 1 << 16  # The least that each rank's part of a bucket should have.
+
+
+def _buckets(sizes: list[int], least: int) -> Iterator[slice]:
+    """Neighbours, from the model's end, where the backward pass starts."""
+    stop = len(sizes)
+    for start in reversed(range(len(sizes))):
+        if start == 0 or sum(sizes[start:stop]) >= least:
+            yield slice(start, stop)
+            stop = start
+
+
+class OverlappedUpdater(Updater):
+    """For one pass on each rank. A rank without samples takes one that does not count."""
+
+    method = "allreduces during the backward pass"
+    sums_in_pass = True
+
+    def __init__(
+        self, layout: Layout, applier: Applier, settings: UpdateSettings, cluster: Cluster, share: BatchShare
+    ) -> None:
+        super().__init__(layout, applier, settings, cluster, share)
+        self._sizes = [math.prod(weight.shape) for weight in layout.trained.values()]
+        self._buckets = list(_buckets(self._sizes, max(_BUCKET, _PER_RANK * cluster.size)))
+        self._stays_on_gpu = bool(own_gpu()) and cluster.backend.gpu_link is not None
+        can_stream = isinstance(cluster.control, MpiTransport) and not self._stays_on_gpu
+        self._sums = (StreamedSums if can_stream else BackgroundSums)(cluster)
+
+    def pack(self, contribution: Contribution) -> Any:
+        return self.layout.pack_apart(contribution)
+
+    def send(self, packed: Any) -> Any:
+        *gradients, rest = packed
+        buckets = [flattened(gradients[bucket], self.layout.dtype) for bucket in self._buckets]
+        run_in_turn(self._start_sum, buckets)
+        return rest
+
+    def _start_sum(self, bucket: tf.Tensor) -> None:
+        self._sums.start(bucket if self._stays_on_gpu else on_host(bucket))
+
+    def add_ranks(self, own: Any, stop: bool, samples: int) -> Any:
+        self._start_sum(own)
+        *buckets, rest = self._sums.finish()
+        if not isinstance(self.applier, SharedAdam):
+            return [*reversed(buckets), rest]
+        gradients: list[np.ndarray] = []
+        for summed, bucket in zip(buckets, self._buckets, strict=True):
+            gradients[:0] = np.split(summed, np.cumsum(self._sizes[bucket][:-1], dtype=int))
+        return [*gradients, rest]

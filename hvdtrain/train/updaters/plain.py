@@ -1,0 +1,63 @@
+"""Reduce and apply: from the contributions of all micro-batches on all ranks to new weights."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.train.step.gpu import way_off_gpu
+from hvdtrain.train.step.gradients import Contribution
+from hvdtrain.train.updaters.layout import Layout, Totals
+from hvdtrain.train.updaters.update_settings import Applier, Update, UpdateSettings
+
+
+class Updater:
+    """Sums one flat vector in the order that is fastest, which repeats on the same number of ranks.
+
+    The step calls `pack`, `add_own`, `add_ranks` and `apply`, and never looks inside what they pass on.
+    Another way to reduce overrides those that it needs.
+    """
+
+    method = "one allreduce"
+    can_stay_on_gpu = True
+    sums_in_pass = False  # If so, the step calls `send` after `pack`.
+
+    def __init__(
+        self, layout: Layout, applier: Applier, settings: UpdateSettings, cluster: Cluster, share: BatchShare
+    ) -> None:
+        self.layout = layout
+        self.applier = applier
+        self.settings = settings
+        self.cluster = cluster
+        self.share = share
+        self.route = self.method + way_off_gpu(cluster, self.can_stay_on_gpu)
+
+    def pack(self, contribution: Contribution) -> Any:
+        """What leaves a micro-batch's pass. It is traced into that pass."""
+        return self.layout.pack(contribution)
+
+    def send(self, packed: Any) -> Any:
+        """Traced into the pass too, it starts the sum over ranks. `add_own` gets what it returns."""
+        raise NotImplementedError
+
+    def totals_of(self, packed: Any) -> Totals:
+        vector = packed[-1] if isinstance(packed, list) else packed
+        return self.layout.read_totals(vector[-self.layout.totals_size :].numpy().tolist())
+
+    def add_own(self, vectors: Iterable[tf.Tensor], stop: bool, samples: int) -> Any:
+        """The sum over this rank's micro-batches, of which there may be none."""
+        total = None
+        for vector in vectors:
+            total = vector if total is None else total + vector
+        return self.layout.vote_alone(stop) if total is None else total
+
+    def add_ranks(self, own: Any, stop: bool, samples: int) -> Any:
+        """The sum over all ranks, for a global batch of so many samples."""
+        return self.cluster.backend.sum_gradients(own)
+
+    def apply(
+        self, summed: Any, rates: Sequence[float], loss_scale: float, rows: Sequence[Any] = ()
+    ) -> Update:
+        return self.applier.apply(summed, rates, loss_scale, rows)

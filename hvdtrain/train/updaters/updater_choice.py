@@ -1,0 +1,91 @@
+"""Which way to reduce, and which way to apply, a run gets."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import keras
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.errors import InputError
+from hvdtrain.train.step.gpu import own_gpu
+from hvdtrain.train.updaters.by_optimizer import ByOptimizer
+from hvdtrain.train.updaters.compressed import CompressedUpdater
+from hvdtrain.train.updaters.exact import ExactUpdater
+from hvdtrain.train.updaters.layout import Layout
+from hvdtrain.train.updaters.one_host import OneHostUpdater
+from hvdtrain.train.updaters.overlapped import OverlappedUpdater
+from hvdtrain.train.updaters.plain import Updater
+from hvdtrain.train.updaters.rows import WithRows
+from hvdtrain.train.updaters.shared_adam import SharedAdam, obstacle_to_sharing
+from hvdtrain.train.updaters.update_settings import Applier, UpdateSettings
+
+_LARGE_MODEL = 1 << 20  # Weights. Below it, the extra calls cost more than sharing or overlapping gains.
+
+
+class Situation(NamedTuple):
+    settings: UpdateSettings
+    ranks: int
+    overlaps: bool
+    shares_all: bool  # All ranks update one copy of the weights.
+
+
+# A run gets the first whose test it passes.
+UPDATERS: dict[type[Updater], Callable[[Situation], bool]] = {
+    CompressedUpdater: lambda run: run.settings.compression == "bfloat16" and run.ranks > 1,
+    OverlappedUpdater: lambda run: run.overlaps,
+    OneHostUpdater: lambda run: run.shares_all,
+    ExactUpdater: lambda run: run.settings.exact,
+    Updater: lambda run: True,
+}
+
+
+def _is_chosen(key: str, setting: str | bool, pays: bool, obstacle: str | None) -> bool:
+    if setting is True and obstacle:
+        raise InputError(f"{key}: true needs {obstacle}. Change that, or remove this key.")
+    return not obstacle and (pays if setting == "auto" else bool(setting))
+
+
+def _applier(
+    layout: Layout, optimizer: keras.Optimizer, settings: UpdateSettings, cluster: Cluster, op_types: set[str]
+) -> Applier:
+    size = layout.gradient_size + sum(math.prod(weight.shape) for weight in layout.by_rows.values())
+    obstacles = cluster.gather(obstacle_to_sharing(layout, optimizer, settings, op_types))
+    obstacle = next(filter(None, obstacles), None)
+    if _is_chosen("shared_update", settings.shared_update, size >= _LARGE_MODEL, obstacle):
+        return SharedAdam(layout, optimizer, settings, cluster)
+    return ByOptimizer(layout, optimizer, settings)
+
+
+def _overlaps(layout: Layout, settings: UpdateSettings, cluster: Cluster) -> bool:
+    if cluster.size == 1:
+        return False
+    needs = {
+        "a run without exact or compression": not (settings.exact or settings.compression),
+        "one pass on each rank, without synchronized BatchNorm": settings.is_one_pass,
+        "an MPI with MPI_THREAD_MULTIPLE": cluster.control.allows_threads,
+    }
+    obstacle = next((need for need, is_met in needs.items() if not is_met), None)
+    # On one host's CPUs, the sums would only take the cores from the pass.
+    has_link = len(set(cluster.hosts)) > 1 or bool(own_gpu())
+    return _is_chosen(
+        "overlap", settings.overlap, has_link and layout.gradient_size >= _LARGE_MODEL, obstacle
+    )
+
+
+def make_updater(
+    layout: Layout,
+    optimizer: keras.Optimizer,
+    settings: UpdateSettings,
+    cluster: Cluster,
+    share: BatchShare,
+    op_types: set[str],
+) -> Updater | WithRows:
+    """On all ranks. `op_types` are those of the pass."""
+    applier = _applier(layout, optimizer, settings, cluster, op_types)
+    shares_all = isinstance(applier, SharedAdam) and applier.host.size == cluster.size
+    situation = Situation(settings, cluster.size, _overlaps(layout, settings, cluster), shares_all)
+    kind = next(kind for kind, applies in UPDATERS.items() if applies(situation))
+    updater = kind(layout, applier, settings, cluster, share)
+    return WithRows(updater) if layout.by_rows else updater

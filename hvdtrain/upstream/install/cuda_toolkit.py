@@ -1,0 +1,94 @@
+"""What a build for GPUs needs: a toolkit, the libraries that TensorFlow opens, and NCCL."""
+
+import os
+import re
+import shutil
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+from hvdtrain.errors import InputError
+from hvdtrain.upstream.nvidia import CUDA_MAJOR, library_fault, pip_libraries
+
+_NCCL = "libnccl.so.2"
+_NCCL_VARIABLES = ("HOROVOD_NCCL_HOME", "HOROVOD_NCCL_LIB")
+
+
+def _nvcc() -> Path:
+    home = os.environ.get("HOROVOD_CUDA_HOME")
+    nvcc = shutil.which(Path(home, "bin", "nvcc") if home else "nvcc")
+    if nvcc is None:
+        place = f"in {home}/bin" if home else "on the PATH"
+        raise InputError(
+            f"--gpu needs nvcc {place}. Load a CUDA {CUDA_MAJOR} toolkit, or set HOROVOD_CUDA_HOME to one."
+        )
+    return Path(nvcc)
+
+
+def toolkit_environment() -> dict[str, str]:
+    """conda-forge's toolkit has its headers under targets/ alone, where Horovod's build does not look."""
+    target = next(_nvcc().parents[1].glob("targets/*/bin/nvcc"), None)
+    if target is None:
+        return {}
+    places = [str(target.parents[1]), os.environ.get("CMAKE_PREFIX_PATH")]
+    return {"CMAKE_PREFIX_PATH": os.pathsep.join(filter(None, places))}
+
+
+def toolkit_version() -> str:
+    """Such as "12.6"."""
+    nvcc = _nvcc()
+    answer = subprocess.run([nvcc, "--version"], capture_output=True, text=True)
+    if found := re.search(r"release (\d+\.\d+)", answer.stdout):
+        return found[1]
+    raise InputError(
+        f"`{nvcc} --version` names no release ({answer.stderr.strip()}). Load a CUDA {CUDA_MAJOR} toolkit."
+    )
+
+
+def toolkit_warning(version: str) -> str | None:
+    if version.startswith(f"{CUDA_MAJOR}."):
+        return None
+    return (
+        f"nvcc is from CUDA {version}, and TensorFlow uses CUDA {CUDA_MAJOR}, so the driver must serve both. "
+        f"A CUDA {CUDA_MAJOR} toolkit is safer: load one, or set HOROVOD_CUDA_HOME."
+    )
+
+
+def missing_packages() -> list[str]:
+    """TensorFlow's own list of NVIDIA's packages, unless pip or the site has provided the libraries."""
+    if library_fault() is None:
+        return []
+    requirements = metadata.requires(metadata.packages_distributions()["tensorflow"][0]) or []
+    return [entry.partition(";")[0].strip() for entry in requirements if "and-cuda" in entry]
+
+
+def pip_nccl() -> Path | None:
+    """The library, unless the user has chosen another NCCL."""
+    return None if any(map(os.environ.get, _NCCL_VARIABLES)) else pip_libraries().get(_NCCL)
+
+
+def nccl_environment(folder: Path) -> dict[str, str]:
+    """pip's NCCL lacks the libnccl.so that the linker asks for, so `folder` gets links under both names."""
+    library = pip_nccl()
+    if library is None:
+        return {}
+    folder.mkdir(exist_ok=True)
+    for name in ("libnccl.so", _NCCL):
+        (folder / name).unlink(missing_ok=True)
+        (folder / name).symlink_to(library.absolute())
+    # From horovod/tensorflow, so that the wheel serves any environment, with or without the cache.
+    run_path = "-Wl,-rpath,$ORIGIN/../../nvidia/nccl/lib"
+    return {
+        "HOROVOD_NCCL_INCLUDE": os.environ.get("HOROVOD_NCCL_INCLUDE", str(library.parents[1] / "include")),
+        "HOROVOD_NCCL_LIB": str(folder),
+        "LDFLAGS": f"{run_path} {os.environ.get('LDFLAGS', '')}".strip(),
+    }
+
+
+def installed_horovod_has_nccl() -> bool:
+    """Without importing it, which is slow, and fails if it needs to be built again."""
+    try:
+        folder = Path(str(metadata.distribution("horovod").locate_file("horovod/tensorflow")))
+    except metadata.PackageNotFoundError:
+        return False
+    return any(b"ncclAllReduce" in library.read_bytes() for library in folder.glob("mpi_lib*.so"))
