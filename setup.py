@@ -27,11 +27,10 @@ setup(
         "numpy>=2.4,<3",
         "tqdm>=4.66,<5",
         "pydantic>=2.12,<3",
-        "charset-normalizer>=3.4,<4",
+        "chardet>=7.8,<8",
         "tifffile>=2025.1",
-        "ruamel.yaml>=0.19,<0.20",
         "psutil>=7,<8",
-        "h5py>=3.14,<3.15",
+        "h5py>=3.11",
         "hdf5plugin>=7,<8",
         "pyarrow>=27,<28",
         "pillow>=13,<14",
@@ -44,7 +43,7 @@ setup(
         "isal>=1.7,<2",
         "loky>=3.5,<4",
         "wheel>=0.45,<1",
-        "pyyaml>=6,<7",  # Horovod's, so that it can be built without a network.
+        "pyyaml>=6,<7",
     ],
     extras_require={
         "gpu": ["tensorflow[and-cuda]>=2.21,<2.22"],

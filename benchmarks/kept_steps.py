@@ -29,7 +29,7 @@ def step_milliseconds(folder: Path, width: int, steps: int, *options: str) -> fl
     settings = [f"run_dir={run_dir}", f"model_args.width={width}", f"steps={steps}", "log_every=5"]
     command = [sys.executable, "-m", "hvdtrain", "launch", "config.yaml", *settings, "-np", "2", *options]
     subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=600)
-    rates = [row["samples_per_second"] for row in RunFolder(run_dir).rows()]
+    rates = [row["samples_per_second"] for row in RunFolder(run_dir).metrics]
     return 1000 * BATCH / float(np.median(rates[1:]))
 
 

@@ -110,12 +110,12 @@ def main() -> None:
         steps = max(Checkpoint.verified(store.folder(step)).step for step in store.steps())
         started = time.time()
         launch(options.ranks, folder, f"run_dir={unbroken.path}", f"stop.step={steps}").wait(3600)
-        start_up = unbroken.rows()[0]["time"] - started
+        start_up = next(iter(unbroken.metrics))["time"] - started
 
         outcomes = [
             (
                 (run.result() or {})["weights_sha256"],
-                [(row["step"], row.get("train_loss"), row.get("valid_loss")) for row in run.rows()],
+                [(row["step"], row.get("train_loss"), row.get("valid_loss")) for row in run.metrics],
             )
             for run in (broken, unbroken)
         ]

@@ -5,10 +5,11 @@ import numpy as np
 from hvdtrain.cluster.ranks import Ranks
 from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.data.files.from_files import open_files
-from hvdtrain.formats.schema import FIRST_RULES, Schema
+from hvdtrain.formats.schema import Schema
 from hvdtrain.formats.selection import Selection
+from hvdtrain.runs.migrations.format_1_reading import Format1Rules
 
-AS_RELEASED = Schema(rules=FIRST_RULES)
+AS_RELEASED = Schema(rules=Format1Rules())
 
 
 def open_data(files, schema=None, targets=True, ranks=None, **config):

@@ -17,7 +17,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from hvdtrain.data import dataset as dataset_module
+from hvdtrain import retries
 from hvdtrain.data.cache import Cache
 from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.data.files import index
@@ -401,9 +401,9 @@ def test_passing_read_errors_are_retried_and_lasting_ones_reported(tmp_path, mon
             raise OSError(errno.ESTALE, "Stale file handle")
         return read(*arguments)
 
-    monkeypatch.setattr(dataset_module, "RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr(retries, "PAUSES", (0, 0))
     monkeypatch.setattr(handles.os, "preadv", flaky)
     np.testing.assert_array_equal(dataset.gather(Y)["x"], X)
     faults[0] = 3
-    with pytest.raises(RunError, match=r"samples 0 to 299 of .*a.h5 failed.*Stale"):
+    with pytest.raises(RunError, match=r"samples 0 to 299 of .*a.h5 kept failing.*Stale"):
         dataset.gather(Y)

@@ -81,7 +81,7 @@ def test_a_config_from_a_windows_editor_is_the_same(project, encoding):
 
 
 def test_a_data_file_given_as_the_config_is_refused(project):
-    with pytest.raises(InputError, match="is not a YAML text file"):
+    with pytest.raises(InputError, match="is not utf-8 text"):
         load_config(project.parent / "train/part0.h5")
 
 

@@ -19,8 +19,9 @@ from hvdtrain.errors import InputError, RunError
 from hvdtrain.formats.selection import nest
 from hvdtrain.formats.source import describe, field_of
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.migrations.reading import stored_schema
 from tests.jobs import result, start
-from tests.reading import AS_RELEASED, open_data, read_all
+from tests.reading import open_data, read_all
 from tests.test_order import feed_of, numbered
 
 NAMES = [f"c{number}" for number in range(12)]
@@ -28,7 +29,9 @@ ARRAYS = {name: np.full((3, 1), float(number)) for number, name in enumerate(NAM
 
 
 def splits_of(schema=None, **config):
-    return Splits(DataConfig(prefetch=False, **config), 0, BatchShare(2), Ranks(), schema=schema)
+    return Splits(
+        DataConfig(prefetch=False, **config), 0, BatchShare(2), Ranks(), schema=stored_schema(schema)
+    )
 
 
 @pytest.mark.parametrize("kind", ["npz", "npy", "csv"])
@@ -55,7 +58,7 @@ def test_a_released_run_keeps_its_order_of_inputs_and_its_fingerprint(tmp_path):
     assert describe(released.fields).startswith(
         "weight (1,) float64, x#0 (1,) float64, x#1 (1,) float64, x#10"
     )
-    assert list(released.fields)[-2:] == ["y.a", "y.b"] and old.schema["rules"] == AS_RELEASED.rules
+    assert list(released.fields)[-2:] == ["y.a", "y.b"] and old.schema["rules"] == 1
     assert released.fingerprint() == splits_of(**config).dataset("train").fingerprint() == "af30a83b94a36412"
 
 

@@ -11,22 +11,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdtrain.errors import InputError, RunError
-from hvdtrain.upstream.h5py_internals import library_lock, read_stored_chunk
 from tests.reading import AS_RELEASED, new_folder, open_data, read_all
 
 INTEGERS = ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"]
 X = np.arange(24.0).reshape(6, 4) + 1
 
 
-def test_contract_h5py_calls_wait_for_the_lock_that_we_take(tmp_path):
+def test_contract_other_threads_stay_out_of_hdf5_while_h5py_iterates_over_chunks(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         dataset = file.create_dataset("x", data=X, chunks=(3, 4))
-        assert read_stored_chunk(dataset, (3, 0)) == (0, X[3:].tobytes())
         reader = threading.Thread(target=lambda: dataset[0])
-        with library_lock():
+
+        def read_beside_another_thread(_):
             reader.start()
             reader.join(0.05)
-            assert reader.is_alive()
+            return reader.is_alive(), dataset.id.read_direct_chunk((3, 0))
+
+        assert dataset.id.chunk_iter(read_beside_another_thread) == (True, (0, X[3:].tobytes()))
         reader.join(60)
         assert not reader.is_alive()
 

@@ -100,7 +100,7 @@ def test_tensorboard_keeps_what_holds_and_catches_up_with_the_rest(project, run)
     start_attempt(project, step=3, tensorboard=False, precision="mixed_bfloat16")
     write_rows(run, rows(range(1, 4), 1) + rows(range(4, 13), 2))
     start_tensorboard(run, 12)
-    assert points(run, "train_loss") == [(row["step"], row["train_loss"]) for row in run.rows()]
+    assert points(run, "train_loss") == [(row["step"], row["train_loss"]) for row in run.metrics]
     (events,) = run.tensorboard.iterdir()
     assert b"mixed_bfloat16" in events.read_bytes() and b"float32" not in events.read_bytes()
     for length in (0, 20, 100):

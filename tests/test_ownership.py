@@ -96,7 +96,7 @@ def test_a_backup_made_of_hard_links_is_not_changed_by_a_resume(project, run, tm
     for file in (run.metrics_file, run.log_file):
         os.link(file, tmp_path / file.name)
     start_attempt(project).metrics.rewind(4)
-    assert len(run.rows()) == 4 and len(RunFolder(tmp_path).rows()) == 8
+    assert len(list(run.metrics)) == 4 and len(list(RunFolder(tmp_path).metrics)) == 8
     assert run.log_file.read_text() == "earlier\n" and not run.log_file.samefile(tmp_path / "train.log")
 
 
@@ -215,7 +215,7 @@ def test_submit_and_supervise_leave_the_users_files(project, tmp_path, monkeypat
     for _ in range(2):
         assert "Submitted job 17" in command("submit", project, "--time=1h")
         command("supervise", tmp_path / "run", "--", sys.executable, "-c", "")
-    assert are_intact(mine) and len(contents(tmp_path / "run")) == 4
+    assert are_intact(mine) and len(list((tmp_path / "run").glob("[!.]*"))) == 4
     assert "submitted" in command("status", tmp_path / "run")
 
 

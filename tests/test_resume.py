@@ -16,7 +16,8 @@ import tensorflow as tf
 import hvdtrain
 from hvdtrain import InputError, RunError
 from hvdtrain.runs.checkpoints import store
-from hvdtrain.runs.folder import FORMAT, RunFolder
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.migrations.format_number import FORMAT
 from tests.jobs import history, result, rows, wait_until
 from tests.scenarios import EachStep, arrays, flat_weights
 from tests.toy import train, write_project, write_shards

@@ -1,6 +1,7 @@
 """Sweeps."""
 
 import csv
+import json
 import signal
 import statistics
 
@@ -98,6 +99,9 @@ def test_a_task_whose_name_was_once_read_as_a_number_keeps_its_folder(project, t
     file = tmp_path / "sweep.yaml"
     file.write_text("base: config.yaml\ntasks: [{name: '0.001'}]\n")
     (earlier,) = hvdtrain.Sweep.from_file(file).prepare()
+    plan = earlier.path.parents[1] / "sweep.json"
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"format": 1}))
     file.write_text("base: config.yaml\ntasks: [{name: 1e-3}]\n")
-    (trial,) = hvdtrain.Sweep.from_file(file).prepare()
-    assert (trial.task, trial.path) == ("1e-3", earlier.path)
+    for _ in range(2):  # The second time, the plan is of today's format.
+        (trial,) = hvdtrain.Sweep.from_file(file).prepare()
+        assert (trial.task, trial.path) == ("1e-3", earlier.path)

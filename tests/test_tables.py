@@ -19,6 +19,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.formats.csv.cells import rows_of
 from hvdtrain.formats.csv.numbers import parse_number
 from hvdtrain.formats.schema import Schema
+from hvdtrain.runs.migrations.format_2_reading import Format2Rules
 from tests.reading import AS_RELEASED, new_folder, open_data, read_all
 
 CLEAN = "a,b,y\n1.5,-2,10\n1234.25,0.001,20\n3,4,30\n"
@@ -156,16 +157,24 @@ def test_a_table_without_a_header_is_read_with_the_names_given_or_warned_of(tmp_
     assert read_all(tmp_path, csv={"columns": ["a", "b", "y"]})["y"].tolist() == [0, 1, 0]
 
 
-def test_all_files_agree_on_a_name_whatever_their_encodings_and_stray_bytes(tmp_path):
+@pytest.mark.filterwarnings("ignore:.*it is read as")
+def test_all_files_agree_on_a_name_whatever_their_encodings(tmp_path):
     text = "größe,note,y\n1,,café\n2,NOTE,thé\n"
     (tmp_path / "1.csv").write_bytes(text.encode())
-    (tmp_path / "2.csv").write_bytes(text.encode().replace(b"NOTE", b"\x92"))
-    (tmp_path / "3.csv").write_bytes(text.encode("cp1252"))
-    (tmp_path / "4.csv").write_bytes(text.encode("utf-16"))
-    (tmp_path / "5.csv").write_bytes(text.replace("é", "e\u0301").encode())
-    (tmp_path / "6.csv").write_bytes(text.replace(",", ", ").encode() + b"# \x81\n")
+    (tmp_path / "2.csv").write_bytes(text.encode("cp1252"))
+    (tmp_path / "3.csv").write_bytes(text.encode("utf-16"))
+    (tmp_path / "4.csv").write_bytes(text.replace("é", "e\u0301").encode())
     assert open_data(tmp_path, x="größe").origin.schema.classes == ["café", "thé"]
-    assert read_all(tmp_path, x="größe")["y"].tolist() == [0, 1] * 6
+    assert read_all(tmp_path, x="größe")["y"].tolist() == [0, 1] * 4
+
+
+@pytest.mark.parametrize("stray", [b"2,\x92,th\xc3\xa9\n", b"2, , th\xc3\xa9\n# \x81\n"])
+def test_a_stray_byte_is_refused_in_a_new_run_and_harms_one_cell_in_a_run_of_format_2(tmp_path, stray):
+    (tmp_path / "a.csv").write_bytes("size,note,y\n1,,café\n".encode() + stray)
+    with pytest.raises(InputError, match=r"data.csv.encoding"):
+        open_data(tmp_path, x="size")
+    earlier = open_data(tmp_path, x="size", schema=Schema(rules=Format2Rules()))
+    assert earlier.origin.schema.classes == ["café", "thé"]
 
 
 def test_classes_that_look_like_numbers_are_classes_in_every_file_and_split(tmp_path):

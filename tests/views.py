@@ -12,6 +12,7 @@ from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.data.splits import Splits
 from hvdtrain.data.views.cutting import Cutter
+from hvdtrain.runs.migrations.reading import stored_schema
 
 
 def splits_of(
@@ -20,7 +21,15 @@ def splits_of(
     ranks = ranks or Ranks()
     share = BatchShare(batch_size, ranks=ranks.size, rank=ranks.rank)
     config = DataConfig.parse({"train": train, "prefetch": False, **data})
-    return Splits(config, seed, share, ranks, schema=schema, targets=targets, scales_targets=scales_targets)
+    return Splits(
+        config,
+        seed,
+        share,
+        ranks,
+        schema=stored_schema(schema),
+        targets=targets,
+        scales_targets=scales_targets,
+    )
 
 
 def everything(dataset):

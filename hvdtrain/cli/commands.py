@@ -11,8 +11,8 @@ from hvdtrain.cluster.placement import detect_launch
 from hvdtrain.config.units import counted
 from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError, RunError
 from hvdtrain.files import to_json
-from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.ownership.authorship import is_job_script, is_report, is_sweep_plan
+from hvdtrain.runs.folder import RunFolder, is_sweep
+from hvdtrain.runs.ownership.written import has_receipt, is_ours
 
 if TYPE_CHECKING:
     from hvdtrain.config.settings import Config
@@ -158,7 +158,7 @@ def _sweep_status(root: Path, as_json: bool) -> str:
 def _run_status(path: Path, as_json: bool) -> str:
     from hvdtrain.runs.report.status import run_status, status_text
 
-    if any(map(is_job_script, path.glob("job*.sh"))) and not RunFolder(path).is_run():
+    if any(map(is_ours, path.glob("job*.sh"))) and not RunFolder(path).is_run():
         if as_json:
             return to_json({"status": "submitted"})
         return f"{path}: submitted, and not training yet. See squeue and its slurm-*.log."
@@ -170,7 +170,7 @@ def _run_status(path: Path, as_json: bool) -> str:
 
 
 def status(options: Namespace) -> int:
-    describe = _sweep_status if is_sweep_plan(options.run_dir / "sweep.json") else _run_status
+    describe = _sweep_status if is_sweep(options.run_dir) else _run_status
     print(describe(options.run_dir, options.json))
     return EXIT_FINISHED
 
@@ -183,7 +183,8 @@ def report(options: Namespace) -> int:
     path = options.output
     if path is None:
         folder = options.folders[0] if len(options.folders) == 1 else Path()
-        path = free_name(folder / "report.html", is_report)
+        path = folder / "report.html"
+        path = path if has_receipt(path) else free_name(path)
     output = claim_output(path, runs_in(options.folders), kind="report")
     page = render_report(options.folders)
     with output.writing() as draft:

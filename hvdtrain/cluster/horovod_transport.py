@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 import sysconfig
 import warnings
 from collections.abc import Sequence
@@ -45,6 +46,8 @@ def import_horovod() -> Any:
         else:
             cause = f"cannot be loaded ({one_line(error)})"
         raise InputError(f"Horovod {cause}. {_REBUILD}") from None
+    if not hasattr(sys.modules["horovod"], "can_wake_on_enqueue"):
+        raise InputError(f"This Horovod lacks hvdtrain's changes. {_REBUILD}")
     return hvd
 
 
@@ -65,12 +68,9 @@ def allow_timeline() -> None:
 
 
 def _tune() -> None:
-    import horovod
-
-    # hvd.init() does this only where it is safe for any script, and in older builds not at all.
-    if getattr(horovod, "can_wake_on_enqueue", False):
-        os.environ.setdefault("HOROVOD_WAKE_ON_ENQUEUE", "1")
-        os.environ.setdefault("HOROVOD_CYCLE_TIME", "200")
+    # hvd.init() does this only where it is safe for any script.
+    os.environ.setdefault("HOROVOD_WAKE_ON_ENQUEUE", "1")
+    os.environ.setdefault("HOROVOD_CYCLE_TIME", "200")
     # The watchdog reports stalls. Horovod's own check would fire on slow saves, and Gloo's on slow starts.
     os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
     os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(
@@ -172,9 +172,4 @@ def describe_horovod() -> str:
     import horovod
 
     built = {"MPI": hvd.mpi_built(), "Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built()}
-    speed = (
-        "" if hasattr(horovod, "can_wake_on_enqueue") else "; `hvdtrain install-horovod` builds a faster one"
-    )
-    return (
-        f"{horovod.__version__} with {', '.join(name for name, is_built in built.items() if is_built)}{speed}"
-    )
+    return f"{horovod.__version__} with {', '.join(name for name, is_built in built.items() if is_built)}"

@@ -1,22 +1,17 @@
 """Reading and writing YAML."""
 
-import io
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode
-from ruamel.yaml.composer import MaxDepthExceededError
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.representer import SafeRepresenter
-from ruamel.yaml.resolver import VersionedResolver
-from ruamel.yaml.scanner import Scanner
+import yaml
+from yaml import MappingNode, MarkedYAMLError, Node, ScalarNode, SequenceNode
 
-from hvdtrain.config.limits import MOST_FILE_BYTES, MOST_LEVELS, require_within_limits, too_deep
+from hvdtrain.config.limits import MOST_FILE_BYTES, require_within_limits, too_deep
 from hvdtrain.config.units import format_size
 from hvdtrain.errors import InputError
-from hvdtrain.text import decode_text
+from hvdtrain.text import decode_settings
 
 KeyPath = tuple[str, ...]
 ITEM = "<item>"  # In a KeyPath: an item of a list.
@@ -40,54 +35,19 @@ _MEANINGS = [
 _MISLEADING = re.compile(r"([-+]?[\d.][\da-fxo_.:+\-tz \t]*|[-+]?\.(inf|nan)|=)$", re.IGNORECASE)
 
 
-class _Reading(VersionedResolver):
-    meanings = _MEANINGS
-
-    @property
-    def versioned_resolver(self) -> Any:
-        return {None: self.meanings}
-
-    @property
-    def processing_version(self) -> Any:
-        return (1, 2)  # Also under a `%YAML 1.1` line, which would make 010 eight.
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {None: _MEANINGS}  # noqa: RUF012
 
 
-class _Writing(_Reading):
-    meanings = [*_MEANINGS, (_TAG + "value", _MISLEADING)]  # noqa: RUF012
+class _Dumper(yaml.SafeDumper):
+    yaml_implicit_resolvers = {None: [*_MEANINGS, (_TAG + "value", _MISLEADING)]}  # noqa: RUF012
 
-
-class _Scanner(Scanner):
-    def check_value(self) -> bool:
-        return bool(self.flow_level) or super().check_value()
-
-    def scan_plain(self) -> Any:
-        """The library takes the colons in {valid:, x:[a]} for a part of the keys, which YAML does not."""
-        token = super().scan_plain()
-        is_touching = token.end_mark.index == self.reader.index
-        if self.flow_level and is_touching and token.value.endswith(":") and self.reader.peek() in ",[]{}":
-            token.value = token.value[:-1].rstrip()
-            self.reader.pointer -= 1
-        return token
-
-    def fetch_flow_collection_start(self, *arguments: Any, **keywords: Any) -> None:
-        # The library's own limit comes after its look-ahead, which takes seconds on deep brackets.
-        if self.flow_level > MOST_LEVELS:
-            raise MaxDepthExceededError
-        super().fetch_flow_collection_start(*arguments, **keywords)
-
-
-class _Representer(SafeRepresenter):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
-    def represent_float(self, data: Any) -> ScalarNode:
-        node = super().represent_float(data)
-        if "." not in node.value:  # YAML 1.1 readers take 1e-05 for text.
-            node.value = node.value.replace("e", ".0e")
-        return node
 
-
-_Representer.add_representer(float, _Representer.represent_float)
+# The library would read 010 as eight.
+_Loader.add_constructor(_TAG + "int", lambda loader, node: int(node.value))
 
 
 def _node_contents(node: Node) -> Sequence[Node] | str:
@@ -97,7 +57,7 @@ def _node_contents(node: Node) -> Sequence[Node] | str:
 
 
 def _require_distinct_keys(node: MappingNode) -> None:
-    """The library's own check passes over a mapping with a merge key, and quotes the values."""
+    """The library would let the later one win without a word."""
     seen = set()
     for key, _ in node.value:
         if not isinstance(key, ScalarNode):
@@ -135,23 +95,20 @@ def no_text(path: KeyPath, word: str) -> bool:
 
 def parse_yaml(text: str, origin: str, is_text: TextRule = no_text, path: KeyPath = ()) -> Any:
     """The value of `text`, which stands at `path` in a config."""
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Scanner = _Scanner
-    yaml.Resolver = _Reading
-    yaml.max_depth = MOST_LEVELS + 1
     try:
-        root = yaml.compose(text)
+        loader = _Loader(text)
+        root = loader.get_single_node()
         if root is None:
             return None
         require_within_limits(root, origin, _node_contents, has_aliases=True)
-        return yaml.constructor.construct_document(_with_text_kept(root, path, is_text))
-    except MaxDepthExceededError:
+        return loader.construct_document(_with_text_kept(root, path, is_text))
+    except RecursionError:
         raise too_deep(origin) from None
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check the YAML there."
         raise InputError(f"{origin}{line}: {error.problem}. {hint}") from None
-    except (YAMLError, ValueError, LookupError, AssertionError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AssertionError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"{origin} is not a YAML text file ({cause}).") from None
 
@@ -164,7 +121,7 @@ def read_yaml(path: Path, is_text: TextRule = no_text, may_be_empty: bool = Fals
         raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a YAML file.") from None
     if len(content) > MOST_FILE_BYTES:
         raise InputError(f"{path} is larger than {format_size(MOST_FILE_BYTES)}, the limit for a config.")
-    return parse_file_text(decode_text(content), path, is_text, may_be_empty)
+    return parse_file_text(decode_settings(content, path), path, is_text, may_be_empty)
 
 
 def parse_file_text(text: str, path: Path, is_text: TextRule, may_be_empty: bool = False) -> dict[str, Any]:
@@ -178,12 +135,4 @@ def parse_file_text(text: str, path: Path, is_text: TextRule, may_be_empty: bool
 
 
 def to_yaml(values: Any) -> str:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Resolver = _Writing
-    yaml.Representer = _Representer
-    yaml.default_flow_style = False
-    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.width = MOST_FILE_BYTES
-    text = io.StringIO()
-    yaml.dump(values, text)
-    return text.getvalue()
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MOST_FILE_BYTES)

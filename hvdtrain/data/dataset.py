@@ -3,7 +3,6 @@
 import errno
 import hashlib
 import itertools
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
@@ -20,11 +19,11 @@ from hvdtrain.errors import RunError
 from hvdtrain.formats.schema import Schema
 from hvdtrain.formats.source import TEXT, Field, Rows, as_objects
 from hvdtrain.formats.storage.handles import forget_handles
+from hvdtrain.retries import retrying
 
 T = TypeVar("T")
 Take = Callable[[slice | np.ndarray], Rows]  # Gives some of the samples that are held, by their places.
 
-RETRY_PAUSES = (0.1, 1.0, 5.0, 20.0)
 _LASTING_ERRORS = (errno.ENOENT, errno.EACCES, errno.EISDIR)
 _READ_BYTES = 8 << 20  # The most that one read joins, so that readers share the work.
 _MOST_TASKS = 64  # Handing a task to a reader thread costs as much as a small read.
@@ -38,6 +37,7 @@ class Origin:
     formats: Sequence[str] = ()
     files: Sequence[str] = ()
     linked_files: Sequence[str] = ()  # Those that the files refer to.
+    encodings: list[str] = field(default_factory=list)  # Of the files that are text.
     schema: Schema = field(default_factory=Schema)
     lead_in: float = 0.0  # Bytes inflated to get to the start of a chunk, per byte of the chunk.
     mean_bytes: int = 0  # Of a sample, where fields are ragged or text.
@@ -108,9 +108,10 @@ class Dataset:
 
     @property
     def summary(self) -> str:
-        """Such as "103 samples in 5 files (HDF5)"."""
+        """Returns a phrase such as "103 samples in 5 files (CSV in cp1251)"."""
         files = f" in {counted(len(self.origin.files), 'file')}" if self.origin.files else ""
-        return f"{counted(len(self), 'sample')}{files} ({', '.join(self.origin.formats)})"
+        encodings = f" in {' and '.join(self.origin.encodings)}" if self.origin.encodings else ""
+        return f"{counted(len(self), 'sample')}{files} ({', '.join(self.origin.formats)}{encodings})"
 
     def fingerprint(self) -> str:
         """Tells data sets apart by their parts' lengths and a few samples, wherever the files lie.
@@ -244,18 +245,24 @@ def fetch_all(reads: list[T], fetch: Callable[[T], None], readers: Executor | No
         list(readers.map(fetch_each, [reads[start : start + size] for start in range(0, len(reads), size)]))
 
 
+def _may_pass(error: Exception) -> bool:
+    """Object stores and network file systems raise errors of every number, so only a few count as lasting."""
+    return isinstance(error, OSError) and error.errno not in _LASTING_ERRORS
+
+
 def with_retries(read: Callable[[], T], what: str) -> T:
-    pauses = list(RETRY_PAUSES)
-    while True:
+    def read_once() -> T:
         try:
             return read()
         except OSError as error:
-            if not pauses or error.errno in _LASTING_ERRORS:
+            if not _may_pass(error):
                 raise RunError(
                     f"Reading {what} failed: {error}. Check the storage, then run the same command to resume."
                 ) from error
             forget_handles()
-            time.sleep(pauses.pop(0))
+            raise
+
+    return retrying(read_once, f"Reading {what}", _may_pass)
 
 
 def taking_from(rows: Rows) -> Take:

@@ -12,7 +12,6 @@ import numpy as np
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.errors import InputError
 from hvdtrain.files import inert_cell, replacing
-from hvdtrain.formats.schema import Schema
 from hvdtrain.formats.source import Field, Rows
 
 
@@ -198,5 +197,5 @@ def write_predictions(
     `schema` is the run's, by default the one that the data was opened with. `logits` says that a single
     score for two classes changes sides at 0, not at 0.5.
     """
-    classes = Schema.from_json(schema).classes if schema else dataset.origin.schema.classes
+    classes = schema["classes"] if schema else dataset.origin.schema.classes
     _write(path, _Predictions(pieces, fields, len(dataset), dataset, classes, logits))

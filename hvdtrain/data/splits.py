@@ -55,7 +55,7 @@ def _require_same_shapes(loader: Loader, train: Loader, split: str) -> None:
 class Splits:
     """`schema` holds what the training data decided and other data must follow: see `Schema`.
 
-    It is JSON, and is saved with each checkpoint. Pass it in where the training data is not opened.
+    It is saved with each checkpoint. Pass it in where the training data is not opened.
     `scales_targets` says whether `normalize: true` applies to them.
     """
 
@@ -66,7 +66,7 @@ class Splits:
         share: BatchShare,
         ranks: Ranks,
         own_reader: OwnReader | None = None,
-        schema: dict[str, Any] | None = None,
+        schema: Schema | None = None,
         targets: bool = True,
         scales_targets: bool = False,
     ) -> None:
@@ -77,8 +77,8 @@ class Splits:
         self._own_reader = own_reader
         self._targets = targets
         self._scales_targets = scales_targets
-        self._schema = Schema.from_json(schema)
-        self._knows_training_data = bool(schema)
+        self._schema = schema or Schema()
+        self._knows_training_data = schema is not None
         self._cache = Cache(config.cache) if config.cache else None
         saved = self._schema.preparation
         self.preparation = Preparation.model_validate(saved) if saved else None

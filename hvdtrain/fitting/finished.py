@@ -17,6 +17,7 @@ from hvdtrain.fitting.inputs.base import Input
 from hvdtrain.fitting.inputs.own_files import FileInput
 from hvdtrain.fitting.keras_validation import KerasEvaluator
 from hvdtrain.formats.source import field_of
+from hvdtrain.runs.migrations.reading import stored_schema
 from hvdtrain.tasks import build
 from hvdtrain.tasks.trained.restored import Restored
 from hvdtrain.train.scoring.evaluation import flat_scores
@@ -44,9 +45,9 @@ def evaluate(run: Restored, data: Any, split: str, cluster: Cluster) -> dict[str
         own_evaluate = None
         if data is not None:
             opened, own_evaluate = open_for_scores(model, _as_keras_takes_it(data), reading)
-        elif dataset := build.splits(config, task, cluster, run.manifest.definition.data_schema).dataset(
-            split
-        ):
+        elif dataset := build.splits(
+            config, task, cluster, stored_schema(run.manifest.definition.data_schema)
+        ).dataset(split):
             opened = FileInput(dataset, reading)
         else:
             raise InputError(

@@ -140,7 +140,9 @@ def probe(
         found, compression = _detect(path)
         name = found.name
         alike = previous if previous is not None and previous.format == name else None
-        info = reader_of(name).probe(Probe(path, compression, selection, alike, root, keys))
+        info = selection.schema.rules.describe(
+            name, reader_of(name), Probe(path, compression, selection, alike, root, keys)
+        )
     except _MALFORMED as error:
         raise InputError(
             f"{path} cannot be read as {name}: {error}. Check that it is whole and readable."

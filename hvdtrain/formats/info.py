@@ -48,6 +48,7 @@ class FileInfo(Generic[Layout]):
     axes: dict[str, list[str]] = field(default_factory=dict)
     time_units: dict[str, tuple[str, str]] = field(default_factory=dict)
     units: dict[str, str] = field(default_factory=dict)  # Of other values than times, by their name.
+    encoding: str = ""  # Of a text file.
     format: str = ""
 
     @property
@@ -77,8 +78,8 @@ class FileSource(Source, Generic[Layout]):
     reshaping_advice: ClassVar[str] = EVENING_OUT  # For files whose samples differ in shape.
     streams: Sequence[Stream] = ()  # Those that an instance reads from.
 
-    @staticmethod
-    def probe(probe: Probe) -> FileInfo[Any]:
+    @classmethod
+    def probe(cls, probe: Probe) -> FileInfo[Any]:
         raise NotImplementedError
 
     def __init__(self, path: str, info: FileInfo[Layout], class_numbers: Mapping[str, int]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.errors import InputError
-from hvdtrain.formats.schema import FIRST_RULES, Columns, Schema
+from hvdtrain.formats.schema import Columns, Schema
 
 WORDS, PRESENT = "words.", "present."
 
@@ -86,10 +86,6 @@ class Selection:
     def classes(self) -> list[str]:
         """The classes, if they are already known."""
         return self.config.classes or self.schema.classes
-
-    @property
-    def has_first_rules(self) -> bool:
-        return self.schema.rules == FIRST_RULES
 
     def _roles(self, default_x: Any, default_y: Any) -> dict[str, Any]:
         roles = {"x": self.config.x or default_x}

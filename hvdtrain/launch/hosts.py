@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from hvdtrain.errors import InputError
-from hvdtrain.text import decode_text
+from hvdtrain.text import decode_settings
 
 LOCAL = "localhost"
 Placement = dict[str, int]  # Each host's number of ranks, which follow one another in this order.
@@ -39,7 +39,7 @@ def parse_hosts(text: str, path: Path) -> dict[str, int | None]:
 
 def _read_hosts(path: Path) -> dict[str, int | None]:
     try:
-        return parse_hosts(decode_text(path.read_bytes()), path)
+        return parse_hosts(decode_settings(path.read_bytes(), path), path)
     except OSError as error:
         raise InputError(f"--hostfile: cannot read {path}: {error.strerror}.") from None
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hvdtrain.text import decode_text
+from hvdtrain.text import decode_settings
 
 _MOST_BYTES_HANDED_ON = 100_000
 
@@ -21,7 +21,7 @@ class Subject:
         """What the ranks take in the file's place. None for a script, which Python reads itself."""
         if self.is_script or len(self._content) > _MOST_BYTES_HANDED_ON:
             return None
-        return decode_text(self._content)
+        return decode_settings(self._content, self.file)
 
     def would_start_changed(self) -> bool:
         try:

@@ -1,6 +1,8 @@
 """The files of a run. docs/run-folder.md describes the format."""
 
+import functools
 import itertools
+import operator
 import os
 import re
 import warnings
@@ -11,19 +13,24 @@ from typing import Any, Self
 from hvdtrain.errors import InputError
 from hvdtrain.files import read_json, write_json
 from hvdtrain.retries import retrying
-from hvdtrain.runs.metrics import Metrics, Row
-from hvdtrain.runs.ownership import authorship
+from hvdtrain.runs.metrics import Metrics
+from hvdtrain.runs.migrations.format_number import FORMAT, require_known_format
+from hvdtrain.runs.migrations.manifests import migrated
+from hvdtrain.runs.ownership.written import (
+    is_ours,
+    write_listed_json,
+)
 from hvdtrain.runs.result import Result
 from hvdtrain.runs.starts import Start, read_entry
 
-FORMAT = 2
+
+def _has_format(record_file: Path, key: str) -> bool:
+    record = read_json(record_file)
+    return isinstance(record, dict) and isinstance(record.get("format"), int) and key in record
 
 
-def require_known_format(found: Any, what: Path) -> None:
-    if not isinstance(found, int) or found > FORMAT:
-        raise InputError(
-            f"{what} has format {found}, and this hvdtrain reads up to {FORMAT}. Upgrade hvdtrain."
-        )
+def is_sweep(folder: Path) -> bool:
+    return _has_format(folder / "sweep.json", "tasks")
 
 
 def checkpoint_steps(folder: Path) -> list[int]:
@@ -142,9 +149,9 @@ class RunFolder:
         """Whether a run of ours has started here. Its other files vouch for it if `run.json` cannot."""
         if self.has_record():
             return True
-        if any(map(authorship.is_checkpoint, self.checkpoints.glob("step-*"))):
+        if any(_has_format(file, "step") for file in self.checkpoints.glob("step-*/checkpoint.json")):
             return True
-        return self.record_file.is_file() and authorship.is_resolved_config(self.config_file)
+        return self.record_file.is_file() and is_ours(self.config_file)
 
     def damage_warning(self) -> str:
         return f"{self.record_file} is damaged or missing. Only the list of the run's earlier starts is lost."
@@ -166,11 +173,7 @@ class RunFolder:
         return None
 
     def write_result(self, result: Result) -> None:
-        write_json(self.result_file, result.to_json())
-
-    def rows(self) -> list[Row]:
-        """Every row at once. `metrics` reads a long history piece by piece."""
-        return list(self.metrics)
+        write_listed_json(self.result_file, result.to_json())
 
     def has_rows(self) -> bool:
         return self.metrics_file.is_file() and self.metrics_file.stat().st_size > 0
@@ -178,21 +181,18 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         return checkpoint_steps(self.checkpoints)
 
-    def _newest_manifest(self) -> Any:
-        """Read without TensorFlow, and unverified."""
+    def _in_newest_manifest(self, *keys: str) -> Any:
+        """Reads without TensorFlow, and verifies nothing. Returns None for what is missing."""
         step = max(self.checkpoint_steps(), default=0)
-        return read_json(self.checkpoints / f"step-{step:08}" / "checkpoint.json")
+        content = read_json(self.checkpoints / f"step-{step:08}" / "checkpoint.json")
+        try:
+            return functools.reduce(operator.getitem, keys, migrated(content))
+        except (KeyError, TypeError):
+            return None
 
     def saved_metrics(self) -> dict[str, Any]:
-        """The last scores as of the newest checkpoint."""
-        manifest = self._newest_manifest()
-        try:
-            return manifest["run" if manifest["format"] == 1 else "state"]["metrics"]
-        except (KeyError, TypeError):
-            return {}
+        """Returns the last scores as of the newest checkpoint."""
+        return self._in_newest_manifest("state", "metrics") or {}
 
     def saved_call_site(self) -> list[Any]:
-        try:
-            return self._newest_manifest()["definition"]["fit"]["site"]
-        except (KeyError, TypeError):
-            return []
+        return self._in_newest_manifest("definition", "fit", "site") or []

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Self
 
 from hvdtrain.config.units import counted, format_duration
-from hvdtrain.files import read_json, write_json
+from hvdtrain.files import read_json
 from hvdtrain.runs.folder import second_name
-from hvdtrain.runs.ownership.authorship import is_incident_record
 from hvdtrain.runs.ownership.folders import writing_in
 from hvdtrain.runs.ownership.names import free_name
+from hvdtrain.runs.ownership.written import is_ours, write_listed_json
 
 _NAME = "incidents.json"
 _SOURCES = {"memory": "kept in memory", "checkpoint": "a checkpoint", "start": "the start"}
@@ -59,7 +59,7 @@ class Incidents:
 
     @classmethod
     def read(cls, run_dir: Path) -> Self:
-        for path in filter(is_incident_record, (run_dir / _NAME, second_name(run_dir / _NAME))):
+        for path in filter(is_ours, (run_dir / _NAME, second_name(run_dir / _NAME))):
             try:
                 values = read_json(path)
                 return cls(**values | {"incidents": [Incident(**entry) for entry in values["incidents"]]})
@@ -69,7 +69,7 @@ class Incidents:
 
     def write(self, run_dir: Path) -> None:
         with writing_in(run_dir):
-            write_json(free_name(run_dir / _NAME, is_incident_record), dataclasses.asdict(self))
+            write_listed_json(free_name(run_dir / _NAME), dataclasses.asdict(self))
 
     @property
     def kept_share(self) -> float | None:

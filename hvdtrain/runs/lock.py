@@ -15,8 +15,10 @@ import psutil
 from hvdtrain.cluster.lifeline import launch_token
 from hvdtrain.errors import InputError, RunError
 from hvdtrain.files import read_json
-from hvdtrain.retries import StorageError, retrying
-from hvdtrain.runs.ownership.authorship import is_blank, is_lock
+from hvdtrain.retries import StorageError, read_retrying, retrying
+from hvdtrain.runs.ownership.written import (
+    is_blank,
+)
 
 TOUCH_SECONDS = 3.0
 SILENCE_SECONDS = 30.0
@@ -82,9 +84,22 @@ class FolderLock:
         except TypeError:
             return LockOwner()
 
+    def is_foreign(self) -> bool:
+        """Whether the user has a file under the lock's name. Ours is whole, or was cut short by a kill."""
+        if not os.path.lexists(self.path) or is_blank(self.path):
+            return False
+        if isinstance(record := read_json(self.path), dict):
+            return not {"host", "table"} <= record.keys()
+        try:
+            return b'"host":' not in read_retrying(self.path)[:20]
+        except FileNotFoundError:
+            return False
+        except IsADirectoryError:
+            return True
+
     def holder(self) -> LockOwner | None:
         """The owner, if it seems to be alive. Does not wait."""
-        if not (is_lock(self.path) or is_blank(self.path)):
+        if self.is_foreign():
             return None
         with suppress(FileNotFoundError):
             owner = self._owner()

@@ -8,9 +8,9 @@ from hvdtrain.errors import InputError
 from hvdtrain.files import read_json, write_json
 from hvdtrain.runs.folder import second_name
 from hvdtrain.runs.incidents import Incident
-from hvdtrain.runs.ownership.authorship import is_rollback_record
 from hvdtrain.runs.ownership.folders import writing_in
 from hvdtrain.runs.ownership.names import free_name
+from hvdtrain.runs.ownership.written import claim_name, is_ours
 
 _NAME = "rollbacks.json"
 
@@ -39,7 +39,7 @@ class Rollback:
 
 
 def read_rollbacks(run_dir: Path) -> list[Rollback]:
-    for path in filter(is_rollback_record, (run_dir / _NAME, second_name(run_dir / _NAME))):
+    for path in filter(is_ours, (run_dir / _NAME, second_name(run_dir / _NAME))):
         try:
             return [Rollback(**entry) for entry in read_json(path)["rollbacks"]]
         except (KeyError, TypeError):
@@ -50,4 +50,6 @@ def read_rollbacks(run_dir: Path) -> list[Rollback]:
 def add_rollback(run_dir: Path, rollback: Rollback) -> None:
     entries = [dataclasses.asdict(entry) for entry in (*read_rollbacks(run_dir), rollback)]
     with writing_in(run_dir):
-        write_json(free_name(run_dir / _NAME, is_rollback_record), {"rollbacks": entries})
+        path = free_name(run_dir / _NAME)
+        claim_name(path)  # It decides which steps are trained, so an edit or damage must not hide it.
+        write_json(path, {"rollbacks": entries})

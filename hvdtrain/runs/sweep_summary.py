@@ -1,25 +1,23 @@
 """What became of a sweep's trials, read from its folder."""
 
 import csv
+import io
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
 from hvdtrain.errors import InputError
-from hvdtrain.files import inert_cell, read_json, replacing
-from hvdtrain.runs.folder import require_known_format
+from hvdtrain.files import inert_cell, read_json
+from hvdtrain.runs.folder import is_sweep
 from hvdtrain.runs.metrics import is_score
-from hvdtrain.runs.ownership.authorship import is_summary, is_sweep_plan
+from hvdtrain.runs.migrations.format_number import require_known_format
 from hvdtrain.runs.ownership.names import free_name
+from hvdtrain.runs.ownership.written import write_listed
 from hvdtrain.runs.trial_outcome import TrialOutcome, trial_outcome
 
 
-def is_sweep(path: Path) -> bool:
-    return is_sweep_plan(path / "sweep.json")
-
-
 def summary_file(root: Path) -> Path:
-    return free_name(root / "summary.csv", is_summary)
+    return free_name(root / "summary.csv")
 
 
 @dataclass
@@ -71,17 +69,16 @@ def _keys(tasks: list[TaskSummary]) -> list[str]:
 
 def write_summary(tasks: list[TaskSummary], root: Path) -> None:
     keys = _keys(tasks)
-    with replacing(summary_file(root)) as draft, draft.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        figures = (inert_cell(f"{key}_{figure}") for key in keys for figure in ("mean", "std"))
-        writer.writerow(["task", "trials", "finished", "success_rate", *figures, "errors"])
-        for task in tasks:
-            numbers = [figure(key) for key in keys for figure in (task.mean, task.spread)]
-            errors = "; ".join(
-                dict.fromkeys(trial.cause for trial in task.trials if trial.status == "failed")
-            )
-            counts = (len(task.trials), len(task.finished), task.success_rate)
-            writer.writerow([inert_cell(task.name), *counts, *numbers, inert_cell(errors)])
+    text = io.StringIO()
+    writer = csv.writer(text)
+    figures = (inert_cell(f"{key}_{figure}") for key in keys for figure in ("mean", "std"))
+    writer.writerow(["task", "trials", "finished", "success_rate", *figures, "errors"])
+    for task in tasks:
+        numbers = [figure(key) for key in keys for figure in (task.mean, task.spread)]
+        errors = "; ".join(dict.fromkeys(trial.cause for trial in task.trials if trial.status == "failed"))
+        counts = (len(task.trials), len(task.finished), task.success_rate)
+        writer.writerow([inert_cell(task.name), *counts, *numbers, inert_cell(errors)])
+    write_listed(summary_file(root), text.getvalue())
 
 
 def summary_text(tasks: list[TaskSummary]) -> str:

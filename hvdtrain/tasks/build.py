@@ -25,6 +25,7 @@ from hvdtrain.data.feeding.dataset_feeds import PassFeed, TrainFeed
 from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.data.splits import Splits
 from hvdtrain.errors import InputError
+from hvdtrain.formats.schema import Schema
 from hvdtrain.formats.source import describe
 from hvdtrain.runs.checkpoints.loss_scale import LossScale
 from hvdtrain.runs.checkpoints.run_state import RunState
@@ -123,7 +124,7 @@ def task(config: Config, assets: Mapping[str, Any]) -> Task:
 
 
 def splits(
-    config: Config, task: Task, ranks: Ranks, schema: dict[str, Any] | None = None, targets: bool = True
+    config: Config, task: Task, ranks: Ranks, schema: Schema | None = None, targets: bool = True
 ) -> Splits:
     share = BatchShare(config.batch_size, config.most_per_pass, config.exact, ranks.size, ranks.rank)
     own_reader = task.open if type(task).open is not Task.open else None
@@ -191,7 +192,7 @@ def parts(
     reporter: Reporter,
     assets: Mapping[str, Any],
     is_new_run: bool,
-    schema: dict[str, Any] | None = None,
+    schema: Schema | None = None,
 ) -> Parts:
     """The variables have their first values on rank 0 alone, until they are broadcast."""
     require_batch_fits(config, cluster.size)
@@ -205,7 +206,7 @@ def parts(
         feed = _normalized_as_the_model_allows(own_task, own_splits, feed, cluster)
     score_in_own_units(own_task, own_splits.preparation)
     model = own_task.model
-    require_trainable_in_pieces(model, is_new_run)
+    require_trainable_in_pieces(model)
     if init_from := config.init_from:
         freeze(model, init_from.freeze)
         if is_new_run:

@@ -1,8 +1,17 @@
-"""The public surface of the hvdtrain that is on the import path, as JSON values."""
+"""The public surface of the hvdtrain that is on the import path, as JSON values.
+
+As a program, it records the part of a release's surface that its user docs show:
+
+    PYTHONPATH=CHECKOUT python tests/released/surface.py CHECKOUT > tests/released/surface.json
+"""
 
 import dataclasses
 import inspect
+import json
+import re
+import sys
 import typing
+from pathlib import Path
 
 import pydantic
 
@@ -72,3 +81,27 @@ def flags():
             for spelling in action.option_strings or [action.dest]:
                 described[f"{command} {spelling}"] = [repr(action.default), list(action.choices or ())]
     return described
+
+
+def sweep_keys():
+    return config_keys(type(hvdtrain.Sweep("base.yaml", "runs").config))
+
+
+def run_keys():
+    from hvdtrain.config.settings import Config
+
+    return config_keys(Config)
+
+
+def documented(checkout):
+    """A name counts as shown if it stands in code or between backticks on a page for users."""
+    pages = [checkout / "README.md", *(checkout / "docs").glob("*.md")]
+    text = "\n".join(page.read_text() for page in pages if page.name != "architecture.md")
+    words = set(re.findall(r"[\w-]+", " ".join(re.findall(r"(?s)```.*?```|`[^`\n]+`", text))))
+    python = {name: found for name, found in python_api().items() if name.split(".")[-1] in words}
+    shown_flags = {name: found for name, found in flags().items() if name.split()[1] in words}
+    return {"python": python, "flags": shown_flags, "config": run_keys(), "sweep": sweep_keys()}
+
+
+if __name__ == "__main__":
+    print(json.dumps(documented(Path(sys.argv[1]))))

@@ -13,9 +13,7 @@ def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _found_classes(labels: set[str], selection: Selection) -> list[str]:
-    if selection.has_first_rules:
-        return sorted(labels)
+def _found_classes(labels: set[str]) -> list[str]:
     spellings = {_composed(label): label for label in sorted(labels)}
     return sorted(spellings.values())
 
@@ -36,7 +34,7 @@ def number_classes(index: Index, selection: Selection, key: str) -> tuple[list[s
     """The classes in order, and the number of each label that the files have."""
     classes = selection.classes
     if not classes:
-        classes = _found_classes({label for info in index.infos for label in info.labels}, selection)
+        classes = _found_classes({label for info in index.infos for label in info.labels})
         _warn_of_twins(classes, key)
     exact = {name: number for number, name in enumerate(classes)}
     equivalent = {_composed(name): number for name, number in exact.items()}

@@ -17,7 +17,6 @@ from hvdtrain.errors import InputError
 from hvdtrain.formats.csv.numbers import is_number
 from hvdtrain.formats.schema import Columns, Schema
 from hvdtrain.formats.selection import Selection
-from hvdtrain.formats.source import Field
 
 
 def _first_with_numeric_targets(index: Index) -> str | None:
@@ -42,7 +41,7 @@ def _index_with_one_kind_of_target(
     """A class may be called "7". A table that has only such classes cannot tell that alone."""
     index = _settled_index(patterns, key, selection, ranks)
     numeric = _first_with_numeric_targets(index)
-    if numeric is None or selection.config.classes or selection.has_first_rules:
+    if numeric is None or selection.config.classes:
         return index
     known = selection.classes
     if not known and not any(info.labels for info in index.infos):
@@ -78,16 +77,6 @@ def _align_columns(index: Index, columns: Columns, key: str) -> Columns:
                 )
         info.columns = {name: columns.get(name, names) for name, names in info.columns.items()}
     return columns
-
-
-def _in_first_order(fields: dict[str, Field], key: str) -> dict[str, Field]:
-    if "x#10" in fields or "y#10" in fields:
-        warnings.warn(
-            f"{key}: this run was trained with its 11th input or target in the 3rd place, and so on in the "
-            "order of their numbers as text. It keeps that order. A new run has them as listed.",
-            stacklevel=2,
-        )
-    return dict(sorted(fields.items()))
 
 
 def _warn_of_contradicted_assumption(index: Index) -> None:
@@ -133,13 +122,13 @@ def open_files(patterns: str | list[str], key: str, selection: Selection, ranks:
     _warn_of_other_units(index, key)
     columns = _align_columns(index, selection.schema.columns, key)
     fields = common_fields(groups, index, key, selection.config.takes_any_shapes)
-    if selection.has_first_rules:
-        fields = _in_first_order(fields, key)
+    fields = selection.schema.rules.ordered(fields, key)
     classes, class_numbers = number_classes(index, selection, key)
 
     parts = file_parts(index, groups, fields, class_numbers, selection.config.stage, ranks)
     origin = Origin(
         formats=sorted({info.format for info in index.infos}),
+        encodings=sorted({info.encoding for info in index.infos} - {""}),
         files=index.paths,
         linked_files=sorted({path for info in index.infos for path in info.linked_files}),
         schema=Schema(classes, columns, selection.schema.rules),

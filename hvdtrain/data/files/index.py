@@ -18,7 +18,7 @@ from hvdtrain.formats.selection import Selection
 from hvdtrain.formats.storage.handles import forget_handles
 from hvdtrain.formats.storage.stamps import Stamp, stamps_of
 
-_VERSION = 7  # Raise it when a probe's result changes.
+_VERSION = 8  # Raise it when a probe's result changes.
 _PROBED_SETTINGS = {"x", "y", "weight", "classes", "csv", "image", "features", "missing"} | {
     *("categorical", "text", "split_by", "per_file", "paths", "pad", "patch")
 }
@@ -72,7 +72,7 @@ def _cache_path(files: Any, selection: Selection) -> Path:
         config.transform is not None,
         selection.targets,
         selection.text_targets,
-        selection.schema.rules,
+        selection.schema.rules.number,
     ]
     name = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:24]
     return cache_folder() / "index" / f"{name}.jsonl"
@@ -144,7 +144,8 @@ def build_index(patterns: str | list[str], key: str, selection: Selection, ranks
     paths: list[str] = []  # Only the chief has them at first.
 
     def find_files() -> str:
-        paths.extend(list_files(patterns, key, keep_named_like_litter=not selection.has_first_rules))
+        listed = [patterns] if isinstance(patterns, str) else patterns
+        paths.extend(selection.schema.rules.kept_files(list_files(listed, key), listed))
         return common_folder(paths)
 
     root = ranks.from_chief(find_files)

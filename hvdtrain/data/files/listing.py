@@ -22,7 +22,7 @@ def _is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() == "__macosx"
 
 
-def _is_litter(name: str) -> bool:
+def is_litter(name: str) -> bool:
     return _is_hidden(name) or name.lower() in _LITTER or name.lower().endswith(_LITTER_ENDINGS)
 
 
@@ -63,19 +63,18 @@ def _remote_levels(system: Any, top: str) -> Iterator[_Level]:
         yield from _remote_levels(system, f"{top}/{name}")
 
 
-def _walk(top: str, levels: Iterable[_Level], keep_named_like_litter: bool) -> Iterator[str]:
+def _walk(top: str, levels: Iterable[_Level]) -> Iterator[str]:
     """A folder called "license" may be a class. Its files count if they are of a kind with the others."""
     kinds: set[str] = set()
     doubtful: list[str] = []
-    is_passed_over = _is_hidden if keep_named_like_litter else _is_litter
     for parent, folders, names in levels:
         if any(marker in names for marker in ZARR_MARKERS):
             folders.clear()
             yield parent.rstrip("/")
             continue
-        folders[:] = [name for name in folders if not is_passed_over(name)]
-        names = [name for name in names if not _is_litter(name)]
-        if any(map(_is_litter, Path(parent).relative_to(top).parts)):
+        folders[:] = [name for name in folders if not _is_hidden(name)]
+        names = [name for name in names if not is_litter(name)]
+        if any(map(is_litter, Path(parent).relative_to(top).parts)):
             doubtful += (f"{parent}/{name}" for name in names)
         else:
             kinds.update(map(_kind, names))
@@ -83,16 +82,16 @@ def _walk(top: str, levels: Iterable[_Level], keep_named_like_litter: bool) -> I
     yield from (path for path in doubtful if _kind(Path(path).name) in kinds)
 
 
-def _local_matches(pattern: str, keep_named_like_litter: bool) -> Iterator[str]:
+def _local_matches(pattern: str) -> Iterator[str]:
     matches = [pattern] if Path(pattern).exists() else glob.iglob(pattern, recursive=True)  # noqa: PTH207
     for match in matches:
         if Path(match).is_dir():
-            yield from _walk(match, _local_levels(match), keep_named_like_litter)
+            yield from _walk(match, _local_levels(match))
         else:
             yield match
 
 
-def _remote_matches(url: str, keep_named_like_litter: bool) -> Iterator[str]:
+def _remote_matches(url: str) -> Iterator[str]:
     system, pattern = remote(url)
     if system.isfile(pattern) or (url.endswith(".zarr") and is_zarr_store(url)):
         yield url
@@ -106,20 +105,16 @@ def _remote_matches(url: str, keep_named_like_litter: bool) -> Iterator[str]:
         if any(name.startswith(".") for name in match.split("/")) and "/." not in pattern:
             continue
         top = match.rstrip("/")
-        names = (
-            _walk(top, _remote_levels(system, top), keep_named_like_litter)
-            if kind == "directory"
-            else [match]
-        )
+        names = _walk(top, _remote_levels(system, top)) if kind == "directory" else [match]
         yield from (url_of(name, like=url) for name in names)
 
 
-def _matching(pattern: str, key: str, keep_named_like_litter: bool) -> Iterator[str]:
+def _matching(pattern: str, key: str) -> Iterator[str]:
     if not is_url(pattern):
-        yield from _local_matches(pattern, keep_named_like_litter)
+        yield from _local_matches(pattern)
         return
     try:
-        yield from _remote_matches(pattern.rstrip("/"), keep_named_like_litter)
+        yield from _remote_matches(pattern.rstrip("/"))
     except InputError:
         raise
     except FileNotFoundError:
@@ -162,12 +157,12 @@ def common_folder(paths: list[str]) -> str:
     return start[: start.rfind("/") + 1]
 
 
-def list_files(patterns: str | list[str], key: str, keep_named_like_litter: bool = True) -> list[str]:
+def list_files(patterns: str | list[str], key: str) -> list[str]:
     """Each pattern's files in name order. A file that two patterns match counts once."""
     files: dict[str, None] = {}
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         found: set[str] = set()
-        for path in _matching(pattern, key, keep_named_like_litter):
+        for path in _matching(pattern, key):
             found.add(path)
             if len(found) > MOST_FILES:
                 break

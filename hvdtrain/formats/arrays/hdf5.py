@@ -1,5 +1,6 @@
 """HDF5 files, among them NetCDF-4 and MATLAB v7.3."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -140,14 +141,14 @@ def _has_missing_chunks(dataset: h5py.Dataset, variable: Variable, probe: Probe)
     return bool(fill != fill or (conventions and conventions.gives_nan and fill in conventions.markers))
 
 
-def _describe(file: h5py.File, probe: Probe) -> FileInfo[Layouts]:
+def _describe(file: h5py.File, probe: Probe, has_samples_first: Callable[..., bool]) -> FileInfo[Layouts]:
     path = probe.path
     roles = roles_of_group(probe, lambda name: _holds_values(file.get(name)), lambda: _contents(file))
     found = {key: _find(file, key, name, path) for key, name in roles.names.items()}
     warnings = []
     in_matlab_order = roles.is_one_sample
     if not roles.is_one_sample and any(matlab.is_matlab_array(dataset) for _, dataset in found.values()):
-        in_matlab_order = matlab.has_samples_first(file, dict(found.values()), probe.selection)
+        in_matlab_order = has_samples_first(file, dict(found.values()), probe.selection)
         if not in_matlab_order:
             warnings.append(matlab.SAMPLES_LAST)
 
@@ -176,13 +177,14 @@ def _describe(file: h5py.File, probe: Probe) -> FileInfo[Layouts]:
 
 class Hdf5File(VariableFile[DatasetLayout]):
     layout_type = Layouts
+    has_samples_first = staticmethod(matlab.has_samples_first)
 
-    @staticmethod
-    def probe(probe: Probe) -> FileInfo[Any]:
+    @classmethod
+    def probe(cls, probe: Probe) -> FileInfo[Any]:
         with open_hdf5(probe.path) as file:
             if (table := find_table(file, probe)) is not None:
                 return describe_table(table, probe)
-            return _describe(file, probe)
+            return _describe(file, probe, cls.has_samples_first)
 
     def open_array(self, layout: DatasetLayout) -> StoredArray:
         if layout.raw:

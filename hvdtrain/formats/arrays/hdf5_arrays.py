@@ -13,7 +13,6 @@ from hvdtrain.files import is_url
 from hvdtrain.formats.arrays.stored_array import Corner, StoredArray, copy_tiles, full_box, join_tiles
 from hvdtrain.formats.source import Box
 from hvdtrain.formats.storage.handles import hdf5_dataset, read_at
-from hvdtrain.upstream.h5py_internals import library_lock, read_stored_chunk
 
 _SHUFFLE, _DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 OWN_FILTERS: tuple[list[int], ...] = ([], [_DEFLATE], [_SHUFFLE, _DEFLATE])
@@ -59,10 +58,11 @@ class ChunkedArray(StoredArray):
 
     def _stored(self, dataset: h5py.Dataset, corner: Corner) -> tuple[int, bytes]:
         if not is_url(self.path):
-            return read_stored_chunk(dataset, corner)
+            # h5py omits its lock in read_direct_chunk, and HDF5 crashes when two threads are in it. The
+            # iteration holds that lock, and ends with the first call.
+            return dataset.id.chunk_iter(lambda _: dataset.id.read_direct_chunk(corner))
         # Under h5py's lock, each request would wait for the one before it.
-        with library_lock():
-            place = dataset.id.get_chunk_info_by_coord(corner)
+        place = dataset.id.get_chunk_info_by_coord(corner)
         return place.filter_mask, read_at(self.path, place.byte_offset, place.size)
 
     def _decode(self, dataset: h5py.Dataset, corner: Corner) -> np.ndarray:

@@ -14,8 +14,8 @@ _DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
 class IdxFile(RawFile):
-    @staticmethod
-    def probe(probe: Probe) -> FileInfo[RawLayouts]:
+    @classmethod
+    def probe(cls, probe: Probe) -> FileInfo[RawLayouts]:
         cursor = header_cursor(probe.path, probe.compression)
         _, _, code, axes = cursor.read(4)
         shape = struct.unpack(f">{axes}I", cursor.read(4 * axes))

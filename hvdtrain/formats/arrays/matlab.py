@@ -31,8 +31,6 @@ def require_matlab_numbers(dataset: h5py.Dataset, what: str) -> None:
 
 def has_samples_first(file: h5py.File, used: Mapping[str, h5py.Dataset], selection: Selection) -> bool:
     """In MATLAB's own order of axes. Targets count even in prediction, which must decide as training did."""
-    if selection.has_first_rules:
-        return False
     datasets = dict(used)
     for name in Selection(selection.config).arrays().values():
         if isinstance(file.get(name), h5py.Dataset):

@@ -169,13 +169,13 @@ def time_units_of(variable: Variable) -> tuple[str, str] | None:
     return units, _text(variable.attributes.get("calendar", "")).strip().lower() or "standard"
 
 
-def unpacked_dtype(packed: np.dtype, scale: float, offset: float, selection: Selection) -> np.dtype:
+def unpacked_dtype(packed: np.dtype, scale: float, offset: float) -> np.dtype:
     """float32 where it tells all the packed values apart."""
     dtype = np.result_type(packed, np.float32)
     steps = abs(offset / scale) if scale else 0
     if packed.kind in "iu":
         steps += 2 ** (8 * packed.itemsize)
-    if steps > _FLOAT32_STEPS and not selection.has_first_rules:
+    if steps > _FLOAT32_STEPS:
         return np.result_type(dtype, np.float64)
     return dtype
 
@@ -228,7 +228,7 @@ def conventions_of(
     if scale is not None or offset is not None:
         conventions.scale = 1.0 if scale is None else float(scale.item())
         conventions.offset = 0.0 if offset is None else float(offset.item())
-        conventions.dtype = unpacked_dtype(packed, conventions.scale, conventions.offset, selection).name
+        conventions.dtype = unpacked_dtype(packed, conventions.scale, conventions.offset).name
 
     if selection.config.missing != "keep":
         _note_what_is_missing(conventions, attributes, variable)

@@ -136,8 +136,8 @@ def _layouts(header: _Header, path: str) -> Iterator[Netcdf3Layout]:
 class Netcdf3File(VariableFile[Netcdf3Layout]):
     layout_type = dict[str, Netcdf3Layout]
 
-    @staticmethod
-    def probe(probe: Probe) -> FileInfo[dict[str, Netcdf3Layout]]:
+    @classmethod
+    def probe(cls, probe: Probe) -> FileInfo[dict[str, Netcdf3Layout]]:
         path = probe.path
         header = _Header(path)
         entries = {entry.name: entry for entry in header.entries}

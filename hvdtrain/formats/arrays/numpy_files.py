@@ -36,8 +36,8 @@ def _describe(layouts: RawLayouts, roles: Roles, probe: Probe) -> FileInfo[RawLa
 
 
 class NpyFile(RawFile):
-    @staticmethod
-    def probe(probe: Probe) -> FileInfo[RawLayouts]:
+    @classmethod
+    def probe(cls, probe: Probe) -> FileInfo[RawLayouts]:
         path = probe.path
         layout = _read_header(path, probe.compression)
         members = layout.dtype.names
@@ -73,8 +73,8 @@ def _member_layout(path: str, name: str, member: zipfile.ZipInfo) -> RawLayout:
 
 
 class NpzFile(RawFile):
-    @staticmethod
-    def probe(probe: Probe) -> FileInfo[RawLayouts]:
+    @classmethod
+    def probe(cls, probe: Probe) -> FileInfo[RawLayouts]:
         path = probe.path
         with open_binary(path) as file, zipfile.ZipFile(file) as archive:
             items = archive.infolist()

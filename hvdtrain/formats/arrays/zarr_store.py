@@ -84,8 +84,8 @@ def _contents(group: Any) -> dict[str, tuple[int, ...]]:
 class ZarrStore(VariableFile[ZarrLayout]):
     layout_type = dict[str, ZarrLayout]
 
-    @staticmethod
-    def probe(probe: Probe) -> FileInfo[dict[str, ZarrLayout]]:
+    @classmethod
+    def probe(cls, probe: Probe) -> FileInfo[dict[str, ZarrLayout]]:
         path = probe.path
         top = open_node(path)
 

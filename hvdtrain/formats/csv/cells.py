@@ -1,41 +1,21 @@
-"""Cutting a chunk of a text table into cells, with Arrow's parser."""
+"""Cutting a UTF-8 chunk of a text table into cells, with Arrow's parser."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.csv
 
-from hvdtrain.formats.csv.chunks import count_lines
-from hvdtrain.text import decode_text, encoding_of
-
 
 class Row(NamedTuple):
     line: int  # The number of its last line in the chunk, from 1.
     cells: list[str]
-    stored: list[bytes]
-
-    def name(self, place: int) -> str:
-        return name_from(self.stored[place])
 
 
-@lru_cache(1 << 17)
-def name_from(stored: bytes) -> str:
-    """A column's or a class's name. It depends on its own bytes alone, so all files agree on it."""
-    return decode_text(stored).strip()
-
-
-def words_from(stored: pa.ChunkedArray) -> list[str]:
-    """Cells as text. Like a name, each depends on its own bytes alone."""
-    try:
-        cells = stored.cast(pa.string()).to_pylist()
-    except pa.ArrowInvalid:
-        decoded = {cell: decode_text(cell) for cell in stored.unique().to_pylist()}
-        cells = [decoded[cell] for cell in stored.to_pylist()]
-    return [cell.replace("\r\n", "\n").replace("\r", "\n").strip() for cell in cells]
+def tidied(cell: str) -> str:
+    return cell.replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
 def read_table(
@@ -98,18 +78,15 @@ def _ragged_rows(text: str, delimiter: str) -> list[tuple[str, ...]]:
 
 def rows_of(content: bytes, delimiter: str) -> Iterator[Row]:
     """Each row that is not blank."""
-    # Latin-1 has a character for each byte, so the cells' bytes come back as they were.
-    text = content.decode("latin-1").replace("\r\n", "\n").replace("\r", "\n")
+    text = content.decode().replace("\r\n", "\n").replace("\r", "\n")
     if not text:
         return
-    encoding = encoding_of(content)
     line = 0
     for row in _ragged_rows(_without_padding(text, delimiter) + "\n", delimiter):
-        stored = [cell.encode("latin-1") for cell in row]
-        line += 1 + count_lines(b"".join(stored))
-        cells = [cell.decode(encoding, errors="replace").strip() for cell in stored]
+        line += 1 + "".join(row).count("\n")
+        cells = [cell.strip() for cell in row]
         if any(cells):
-            yield Row(line, cells, stored)
+            yield Row(line, cells)
 
 
 def first_rows(content: bytes, delimiter: str, count: int) -> list[Row]:

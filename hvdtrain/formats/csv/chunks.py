@@ -1,16 +1,12 @@
-"""A text table's bytes: whether they are text, and cutting them into chunks of whole rows.
-
-Chunks stay bytes until they are cut into cells, so that a stray byte affects one cell and no other.
-"""
+"""A text table's bytes: whether they are text, and cutting them into chunks of whole rows."""
 
 import codecs
 import re
 from collections.abc import Iterator
 
 from hvdtrain.errors import InputError
-from hvdtrain.formats.csv.quotes import QUOTED_CELL
 from hvdtrain.formats.storage.streams import Cursor, Stream
-from hvdtrain.text import encoding_of
+from hvdtrain.text import find_charset
 
 HEAD_BYTES = 512
 # These sizes decide the chunks, and so are part of the order.
@@ -21,27 +17,22 @@ _MOST_WIDE_TEXT_BYTES = 1 << 30
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19]")
 
 
-def wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32, in which not every line end is one byte."""
-    marked = encoding_of(head[:8])
-    if marked in ("utf_16", "utf_32"):
-        return marked
-    # Without a byte order mark, the detectors' libraries take a table of numbers for Chinese.
-    head = head[:HEAD_BYTES]
-    for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if high.count(0) > 0.8 * len(high) and 0 not in low and len(head) > 8:
-            return encoding
-    return None
-
-
 def is_text(head: bytes) -> bool:
-    return not _CONTROL_BYTE.search(head[:HEAD_BYTES]) or wide_encoding(head) is not None
+    head = head[:HEAD_BYTES]
+    return not _CONTROL_BYTE.search(head) or not _is_narrow(find_charset([head]).name)
 
 
-def normalized(content: bytes, encoding: str | None) -> bytes:
-    """As UTF-8 if the encoding is known, and without byte order marks or a DOS end mark."""
-    if encoding is not None and codecs.lookup(encoding).name != "utf-8":
-        content = content.decode(encoding, errors="replace").encode()
+def as_utf8(content: bytes, encoding: str, path: str, lines_before: int) -> bytes:
+    """Returns the chunk in UTF-8, without byte order marks or a DOS end mark."""
+    if not (encoding == "utf-8" and content.isascii()):
+        try:
+            content = content.decode(encoding).encode()
+        except UnicodeDecodeError as error:
+            line = lines_before + count_lines(content[: error.start].decode(encoding, "replace").encode()) + 1
+            raise InputError(
+                f"{path}, line {line} is not {encoding} text. Save the whole file in one encoding, or name "
+                "the right one in data.csv.encoding."
+            ) from None
     return content.replace(codecs.BOM_UTF8, b"").rstrip(b"\x1a")
 
 
@@ -49,9 +40,8 @@ def count_lines(content: bytes) -> int:
     return content.count(b"\n") + content.count(b"\r") - content.count(b"\r\n")
 
 
-def _is_narrow(encoding: str | None) -> bool:
-    if encoding is None:
-        return True
+def _is_narrow(encoding: str) -> bool:
+    """Whether a line ends in one byte, which is not so in UTF-16 and UTF-32."""
     bytes_per_letter = len("aa".encode(encoding)) - len("a".encode(encoding))
     return bytes_per_letter == 1 and "\n".encode(encoding).endswith(b"\n")
 
@@ -66,9 +56,7 @@ def _end_of_rows(content: bytes, quoted_cell: re.Pattern[bytes] | None) -> int:
     return end
 
 
-def chunks_of(
-    stream: Stream, encoding: str | None, quoted_cell: re.Pattern[bytes] | None = QUOTED_CELL
-) -> Iterator[bytes]:
+def chunks_of(stream: Stream, encoding: str, quoted_cell: re.Pattern[bytes] | None = None) -> Iterator[bytes]:
     """Without `quoted_cell`, each line is a row."""
     cursor = Cursor(stream)
     content = b""

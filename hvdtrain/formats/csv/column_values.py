@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from hvdtrain.errors import InputError
-from hvdtrain.formats.csv.cells import Row, name_from, read_table, rows_of, words_from
+from hvdtrain.formats.csv.cells import read_table, rows_of, tidied
 from hvdtrain.formats.csv.dialect import Dialect
 from hvdtrain.formats.csv.missing_markers import NO_CLASS, NO_NUMBER_SPELLINGS, NO_WORD, is_missing_number
 from hvdtrain.formats.csv.numbers import is_number, parse_integer, parse_number
@@ -35,10 +35,10 @@ def _marked(cells: list[str], name: str, dialect: Dialect) -> list[str | None]:
 def _plain_column(column: pa.ChunkedArray, name: str, dialect: Dialect) -> Any:
     """None if a cell needs a closer look."""
     if name == dialect.label:
-        cells = [name_from(stored) for stored in column.to_pylist()]
+        cells = [cell.strip() for cell in column.to_pylist()]
         has_quotes = any('"' in label for label in set(cells))
     elif name in dialect.words:
-        cells = words_from(column)
+        cells = list(map(tidied, column.to_pylist()))
         has_quotes = pc.any(pc.match_substring_regex(column, '^ +"')).as_py()  # Arrow missed these.
     else:
         numbers = column.to_numpy()
@@ -72,7 +72,7 @@ def _plain_values(content: bytes, dialect: Dialect) -> Values | None:
     if dialect.delimiter == " " or (dialect.uses_all and "" in dialect.names[1:]):
         return None
     place = {name: str(number) for number, name in enumerate(dialect.names)}
-    kinds = {place[name]: "binary" for name in dialect.used}
+    kinds = {place[name]: "string" for name in dialect.used}
     kinds |= {place[name]: dialect.integers.get(name, "float64") for name in dialect.numeric}
     conversion = pyarrow.csv.ConvertOptions(
         column_types=kinds,
@@ -108,20 +108,18 @@ def _cell_fault(cell: str, name: str, dialect: Dialect) -> str:
     return f'holds "{cell[:60]}", which is not a number. Mend it, {remedy}'
 
 
-def _cell_value(row: Row, place: int, name: str, dialect: Dialect, where: str) -> str | bytes | float:
-    cell = row.cells[place]
+def _cell_value(cell: str, name: str, dialect: Dialect, where: str) -> str | float:
     if name == dialect.label:
-        label = row.name(place)
-        if label in NO_CLASS and not dialect.allows_missing:
+        if cell in NO_CLASS and not dialect.allows_missing:
             raise InputError(
-                f'{where}: column "{name}" has no class ("{label}"). Fill it in, delete the row, or set '
+                f'{where}: column "{name}" has no class ("{cell}"). Fill it in, delete the row, or set '
                 "data.missing to drop or mask."
             )
-        return label
+        return cell
     if name in dialect.words:
         if not (cell or dialect.allows_missing or name in dialect.texts):
             raise InputError(f'{where}: column "{name}" {_cell_fault(cell, name, dialect)}.')
-        return row.stored[place]
+        return cell
     if dialect.allows_missing and is_missing_number(cell):
         return math.nan
     parse = parse_integer if name in dialect.integers else parse_number
@@ -132,10 +130,8 @@ def _cell_value(row: Row, place: int, name: str, dialect: Dialect, where: str) -
 
 
 def _as_column(cells: list[Any], name: str, dialect: Dialect) -> Any:
-    if name == dialect.label:
+    if name == dialect.label or name in dialect.words:
         return _marked(cells, name, dialect)
-    if name in dialect.words:
-        return _marked(words_from(pa.chunked_array([cells], pa.binary())), name, dialect)
     is_whole = name in dialect.integers and math.nan not in cells
     return np.array(cells, dialect.integers[name] if is_whole else "float64")
 
@@ -165,7 +161,7 @@ def _values_by_cell(content: bytes, dialect: Dialect, path: str, lines_before: i
                 f"{where} has a value in a column without a name. Name it, or list the inputs in data.x."
             )
         for name, column in values.items():
-            column.append(_cell_value(row, place_of[name], name, dialect, where))
+            column.append(_cell_value(cells[place_of[name]], name, dialect, where))
     return {name: _as_column(column, name, dialect) for name, column in values.items()}
 
 

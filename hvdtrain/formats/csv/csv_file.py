@@ -9,12 +9,11 @@ import numpy as np
 
 from hvdtrain.errors import InputError
 from hvdtrain.formats.csv.cells import rows_of
-from hvdtrain.formats.csv.chunks import HEAD_BYTES, chunks_of, count_lines, normalized, wide_encoding
+from hvdtrain.formats.csv.chunks import as_utf8, chunks_of, count_lines
 from hvdtrain.formats.csv.column_values import Values, parse_values
 from hvdtrain.formats.csv.dialect import Conclusions, Dialect, sniff
 from hvdtrain.formats.csv.missing_markers import NO_WORD
 from hvdtrain.formats.csv.quotes import (
-    QUOTED_CELL,
     has_open_quote,
     quoted_cell,
     quotes_are_text,
@@ -23,9 +22,9 @@ from hvdtrain.formats.csv.quotes import (
 )
 from hvdtrain.formats.info import FileInfo, FileSource, Probe
 from hvdtrain.formats.schema import Columns
-from hvdtrain.formats.selection import WORDS, Selection, leaves
+from hvdtrain.formats.selection import WORDS, leaves
 from hvdtrain.formats.source import TEXT, Field, Rows, as_objects, field_of
-from hvdtrain.formats.storage.streams import Cursor, Stream, open_stream
+from hvdtrain.formats.storage.streams import Stream, open_stream
 from hvdtrain.formats.tables.table_file import (
     LONGEST_IN_FLOAT,
     assemble,
@@ -35,14 +34,16 @@ from hvdtrain.formats.tables.table_file import (
     number_labels,
     require_few_classes,
 )
+from hvdtrain.text import Charset, find_charset
 
 _SUMMARY_ROW = re.compile(r"((grand|sub) ?)?(totals?|sum|average|mean):?", re.IGNORECASE)
+_ENCODING_REMEDY = "Name the encoding in data.csv.encoding, or save the file as UTF-8"
 
 
 @dataclass
 class CsvLayout:
     dialect: Dialect
-    encoding: str | None  # If it was given, or is UTF-16 or UTF-32.
+    encoding: str
     compression: str | None
     quotes_are_text: bool = False
     # Before each chunk, and in all: the samples, the bytes and the lines.
@@ -51,14 +52,11 @@ class CsvLayout:
     lines: list[int] = field(default_factory=lambda: [0])
 
     def chunks(self, stream: Stream) -> Iterator[bytes]:
-        if self.quotes_are_text:
-            return chunks_of(stream, self.encoding, None)
-        # Tables of numbers are cut where they always were, since their chunks are part of the order.
-        quoted = quoted_cell(self.dialect.delimiter) if self.dialect.words else QUOTED_CELL
+        quoted = None if self.quotes_are_text else quoted_cell(self.dialect.delimiter)
         return chunks_of(stream, self.encoding, quoted)
 
-    def content(self, stored: bytes) -> bytes:
-        content = normalized(stored, self.encoding)
+    def content(self, stored: bytes, path: str, lines_before: int) -> bytes:
+        content = as_utf8(stored, self.encoding, path, lines_before)
         return with_quotes_escaped(content) if self.quotes_are_text else content
 
 
@@ -87,7 +85,7 @@ def _require_clean_end(content: bytes, dialect: Dialect, path: str, lines_before
     """Two faults at the end of a file that would otherwise pass for data."""
     if has_open_quote(content, dialect.delimiter):
         raise InputError(f"{path}: a quote after line {lines_before} is never closed. Close or remove it.")
-    if not _SUMMARY_ROW.search(content.decode("latin-1")):
+    if not _SUMMARY_ROW.search(content.decode()):
         return
     for row in list(rows_of(content, dialect.delimiter))[-1:]:
         first = next(cell for cell in row.cells if cell)
@@ -111,7 +109,7 @@ def _are_integers(integers: dict[str, str], stream: Stream, layout: CsvLayout) -
     dialect = replace(layout.dialect, used=list(integers), label=None, words=[], integers=integers)
     try:
         for chunk, lines_before in zip(layout.chunks(stream), layout.lines, strict=False):
-            parse_values(layout.content(chunk), dialect, stream.path, lines_before)
+            parse_values(layout.content(chunk, stream.path, lines_before), dialect, stream.path, lines_before)
     except (InputError, OverflowError):
         return False
     return True
@@ -150,21 +148,29 @@ def _fields(columns: Columns, dialect: Dialect) -> dict[str, Field]:
     }
 
 
-def _sniff_file(
-    stream: Stream, compression: str | None, selection: Selection
-) -> tuple[CsvLayout, Conclusions]:
-    settings = selection.config.csv
-    encoding = settings.encoding or wide_encoding(Cursor(stream).read(HEAD_BYTES))
-    if settings.delimiter in (None, "\t") and not selection.has_first_rules:
-        lines = (normalized(chunk, encoding) for chunk in chunks_of(stream, encoding, None))
-        if quotes_are_text(lines):
-            head = with_quotes_escaped(normalized(next(chunks_of(stream, encoding, None)), encoding))
-            dialect, findings = sniff(head, stream.path, selection)
-            if dialect.delimiter == "\t":
-                return CsvLayout(dialect, encoding, compression, quotes_are_text=True), findings
-    head = normalized(next(chunks_of(stream, encoding), b""), encoding)
-    dialect, findings = sniff(head, stream.path, selection)
-    return CsvLayout(dialect, encoding, compression), findings
+def _lines_in_utf8(stream: Stream, encoding: str) -> Iterator[bytes]:
+    """Yields the file in pieces of whole lines."""
+    lines_before = 0
+    for chunk in chunks_of(stream, encoding):
+        content = as_utf8(chunk, encoding, stream.path, lines_before)
+        yield content
+        lines_before += count_lines(content)
+
+
+def _sniffed(head: bytes, encoding: str, probe: Probe) -> tuple[Dialect, Conclusions]:
+    try:
+        return sniff(head, probe.path, probe.selection)
+    except InputError as error:
+        if head.isascii() or encoding.startswith("utf"):
+            raise
+        raise InputError(f"{error} If its text looks garbled: {_ENCODING_REMEDY}.") from None
+
+
+def _text_in(values: Values, dialect: Dialect) -> Iterator[str]:
+    """Yields the text that reaches the model or the run's records."""
+    yield from dialect.used if dialect.uses_all else ()
+    for column in values.values():
+        yield from filter(None, column) if isinstance(column, list) else ()
 
 
 def _marker_warnings(values: Values, dialect: Dialect) -> list[str]:
@@ -178,36 +184,62 @@ def _marker_warnings(values: Values, dialect: Dialect) -> list[str]:
 
 class CsvFile(FileSource[CsvLayout]):
     layout_type = CsvLayout
+    choose_integers = staticmethod(_choose_integers)
 
-    @staticmethod
-    def probe(probe: Probe) -> FileInfo[CsvLayout]:
-        path, selection = probe.path, probe.selection
+    @classmethod
+    def charset_of(cls, stream: Stream, probe: Probe) -> Charset:
+        if given := probe.selection.config.csv.encoding:
+            return Charset(given)
+        return find_charset(chunks_of(stream, "utf-8"))
+
+    @classmethod
+    def has_quotes_as_text(cls, stream: Stream, encoding: str) -> bool:
+        return quotes_are_text(_lines_in_utf8(stream, encoding))
+
+    @classmethod
+    def layout_of(cls, stream: Stream, encoding: str, probe: Probe) -> tuple[CsvLayout, Conclusions]:
+        head = next(_lines_in_utf8(stream, encoding), b"")
+        if probe.selection.config.csv.delimiter in (None, "\t") and cls.has_quotes_as_text(stream, encoding):
+            dialect, conclusions = _sniffed(with_quotes_escaped(head), encoding, probe)
+            if dialect.delimiter == "\t":
+                return CsvLayout(dialect, encoding, probe.compression, quotes_are_text=True), conclusions
+        dialect, conclusions = _sniffed(head, encoding, probe)
+        return CsvLayout(dialect, encoding, probe.compression), conclusions
+
+    @classmethod
+    def probe(cls, probe: Probe) -> FileInfo[CsvLayout]:
+        path = probe.path
         stream = open_stream(path, probe.compression)
-        layout, findings = _sniff_file(stream, probe.compression, selection)
-        dialect, columns = layout.dialect, findings.columns
+        charset = cls.charset_of(stream, probe)
+        layout, conclusions = cls.layout_of(stream, charset.name, probe)
+        dialect, columns = layout.dialect, conclusions.columns
 
         labels: set[str] = set()
         ranges = {name: _Range() for name in dialect.numeric}
         word_bytes = 0
+        encoding_remark = None
         for chunk in layout.chunks(stream):
-            content = layout.content(chunk)
+            content = layout.content(chunk, path, layout.lines[-1])
             _require_closed_quotes(content, dialect, path, layout.lines[-1])
             values = parse_values(content, dialect, path, layout.lines[-1])
             if dialect.label:
                 labels.update(filter(None, values[dialect.label]))
                 require_few_classes(labels, dialect.label, path)
+            if charset.is_guessed:
+                remark = charset.check_guess(_text_in(values, dialect), path, _ENCODING_REMEDY)
+                encoding_remark = encoding_remark or remark
             for name, found in ranges.items():
                 found.add(values[name])
             word_bytes += sum(len(word) for name in dialect.words for word in values[name] if word)
-            findings.warnings = list(dict.fromkeys(findings.warnings + _marker_warnings(values, dialect)))
+            conclusions.warnings = list(
+                dict.fromkeys(conclusions.warnings + _marker_warnings(values, dialect))
+            )
             layout.starts.append(layout.starts[-1] + len(values[dialect.used[0]]))
             layout.offsets.append(layout.offsets[-1] + len(chunk))
             layout.lines.append(layout.lines[-1] + count_lines(content))
         _require_clean_end(content, dialect, path, layout.lines[-2])
 
-        long_columns: list[str] = []
-        if not selection.has_first_rules:
-            dialect.integers, long_columns = _choose_integers(ranges, columns, stream, layout)
+        dialect.integers, long_columns = cls.choose_integers(ranges, columns, stream, layout)
         length = layout.starts[-1]
         fields = _fields(columns, dialect)
         info = FileInfo(
@@ -218,10 +250,11 @@ class CsvFile(FileSource[CsvLayout]):
             is_compressed_stream=bool(probe.compression),
             labels=sorted(labels),
             columns=columns,
-            proven=findings.proven,
-            assumed=findings.assumed,
-            warnings=findings.warnings,
+            proven=conclusions.proven,
+            assumed=conclusions.assumed,
+            warnings=conclusions.warnings + ([encoding_remark] if encoding_remark else []),
             mean_bytes=mean_bytes(fields, word_bytes, length),
+            encoding=charset.name,
         )
         info.long_integers = long_integer_keys(info, long_columns)
         return info
@@ -240,7 +273,8 @@ class CsvFile(FileSource[CsvLayout]):
         layout = self.layout
         first, last = self._chunk_of(start), self._chunk_of(stop - 1)
         content = self._stream.read_between(layout.offsets[first], layout.offsets[last + 1])
-        values = parse_values(layout.content(content), layout.dialect, self.path, layout.lines[first])
+        content = layout.content(content, self.path, layout.lines[first])
+        values = parse_values(content, layout.dialect, self.path, layout.lines[first])
         wanted = slice(start - layout.starts[first], stop - layout.starts[first])
         values = {name: column[wanted] for name, column in values.items()}
         if label := layout.dialect.label:

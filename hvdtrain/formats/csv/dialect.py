@@ -114,7 +114,7 @@ def _respelled(names: list[str], wanted: set[str]) -> list[str]:
 
 
 def _as_names(row: Row) -> list[str]:
-    names = [cell if cell.isascii() else row.name(place) for place, cell in enumerate(row.cells)]
+    names = row.cells
     # np.savetxt writes its header as a comment.
     return names[1:] if names[0] == "#" else [names[0].removeprefix("# "), *names[1:]]
 
@@ -132,9 +132,7 @@ def _find_header(rows: list[Row], selection: Selection) -> Row | None:
     # Titles fill fewer cells, and a header may leave one empty.
     wide = [row for row in rows if len(_filled(row.cells)) >= max(usual - 1, min(usual, 2))]
     for row in wide:
-        # Decoding names one by one is slow, so it is kept to rows that may be the header.
-        names = _as_names(row) if row.line <= _DELIMITER_ROWS else row.cells
-        if named <= set(_respelled(names, named)):
+        if named <= set(_respelled(_as_names(row), named)):
             return row
     if wide and not all(map(is_number, _filled(_as_names(wide[0])))):
         return wide[0]
@@ -162,7 +160,7 @@ def _looks_like_data(names: list[str], selection: Selection) -> bool:
     return not settings.columns and not settings.header_line and any(map(is_number, names))
 
 
-def _decimal(cells: list[str], delimiter: str, path: str, findings: Conclusions) -> str:
+def _decimal(cells: list[str], delimiter: str, path: str, conclusions: Conclusions) -> str:
     proven, ambiguous = decimal_evidence(cells)
     if proven is None and ambiguous is not None and ("," in ambiguous or delimiter == ";"):
         raise InputError(
@@ -170,9 +168,9 @@ def _decimal(cells: list[str], delimiter: str, path: str, findings: Conclusions)
             f'Set data.csv.decimal to "." or ",".'
         )
     if proven:
-        findings.proven["data.csv.decimal"] = proven
+        conclusions.proven["data.csv.decimal"] = proven
     elif ambiguous:
-        findings.assumed["data.csv.decimal"] = "."
+        conclusions.assumed["data.csv.decimal"] = "."
     return proven or "."
 
 
@@ -216,10 +214,10 @@ def sniff(content: bytes, path: str, selection: Selection) -> tuple[Dialect, Con
     label = target if target and _holds_classes(target, cells[target], selection) else None
     words = words_in(columns)
     numeric = [cell for name in used if name != label and name not in words for cell in cells[name]]
-    findings = Conclusions(columns)
-    decimal = config.csv.decimal or _decimal(numeric, delimiter, path, findings)
+    conclusions = Conclusions(columns)
+    decimal = config.csv.decimal or _decimal(numeric, delimiter, path, conclusions)
     if config.x is None and _looks_like_data(used, selection) and _repeats_a_column(names, body):
-        findings.warnings.append(
+        conclusions.warnings.append(
             f"line {header_line} is taken for column names, but looks like data. {_HEADER_ADVICE}"
         )
     dialect = Dialect(delimiter, decimal, header_line, names, used, target, label, uses_all=config.x is None)
@@ -228,7 +226,7 @@ def sniff(content: bytes, path: str, selection: Selection) -> tuple[Dialect, Con
     dialect.allows_missing = config.handles_missing
     dialect.marker_classes = sorted(NO_WORD.intersection(config.classes or []))
     dialect.header = next((row.cells for row in rows if row.line == header_line), [])
-    return dialect, findings
+    return dialect, conclusions
 
 
 def _repeats_a_column(names: list[str], body: list[list[str]]) -> bool:

@@ -4,16 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-# For a table whose delimiter is not known yet. The group is the closing quote.
-QUOTED_CELL = re.compile(rb'(?:(?<=[,;\t| \r\n])|^)"(?:[^"]++|"")*+("|\Z)')
 _TAB_CELL_FROM_A_QUOTE = re.compile(rb'(?<![^\t\r\n]) *"[^\t\r\n]*')
 _ENCLOSED = re.compile(rb' *"(?:[^"]++|"")*+" *')
 
 
 def quoted_cell(delimiter: str) -> re.Pattern[bytes]:
-    """Unlike `QUOTED_CELL`, it passes over a quote in the middle of a sentence."""
-    if delimiter == " ":
-        return QUOTED_CELL
+    """Matches a cell in quotes, but no quote in the middle of a sentence. The group is the closing one."""
     return re.compile(rb'(?<![^%b\r\n]) *"(?:[^"]++|"")*+("|\Z)' % re.escape(delimiter.encode()))
 
 

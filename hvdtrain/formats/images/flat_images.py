@@ -12,7 +12,7 @@ from PIL.ImageFile import ImageFile as ImageFileBase
 from hvdtrain.errors import InputError
 from hvdtrain.formats.arrays.stored_array import full_box
 from hvdtrain.formats.images import jpeg_boxes
-from hvdtrain.formats.images.deep_images import Decoder, decode_deep, stored_depth
+from hvdtrain.formats.images.deep_images import Decoder, Depth, decode_deep, stored_depth
 from hvdtrain.formats.images.pixels import CHANNELS, resized, resized_labels, with_channels
 from hvdtrain.formats.info import EVENING_OUT, FileInfo, FileSource, Probe
 from hvdtrain.formats.roles import Roles, roles_of_sample
@@ -80,12 +80,11 @@ def _losses(image: ImageFileBase, probe: Probe, is_mask: bool) -> list[str]:
     return losses
 
 
-def _sample_field(image: ImageFileBase, layout: ImageLayout, probe: Probe) -> Field:
+def _sample_field(image: ImageFileBase, depth: Depth | None, layout: ImageLayout, probe: Probe) -> Field:
     """Also notes in `layout` how to decode it. A mask keeps its stored values and channels."""
     path, wanted = probe.path, probe.selection.config.image
     mode, bits = (None, None) if layout.is_mask else (wanted.mode, wanted.bits)
     is_gray = image.mode in _GRAY_MODES or (layout.is_mask and image.mode in ("P", "PA"))
-    depth = None if probe.selection.has_first_rules else stored_depth(image, path)
     if depth and depth.dtype == "uint16" and bits:
         is_gray = depth.is_gray  # Pillow's own cut to 8 bits is what is wanted.
     elif depth:
@@ -103,11 +102,13 @@ def _sample_field(image: ImageFileBase, layout: ImageLayout, probe: Probe) -> Fi
     return Field(shape, "uint8" if bits else layout.stored_dtype)
 
 
-def describe_image(image: ImageFileBase, roles: Roles, probe: Probe) -> FileInfo[ImageLayout]:
+def describe_image(
+    image: ImageFileBase, depth: Depth | None, roles: Roles, probe: Probe
+) -> FileInfo[ImageLayout]:
     keys = list(roles.names)
     layout = ImageLayout(keys, _DEEP_MODES.get(image.mode, "uint8"), is_mask=roles.is_mask(keys[0]))
     layout.is_resized = probe.selection.config.image.size is not None
-    fields = dict.fromkeys(keys, _sample_field(image, layout, probe))
+    fields = dict.fromkeys(keys, _sample_field(image, depth, layout, probe))
     info = FileInfo(1, fields, layout, warnings=_losses(image, probe, layout.is_mask), format="image")
     return roles.noted_in(info, probe)
 
@@ -116,14 +117,14 @@ class ImageFile(FileSource[ImageLayout]):
     layout_type = ImageLayout
     reshaping_advice = f"{EVENING_OUT} Or set data.image: {{size: [HEIGHT, WIDTH], mode: rgb}}."
 
-    @staticmethod
-    def probe(probe: Probe) -> FileInfo[ImageLayout]:
+    @classmethod
+    def probe(cls, probe: Probe) -> FileInfo[ImageLayout]:
         roles = roles_of_sample(probe)
         if not roles.names:
             return roles.noted_in(FileInfo(0, {}, ImageLayout([]), format="image"), probe)
         try:
             with open_binary(probe.path) as file, Image.open(file) as image:
-                return describe_image(image, roles, probe)
+                return describe_image(image, stored_depth(image, probe.path), roles, probe)
         except Image.UnidentifiedImageError:
             raise InputError(
                 f"{probe.path} is damaged, or its kind of pixel is not supported. Save it as PNG or TIFF, or "

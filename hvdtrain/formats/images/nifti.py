@@ -45,8 +45,8 @@ def _read_header(probe: Probe) -> tuple[Any, tuple[float | None, float | None]]:
 class NiftiFile(FileSource[NiftiLayout]):
     layout_type = NiftiLayout
 
-    @staticmethod
-    def probe(probe: Probe) -> FileInfo[NiftiLayout]:
+    @classmethod
+    def probe(cls, probe: Probe) -> FileInfo[NiftiLayout]:
         path, roles = probe.path, roles_of_sample(probe)
         keys = list(roles.names)
         if not keys:
@@ -61,7 +61,7 @@ class NiftiFile(FileSource[NiftiLayout]):
         raw = RawLayout(shape, describe_dtype(dtype), offset, compression=probe.compression, fortran=True)
         layout = NiftiLayout(keys, raw)
         if slope is not None and (slope, intercept or 0) != (1, 0):
-            dtype = unpacked_dtype(dtype, slope, intercept or 0, probe.selection)
+            dtype = unpacked_dtype(dtype, slope, intercept or 0)
             layout.scaling = Conventions(dtype.name, scale=slope, offset=intercept or 0)
         info = FileInfo(1, dict.fromkeys(keys, field_of(shape, dtype)), layout)
         info.affine = np.nan_to_num(header.get_best_affine()[:3]).ravel().tolist()

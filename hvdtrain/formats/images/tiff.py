@@ -14,6 +14,7 @@ from PIL import Image
 
 from hvdtrain.errors import InputError
 from hvdtrain.formats.arrays.stored_array import full_box
+from hvdtrain.formats.images.deep_images import stored_depth
 from hvdtrain.formats.images.flat_images import ImageFile, describe_image, lacks_codecs
 from hvdtrain.formats.images.pixels import CHANNELS, resized, resized_labels, with_channels
 from hvdtrain.formats.images.tiff_stack import TiffStack, open_stack
@@ -77,7 +78,8 @@ def _as_image(stack: TiffStack, roles: Roles, probe: Probe) -> FileInfo[Any] | N
         return None
     try:
         with open_binary(probe.path) as file, warnings.catch_warnings(action="ignore"):
-            return describe_image(Image.open(file), roles, probe)
+            image = Image.open(file)
+            return describe_image(image, stored_depth(image, probe.path), roles, probe)
     except (Image.UnidentifiedImageError, Image.DecompressionBombError):
         return None
 
@@ -150,8 +152,8 @@ class TiffFile(FileSource[TiffLayout]):
     layout_type = TiffLayout
     reshaping_advice = ImageFile.reshaping_advice
 
-    @staticmethod
-    def probe(probe: Probe) -> FileInfo[Any]:
+    @classmethod
+    def probe(cls, probe: Probe) -> FileInfo[Any]:
         roles = roles_of_sample(probe)
         if not roles.names:
             return ImageFile.probe(probe)

@@ -98,8 +98,8 @@ class _ShardSurvey:
 class TarShard(FileSource[TarLayout]):
     layout_type = TarLayout
 
-    @staticmethod
-    def probe(probe: Probe) -> FileInfo[TarLayout]:
+    @classmethod
+    def probe(cls, probe: Probe) -> FileInfo[TarLayout]:
         info = FileInfo(0, {}, TarLayout(probe.compression), is_compressed_stream=bool(probe.compression))
         survey = None
         starts = [0]

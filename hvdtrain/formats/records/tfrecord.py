@@ -144,8 +144,8 @@ def _like_previous(probe: Probe) -> FileInfo[RecordLayout] | None:
 class TfRecordFile(FileSource[RecordLayout]):
     layout_type = RecordLayout
 
-    @staticmethod
-    def probe(probe: Probe) -> FileInfo[RecordLayout]:
+    @classmethod
+    def probe(cls, probe: Probe) -> FileInfo[RecordLayout]:
         if alike := _like_previous(probe):
             return alike
         cursor = Cursor(open_stream(probe.path, probe.compression))

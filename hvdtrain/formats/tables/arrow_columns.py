@@ -36,10 +36,8 @@ def named_columns(selection: Selection) -> set[str]:
 def choose_arrow_columns(schema: pa.Schema, path: str, selection: Selection) -> tuple[Columns, list[str]]:
     """With warnings. pandas stores its row index as columns, which are no inputs unless they are named."""
     index = {name for name in schema.names if name.startswith("__index_level_")}
-    named_index = set()
-    if not selection.has_first_rules:
-        listed = (schema.pandas_metadata or {}).get("index_columns", [])
-        named_index = {name for name in listed if isinstance(name, str)} - index
+    listed = (schema.pandas_metadata or {}).get("index_columns", [])
+    named_index = {name for name in listed if isinstance(name, str)} - index
     left_out = (index | named_index) - named_columns(selection)
     columns = choose_columns([name for name in schema.names if name not in left_out], path, selection)
     warnings: list[str] = []
@@ -53,12 +51,7 @@ def choose_arrow_columns(schema: pa.Schema, path: str, selection: Selection) -> 
         if not isinstance(kind, pa.FixedShapeTensorType) or len(kind.shape) < 2:
             continue
         axes = list(kind.permutation or [])
-        if selection.has_first_rules:
-            warnings.append(
-                f'the tensors of shape {kind.shape} in "{name}" are read flat, in their stored order. '
-                "Reshape them in the model or in data.transform."
-            )
-        elif axes != np.argsort(axes).tolist():
+        if axes != np.argsort(axes).tolist():
             warnings.append(
                 f'the axes of "{name}" are put in the order {axes}, as Arrow\'s specification says. '
                 "pyarrow's from_numpy_ndarray records the inverse, so check the shape, or write contiguous "
@@ -86,7 +79,7 @@ def _number_reader(kind: pa.DataType, what: str, selection: Selection) -> Column
         raise InputError(f"{what} holds {value}, not numbers. To go on, {remedy}.")
     shape = tuple(getattr(stored_type(level), "list_size", None) for level in lists)
     reader = ColumnReader("numbers", Field(shape, dtype), selection.config.handles_missing)
-    if lists and isinstance(lists[-1], pa.FixedShapeTensorType) and not selection.has_first_rules:
+    if lists and isinstance(lists[-1], pa.FixedShapeTensorType):
         reader.tensor_shape = list(lists[-1].shape)
         reader.tensor_axes = list(lists[-1].permutation or range(len(reader.tensor_shape)))
     return reader

@@ -28,7 +28,7 @@ from hvdtrain.formats.tables.table_file import assemble, long_integer_keys, mean
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[pq.ParquetFile]:
+def open_parquet(path: str) -> Iterator[pq.ParquetFile]:
     try:
         with (
             open_binary(path) if is_url(path) else nullcontext(path) as source,
@@ -59,7 +59,7 @@ def _partitions(probe: Probe, stored: list[str]) -> tuple[dict[str, Value], list
         is_label = name == (config.y or "y") and bool(config.classes or selection.text_targets)
         value = text if is_label or name in config.word_columns else as_number(text)
         is_default = config.x is None and name not in named and name != config.split_by
-        if name in stored or (is_default and selection.has_first_rules):
+        if name in stored:
             continue
         if is_default and name in shared:
             if isinstance(value, str):  # As in split=train.
@@ -82,7 +82,7 @@ def _describe_columns(file: pq.ParquetFile, info: FileInfo[ParquetLayout], probe
             if not config.classes:
                 info.warnings += scan.category_order_warnings(name)
             continue
-        if reader.kind == "numbers" and not selection.has_first_rules and (dtype := scan.long_dtype(name)):
+        if reader.kind == "numbers" and (dtype := scan.long_dtype(name)):
             long_columns.append(name)
             if reader.stored.dtype == "float64":  # Decimals.
                 reader.stored = reader.stored._replace(dtype=dtype)
@@ -99,9 +99,9 @@ def _describe_columns(file: pq.ParquetFile, info: FileInfo[ParquetLayout], probe
 class ParquetFile(FileSource[ParquetLayout]):
     layout_type = ParquetLayout
 
-    @staticmethod
-    def probe(probe: Probe) -> FileInfo[ParquetLayout]:
-        with _opened(probe.path) as file:
+    @classmethod
+    def probe(cls, probe: Probe) -> FileInfo[ParquetLayout]:
+        with open_parquet(probe.path) as file:
             schema = file.schema_arrow
             partitions, folder_warnings = _partitions(probe, schema.names)
             for name, value in partitions.items():
@@ -131,7 +131,7 @@ class ParquetFile(FileSource[ParquetLayout]):
         groups = range(bisect.bisect_right(layout.edges, start) - 1, bisect.bisect_left(layout.edges, stop))
         batch_rows = max(1, BATCH_BYTES // max(1, self.info.sample_bytes))
         pieces = []
-        with _opened(self.path) as file:
+        with open_parquet(self.path) as file:
             for row, columns in batches(file, layout, list(layout.readers), batch_rows, groups):
                 end = row + len(next(iter(columns.values())))
                 first, last = max(row, start), min(end, stop)

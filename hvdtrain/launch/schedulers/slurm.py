@@ -11,10 +11,9 @@ from pathlib import Path
 
 from hvdtrain.config.units import parse_duration
 from hvdtrain.errors import InputError
-from hvdtrain.files import write_text
-from hvdtrain.runs.ownership.authorship import is_job_script
 from hvdtrain.runs.ownership.folders import writing_in
 from hvdtrain.runs.ownership.names import free_name
+from hvdtrain.runs.ownership.written import write_listed
 
 SUBMIT = ["sbatch", "--parsable"]
 
@@ -147,8 +146,8 @@ def require_program(command: list[str]) -> None:
 def submit(script: str, folder: Path, command: list[str]) -> str:
     """Returns the job id."""
     with writing_in(folder):
-        script_file = free_name(folder / "job.sh", is_job_script)
-        write_text(script_file, script)
+        script_file = free_name(folder / "job.sh")
+        write_listed(script_file, script)
     answer = subprocess.run([*command, str(script_file)], capture_output=True, text=True)
     if answer.returncode:
         raise InputError(f"{command[0]} refused {script_file}: {answer.stderr.strip()}")

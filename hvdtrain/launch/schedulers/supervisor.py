@@ -10,12 +10,12 @@ from types import FrameType
 
 from hvdtrain.cluster.stop_request import STOP_FILE_REASON, stop_reason
 from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError
-from hvdtrain.files import read_json, write_json
+from hvdtrain.files import read_json
 from hvdtrain.launch import last_word
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.ownership.authorship import is_supervisor_record
 from hvdtrain.runs.ownership.folders import writing_in
 from hvdtrain.runs.ownership.names import free_name
+from hvdtrain.runs.ownership.written import write_listed_json
 from hvdtrain.runs.result import Result
 
 
@@ -78,12 +78,12 @@ def _count_start(run_dir: Path, job: str | None, step: int) -> int:
     Counted at the start, since a node that fails takes the supervisor with it and SLURM requeues unasked.
     """
     with writing_in(run_dir):
-        record_file = free_name(run_dir / "supervisor.json", is_supervisor_record)
+        record_file = free_name(run_dir / "supervisor.json")
         record = read_json(record_file)
         fruitless = 0
         if job and record and record["job"] == job and record["step"] == step:
             fruitless = record["fruitless"] + 1
-        write_json(record_file, {"job": job, "step": step, "fruitless": fruitless})
+        write_listed_json(record_file, {"job": job, "step": step, "fruitless": fruitless})
     return fruitless
 
 

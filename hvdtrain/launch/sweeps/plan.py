@@ -6,7 +6,6 @@ import json
 import re
 import shutil
 import warnings
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,9 @@ from hvdtrain.config.yaml_file import read_yaml, to_yaml
 from hvdtrain.errors import InputError
 from hvdtrain.files import replacing, write_json, write_text
 from hvdtrain.launch.sweeps.sweep_settings import SweepConfig
-from hvdtrain.runs.folder import FORMAT
+from hvdtrain.runs.folder import is_sweep
+from hvdtrain.runs.migrations.format_number import FORMAT
+from hvdtrain.runs.migrations.sweep_plans import stored_task_folders
 from hvdtrain.runs.ownership.folders import take_sweep_folder
 from hvdtrain.runs.ownership.named_files import file_id
 from hvdtrain.runs.source_copies import keep_sources
@@ -71,27 +72,21 @@ def _folder_name(task: str) -> str:
     return f"{readable or 'task'}-{hashlib.sha256(task.encode()).hexdigest()[:6]}"
 
 
-def _task_folders(root: Path, tasks: list[Variation], former_names: Mapping[str, str]) -> dict[str, Path]:
-    """A task that has started under a former name goes on in that folder."""
+def _task_folders(root: Path, tasks: list[Variation]) -> dict[str, Path]:
     folders: dict[str, Path] = {}
     for task in tasks:
         if task.name in folders:
             raise InputError(f'Two tasks are both "{task.name}". Remove one, or use `repeat`.')
         folders[task.name] = root / _folder_name(task.name)
-    for name, former_name in former_names.items():
-        former = root / _folder_name(former_name)
-        if name in folders and former_name not in folders and former.is_dir() and not folders[name].exists():
-            folders[name] = former
-    return folders
+    stored = stored_task_folders(root, folders) if is_sweep(root) else {}
+    return folders | {name: folder for name, folder in stored.items() if folder not in folders.values()}
 
 
-def plan_trials(
-    config: SweepConfig, folder: Path, common: dict[str, Any], former_names: Mapping[str, str]
-) -> list[Trial]:
+def plan_trials(config: SweepConfig, folder: Path, common: dict[str, Any]) -> list[Trial]:
     """Every trial, with its config checked. Paths in tasks are relative to `folder`."""
     base = apply_overrides(read_settings(Path(config.base)), common, Path.cwd())
     tasks = list_tasks(config)
-    folders = _task_folders(Path(config.run_dir), tasks, former_names)
+    folders = _task_folders(Path(config.run_dir), tasks)
     if any("run_dir" in task.overrides for task in tasks):
         warnings.warn("A task's run_dir has no effect: trials run in the sweep's run_dir.", stacklevel=1)
     trials = []

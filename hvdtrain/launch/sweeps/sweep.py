@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 from hvdtrain.config.settings import expand_home
 from hvdtrain.config.yaml_file import read_yaml
-from hvdtrain.errors import InputError
-from hvdtrain.launch.sweeps.plan import Trial, list_tasks, plan_trials, write_plan
+from hvdtrain.launch.sweeps.plan import Trial, plan_trials, write_plan
 from hvdtrain.launch.sweeps.pool import run_pool
 from hvdtrain.launch.sweeps.sweep_settings import SweepConfig, takes_text
 from hvdtrain.runs.lock import FolderLock
@@ -27,18 +25,6 @@ def _is_done(trial: Trial) -> bool:
     return max(path.stat().st_mtime for path in marks) >= trial.config_file.stat().st_mtime
 
 
-def _former_names(path: Path, config: SweepConfig) -> dict[str, str]:
-    """In format 1 a task's name went through YAML's numbers, so `name: 1e-3` has the folder of "0.001"."""
-    values = read_yaml(path)
-    with suppress(InputError):
-        former = SweepConfig.parse(
-            dict(config) | {key: values[key] for key in ("grid", "tasks") if key in values}
-        )
-        pairs = zip(list_tasks(config), list_tasks(former), strict=True)
-        return {task.name: earlier.name for task, earlier in pairs if task.name != earlier.name}
-    return {}
-
-
 class Sweep:
     """Variations of the config file `base`, each run `repeat` times. It takes a sweep file's keys."""
 
@@ -46,7 +32,6 @@ class Sweep:
         self.config = SweepConfig.parse({"base": base, "run_dir": run_dir, **settings})
         self._folder = Path.cwd()
         self._common: dict[str, Any] = {}
-        self._former_names: dict[str, str] = {}
 
     @classmethod
     def from_file(cls, path: str | Path, overrides: Mapping[str, Any] | None = None) -> Self:
@@ -62,8 +47,6 @@ class Sweep:
         sweep = cls(**dict(SweepConfig.parse(values | own, str(path))))
         sweep._folder = folder
         sweep._common = {key: value for key, value in overrides.items() if key not in own}
-        if not own.keys() & {"grid", "tasks"}:
-            sweep._former_names = _former_names(path, sweep.config)
         return sweep
 
     @property
@@ -80,7 +63,7 @@ class Sweep:
 
     def trials(self) -> list[Trial]:
         config = SweepConfig.parse(dict(self.config))  # Tasks may have been added since it was checked.
-        return plan_trials(config, self._folder, self._common, self._former_names)
+        return plan_trials(config, self._folder, self._common)
 
     def prepare(self) -> list[Trial]:
         """Write the plan, and return the trials that are still to do."""

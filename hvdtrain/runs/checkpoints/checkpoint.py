@@ -17,7 +17,7 @@ from hvdtrain.files import sync
 from hvdtrain.retries import StorageError, may_pass, open_retrying, read_retrying, retrying
 from hvdtrain.runs.checkpoints.manifest import Manifest
 from hvdtrain.runs.checkpoints.variables import MODEL
-from hvdtrain.runs.folder import FORMAT, require_known_format
+from hvdtrain.runs.migrations.format_number import FORMAT, require_known_format
 from hvdtrain.runs.migrations.manifests import migrated
 from hvdtrain.upstream.tensorflow_internals import listed_variable_key
 

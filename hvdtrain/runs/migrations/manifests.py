@@ -3,16 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from hvdtrain.runs.checkpoints.variables import MAIN_OPTIMIZER, MODEL, OPTIMIZERS
-from hvdtrain.runs.folder import FORMAT
+from hvdtrain.runs.migrations.format_number import FORMAT
 
 Content = dict[str, Any]
+_DATA_DEFAULTS = {
+    **dict.fromkeys(["split_by", "mix", "time", "patch", "missing", "channels", "pad", "tokens.length"]),
+    **{"categorical": [], "text": [], "tokens.split": "words", "tokens.vocabulary": 20_000},
+    **{"normalize": False, "pad_multiple": 1, "group_by_length": False},
+}
 
 
 def _from_format_1(old: Content) -> Content:
     """Its variables had no names: first came the model's weights, then the one optimizer's variables."""
-    names = [MODEL + name for name in old["identity"]["weights"]]
-    names += [f"{OPTIMIZERS}{MAIN_OPTIMIZER}/{index}" for index in range(len(old["dtypes"]) - len(names))]
+    names = [f"model/{name}" for name in old["identity"]["weights"]]
+    names += [f"optimizers/main/{index}" for index in range(len(old["dtypes"]) - len(names))]
     run = old["run"]
     definition = {key: old[key] for key in ("config", "identity", "fields", "assets", "keras_model")}
     state_keys = ("progress", "metrics", "best", "validated_step", "finished_because", "loss_scale", "xla")
@@ -28,8 +32,20 @@ def _from_format_1(old: Content) -> Content:
     }
 
 
+def _from_format_2(old: Content) -> Content:
+    """A setting that was at its default, or did not exist yet, was left out of what a resume compares."""
+    identity = old["definition"]["identity"]
+    settings = identity["settings"]
+    recorded = {key.split(".")[1] for key in settings if key.startswith("data.")}
+    absent = {
+        f"data.{key}": value for key, value in _DATA_DEFAULTS.items() if key.split(".")[0] not in recorded
+    }
+    identity = identity | {"settings": settings | absent}
+    return old | {"definition": old["definition"] | {"identity": identity}}
+
+
 # Each turns its format into the next.
-_MIGRATIONS: dict[int, Callable[[Content], Content]] = {1: _from_format_1}
+_MIGRATIONS: dict[int, Callable[[Content], Content]] = {1: _from_format_1, 2: _from_format_2}
 
 
 def migrated(content: Content) -> Content:

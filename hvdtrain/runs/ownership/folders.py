@@ -9,34 +9,29 @@ from typing import Any
 
 from hvdtrain.config.yaml_file import to_yaml
 from hvdtrain.errors import InputError
-from hvdtrain.files import unshare, write_text
-from hvdtrain.runs.folder import RunFolder, name_in_use, second_name
+from hvdtrain.files import unshare
+from hvdtrain.runs.folder import RunFolder, is_sweep, name_in_use, second_name
 from hvdtrain.runs.lock import FolderLock
-from hvdtrain.runs.ownership import authorship
 from hvdtrain.runs.ownership.named_files import data_patterns, file_id
 from hvdtrain.runs.ownership.names import (
-    IsOurs,
     Warn,
     backup_name,
+    holds_something,
     is_foreign,
     is_our_folder,
     keep_as_backup,
-    never_ours,
 )
+from hvdtrain.runs.ownership.written import claim_name, write_listed
 from hvdtrain.runs.source_copies import keep_sources
 from hvdtrain.runs.starts import new_entry
 
-# What a run replaces or deletes in its folder, and how ours is told from the user's of the same name.
-_RUN_FILES: dict[str, IsOurs] = {
-    "config.yaml": authorship.is_resolved_config,
-    "metrics.jsonl": authorship.is_metrics,
-    "result.json": authorship.is_result,
-    "checkpoints/checkpoint": authorship.is_checkpoint_pointer,
-}
+# What a run replaces or deletes in its folder.
+_RUN_FILES = ("config.yaml", "metrics.jsonl", "result.json")
 # In a folder where no run has started, none of these is ours.
 _LATER_RUN_FILES = (
     "run.json",
     "STOP",
+    "checkpoints/checkpoint",
     "checkpoints/step-????????",
     "checkpoints/.draft-*",
     "tests/step-????????",
@@ -70,19 +65,16 @@ def _leave_the_users_source(folder: Path) -> None:
 
 def require_free_run_folder(folder: RunFolder) -> None:
     """Refuse a folder in which a run would overwrite or delete a file of the user's. Writes nothing."""
-    foreign = []
-    if not folder.has_record():
-        is_run = folder.is_run()
-        for name, is_ours in _RUN_FILES.items():
-            if is_foreign(folder.path / name, is_ours if is_run else never_ours):
-                foreign.append(folder.path / name)
-        if not is_run:
-            later = (path for pattern in _LATER_RUN_FILES for path in folder.path.glob(pattern))
-            foreign += filter(is_foreign, later)
-    if is_foreign(folder.checkpoints, Path.is_dir):
+    foreign: list[Path] = []
+    if not folder.is_run():
+        paths = (path for pattern in (*_RUN_FILES, *_LATER_RUN_FILES) for path in folder.path.glob(pattern))
+        foreign += filter(holds_something, paths)
+    elif not folder.has_record():
+        foreign += filter(is_foreign, (folder.path / name for name in _RUN_FILES))
+    if holds_something(folder.checkpoints) and not folder.checkpoints.is_dir():
         foreign.append(folder.checkpoints)
-    if is_foreign(lock_file := FolderLock(folder.path).path, authorship.is_lock):
-        foreign.append(lock_file)
+    if (lock := FolderLock(folder.path)).is_foreign():
+        foreign.append(lock.path)
     _refuse_foreign(folder.path, foreign)
 
 
@@ -129,20 +121,21 @@ class FolderOwner:
         folder = self.folder
         if not folder.is_run():
             self._leave_the_users_names()
-        if not folder.has_record() and is_foreign(folder.record_file):
+        if not folder.has_record() and holds_something(folder.record_file):
             folder.record_file.rename(backup_name(folder.record_file))
-        if is_foreign(folder.config_file, authorship.is_resolved_config):
+        if is_foreign(folder.config_file):
             keep_as_backup(folder.config_file, self._warn)
         unshare(folder.log_file)
         folder.add_attempt(new_entry(facts))
         folder.result_file.unlink(missing_ok=True)
-        write_text(folder.config_file, to_yaml(settings))
+        write_listed(folder.config_file, to_yaml(settings))
+        claim_name(folder.metrics_file)
         keep_sources(settings, folder.source)
 
     def _leave_the_users_names(self) -> None:
         """From now on, RunFolder gives the second names that are made here."""
         log_file = self.folder.path / "train.log"
-        if log_file.is_symlink() or is_foreign(log_file):
+        if log_file.is_symlink() or holds_something(log_file):
             second_name(log_file).touch()
         if not is_our_folder(self.folder.path):
             _leave_the_users_source(self.folder.path)
@@ -150,7 +143,7 @@ class FolderOwner:
     def clear_stop_file(self) -> None:
         """The request is met. Words in it, such as a reason for colleagues, are the user's."""
         stop_file = self.folder.stop_file
-        if is_foreign(stop_file):
+        if holds_something(stop_file):
             stop_file.rename(backup_name(stop_file))
         stop_file.unlink(missing_ok=True)
 
@@ -164,8 +157,9 @@ class FolderOwner:
 def take_sweep_folder(folder: Path) -> Path:
     """Refuse a folder with the user's own `sweep.json` or `lock.json`. Returns the place for the sources."""
     plan_file = folder / "sweep.json"
-    records = {plan_file: authorship.is_sweep_plan, FolderLock(folder).path: authorship.is_lock}
-    _refuse_foreign(folder, [path for path, is_ours in records.items() if is_foreign(path, is_ours)])
+    lock = FolderLock(folder)
+    _refuse_foreign(folder, [plan_file] if holds_something(plan_file) and not is_sweep(folder) else [])
+    _refuse_foreign(folder, [lock.path] if lock.is_foreign() else [])
     with writing_in(folder):
         if not is_our_folder(folder):
             _leave_the_users_source(folder)

@@ -6,29 +6,28 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from hvdtrain.errors import InputError
-from hvdtrain.runs.folder import RunFolder, second_name
-from hvdtrain.runs.ownership import authorship
+from hvdtrain.runs.folder import RunFolder, is_sweep, second_name
+from hvdtrain.runs.ownership.written import is_blank, is_ours
 
 Warn = Callable[[str], None]
-IsOurs = Callable[[Path], bool]
-
-
-def never_ours(path: Path) -> bool:
-    return False
 
 
 def is_our_folder(folder: Path) -> bool:
-    return authorship.is_sweep_plan(folder / "sweep.json") or RunFolder(folder).is_run()
+    return is_sweep(folder) or RunFolder(folder).is_run()
 
 
-def is_foreign(path: Path, is_ours: IsOurs = never_ours) -> bool:
-    return os.path.lexists(path) and not authorship.is_blank(path) and not is_ours(path)
+def holds_something(path: Path) -> bool:
+    return os.path.lexists(path) and not is_blank(path)
 
 
-def free_name(path: Path, is_ours: IsOurs) -> Path:
+def is_foreign(path: Path) -> bool:
+    return holds_something(path) and not is_ours(path)
+
+
+def free_name(path: Path) -> Path:
     """Where to write a side file: at `path`, unless the user has a file of that name."""
     for candidate in (path, second_name(path)):
-        if not is_foreign(candidate, is_ours):
+        if not is_foreign(candidate):
             return candidate
     raise InputError(f"{path} and {second_name(path).name} are not hvdtrain's files. Move one of them away.")
 

@@ -13,21 +13,22 @@ from typing import Any, Literal
 
 from hvdtrain.errors import InputError
 from hvdtrain.files import draft_name, sync
-from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.ownership import authorship
+from hvdtrain.runs.folder import RunFolder, is_sweep
 from hvdtrain.runs.ownership.named_files import data_files, data_patterns, file_id, named_files
 from hvdtrain.runs.ownership.names import (
     backup_name,
-    is_foreign,
+    holds_something,
     is_our_folder,
     keep_as_backup,
 )
+from hvdtrain.runs.ownership.written import has_receipt, is_ours, leave_receipt, note_content
 
 OutputKind = Literal["file", "report", "saved_model"]
 
 # The records of a run or a sweep, which no output may take the place of.
 _RECORDS = re.compile(
     r"(run|result|lock|supervisor|sweep|exit)(\.hvdtrain)?\.json|(config|trial)\.yaml|metrics\.jsonl|STOP"
+    r"|\.hvdtrain(/.*)?"
     r"|(train|stdout|stderr|slurm-[\d_]+)(\.hvdtrain)?\.log|job(\.hvdtrain)?\.sh"
     r"|checkpoints(/checkpoint|/(step|damaged)-.*)?|tensorboard(/events\..*)?|source(\.hvdtrain)?(/.*)?"
     r"|tests/step-\d+(/scores\.json|/predictions\.h5)?"
@@ -50,10 +51,10 @@ class Output:
     def is_free(self) -> bool:
         if self.kind == "saved_model":
             return not any(os.path.lexists(self.path / part) for part in _SAVED_MODEL_PARTS)
-        return not is_foreign(self.path)
+        return not holds_something(self.path)
 
     def holds_ours(self) -> bool:
-        return authorship.is_report(self.path) if self.kind == "report" else authorship.has_receipt(self.path)
+        return is_ours(self.path) or has_receipt(self.path)
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
@@ -66,8 +67,7 @@ class Output:
                 self._move_saved_model(draft)
             else:
                 self._move_file(draft)
-            if self.kind != "report":
-                authorship.leave_receipt(self.path)
+            leave_receipt(self.path)
         except OSError as error:
             raise _cannot_write(self.path, error) from None
         finally:
@@ -79,6 +79,8 @@ class Output:
         sync(draft)
         if not self.is_free() and not self.holds_ours():
             keep_as_backup(self.path, warnings.warn)
+        if self.kind == "report" and is_our_folder(self.path.parent):  # The folder may go to another host.
+            note_content(self.path, draft.read_bytes())
         draft.replace(self.path)
 
     def _move_saved_model(self, draft: Path) -> None:
@@ -105,7 +107,7 @@ def _require_no_record(given: Path, path: Path, runs: list[RunFolder]) -> None:
         name = path.relative_to(folder).as_posix()
         is_new_source = name.startswith("source") and "/" in name and not path.exists()
         is_record = _RECORDS.fullmatch(name) and not is_new_source and is_our_folder(folder)
-        is_summary = name == "summary.csv" and authorship.is_sweep_plan(folder / "sweep.json")
+        is_summary = name == "summary.csv" and is_sweep(folder)
         if is_record or is_summary:
             raise InputError(f"{given} is among the records of {folder}. Choose another output.")
     for run in runs:  # The records may be links to other places.

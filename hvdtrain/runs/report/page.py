@@ -11,12 +11,12 @@ import jinja2
 from hvdtrain.config.units import format_duration, format_size
 from hvdtrain.config.yaml_file import to_yaml
 from hvdtrain.errors import InputError
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.folder import RunFolder, is_sweep
 from hvdtrain.runs.metrics import is_score
 from hvdtrain.runs.report.charts import PART_COLOURS, Curve, colour, curves_chart, spread_chart
 from hvdtrain.runs.report.curves import EXTRA_CURVES, History, read_history
 from hvdtrain.runs.report.status import Status, run_status
-from hvdtrain.runs.sweep_summary import TaskSummary, is_sweep, summarise
+from hvdtrain.runs.sweep_summary import TaskSummary, summarise
 
 _NEVER_LOGARITHMIC = ("lr", "samples_per_second")
 

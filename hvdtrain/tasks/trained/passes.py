@@ -10,6 +10,7 @@ from hvdtrain.config.settings import Config
 from hvdtrain.data.feeding.dataset_feeds import PassFeed
 from hvdtrain.data.prediction_files import require_writable
 from hvdtrain.errors import InputError
+from hvdtrain.runs.migrations.reading import stored_schema
 from hvdtrain.runs.ownership.outputs import Output
 from hvdtrain.tasks import build
 from hvdtrain.tasks.supervised.target_units import score_in_own_units
@@ -25,7 +26,9 @@ def _task_and_feed(
 ) -> Iterator[tuple[Task, PassFeed]]:
     with cluster.watched(config.watchdog), precision(config.precision):
         task = run.task(config, cluster)
-        splits = build.splits(config, task, cluster, run.manifest.definition.data_schema, targets)
+        splits = build.splits(
+            config, task, cluster, stored_schema(run.manifest.definition.data_schema), targets
+        )
         feed = splits.pass_feed(split)
         score_in_own_units(task, splits.preparation)
         if feed is None:

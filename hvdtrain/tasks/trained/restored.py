@@ -24,6 +24,7 @@ from hvdtrain.runs.checkpoints.manifest import Manifest
 from hvdtrain.runs.checkpoints.store import find_checkpoint
 from hvdtrain.runs.checkpoints.variables import Variables
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.migrations.reading import stored_schema
 from hvdtrain.runs.ownership.outputs import Output, OutputKind, claim_output
 from hvdtrain.runs.source_copies import map_code, use_kept_sources
 from hvdtrain.tasks import build
@@ -226,7 +227,7 @@ class Restored:
     def task_for_raw_values(self) -> Task:
         """Its model takes what the data holds, where the run's own takes prepared samples."""
         task = self.task(self.config())
-        schema = Schema.from_json(self.manifest.definition.data_schema)
+        schema = stored_schema(self.manifest.definition.data_schema) or Schema()
         preparation = Preparation.model_validate(schema.preparation) if schema.preparation else None
         if preparation is None or not preparation.changes_values:
             return task

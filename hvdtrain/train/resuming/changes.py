@@ -13,7 +13,7 @@ from hvdtrain.config.references import is_code_key, is_reference
 from hvdtrain.config.settings import flatten
 from hvdtrain.errors import InputError
 from hvdtrain.runs.checkpoints.manifest import Identity
-from hvdtrain.runs.checkpoints.stable_names import describe_layers
+from hvdtrain.runs.migrations.format_1_layers import UNSTABLE_SETTINGS, describe_layers
 from hvdtrain.train.resuming.code.describe import BYTECODE, SOURCE
 from hvdtrain.train.resuming.identity import WHOLE_MODEL
 
@@ -51,8 +51,6 @@ _CHANGE_SCORES = (
 _NEVER_ACCEPTED = ("weights.", "optimizer_state")
 # The first gave values that the checkpoint replaces, and Keras may draw the second anew in each process.
 _ONLY_REMARKED = re.compile(r"initializer|\.seed$")
-# They hold names that Keras numbers.
-_UNSTABLE_IN_FORMAT_1 = ("input_layers", "output_layers")
 _MOST_SHOWN = 12
 _MOST_CHARACTERS_SHOWN = 160
 
@@ -139,7 +137,7 @@ def model_changes(before: Mapping[str, dict[str, str]], after: Mapping[str, dict
 def _format_1_layer_changes(saved: Mapping[str, Any], model: keras.Model) -> Lines:
     now = describe_layers(model)
     changes = _among_all(flatten(_with_names_of(saved, now)), flatten(now), "layers.")
-    return {key: line for key, line in changes.items() if not key.endswith(_UNSTABLE_IN_FORMAT_1)}
+    return {key: line for key, line in changes.items() if not key.endswith(UNSTABLE_SETTINGS)}
 
 
 def _without_echoes(changes: Lines) -> list[str]:

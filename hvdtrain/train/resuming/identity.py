@@ -7,7 +7,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.config.settings import flatten
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.formats.source import describe
@@ -33,22 +32,9 @@ _SHOWN_AS_SETTINGS = tuple(
         "target_scales",
     )
 )
-_DEFINING_DATA = ("shuffle", "window", "transform")
-# These count only where they are set, since a run from before they existed has no record of them.
-_DEFINING_WHERE_SET = (
-    *(
-        "split_by",
-        "mix",
-        "time",
-        "patch",
-        "missing",
-        "categorical",
-        "text",
-        "tokens",
-        "normalize",
-        "channels",
-    ),
-    *("pad", "pad_multiple", "group_by_length"),
+_DEFINING_DATA = (
+    *("shuffle", "window", "transform", "split_by", "mix", "time", "patch", "missing", "categorical", "text"),
+    *("tokens", "normalize", "channels", "pad", "pad_multiple", "group_by_length"),
 )
 _DEFINING_NOTHING = ("data.time.open_end", "data.time.static_file")
 
@@ -57,10 +43,8 @@ def defining_settings(settings: Mapping[str, Any], threads: int | None) -> dict[
     """Of a plain config, under dotted keys."""
     chosen = {key: settings[key] for key in _DEFINING}
     chosen["data"] = {key: settings["data"][key] for key in _DEFINING_DATA}
-    usual = DataConfig(missing="keep" if settings["data"]["missing"] == "keep" else None).model_dump()
-    chosen["data"] |= {
-        key: settings["data"][key] for key in _DEFINING_WHERE_SET if settings["data"][key] != usual[key]
-    }
+    if chosen["data"]["missing"] == "keep":  # It changes what is refused, and no value.
+        chosen["data"]["missing"] = None
     if settings["exact"]:
         chosen |= {"micro_batch_size": settings["micro_batch_size"], "threads": threads}
     return {key: value for key, value in flatten(chosen).items() if key not in _DEFINING_NOTHING}

@@ -12,7 +12,7 @@ import numpy as np
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.settings import Config, InitFromConfig
-from hvdtrain.formats.schema import CURRENT_RULES, FIRST_RULES
+from hvdtrain.formats.schema import Schema
 from hvdtrain.runs.checkpoints.checkpoint import Checkpoint
 from hvdtrain.runs.checkpoints.manifest import Definition, Manifest
 from hvdtrain.runs.checkpoints.run_state import RunState
@@ -20,6 +20,7 @@ from hvdtrain.runs.checkpoints.stable_names import by_class_name
 from hvdtrain.runs.checkpoints.store import Store
 from hvdtrain.runs.checkpoints.variables import Variables
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.migrations.reading import schema_for_resuming
 from hvdtrain.runs.reporter import Reporter
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.resuming.changes import Changes, changes_between, renumbered
@@ -51,13 +52,12 @@ def with_earlier_pass_size(config: Config, saved: Saved | None) -> Config:
     return config
 
 
-def schema(saved: Saved | None, init_from: InitFromConfig | None, cluster: Cluster) -> dict[str, Any] | None:
+def schema(saved: Saved | None, init_from: InitFromConfig | None, cluster: Cluster) -> Schema | None:
     """A run goes on reading and preparing its data as it began. A new one prepares it as its donor did."""
     if saved:
-        began_with = saved.manifest.definition.data_schema
-        return {"rules": began_with.get("rules", FIRST_RULES), "preparation": began_with.get("preparation")}
+        return schema_for_resuming(saved.manifest.definition.data_schema)
     if init_from and (preparation := cluster.from_chief(lambda: inherited_preparation(init_from))):
-        return {"rules": CURRENT_RULES, "preparation": preparation}
+        return Schema(preparation=preparation)
     return None
 
 

@@ -39,8 +39,7 @@ def warn_of_keras_loop(model: keras.Model) -> None:
         )
 
 
-def require_trainable_in_pieces(model: keras.Model, is_new_run: bool) -> None:
-    """A run that is already under way goes on as it began, with a warning."""
+def require_trainable_in_pieces(model: keras.Model) -> None:
     faults = [
         f"model: {name} is stateful, but a sample's place in the batch does not follow its sequence from "
         "step to step or rank to rank, so every sample starts from the initial state. Remove stateful=True, "
@@ -54,7 +53,5 @@ def require_trainable_in_pieces(model: keras.Model, is_new_run: bool) -> None:
         for weight in model.trainable_weights
         if weight.overwrite_with_gradient
     ]
-    if faults and is_new_run:
-        raise InputError(faults[0])
     if faults:
-        warnings.warn(faults[0], stacklevel=2)
+        raise InputError(faults[0])

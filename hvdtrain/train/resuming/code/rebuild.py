@@ -19,6 +19,7 @@ import keras
 
 from hvdtrain.errors import InputError
 from hvdtrain.runs.checkpoints.derived_state import refresh_from_weights
+from hvdtrain.runs.migrations.moved_classes import present_module
 from hvdtrain.train.resuming.code.capture_keras import KerasCapture
 from hvdtrain.train.resuming.code.function_source import with_nested
 from hvdtrain.train.resuming.code.object_graph import Graph, Node
@@ -61,7 +62,9 @@ def _compiled(source: str, free: list[str]) -> types.CodeType:
 
 def _imported(name: str) -> Any:
     module, _, inside = name.partition(":")
-    return functools.reduce(getattr, filter(None, inside.split(".")), importlib.import_module(module))
+    return functools.reduce(
+        getattr, filter(None, inside.split(".")), importlib.import_module(present_module(module))
+    )
 
 
 def _outline(graph: Graph, root: int) -> list[Any]:

@@ -1,4 +1,4 @@
-"""What a release wrote still opens, and what it offered is still there. See released/freeze.py."""
+"""Run folders and checkpoints of format 1 still open, and give that release's results."""
 
 import json
 import shutil
@@ -11,67 +11,13 @@ import tensorflow as tf
 
 import hvdtrain
 from hvdtrain.cli.main import main
-from hvdtrain.config.settings import Config
-from hvdtrain.launch.sweeps.sweep_settings import SweepConfig
 from tests.jobs import rows
-from tests.released import surface
-from tests.scenarios import EachStep
 from tests.toy import train
 
-RELEASE = Path(__file__).with_name("released") / "format_1"
-SURFACE = json.loads((RELEASE / "surface.json").read_text())
+RELEASE = Path(__file__).with_name("format_1")
 VALUES = json.loads((RELEASE / "values.json").read_text())
-# The loop's own workings, which no page of the release names.
-NEVER_DOCUMENTED = {"Run.train", "Run.hooks", "Run.default_rate"}
 # Other processors round differently.
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
-
-
-def takes_released_calls(now, released):
-    """New parameters need a default, and must not push the released ones aside."""
-    names = [name for name, _, _ in released]
-    by_position = [found for found in released if found[1] == "POSITIONAL_OR_KEYWORD"]
-    are_new_optional = all(default or "VAR" in kind for name, kind, default in now if name not in names)
-    return are_new_optional and now[: len(by_position)] == by_position and all(old in now for old in released)
-
-
-def test_the_python_api_takes_the_released_calls():
-    now = surface.python_api()
-    released = {name: found for name, found in SURFACE["python"].items() if name not in NEVER_DOCUMENTED}
-    assert released.keys() - now.keys() == set()
-    assert [name for name, old in released.items() if old and not takes_released_calls(now[name], old)] == []
-
-
-@pytest.mark.parametrize(("name", "section"), [("config", Config), ("sweep", SweepConfig)])
-def test_released_keys_keep_their_defaults(name, section):
-    now = surface.config_keys(section)
-    assert {key: now.get(key) for key in SURFACE[name]} == SURFACE[name]
-
-
-def test_released_flags_keep_their_defaults_and_choices():
-    now = surface.flags()
-    for flag, (default, choices) in SURFACE["flags"].items():
-        takes_any = not now[flag][1]
-        assert now[flag][0] == default and (takes_any or set(choices) <= set(now[flag][1])), flag
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("tensorflow")
-def test_hooks_see_the_released_members(project):
-    seen = EachStep(lambda run: {name: dir(getattr(run, name)) for name in SURFACE["run"]})
-    train(project, steps=1, hooks=[seen], data__valid=None)
-    for name, members in SURFACE["run"].items():
-        assert set(members) - set(seen.found[0][name]) == set()
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("tensorflow", "own_signals")
-def test_exit_statuses(project):
-    short = [str(project), "steps=2", "data.valid=null"]
-    assert main([*short, "stop.step=1"]) == 75
-    assert main([*short, "batch_size=0"]) == 2
-    assert main([*short, f"hooks=[{{name: {project.parent}/model.py:Slow, seconds: -1}}]"]) == 1
-    assert main(short) == 0
 
 
 @pytest.fixture

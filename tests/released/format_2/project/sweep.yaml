@@ -1,0 +1,6 @@
+base: table.yaml
+run_dir: sweep
+tasks:
+  - {name: 1e-3, model_args.width: 3, tensorboard: false}
+  - {name: wide, model_args.width: 4, stop.step: 4, tensorboard: false}
+devices: [cpu, cpu]
