@@ -11,7 +11,7 @@ mpis="openmpi4 openmpi5 mpich intel"
 backends="mpi horovod"
 folder="${XDG_CACHE_HOME:-$HOME/.cache}/hvdtrain/mpis"
 install_only=
-tests=(tests/test_stacks.py tests/test_distributed.py tests/test_healing.py)
+tests=(tests/cluster/test_stacks.py tests/train/test_distributed.py tests/launch/test_healing.py)
 
 refuse() {
   echo "error: $1" >&2
@@ -116,7 +116,7 @@ for name in $mpis; do
     elif [ -n "$install_only" ]; then
       outcome=installed
     else
-      within "$name" python -m pytest -q -p no:cacheprovider -p tests.matrix --backend "$backend" "${tests[@]}" \
+      within "$name" python -m pytest -q -p no:cacheprovider -p tests.helpers.matrix --backend "$backend" "${tests[@]}" \
         2>&1 | tee "$log" || status=1
       outcome=$(tail -n 1 "$log")
     fi

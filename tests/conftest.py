@@ -4,8 +4,9 @@ import signal
 import pytest
 from hypothesis import settings
 
-from tests.jobs import Job
-from tests.toy import write_project
+from tests.helpers.jobs import Job
+from tests.helpers.pool import Pools
+from tests.helpers.toy import write_project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -34,6 +35,19 @@ def _one_thread_in_any_order(request, _private_cache):
 def _no_job_outlives_its_test():
     yield
     Job.kill_all()
+
+
+@pytest.fixture(scope="session")
+def _all_pools(tmp_path_factory, _private_cache):
+    pools = Pools(tmp_path_factory)
+    yield pools
+    pools.close()
+
+
+@pytest.fixture(scope="module")
+def pools(_all_pools):
+    yield _all_pools
+    _all_pools.close(keep_usual=True)
 
 
 @pytest.fixture

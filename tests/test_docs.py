@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.jobs import ROOT, Job, launcher, result, run
+from tests.helpers.jobs import ROOT, Job, launcher, result, run
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from hvdtrain.errors import InputError
 from hvdtrain.text import decode_settings
-from tests.reading import open_data
+from tests.helpers.reading import open_data
 
 PORTS = {
     "cp1252": ["Malmö", "Köln", "São Paulo", "Orléans"],

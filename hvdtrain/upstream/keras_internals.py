@@ -1,4 +1,4 @@
-"""The private parts of Keras that we rely on. tests/test_internals.py holds their contracts."""
+"""The private parts of Keras that we rely on. tests/upstream/test_internals.py holds their contracts."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager

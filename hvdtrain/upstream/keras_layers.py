@@ -1,6 +1,6 @@
 """The private parts of Keras's layers that our kernels rely on.
 
-tests/test_sequence_kernels.py holds their contracts.
+tests/kernels/test_sequence_kernels.py holds their contracts.
 """
 
 from collections.abc import Callable, Mapping

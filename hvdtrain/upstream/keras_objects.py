@@ -1,6 +1,6 @@
 """The private parts of Keras through which its objects are taken apart and put together again.
 
-tests/test_kept_code.py holds their contracts.
+tests/train/test_kept_code.py holds their contracts.
 """
 
 import itertools

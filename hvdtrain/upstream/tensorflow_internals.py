@@ -1,4 +1,4 @@
-"""The private parts of TensorFlow that we rely on. tests/test_internals.py holds their contracts."""
+"""The private parts of TensorFlow that we rely on. tests/upstream/test_internals.py holds their contracts."""
 
 import random
 import traceback

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 import hvdtrain
 from hvdtrain.cli.main import main
-from tests.jobs import rows
-from tests.toy import train
+from tests.helpers.jobs import rows
+from tests.helpers.toy import train
 
 RELEASE = Path(__file__).with_name("format_1")
 VALUES = json.loads((RELEASE / "values.json").read_text())

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hvdtrain
-from tests.command_line import command
+from tests.helpers.command_line import command
 from tests.released import uses
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tensorflow")]

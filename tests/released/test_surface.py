@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from hvdtrain.cli.main import main
+from tests.helpers.toy import train
 from tests.released import surface
-from tests.scenarios import EachStep
-from tests.toy import train
+from tests.train.scenarios import EachStep
 
 SURFACE = json.loads(Path(__file__).with_name("surface.json").read_text())
 # The docs use these words for other things, and show none of these members.

@@ -1,0 +1,66 @@
+"""Running the cases of `fit` on a pool of ranks. test_fit.py judges what they find."""
+
+import inspect
+import warnings
+
+import hvdtrain  # isort: skip
+import keras
+import numpy as np
+import pytest
+
+from tests.fitting.fit_cases import CASES
+
+_OURS_ALONE = ("for_keras", "data", "stop_at")
+
+
+class KindOfStep(hvdtrain.Hook):
+    def start(self, run):
+        self.state["name"] = type(run.step).__name__
+
+
+def made(name, folder):
+    keras.utils.set_random_seed(3)
+    model, arguments = CASES[name](*[folder][: len(inspect.signature(CASES[name]).parameters)])
+    return model, {"epochs": 3, "shuffle": False, "verbose": 0} | arguments
+
+
+def outcome(model, history):
+    values = {name: np.array(values).tolist() for name, values in history.history.items()}
+    weights = np.concatenate([np.ravel(weight) for weight in model.get_weights()]).tolist()
+    return {"weights": weights, "history": values, "epochs": history.epoch}
+
+
+def by_keras(name, folder):
+    model, arguments = made(name, folder)
+    own = {key: value for key, value in arguments.items() if key not in _OURS_ALONE}
+    with warnings.catch_warnings(action="ignore"):
+        return outcome(model, model.fit(**own | arguments.get("for_keras", {})))
+
+
+def by_us(name, folder, run, **settings):
+    model, arguments = made(name, folder)
+    own = {key: value for key, value in arguments.items() if key == "data" or key not in _OURS_ALONE}
+    kind = KindOfStep()
+    history = hvdtrain.fit(model, **own, run_dir=folder / run, tensorboard=False, hooks=[kind], **settings)
+    return outcome(model, history) | {"step": kind.state["name"]}
+
+
+def findings(name, folder, backend, is_stopped, is_repeated):
+    """Of an unbroken fit, of one that was stopped in its second epoch, and of a call after its end."""
+    cluster = hvdtrain.init("auto" if backend == "gloo" else backend)
+    settings = {"backend": cluster.backend.name}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        fits = {"unbroken": by_us(name, folder, "unbroken", **settings)}
+        if is_stopped:
+            stop = {"step": made(name, folder)[1].get("stop_at", 6)}
+            with pytest.raises(hvdtrain.Stopped):
+                by_us(name, folder, "stopped", stop=stop, **settings)
+            fits["resumed"] = by_us(name, folder, "stopped", **settings)
+        if is_repeated:
+            fits["again"] = by_us(name, folder, "stopped", **settings)
+    found = {"fits": fits, "warnings": sorted({str(warning.message) for warning in caught})}
+    if not name.startswith("random") and cluster.rank == 0:
+        found["keras"] = by_keras(name, folder)
+    return found

@@ -1,0 +1,151 @@
+"""Keras scripts under `hvdtrain launch`, which runs them again from the top after a loss."""
+
+import json
+import runpy
+import signal
+from types import SimpleNamespace
+
+import pytest
+
+from hvdtrain.runs.folder import RunFolder
+from tests.helpers.command_line import command
+from tests.helpers.healing import incidents_of
+from tests.helpers.jobs import start, wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+OPENING = """
+import os, random, sys, time
+import keras, numpy as np, tensorflow as tf
+
+class Die(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        self.epoch = epoch
+
+    def on_train_batch_end(self, batch, logs=None):
+        if (self.epoch, batch) == (1, 5) and len(sys.argv) > 1 and not os.path.exists(sys.argv[1]):
+            open(sys.argv[1], "w").close()
+            os.kill(os.getpid(), 9)
+
+x = np.random.normal(size=(40, 300))
+model = keras.Sequential([keras.Input((300,)), keras.layers.Dense(1)])
+model.compile(keras.optimizers.Adam(0.05), "mse")
+"""
+WITH_CALLBACKS = """
+def draw():
+    drawn = [random.random(), np.random.random(), tf.random.normal(()), keras.random.normal(())]
+    return [float(number) for number in drawn]
+
+class Drawing(keras.callbacks.Callback):
+    def on_train_begin(self, logs=None):
+        self.drawn = [draw()]
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.drawn.append(draw())
+
+model.fit(x, x[:, 1], callbacks=[Drawing()], verbose=0)
+between = draw()
+stamped = f"{time.time_ns()}/best.keras"
+best = keras.callbacks.ModelCheckpoint(stamped, "loss", mode="max", save_best_only=True)
+drawing, early = Drawing(), keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True)
+callbacks = [early, best, drawing, Die()]
+history = model.fit(x, x[:, 0], batch_size=4, epochs=4, validation_split=0.2, callbacks=callbacks, verbose=0)
+last = model.get_weights()[0].sum()
+model.load_weights(stamped)
+print("The end", history.history, last, model.get_weights()[0].sum(), between, drawing.drawn, draw())
+"""
+WITH_A_CACHED_STAGE = """
+if os.path.exists("first.weights.h5"):
+    model.load_weights("first.weights.h5")
+else:
+    model.fit(x, x[:, 0], batch_size=4, epochs=2)
+    model.save_weights("first.weights.h5")
+history = model.fit(x, x[:, 0], batch_size=4, epochs=2, callbacks=[Die()])
+print("The end", history.history, model.get_weights()[0].sum())
+"""
+WITH_RANDOM_DATA = """
+def batches():
+    while True:
+        chosen = np.random.randint(0, 40, 4)
+        yield x[chosen], x[chosen, 0]
+
+class Shuffled(keras.utils.PyDataset):
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return x[self.order[index]], x[self.order[index], 0]
+
+    def on_epoch_end(self):
+        self.order = tf.random.shuffle(np.arange(40)).numpy().reshape(10, 4)
+
+shuffled = Shuffled()
+shuffled.on_epoch_end()
+rates = keras.callbacks.LearningRateScheduler(lambda epoch: random.uniform(0.01, 0.1))
+model.fit(shuffled, epochs=3, callbacks=[rates, Die()], verbose=0)
+sys.argv[1:] = [f"{word} again" for word in sys.argv[1:]]
+model.fit(batches(), steps_per_epoch=10, epochs=3, callbacks=[rates, Die()], verbose=0)
+print("The end", model.get_weights()[0].sum(), random.random(), tf.random.normal(()))
+"""
+
+
+def launched(folder, script, *arguments):
+    folder.mkdir(exist_ok=True)
+    (folder / "train.py").write_text(f"{OPENING}\nos.chdir({str(folder)!r})\n{script}")
+    return start("launch", folder / "train.py", "-np", "1", "--", *arguments)
+
+
+@pytest.mark.parametrize(
+    ("script", "step"), [(WITH_CALLBACKS, 8 + 5), (WITH_A_CACHED_STAGE, 10 + 5)], ids=["callbacks", "cached"]
+)
+def test_a_script_heals_in_its_second_fit_and_ends_as_the_unbroken_one(tmp_path, script, step):
+    plain, healed = launched(tmp_path / "plain", script), launched(tmp_path, script, "has died")
+    plain_end, healed_end = (job.wait(0).output.partition("The end")[2] for job in (plain, healed))
+    assert healed_end == plain_end != ""
+    (incident,) = incidents_of(tmp_path / "runs/train")
+    assert (incident.fit, incident.resumed_step) == (2, step)
+    command("report", tmp_path / "runs/train")
+    assert (tmp_path / "runs/train/report.html").read_text().count(f"step {step} of fit 2") == 1
+
+
+def test_random_data_and_random_callbacks_both_repeat(tmp_path):
+    jobs = launched(tmp_path / "plain", WITH_RANDOM_DATA), launched(tmp_path, WITH_RANDOM_DATA, "has died")
+    plain_end, healed_end = (job.wait(0).output.partition("The end")[2] for job in jobs)
+    assert healed_end == plain_end != "" and len(incidents_of(tmp_path / "runs/train")) == 2
+
+
+@pytest.mark.parametrize(
+    ("later", "is_another"),
+    [
+        ("if False:\n    fit(1)\nfit(2)\nfit(2)", True),
+        ("# A remark.\nhistory = fit( 1 )\nfit(2)", False),
+        ("# fit(1)\nfit(3)\nfit(2)", False),
+        ("def main():\n    fit(1)\n    fit(2)\nmain()", False),
+    ],
+)
+def test_a_fit_belongs_to_its_call_through_edits(tmp_path, later, is_another):
+    from hvdtrain.fitting.call_sites import current_site, is_of_another_call
+
+    def first_site(text, script):
+        sites = []
+        script.write_text(text)
+        runpy.run_path(str(script), {"fit": lambda _: sites.append(current_site(script))}, "__main__")
+        return [call for call in sites[0] if call.module == "__main__"]
+
+    earlier = first_site("fit(1)\nfit(2)", tmp_path / "earlier.py")
+    fit = SimpleNamespace(saved_call_site=lambda: json.loads(json.dumps(earlier)))
+    script = tmp_path / "later.py"
+    assert is_of_another_call(fit, first_site(later, script), script) == is_another
+
+
+def test_the_kept_step_is_saved_if_a_script_cannot_run_again(tmp_path):
+    script = "os.mkdir('out')\nmodel.fit(x, x[:, 0], batch_size=4, epochs=3, callbacks=[Die()])"
+    assert "run again from its top" in launched(tmp_path, script, "has died").wait(1).output
+    assert RunFolder(tmp_path / "runs/train").checkpoint_steps()[-1] == 10 + 5
+
+
+def test_a_signal_to_launch_ends_a_script_that_is_not_training(tmp_path):
+    job = launched(tmp_path, "os.mkdir('preparing')\ntime.sleep(900)")
+    wait_until((tmp_path / "preparing").exists, 120)
+    job.process.send_signal(signal.SIGINT)
+    assert "mpirun" not in job.wait(75).output

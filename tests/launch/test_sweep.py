@@ -1,0 +1,107 @@
+"""Sweeps."""
+
+import csv
+import json
+import signal
+import statistics
+
+import pytest
+
+import hvdtrain
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.trial_outcome import trial_outcome
+from tests.helpers.command_line import command
+from tests.helpers.jobs import result, rows, run, start, wait_until
+
+FAILING = """
+
+class FailsOnce(Slow):
+    def start(self, run):
+        if (run.config.seed, run.config.model_args["width"]) == (1, 4):
+            raise ArithmeticError("<b>seed 1</b> is unlucky")
+"""
+SWEEP = """
+base: config.yaml
+run_dir: study
+tasks:
+  - {name: "=1+1", model_args.width: 4, hooks: [{name: model.py:FailsOnce, seconds: 0.1}]}
+  - {name: <script>alert(1)</script>, model_args.width: 8, hooks: [{name: model.py:Slow, seconds: 0.1}]}
+repeat: 2
+devices: [cpu, cpu]
+"""
+
+
+@pytest.mark.slow
+def test_a_sweep_with_a_failing_trial_that_is_killed_and_interrupted_sums_up_right(project, tmp_path):
+    sweep, study = tmp_path / "sweep.yaml", tmp_path / "study"
+    sweep.write_text(SWEEP)
+    with project.with_name("model.py").open("a") as model:
+        model.write(FAILING)
+    trials = [trial.path for trial in hvdtrain.Sweep.from_file(sweep).trials()]
+    for trial, sent, status in ((trials[0], signal.SIGINT, 75), (trials[3], signal.SIGKILL, -9)):
+        job = start("sweep", sweep)
+        if sent == signal.SIGKILL:
+            wait_until(lambda: all(trial_outcome(early).status == "finished" for early in trials[:2]))
+        job.wait_for_step(trial, 2)
+        job.process.send_signal(sent)
+        job.wait(status)
+        wait_until(lambda job=job: not job.family(), 60 if sent == signal.SIGKILL else 0)
+        assert result(trial)["status"] == "interrupted"
+    finished_at = [(trial / "result.json").stat().st_mtime for trial in trials[:2]]
+    output = run("sweep", sweep, status=1)
+    assert "failed: =1+1 (repeat 1): " in output and "is unlucky" in output
+    assert [(trial / "result.json").stat().st_mtime for trial in trials[:2]] == finished_at
+    assert "2 of 4 trials to run" in output
+    assert [RunFolder(trial).config()["seed"] for trial in trials] == [0, 0, 1, 1]
+    assert [row["step"] for row in rows(trials[3], "lr")] == list(range(1, 21))
+    assert "FailsOnce" in next(study.glob("source/**/model.py")).read_text()
+    with (study / "summary.csv").open() as file:
+        first, second = csv.DictReader(file)
+    assert first["task"] == "'=1+1" and "unlucky" in first["errors"]
+    figures = ("success_rate", "valid_loss_mean", "valid_loss_std")
+    assert [first[key] for key in figures] == ["0.5", str(result(trials[0])["metrics"]["valid_loss"]), ""]
+    losses = [result(trial)["metrics"]["valid_loss"] for trial in trials[1::2]]
+    expected = [1, statistics.mean(losses), statistics.stdev(losses)]
+    assert [float(second[key]) for key in figures] == pytest.approx(expected)
+    command("report", study)
+    page = (study / "report.html").read_text()
+    assert "&lt;script&gt;alert(1)" in page and "<script" not in page and "<b>" not in page
+
+
+@pytest.mark.slow
+def test_a_sweep_from_python_whose_trials_take_two_ranks(project, tmp_path):
+    sweep = hvdtrain.Sweep(project, tmp_path / "study", devices=["cpu", "cpu"], ranks=2)
+    sweep.add_task({"steps": 3}, name="short")
+    (task,) = sweep.run()
+    assert (task.name, task.success_rate, task.trials[0].folder.result()["world_size"]) == ("short", 1, 2)
+
+
+def test_every_task_is_checked_before_any_runs(project, tmp_path):
+    sweep = hvdtrain.Sweep(project, tmp_path / "study", grid={"batch_size": [4, 0], "seed": [0, 10]})
+    with pytest.raises(hvdtrain.InputError, match='Task "batch_size=0 seed=0": batch_size'):
+        sweep.run()
+    assert not (tmp_path / "study").exists()
+
+
+def test_names_and_text_in_a_sweep_file_stay_as_typed(project, tmp_path):
+    file = tmp_path / "sweep.yaml"
+    file.write_text(
+        "base: config.yaml\nrun_dir: 007\ntasks: [{name: 1.10, data.y: 01}]\n"
+        "grid: {data.weight: [null, 02], data.x: [[03, no]], model_args.width: 04}\n"
+    )
+    trials = hvdtrain.Sweep.from_file(file).trials()
+    assert trials[1].task == '1.10 data.weight=02 data.x=["03","no"] model_args.width=4'
+    assert [trial.settings["data"]["weight"] for trial in trials] == [None, "02"]
+    assert trials[0].settings["data"]["y"] == "01" and trials[0].path.parents[1] == tmp_path / "007"
+
+
+def test_a_task_whose_name_was_once_read_as_a_number_keeps_its_folder(project, tmp_path):
+    file = tmp_path / "sweep.yaml"
+    file.write_text("base: config.yaml\ntasks: [{name: '0.001'}]\n")
+    (earlier,) = hvdtrain.Sweep.from_file(file).prepare()
+    plan = earlier.path.parents[1] / "sweep.json"
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"format": 1}))
+    file.write_text("base: config.yaml\ntasks: [{name: 1e-3}]\n")
+    for _ in range(2):  # The second time, the plan is of today's format.
+        (trial,) = hvdtrain.Sweep.from_file(file).prepare()
+        assert (trial.task, trial.path) == ("1e-3", earlier.path)
