@@ -1,4 +1,4 @@
-"""The private parts of TensorFlow's graphs. tests/kernels/test_convolution_kernels.py holds their contracts."""
+"""The private parts of TensorFlow's graphs. tests/kernels holds their contracts."""
 
 from collections.abc import Mapping
 

@@ -1,5 +1,6 @@
 """The shared update, sparse rows and overlapped sums, on real ranks and against plain Keras."""
 
+from tests.helpers.pool import Pool
 from functools import cache
 
 import keras
@@ -87,8 +88,10 @@ def test_exact_has_the_same_bits_alone_and_in_shared_memory(three_ranks, tmp_pat
 
 
 @slow
-def test_two_hosts_sum_over_the_link_and_share_within_each(three_ranks, hosts, tmp_path):  # noqa: F811
-    two_hosts = findings(hosts.mpirun(2, 1), tmp_path, "exact", "adam", "overlapped")
+def test_two_hosts_sum_over_the_link_and_share_within_each(three_ranks, hosts, tmp_path_factory, request):  # noqa: F811
+    pool = Pool(3, hosts.mpirun(2, 1), tmp_path_factory)
+    request.addfinalizer(pool.close)
+    two_hosts = findings_on(pool, tmp_path_factory.mktemp("hosts"))
     assert two_hosts("exact")["route"].startswith("a fixed tree")
     assert two_hosts("exact")["sha256"] == three_ranks("exact")["sha256"]
     assert two_hosts("adam")["difference"] < 1e-5 and two_hosts("overlapped")["difference"] < 1e-5

@@ -1,4 +1,4 @@
-"""Every use of what is private in Keras and TensorFlow. tests/upstream/test_overlay.py holds their contracts."""
+"""Every use of what is private in Keras and TensorFlow. tests/upstream holds their contracts."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
