@@ -1,4 +1,8 @@
-"""A rank's line to `hvdtrain launch`, which tells from it who is alive. Without one, this does nothing."""
+"""A rank's line to `hvdtrain launch`, which tells from it who is alive. Without one, this does nothing.
+
+The watchdog cannot take its place: its lines exist only once all ranks have met, and nobody is left on them
+to report a lone rank, or a whole job, that freezes.
+"""
 
 import atexit
 import json
