@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from tests.helpers.jobs import Job
 from tests.helpers.pool import Pools
+from tests.helpers.sleeping_ranks import library_to_preload
 from tests.helpers.toy import write_project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -15,6 +16,11 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["HVDTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _sleeping_ranks(tmp_path_factory):
+    os.environ["LD_PRELOAD"] = library_to_preload(tmp_path_factory.mktemp("preloaded"))
 
 
 @pytest.fixture(scope="session")

@@ -59,7 +59,7 @@ class Job:
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
-            start_new_session=True,
+            process_group=0,  # In a session of its own, it would get a share of the cores even to spin.
         )
         self._known = {psutil.Process(self.process.pid)}
         if not outlives_test:

@@ -1,6 +1,5 @@
 """The shared update, sparse rows and overlapped sums, on real ranks and against plain Keras."""
 
-from tests.helpers.pool import Pool
 from functools import cache
 
 import keras
@@ -17,6 +16,7 @@ from hvdtrain.kernels.library import library
 from hvdtrain.train.step.op_order import run_in_turn
 from tests.cluster.test_two_hosts import hosts  # noqa: F401
 from tests.helpers.jobs import start
+from tests.helpers.pool import Pool
 from tests.helpers.toy import fit, hook
 from tests.train import update_cases
 
