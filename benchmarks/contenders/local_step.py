@@ -10,11 +10,20 @@ from benchmarks.workloads import WORKLOADS, samples
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.transport import Transport
 from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.data.feeding.feed import MicroBatch, StepData
 from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.data.splits import Splits
-from hvdtrain.train.step.gradients import Controls
-from hvdtrain.train.step.step import Pass, Step, model_seed
-from hvdtrain.train.step.xla import suits_xla
+from hvdtrain.runs.checkpoints.loss_scale import LossScale
+from hvdtrain.runs.checkpoints.run_state import RunState
+from hvdtrain.runs.reporter import Reporter
+from hvdtrain.tasks.task_step import TaskStep
+from hvdtrain.train.step.batch_signature import signature_of_fields
+from hvdtrain.train.step.batchnorm import Statistics
+from hvdtrain.train.step.draws import DrawCounters
+from hvdtrain.train.step.making import tune
+from hvdtrain.train.step.marks import by_rows_if_few
+from hvdtrain.train.step.step import Step
+from hvdtrain.train.step.tracing import Computation, Tracer
 from hvdtrain.train.updaters.update_settings import UpdateSettings
 
 
@@ -26,13 +35,16 @@ def local_step(name: str, rank: int) -> Callable[[], object]:
     task.build(feed.fields)
     optimizer = keras.optimizers.Adam()
     optimizer.build(task.model.trainable_weights)
-    step = Step(task, optimizer, feed, alone, UpdateSettings())
-    step.prepare_update()
-    step.xla = suits_xla(step, alone)
-    planned = Pass(feed.example(size), model_seed(0, 0, 0), Controls())
+    signature = signature_of_fields(feed.loader, size)
+    computation = Computation(
+        task.model, TaskStep(task, optimizer), signature, DrawCounters.new(0), goes_by_rows=by_rows_if_few
+    )
+    step = Step(Tracer(computation), feed, alone, UpdateSettings(), Statistics.BATCH)
+    tune(step, "auto", LossScale(), RunState(), alone, Reporter())
+    rows = feed.example(size)
 
     def take_step() -> object:
-        return step.updater.apply(step.one_pass(planned), [1e-3], 1)
+        return step(0, StepData(size, iter([MicroBatch(rows, 0)])), [], stop=False)
 
     take_step()
     return take_step

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hvdtrain.cluster import array_messages
 from hvdtrain.cluster.failure import Failure
 from hvdtrain.cluster.ranks import Ranks
 from hvdtrain.cluster.transport import Transport
@@ -95,11 +96,20 @@ class Cluster(Ranks):
         return everyones.view(np.int64).tolist()
 
     def gather(self, value: Any) -> list[Any]:
-        content = _as_json_bytes(value)
+        return [json.loads(piece.tobytes()) for piece in self._gather_bytes(_as_json_bytes(value))]
+
+    def gather_arrays(self, arrays: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
+        """Returns every rank's list. The lists may differ in length, shapes and dtypes."""
+        if self.size == 1:
+            return [list(arrays)]
+        content = np.concatenate([np.empty(0, np.uint8), *array_messages.encoded(arrays)])
+        return [array_messages.decoded(piece) for piece in self._gather_bytes(content)]
+
+    def _gather_bytes(self, content: np.ndarray) -> list[np.ndarray]:
         with self.waiting():
             counts = self._byte_counts(content)
             joined = self.control.all_gather(content, counts)
-        return [json.loads(piece.tobytes()) for piece in np.split(joined, np.cumsum(counts)[:-1])]
+        return np.split(joined, np.cumsum(counts)[:-1])
 
     def scatter(
         self, header: Sequence[int], messages: Sequence[Sequence[np.ndarray]]

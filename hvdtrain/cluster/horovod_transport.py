@@ -140,15 +140,6 @@ class HorovodTransport(Transport):
             self._reducers[key] = Compiled(self._reduce_with_tape, [spec])
         return self._reducers[key](flat)
 
-    def sum_in_graph(self, flat: Any, name: str) -> Any:
-        parts = pieces.slices(flat.shape.num_elements() or 0, flat.dtype.size)
-        if len(parts) > 1:
-            sums = [self.sum_in_graph(flat[part], f"{name}_from_{part.start}") for part in parts]
-            return self._tf.concat(sums, 0)
-        with self._placed():
-            # Without the scope, since the ranks may be running different traces.
-            return self._hvd.mpi_ops._allreduce(flat, op=self._hvd.Sum, name=name, ignore_name_scope=True)
-
     def _broadcast(self, content: np.ndarray) -> np.ndarray:
         return self._on_host("broadcast", content, root_rank=0, name="broadcast") if len(content) else content
 

@@ -90,12 +90,6 @@ class MpiTransport(Transport):
             self.comm.Allreduce(values[piece], self._gradients[piece])
         return self._gradients
 
-    def sum_in_graph(self, flat: Any, name: str) -> Any:
-        import tensorflow as tf
-
-        # It has state, so TensorFlow keeps such ops in the order in which they were written.
-        return tf.ensure_shape(tf.numpy_function(self.sum, [flat], flat.dtype, stateful=True), flat.shape)
-
     def _broadcast(self, content: np.ndarray) -> np.ndarray:
         result = np.array(content)
         self.comm.Bcast(result)

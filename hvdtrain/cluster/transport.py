@@ -29,10 +29,6 @@ class Transport:
         """The sum of a TensorFlow vector, as a tensor or an array that is valid until the next call."""
         return flat
 
-    def sum_in_graph(self, flat: Any, name: str) -> Any:
-        """The sum of a vector as a TensorFlow op. All ranks give one sum the same name."""
-        return flat
-
     def broadcast(self, content: np.ndarray) -> np.ndarray:
         """Rank 0's bytes. Every rank passes as many."""
         return self._piece_by_piece(self._broadcast, content)

@@ -25,8 +25,6 @@ def checked_settings(settings: Mapping[str, Any]) -> Config:
         raise InputError(
             "data.weighted_metrics: fit weights the metrics that compile has as weighted_metrics."
         )
-    if config.rollback:
-        raise InputError("rollback: fit cannot take a script's callbacks and data back. Train from a config.")
     data = config.data
     if data.handles_missing or data.word_columns or data.normalize or data.pads:
         raise InputError(

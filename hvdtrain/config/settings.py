@@ -234,7 +234,7 @@ class Config(Section):
     allow_cpu: bool = False  # Whether a job that was granted GPUs may train without them.
     exact: bool = False
     deterministic: bool = True
-    sync_batchnorm: bool = False
+    sync_batchnorm: bool = True
     compression: Literal["bfloat16"] | None = None
     shared_update: Literal["auto", True, False] = "auto"
     overlap: Literal["auto", True, False] = "auto"
@@ -262,14 +262,10 @@ class Config(Section):
             raise ValueError("give the length of the run as either `epochs` or `steps`")
         if self.exact and self.micro_batch_size is None:
             raise ValueError("exact: true needs a micro_batch_size, the unit of work that ranks share out")
-        if self.exact and (self.sync_batchnorm or self.compression or self.xla == "trial"):
-            raise ValueError("exact: true cannot go with sync_batchnorm, compression or xla: trial")
+        if self.exact and (self.compression or self.xla == "trial"):
+            raise ValueError("exact: true cannot go with compression or xla: trial")
         if self.recompute and self.xla in (True, "trial"):
             raise ValueError("recompute: true cannot go with XLA, which would merge the two computations")
-        if self.sync_batchnorm and self.micro_batch_size == "auto":
-            raise ValueError(
-                "sync_batchnorm needs the whole batch in one pass, so micro_batch_size cannot be auto"
-            )
         if "learning_rate" in self.optimizer.arguments and (
             self.schedule.value is not None or self.schedule.values
         ):

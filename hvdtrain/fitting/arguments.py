@@ -14,7 +14,6 @@ from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.data.sharded import Sharded
 from hvdtrain.data.splits import Splits
 from hvdtrain.errors import InputError
-from hvdtrain.fitting.discovery import overrides
 from hvdtrain.fitting.inputs.arrays import ArrayInput, are_arrays, split_off_end, whole_batch
 from hvdtrain.fitting.inputs.base import Input
 from hvdtrain.fitting.inputs.input_choice import open_input
@@ -22,6 +21,7 @@ from hvdtrain.fitting.inputs.own_files import FileInput, are_files
 from hvdtrain.fitting.inputs.reading import Reading
 from hvdtrain.fitting.own_evaluate import OwnEvaluate
 from hvdtrain.tasks.supervised.model_inputs import has_preprocessor
+from hvdtrain.train.step.keras_steps import overridden_methods
 from hvdtrain.upstream.keras_internals import declares_inputs
 
 _FOR_ANY_DATA = {"train", "valid", "test", "valid_fraction", "shuffle", "prefetch", "replay", "memory"}
@@ -100,7 +100,7 @@ def _unpacked(given: Any) -> tuple[Any, Any, Any]:
 
 def open_for_scores(model: keras.Model, given: Any, reading: Reading) -> tuple[Input, OwnEvaluate | None]:
     data = _unpacked(given)
-    if not overrides(model, "evaluate") or isinstance(given, Sharded):
+    if not overridden_methods(model, "evaluate") or isinstance(given, Sharded):
         return open_input(*data, reading), None
     batch_size = reading.batch_size if are_arrays(data[0]) else None
     own = OwnEvaluate(model, data, batch_size, is_in_fit=reading.key == "validation_data")
@@ -128,8 +128,7 @@ def open_inputs(
     training = reading(
         batch_size=arguments.batch_size,
         steps=arguments.steps_per_epoch,
-        # Keras's "batch" only shuffles within each batch.
-        shuffle=bool(arguments.shuffle) and arguments.shuffle != "batch" and data.shuffle,
+        shuffle=data.shuffle and ("batch" if arguments.shuffle == "batch" else bool(arguments.shuffle)),
         class_weight=arguments.class_weight,
         is_training=True,
     )

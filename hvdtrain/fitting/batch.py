@@ -1,18 +1,17 @@
 """A batch as users give it, which is any nest of arrays, and as the engine takes it, which is a flat list."""
 
-from collections.abc import Collection, Mapping, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from hvdtrain.errors import InputError
 from hvdtrain.formats.source import Rows
+from hvdtrain.train.step.batch_signature import Shape, Slot, padded_end_to_end
 
 Batch = Any  # x, (x,), (x, y) or (x, y, sample_weight), each of them an array or a nest of arrays.
 Leaves = list[Any]  # Its arrays. Ragged and sparse ones are TensorFlow's.
-Shape = tuple[int | None, ...]
 
 _SINGLE_VALUES = (str, bytes, int, float, np.generic)
 
@@ -83,12 +82,12 @@ def _with_known_sizes(leaf: Any, spec: Any) -> Any:
     return tf.SparseTensor(leaf.indices, leaf.values, tf.stack([leaf.dense_shape[0], *spec.shape[1:]]))
 
 
-class _Slot(NamedTuple):
-    """One argument of a traced step."""
-
-    dtype: np.dtype
-    shape: Shape  # In the first batch.
-    is_per_sample: bool
+def _end_to_end(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], tf.SparseTensor):
+        return tf.sparse.concat(0, parts, expand_nonconcat_dims=True)
+    if isinstance(parts[0], tf.RaggedTensor):
+        return tf.concat(parts, 0)
+    return padded_end_to_end(parts, 0) if parts[0].ndim else parts[0]
 
 
 class BatchLayout:
@@ -102,14 +101,15 @@ class BatchLayout:
             raise InputError(f"{key}: its first batch holds no arrays.")
         self.is_separable = self.can_separate(self.example)
         self._specs = [None if isinstance(leaf, np.ndarray) else _open_spec(leaf) for leaf in self.example]
-        self.slots = [_Slot(np.dtype("uint8"), (None, 0), True)]
+        kinds: list[tuple[np.dtype, Shape, bool]] = [(np.dtype("uint8"), (None, 0), True)]
         for leaf, spec in zip(self.example, self._specs, strict=True):
             if spec is None:
-                self.slots.append(_Slot(leaf.dtype, leaf.shape, self.is_separable and leaf.ndim > 0))
+                kinds.append((leaf.dtype, leaf.shape, self.is_separable and leaf.ndim > 0))
                 continue
             for part in tf.nest.flatten(spec, expand_composites=True):
-                self.slots.append(_Slot(np.dtype(part.dtype.as_numpy_dtype), tuple(part.shape), False))
-        self.names = [str(place) for place in range(len(self.slots))]
+                kinds.append((np.dtype(part.dtype.as_numpy_dtype), tuple(part.shape), False))
+        self.slots = [Slot(str(place), *kind) for place, kind in enumerate(kinds)]
+        self.names = [slot.name for slot in self.slots]
 
     def __str__(self) -> str:
         def text(leaf: Any) -> str:
@@ -158,7 +158,7 @@ class BatchLayout:
                 raise InputError(f"{self._key}: a batch holds {leaf.shape}, where the first held {spec}.")
         return dict(zip(self.names, map(self._fitted, arrays, self.slots), strict=True))
 
-    def _fitted(self, array: np.ndarray, slot: _Slot) -> np.ndarray:
+    def _fitted(self, array: np.ndarray, slot: Slot) -> np.ndarray:
         if array.dtype == slot.dtype and array.ndim == len(slot.shape):
             return array
         is_text = "O" in (array.dtype.kind, slot.dtype.kind)
@@ -176,35 +176,7 @@ class BatchLayout:
         leaves = tf.nest.pack_sequence_as(specs, list(arguments[1:]), expand_composites=True)
         return self.nested(list(map(_with_known_sizes, leaves, specs)))
 
-
-class OpenSignature:
-    """An axis is fixed in a trace where it is as in the first batch, and open where it is not.
-
-    So a batch's trace, on which the last bits depend, does not depend on which batches came before it.
-    """
-
-    def __init__(self, layout: BatchLayout, usual_sizes: Collection[int]) -> None:
-        self._slots = layout.slots
-        self._usual_sizes = usual_sizes
-        self._key_of = cache(self._key_of_shapes)
-        self.as_batch = layout.as_batch
-
-    def as_arguments(self, rows: Rows) -> list[np.ndarray]:
-        return list(rows.values())
-
-    def _key_of_shapes(self, shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
-        samples = shapes[0][0] if shapes[0][0] in self._usual_sizes else None
-        key = []
-        for shape, slot in zip(shapes, self._slots, strict=True):
-            fixed = [size if size == first else None for size, first in zip(shape, slot.shape, strict=True)]
-            key.append((samples, *fixed[1:]) if slot.is_per_sample else tuple(fixed))
-        return tuple(key)
-
-    def shape_key(self, arguments: Sequence[np.ndarray]) -> tuple[Shape, ...]:
-        return self._key_of(tuple(argument.shape for argument in arguments))
-
-    def usual_key(self, size: int) -> tuple[Shape, ...]:
-        return tuple((size, *slot.shape[1:]) if slot.is_per_sample else slot.shape for slot in self._slots)
-
-    def specs(self, key: tuple[Shape, ...]) -> list[tf.TensorSpec]:
-        return [tf.TensorSpec(shape, slot.dtype) for shape, slot in zip(key, self._slots, strict=True)]
+    def joined(self, pieces: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+        """Returns the arrays of one batch, from those of its pieces."""
+        by_leaf = zip(*(self.leaves(self.as_batch(arrays)) for arrays in pieces), strict=True)
+        return list(self.rows(list(map(_end_to_end, by_leaf))).values())

@@ -1,4 +1,4 @@
-"""One call of `fit`, on its way through the Trainer."""
+"""One call of `fit`, from its arguments to its History."""
 
 import sys
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ import tensorflow as tf
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.once import once_on
 from hvdtrain.cluster.startup import connect
-from hvdtrain.cluster.stop_request import ENDING_SIGNALS, stop_reason
+from hvdtrain.cluster.stop_request import ENDING_SIGNALS, clear_stop, stop_reason
 from hvdtrain.config.fit_settings import checked_settings, default_run_dir, merged
 from hvdtrain.config.section import PYTHON_OBJECT
 from hvdtrain.config.settings import Config
@@ -20,17 +20,17 @@ from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.errors import InputError, Stopped
 from hvdtrain.fitting.arguments import FitArguments, open_inputs
 from hvdtrain.fitting.call_sites import Site, current_site, is_of_another_call
+from hvdtrain.fitting.fit_job import FitFrontEnd
 from hvdtrain.fitting.fit_sequence import FitSequence, Unfinished, sequence_in
 from hvdtrain.fitting.inputs.own_files import are_files
 from hvdtrain.fitting.record import Background
 from hvdtrain.fitting.saved_generators import GlobalGenerators
-from hvdtrain.fitting.wiring import FitWiring
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.report.wording import result_text
 from hvdtrain.runs.result import Result
-from hvdtrain.tasks.trainer import Trainer
 from hvdtrain.train.callbacks.caller import Callback, without_backups
 from hvdtrain.train.callbacks.from_settings import make_callbacks
+from hvdtrain.train.training import train
 from hvdtrain.upstream.keras_internals import compile_arguments
 from hvdtrain.upstream.tensorflow_internals import global_seed
 
@@ -46,24 +46,6 @@ class Script:
     arguments: list[str]
     settings: dict[str, Any]
     started: float
-
-
-class _FitTrainer(Trainer):
-    _shows_model = False
-
-    def __init__(self, config: Config, wiring: FitWiring, script: Script | None) -> None:
-        self._config = config
-        self._started = script.started if script else None
-        self._script = script
-        self._fit_wiring = wiring
-
-    def _wiring(self) -> FitWiring:
-        return self._fit_wiring
-
-    def _forget_stop(self) -> None:
-        """A request that comes too late for one fit of a script holds for the next."""
-        if self._script is None:
-            super()._forget_stop()
 
 
 def _callbacks(arguments: FitArguments, config: Config) -> list[Callback]:
@@ -176,22 +158,24 @@ def run_fit(
     callbacks = _callbacks(arguments, config)
     model.history = next(found for found in callbacks if isinstance(found, keras.callbacks.History))
     recorded = earlier.record_for(model) if earlier else None
-    wiring = FitWiring(model, arguments, inputs, callbacks, generators, background, recorded)
+    front_end = FitFrontEnd(model, arguments, inputs, callbacks, generators, background, recorded)
 
     # Its run.
     sequence.unfinished = Unfinished(model, model.optimizer, arguments, inputs, recorded)
     try:
-        result = _FitTrainer(config, wiring, script).train()
+        result = train(config, front_end, script.started if script else None, shows_model=False)
     finally:
-        if wiring.has_begun:
-            sequence.unfinished.recorded = wiring.recorded
+        if script is None:  # A request that comes too late for one fit of a script holds for the next.
+            clear_stop()
+        if front_end.has_begun:
+            sequence.unfinished.recorded = front_end.recorded
     if result["status"] != "finished":
         raise _stop(result, config, cluster.rank == 0, script)
-    if cluster.rank == 0 and config.verbosity == "quiet" and not wiring.has_begun:
+    if cluster.rank == 0 and config.verbosity == "quiet" and not front_end.has_begun:
         print(
             f"{config.run_dir} has already finished, so fit gives its weights and history.", file=sys.stderr
         )
-    wiring.hand_back()
+    front_end.hand_back()
     once_on(cluster).move_on()
     sequence.finish(model, result["weights_sha256"])
     if script and cluster.max(stop_reason() in ENDING_SIGNALS):  # It came after the last step.

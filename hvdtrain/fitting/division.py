@@ -2,21 +2,27 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
+import keras
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.config.settings import Config
 from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.errors import InputError
+from hvdtrain.train.step.making import share_for
+
+if TYPE_CHECKING:
+    from hvdtrain.fitting.inputs.base import Input
 
 
 @dataclass(frozen=True)
 class Division:
     share: BatchShare  # This rank's, of a batch of the usual size.
-    is_whole: bool = False  # Rank 0 takes every batch in one piece.
+    is_whole: bool = False  # Rank 0 reads every batch in one piece.
 
     def pieces(self, samples: int, rank: int) -> list[range]:
         return _pieces(self, samples, rank)
-
-    @property
-    def cuts_batches(self) -> bool:
-        return not self.is_whole and (self.share.ranks > 1 or self.share.micro_batch_size is not None)
 
     @property
     def engine_share(self) -> BatchShare:
@@ -28,6 +34,17 @@ def _pieces(division: Division, samples: int, rank: int) -> list[range]:
     if division.is_whole:
         return [range(samples)] if rank == 0 else []
     share = replace(division.share, rank=rank)
-    # An exact run's tree fixes who owns a micro-batch. Otherwise any batch is shared evenly.
-    share = share.holding(samples) if share.exact else replace(share, batch_size=samples)
+    # Fixed micro-batches keep their owners. Otherwise any batch is shared evenly.
+    share = share.holding(samples) if share.deals_micro_batches else replace(share, batch_size=samples)
     return share.pieces(samples)
+
+
+def division_for(data: "Input", config: Config, model: keras.Model | None, cluster: Cluster) -> Division:
+    """`model` is None for scoring, where no BatchNorm takes statistics."""
+    if data.parts > 1 and not data.layout.is_separable:
+        raise InputError(
+            "Sharded: the arrays of a batch differ in their number of rows, so the ranks' batches cannot be "
+            "joined into one. Pass the data whole."
+        )
+    share = share_for(config, data.batch_size, model, cluster.size, cluster.rank)
+    return Division(share, is_whole=not data.layout.is_separable)

@@ -1,6 +1,6 @@
 """The hooks in which a fit differs from a config's run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -8,15 +8,13 @@ from typing import Any
 import keras
 
 from hvdtrain.config.settings import Config
-from hvdtrain.fitting.keras_validation import KerasEvaluator
-from hvdtrain.fitting.own_step import OwnStep
-from hvdtrain.fitting.tracing import as_python, flat_logs
 from hvdtrain.train.callbacks.events import Callbacks
 from hvdtrain.train.callbacks.logs import Logs, TrainingLogs, with_arrays
 from hvdtrain.train.hooks.history import EpochSummary, TrainingRows
 from hvdtrain.train.hooks.validation import Validation
 from hvdtrain.train.run import Run
-from hvdtrain.train.scoring.evaluation import flat_scores
+from hvdtrain.train.scoring.evaluation import Evaluator, flat_scores
+from hvdtrain.train.step.keras_steps import as_python, flat_logs
 from hvdtrain.upstream.tensorflow_internals import Compiled
 
 
@@ -25,7 +23,7 @@ class MetricLogs(TrainingLogs):
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
-        self._step_logs: Logs | None = None
+        self._step_logs: Mapping[str, Any] | None = None
 
     @cached_property
     def _results(self) -> Callable[[], dict[str, Any]]:
@@ -43,10 +41,10 @@ class MetricLogs(TrainingLogs):
             self.state["first_step"] = run.progress.step + 1
 
     def after_step(self, run: Run) -> None:
-        self._step_logs = run.step.logs if isinstance(run.step, OwnStep) else None
+        self._step_logs = run.step.logs or None
 
     def after_batch(self) -> Logs:
-        return with_arrays(as_python(self._results()) if self._step_logs is None else self._step_logs)
+        return with_arrays(as_python(self._results() if self._step_logs is None else self._step_logs))
 
     def of_epoch(self) -> Logs:
         results = as_python(self._results())
@@ -82,7 +80,7 @@ class KerasValidation(Validation):
 
     def __init__(
         self,
-        evaluator: KerasEvaluator,
+        evaluator: Evaluator,
         describe_data: Callable[[], str],
         is_due_after: Callable[[int], bool],
         config: Config,

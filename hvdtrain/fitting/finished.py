@@ -13,15 +13,16 @@ from hvdtrain.config.references import blamed_on
 from hvdtrain.data.prediction_files import require_writable, write_rows
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.arguments import open_for_scores, reading_for
+from hvdtrain.fitting.fit_scoring import ScoredInput
 from hvdtrain.fitting.inputs.base import Input
 from hvdtrain.fitting.inputs.own_files import FileInput
-from hvdtrain.fitting.keras_validation import KerasEvaluator
 from hvdtrain.formats.source import field_of
 from hvdtrain.runs.migrations.reading import stored_schema
 from hvdtrain.tasks import build
 from hvdtrain.tasks.trained.restored import Restored
 from hvdtrain.train.scoring.evaluation import flat_scores
 from hvdtrain.train.scoring.prediction import named_outputs
+from hvdtrain.train.step.draws import DrawCounters
 
 
 def _as_keras_takes_it(data: Any) -> Any:
@@ -54,8 +55,9 @@ def evaluate(run: Restored, data: Any, split: str, cluster: Cluster) -> dict[str
                 f"The run has no data.{split}. Give the data with --data, or choose another --split."
             )
         with blamed_on("The data does not pass through the model and loss"):
-            evaluator = KerasEvaluator(task, opened, None, {}, cluster, own_evaluate=own_evaluate)
-        scores = flat_scores(evaluator())
+            draws = DrawCounters.new(config.seed)
+            scored = ScoredInput(model, opened, None, config, draws, cluster, own_evaluate)
+        scores = flat_scores(scored.evaluator())
     return {"step": run.manifest.step} | {f"{split}_{name}": value for name, value in scores.items()}
 
 

@@ -8,7 +8,6 @@ from typing import Any
 from hvdtrain.data.feeding.feed import Feed, StepData
 from hvdtrain.data.progress import Progress
 from hvdtrain.errors import InputError
-from hvdtrain.fitting.batch import OpenSignature
 from hvdtrain.fitting.division import Division
 from hvdtrain.fitting.inputs.base import Input, Share, Span
 from hvdtrain.formats.source import Field, Rows
@@ -30,11 +29,9 @@ class EpochFeed(Feed):
     def divide(self, division: Division) -> None:
         """Until the first step, it may be changed."""
         self.division = division
-        sizes = self.data.usual_sizes(division)
-        self.signature = OpenSignature(self.data.layout, sizes)
         self.share = division.engine_share
-        if self.data.parts > 1:
-            self.share = replace(self.share, micro_batch_size=sizes[0], ranks=1, rank=0)
+        if self.data.parts > 1 and self.share.micro_batch_size:  # Any rank may then have several pieces.
+            self.share = replace(self.share, ranks=1, rank=0)
 
     @property
     def fields(self) -> Mapping[str, Field]:
@@ -57,6 +54,10 @@ class EpochFeed(Feed):
         layout = self.data.layout
         return layout.rows(layout.cut(layout.example, range(size)))
 
+    def example_step(self, samples: int | None = None) -> StepData:
+        share = self.data.example_share(self.division, self._rank)
+        return StepData(share.samples, iter(share.micro_batches))
+
     def take_over(self, progress: Progress, places: dict[str, Any]) -> None:
         place = self._place = places.setdefault("train", self._place)
         if place.setdefault("parts", self.data.parts) != self.data.parts:
@@ -76,7 +77,14 @@ class EpochFeed(Feed):
         place = self._place
         limit = self._steps - self._done if self._steps else None
         digests = place["digests"] if self._rank == 0 else None
-        return Span(place["epoch"], place["pass"], place["first"] + self._done, limit, digests)
+        return Span(
+            place["epoch"],
+            place["pass"],
+            place["first"] + self._done,
+            limit,
+            digests,
+            place.get("has_own_order", False),
+        )
 
     def next_step(self) -> StepData:
         if self._shares is None:

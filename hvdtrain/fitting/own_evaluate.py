@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import keras
 
 from hvdtrain.errors import InputError
-from hvdtrain.fitting.tracing import as_python, flat_logs
+from hvdtrain.train.step.keras_steps import as_python, flat_logs
 from hvdtrain.upstream.keras_internals import DATA_OF_FIT, class_with_fit
 from hvdtrain.upstream.patching import wrapped
 

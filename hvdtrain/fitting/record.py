@@ -13,7 +13,7 @@ from hvdtrain.config.settings import Config
 from hvdtrain.fitting.arguments import FitArguments, Inputs
 from hvdtrain.fitting.batch import BatchLayout
 from hvdtrain.fitting.call_sites import Site
-from hvdtrain.fitting.discovery import Findings
+from hvdtrain.fitting.fit_state import FitState
 from hvdtrain.fitting.inputs.base import digest
 from hvdtrain.fitting.inputs.pipelines import FromReader
 from hvdtrain.fitting.inputs.samples import SampleInput
@@ -53,7 +53,7 @@ def _input_specs(layout: BatchLayout) -> Any:
 def _add_objects(
     known: Identity,
     model: keras.Model,
-    findings: Findings,
+    state: FitState,
     hooks: Sequence[Hook],
     callbacks: definition.CallbackSettings,
     config: Config,
@@ -66,7 +66,7 @@ def _add_objects(
     known.model = objects.model()
     known.objects |= objects.one("loss", compiled["loss"]) | objects.one("data.transform", transform)
     known.objects["loss_weights"] = str(compiled["loss_weights"])
-    for index, optimizer in enumerate(findings.optimizers):
+    for index, optimizer in enumerate(state.optimizers):
         lines = objects.one(f"optimizer_{index}" if index else "optimizer", optimizer)
         if int(optimizer.iterations):  # Its rate comes from earlier training, and maybe from a file.
             known.remarks |= {key: lines.pop(key) for key in list(lines) if key.endswith(".learning_rate")}
@@ -80,20 +80,17 @@ def _add_objects(
 
 def record_fit(
     config: Config,
-    model: keras.Model,
     arguments: FitArguments,
     inputs: Inputs,
-    findings: Findings,
+    state: FitState,
     hooks: Sequence[Hook],
     callbacks: Sequence[keras.callbacks.Callback],
     background: Background,
     cluster: Cluster,
 ) -> definition.Recorded:
-    settings = config.plain()
-    states = [
-        f"{type(found).__name__} with {len(found.variables)} variables" for found in findings.optimizers
-    ]
-    shapes = " ".join(str(tuple(variable.shape)) for variable in findings.others(model))
+    settings, model = config.plain(), state.model
+    states = [f"{type(found).__name__} with {len(found.variables)} variables" for found in state.optimizers]
+    shapes = " ".join(str(tuple(variable.shape)) for variable in state.others)
     defining: dict[str, Any] = {
         "data.shuffle": bool(arguments.shuffle) and config.data.shuffle,
         "steps_per_epoch": arguments.steps_per_epoch,
@@ -119,7 +116,7 @@ def record_fit(
             known.remarks["the checksum of x's first batch"] = f"{digest(inputs.train.layout.example):08x}"
         code.append(
             definition.kept_or_warned(
-                lambda: _add_objects(known, model, findings, hooks, steering, config, background.script)
+                lambda: _add_objects(known, model, state, hooks, steering, config, background.script)
             )
         )
 

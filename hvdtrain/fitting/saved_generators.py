@@ -14,7 +14,7 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.run import Run
 from hvdtrain.upstream.global_generators import GLOBAL_GENERATORS
-from hvdtrain.upstream.keras_internals import global_seed_generator
+from hvdtrain.upstream.keras_internals import existing_global_seed_generator, global_seed_generator
 from hvdtrain.upstream.tensorflow_internals import source_of_op_seeds
 
 
@@ -60,10 +60,19 @@ def _generators() -> dict[str, _Generator]:
     return found
 
 
-_KERAS = _Generator(
-    lambda: global_seed_generator().state.numpy().tolist(),
-    lambda state: global_seed_generator().state.assign(np.array(state)),
-)
+def _read_keras() -> list[int] | None:
+    generator = existing_global_seed_generator()
+    return generator and generator.state.numpy().tolist()
+
+
+def _put_back_keras(state: list[int] | None) -> None:
+    if state is not None:
+        python_state = random.getstate()  # Making the generator draws a number.
+        global_seed_generator().state.assign(np.array(state))
+        random.setstate(python_state)
+
+
+_KERAS = _Generator(_read_keras, _put_back_keras)
 
 
 class GlobalGenerators(Hook):
@@ -85,6 +94,8 @@ class GlobalGenerators(Hook):
 
     def expect(self, draws_in_training: bool, replayed_data: bool) -> None:
         self._may_draw_in_training, self._is_data_replayed = draws_in_training, replayed_data
+        if existing_global_seed_generator():  # It is then among the run's variables.
+            self._alike.discard("keras")
 
     def _followed(self) -> dict[str, _Generator]:
         generators = _generators() | {"keras": _KERAS}

@@ -9,6 +9,7 @@ from hvdtrain.kernels.rewriting import Rewriting, has_channels_last, is_known
 _ACTIVATIONS = {"Relu": 1, "Relu6": 2}
 _POOLINGS = ("AvgPool", "AvgPool3D")
 _POOLING_GRADIENTS = ("AvgPoolGrad", "AvgPool3DGrad")
+WITHIN_PIECE = "hvdtrain_within_piece"  # In the name of an op whose statistics are those of each piece.
 _GRADIENT = "FusedBatchNormGradV3"
 
 
@@ -46,12 +47,18 @@ def _gatings_of(
     ]
 
 
+def _sums_for(scale: tf.Tensor) -> OutputSpec:
+    """Two for each channel, and the count. They add up over ranks, between a direction's two passes."""
+    return OutputSpec([2 * scale.shape[0] + 1], dtype=tf.float64)
+
+
 def _replace_gradient(
     graph: Rewriting,
     op: tf.Operation,
     known: list[tf.Tensor],
     gatings: list[tf.Operation],
     pooling: list[int],
+    name: str | None,
 ) -> None:
     """The kernel computes the activation's input again, so neither that nor its gradient is stored."""
     of_y, integers = op.inputs[0], [0]
@@ -65,7 +72,9 @@ def _replace_gradient(
             of_y, integers = source.op.inputs[1], integers + pooling
     of_x = OutputSpec(known[0].shape, reuses=0 if len(integers) == 1 else 1)
     of_channels = OutputSpec(known[1].shape)
-    found = call("batch_normalization_gradient", [of_y, *known], [of_x, of_channels, of_channels], integers)
+    inputs, outputs = [of_y, *known], [_sums_for(known[1]), of_channels, of_channels]
+    sums, *of_weights = call("batch_normalization_gradient_sums", inputs, outputs, integers, name=name)
+    found = [*call("batch_normalization_gradient", [*inputs, sums], [of_x], integers, name=name), *of_weights]
     for old, new in zip(op.outputs[:3], found, strict=True):
         graph.replace(old, new)
 
@@ -84,19 +93,24 @@ def _replace(graph: Rewriting, op: tf.Operation, gradients: list[tf.Operation]) 
         pooling = _pooling_of(pools[0], result.shape)
         result = graph.take(pools[0]) if pooling else result
     of_channels = OutputSpec(scale.shape)
+    name = WITHIN_PIECE if WITHIN_PIECE in op.name else None
+    (sums,) = call("batch_normalization_sums", [x, scale], [_sums_for(scale)], name=name)
     y, mean, variance, inverse_deviation = call(
         "batch_normalization",
-        [x, scale, offset] + ([] if addend is None else [addend]),
-        [OutputSpec(result.shape, -1 if addend is None else 3), of_channels, of_channels, of_channels],
+        [x, scale, offset, sums] + ([] if addend is None else [addend]),
+        [OutputSpec(result.shape, -1 if addend is None else 4), of_channels, of_channels, of_channels],
         [_ACTIVATIONS[activation.type] if activation else 0, *pooling],
         [op.get_attr("epsilon")],
+        name,
     )
+    positions = x.shape.num_elements() // scale.shape[0]
+    variance *= positions / max(positions - 1, 1)  # TensorFlow's op gives the unbiased one.
     for old, new in zip((result, *op.outputs[1:3]), (y, mean, variance), strict=True):
         graph.replace(old, new)
     known = [x, scale, offset, mean, inverse_deviation]
     for gradient in gradients:
-        if not replace_by_filter_gradient(graph, gradient, normalized, known):
-            _replace_gradient(graph, gradient, known, gatings, pooling)
+        if not replace_by_filter_gradient(graph, gradient, normalized, known, name):
+            _replace_gradient(graph, gradient, known, gatings, pooling, name)
 
 
 def replace_batch_normalizations(graph: Rewriting) -> None:

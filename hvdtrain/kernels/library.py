@@ -37,6 +37,7 @@ def call(
     outputs: Sequence[OutputSpec],
     integers: Sequence[int] = (),
     reals: Sequence[float] = (),
+    name: str | None = None,
 ) -> list[tf.Tensor]:
     """A pure op without a gradient. In C++ the kernel is `KERNEL(name)`."""
     return library().hvdtrain_kernel(
@@ -47,7 +48,7 @@ def call(
         reals=list(reals),
         reuses=[output.reuses for output in outputs],
         output_types=[output.dtype for output in outputs],
-        name=kernel,
+        name=name or kernel,
     )
 
 

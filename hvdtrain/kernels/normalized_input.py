@@ -20,7 +20,7 @@ _MOST_CHANNELS = 15
 
 
 def replace_by_filter_gradient(
-    graph: Rewriting, op: tf.Operation, y: tf.Tensor, known: list[tf.Tensor]
+    graph: Rewriting, op: tf.Operation, y: tf.Tensor, known: list[tf.Tensor], name: str | None
 ) -> bool:
     """`op` is the gradient of the BatchNorm that gave `y`. `known`: x, scale, offset, mean, 1 / deviation."""
     of_y = graph.before_reshape(op.inputs[0])
@@ -40,6 +40,7 @@ def replace_by_filter_gradient(
         "standardized_with_ones",
         [x, mean, inverse_deviation],
         [OutputSpec([*of_y.shape[:-1], wider.channels])],
+        name=name,
     )
     shape = [*filter.shape[:-2], wider.channels, wider.filters]
     of_both, _ = filter_gradient(input, gradient, shape, wider.integers(method))

@@ -8,8 +8,10 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.config.references import blamed_on, construct, is_reference, resolve
+from hvdtrain.config.schedule import ScheduleConfig
 from hvdtrain.config.settings import Named
 from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.runs.checkpoints.variables import MAIN_OPTIMIZER
 from hvdtrain.upstream.keras_internals import (
     copy_decay_exclusions,
     has_decay_exclusions,
@@ -158,19 +160,36 @@ def has_final_weights(optimizer: keras.Optimizer) -> bool:
 def set_rates(optimizers: Sequence[keras.Optimizer], rates: Sequence[Any]) -> None:
     for optimizer, rate in zip(optimizers, rates, strict=True):
         # Through the value, since the Keras variable's own assign is watched for the hooks' sake.
-        optimizer.learning_rate.value.assign(tf.cast(rate, optimizer.learning_rate.dtype))
+        optimizer.learning_rate.value.assign(rate, read_value=False)
 
 
 def apply_gradients(
     optimizer: keras.Optimizer, gradients: list[tf.Tensor], weights: list[keras.Variable]
 ) -> None:
     """`weights` may be fewer than those that the optimizer was built for."""
-    rated = rated_optimizers(optimizer)
-    if rated == [optimizer]:
+    if not isinstance(optimizer, keras.optimizers.MultiOptimizer):
         optimizer.apply(gradients, weights)
         return
     choose = optimizer_map_of(optimizer)
-    for inner in rated:
+    for inner in rated_optimizers(optimizer):
         own = [index for index, weight in enumerate(weights) if choose(weight) is inner]
         inner.apply([gradients[index] for index in own], [weights[index] for index in own])
     optimizer.iterations.assign_add(1)
+
+
+def rates_to_start_from(schedule: ScheduleConfig, optimizer: keras.Optimizer) -> list[float]:
+    steered = steered_optimizers(optimizer)
+    if len(steered) < len(rated_optimizers(optimizer)) and schedule != ScheduleConfig():
+        raise InputError("schedule: the optimizer already follows a Keras schedule. Remove one of the two.")
+    if len(steered) > 1 and (schedule.value is not None or schedule.values):
+        raise InputError(
+            "schedule: the optimizers of a MultiOptimizer each have their own rate, so give no value here. "
+            "A warm-up or a cosine then shapes each of them."
+        )
+    return [current_rate(inner) for inner in steered]
+
+
+def named_optimizers(optimizers: Sequence[keras.Optimizer]) -> dict[str, keras.Optimizer]:
+    """Returns each of them once, under the name that it has in a checkpoint."""
+    distinct = list({id(optimizer): optimizer for optimizer in optimizers}.values())
+    return {str(index) if index else MAIN_OPTIMIZER: own for index, own in enumerate(distinct)}

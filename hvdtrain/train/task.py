@@ -29,7 +29,7 @@ class Task:
 
     @cached_property
     def metrics(self) -> dict[str, keras.Metric]:
-        """Metrics that `loss` updates when not training. Their state must add up over batches."""
+        """Metrics that `loss` updates when not training."""
         return {}
 
     def open(self, split: str, files: list[str]) -> Source | None:

@@ -1,11 +1,16 @@
 """The private parts of Keras that we rely on. tests/upstream/test_internals.py holds their contracts."""
 
-from collections.abc import Callable, Iterator, Mapping
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
+
+from hvdtrain.upstream.patching import wrapped
 
 # Layers
 
@@ -49,10 +54,6 @@ def export_signature(model: keras.Model) -> list[Any]:
     return keras.tree.map_structure(export_utils.make_tf_tensor_spec, export_utils.get_input_signature(model))
 
 
-def is_seed_state(variable: keras.Variable) -> bool:
-    return variable.name == "seed_generator_state"
-
-
 def seed_generators(owner: object) -> list[keras.random.SeedGenerator]:
     """Those that a layer or any other object holds. One may be listed twice."""
     held = [*vars(owner).values(), *getattr(owner, "_seed_generators", ())]
@@ -63,6 +64,28 @@ def global_seed_generator() -> keras.random.SeedGenerator:
     """It serves the calls of keras.random that give no seed."""
     with tf.init_scope():
         return keras.src.random.seed_generator.global_seed_generator()
+
+
+def existing_global_seed_generator() -> keras.random.SeedGenerator | None:
+    """Making it draws a number from Python's generator, which plain Keras does only at its first use."""
+    return keras.src.backend.common.global_state.get_global_attribute("global_seed_generator")
+
+
+@contextmanager
+def reads_watched(note: Callable[[keras.Variable], None]) -> Iterator[None]:
+    """A context in which `note` hears of each Keras variable whose value is taken."""
+    owner = keras.src.backend.common.variables.Variable
+    plain = owner.value
+
+    def value(variable: keras.Variable) -> Any:
+        note(variable)
+        return plain.fget(variable)
+
+    owner.value = property(value)
+    try:
+        yield
+    finally:
+        owner.value = plain
 
 
 @contextmanager
@@ -82,17 +105,18 @@ def calls_replaced(calls: Mapping[keras.Layer, Callable[..., Any]]) -> Any:
     return _methods_replaced("call", calls)
 
 
-def moments_replaced(moments: Mapping[keras.Layer, Callable[..., Any]]) -> Any:
-    """A context in which each BatchNormalization gets its mean and variance from `function(inputs, mask)`."""
-    return _methods_replaced("_moments", moments)
-
-
-def batchnorm_axes(layer: keras.layers.BatchNormalization) -> tuple[int, ...]:
-    """The axes that it averages over."""
-    return layer._reduction_axes
-
-
 # Losses and metrics
+
+
+@contextmanager
+def added_losses(model: keras.Model) -> Iterator[list[Any]]:
+    """Keeps what layers add to the loss over several calls of the model. The list then holds it."""
+    added: list[Any] = []
+    model._clear_losses()
+    with wrapped(keras.Layer, "_clear_losses", lambda clear, layer: None):
+        yield added
+    added += [loss for layer in all_layers(model) for loss in layer._losses]
+    model._clear_losses()
 
 
 def loss_arguments(loss: keras.Loss) -> dict[str, Any]:
@@ -103,6 +127,17 @@ def loss_arguments(loss: keras.Loss) -> dict[str, Any]:
 def metric_direction(metric: keras.Metric) -> str | None:
     """Which way is better, "up" or "down", where Keras says so."""
     return getattr(metric, "_direction", None)
+
+
+def updates_watched(metrics: Iterable[keras.Metric], note: Callable[[Any], None]) -> Any:
+    """A context in which `note` gets the first argument of each update of these metrics."""
+
+    def watched(metric: keras.Metric, *arguments: Any, **keywords: Any) -> Any:
+        note(next(iter(arguments), None))
+        return type(metric).update_state(metric, *arguments, **keywords)
+
+    plain = [metric for metric in metrics if "update_state" not in vars(metric)]
+    return _methods_replaced("update_state", {metric: partial(watched, metric) for metric in plain})
 
 
 # Optimizers
@@ -172,24 +207,34 @@ def class_with_fit() -> Any:
     return keras.src.backend.tensorflow.trainer.Trainer
 
 
+def order_of_arrays(samples: int, batch_size: int, shuffle: bool | str) -> np.ndarray:
+    """Returns the order in which it takes samples. On TensorFlow that is the same in every epoch."""
+    adapter = keras.src.trainers.data_adapters.array_data_adapter.ArrayDataAdapter
+    numbers = adapter(
+        np.arange(samples), batch_size=batch_size if shuffle == "batch" else samples, shuffle=shuffle
+    )
+    return np.concatenate(list(numbers.get_tf_dataset().as_numpy_iterator()))
+
+
+def order_of_batches(batches: int, epoch: int) -> list[int]:
+    """Returns the order of a PyDataset's batches, in a pass that starts after so many epochs of the fit."""
+    order = list(range(batches))
+    random.Random(epoch + 1).shuffle(order)
+    return order
+
+
 def training_outputs(model: keras.Model, x: Any, training: bool) -> Any:
     return model(x, training=training) if model._call_has_training_arg else model(x)
 
 
-def tracked_loss(model: keras.Model, data: Any, training: bool, samples: Any) -> tf.Tensor:
-    """The forward half of Keras's own `train_step`: the loss, with all metrics updated."""
+def build_loss_and_metrics(model: keras.Model, data: Any) -> None:
+    """Makes what `compile` has put off, by one forward pass that changes no variable."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    outputs = training_outputs(model, x, training)
-    loss = model._compute_loss(x=x, y=y, y_pred=outputs, sample_weight=sample_weight, training=training)
-    model._loss_tracker.update_state(loss, sample_weight=samples)
-    if model._compile_metrics is not None:
-        model._compile_metrics.update_state(y, outputs, sample_weight)
-    return loss
-
-
-def output_loss_trackers(model: keras.Model) -> list[keras.Metric]:
-    """One for each output, where there are several."""
-    return model._compile_loss.metrics if model._compile_loss is not None else []
+    with keras.StatelessScope():
+        outputs = training_outputs(model, x, training=False)
+        model._compute_loss(x=x, y=y, y_pred=outputs, sample_weight=sample_weight, training=False)
+        if model._compile_metrics is not None:
+            model._compile_metrics.update_state(y, outputs, sample_weight)
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
@@ -207,22 +252,6 @@ def compiled_metrics(model: keras.Model) -> list[keras.Metric]:
     """Of all outputs."""
     compiled = model._compile_metrics
     return compiled.metrics if compiled is not None and compiled.built else []
-
-
-def loss_reduction() -> tuple[Any, str]:
-    """The module and name of the function through which every Loss weights, masks and reduces its values."""
-    return keras.src.losses.loss, "reduce_weighted_values"
-
-
-def added_loss_reduction() -> tuple[Any, str]:
-    """The class and name of the method that makes one number of each of `model.losses`."""
-    return keras.Model, "_aggregate_additional_loss"
-
-
-def masked_weights(sample_weight: Any, mask: Any, dtype: Any) -> tf.Tensor:
-    """The product of the two, either of which may be None."""
-    mask = None if mask is None else tf.cast(mask, dtype)
-    return tf.cast(keras.src.losses.loss.apply_mask(sample_weight, mask, dtype, "sum"), dtype)
 
 
 def stored(variable: Any) -> tf.Variable:

@@ -1,8 +1,11 @@
 """The private parts of TensorFlow's graphs. tests/kernels holds their contracts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
+from tensorflow.python.ops.handle_data_util import get_resource_handle_data
 
 
 def read_instead(op: tf.Operation, replacements: Mapping[int, tf.Tensor]) -> None:
@@ -24,3 +27,40 @@ def has_effects(op: tf.Operation) -> bool:
 
 def wait_for(op: tf.Operation, other: tf.Operation) -> None:
     op._add_control_input(other)
+
+
+def make_op(
+    kind: str, inputs: Sequence[tf.Tensor], dtypes: Sequence[tf.DType], attrs: Mapping[str, Any]
+) -> list[tf.Tensor]:
+    """Adds an op to the graph that is being traced. `attrs` are AttrValue messages."""
+    graph = tf.compat.v1.get_default_graph()
+    return graph._create_op_internal(kind, list(inputs), dtypes, attrs=attrs).outputs
+
+
+def captured(handle: tf.Tensor) -> tf.Tensor:
+    """Returns what stands for an eager tensor in the graph that is being traced."""
+    return tf.compat.v1.get_default_graph().capture(handle)
+
+
+def called_graph(op: tf.Operation, name: str) -> Any:
+    """Returns the graph of a function that the op calls."""
+    function = op.graph._get_function(name)
+    if function.graph is not None:
+        return function.graph
+    with op.graph.as_default():
+        return function_def_to_graph(function.cached_definition)
+
+
+def lend_functions(graph: tf.Graph) -> None:
+    """Makes the functions of `graph` known to the graph that is being traced."""
+    for function in graph._functions.values():
+        tf.compat.v1.get_default_graph()._add_function_recursive(function)
+
+
+def sizes_in(tensor: tf.Tensor) -> tuple[int | None, ...] | None:
+    """Returns the shape of a tensor, or of the variable whose handle it is. None is an unknown rank."""
+    shape = tensor.shape
+    if tensor.dtype == tf.resource:
+        held = get_resource_handle_data(tensor).shape_and_type
+        shape = tf.TensorShape(held[0].shape if held else None)
+    return None if shape.rank is None else tuple(shape)

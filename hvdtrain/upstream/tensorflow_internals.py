@@ -1,15 +1,12 @@
 """The private parts of TensorFlow that we rely on. tests/upstream/test_internals.py holds their contracts."""
 
 import random
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context, record
-from tensorflow.python.framework import auto_control_deps_utils
-from tensorflow.python.ops import gen_random_ops
+from tensorflow.python.eager import context
 
 
 def as_tensor(value: Any) -> tf.Tensor:
@@ -54,13 +51,6 @@ class Compiled:
         by_handle = {id(variable.handle): variable for variable in self.concrete.variables}
         return [by_handle[id(handle)] for handle in self._captured if id(handle) in by_handle]
 
-    def written_variables(self) -> list[tf.Variable]:
-        graph = self.concrete.graph
-        read_only = set(auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph))
-        first = len(graph.inputs) - len(self._captured)
-        written = {id(handle) for place, handle in enumerate(self._captured, first) if place not in read_only}
-        return [variable for variable in self.variables() if id(variable.handle) in written]
-
 
 TracedFunction = tf.__internal__.function.Function  # The class of what `tf.function` returns.
 
@@ -70,22 +60,14 @@ def untraced_copy(function: Any) -> Any:
     return tf.function(function.python_function, function.input_signature, function._autograph)
 
 
-stateful_random_ops = gen_random_ops  # The module through which `tf.random` makes its ops.
-
-
-def is_in_loop() -> bool:
-    """Whether this is being traced into the body of tf.while_loop, tf.map_fn or tf.vectorized_map."""
+def is_in_control_flow() -> bool:
+    """Whether this is being traced into the body of a loop or a branch."""
     graph = tf.compat.v1.get_default_graph()
     while graph is not None:
-        if type(graph).__name__ == "WhileBodyFuncGraph":
+        if getattr(graph, "is_control_flow_graph", False):
             return True
         graph = getattr(graph, "outer_graph", None)
-    # The last has no graph of its own: it traces one turn and then rewrites the ops.
-    return any(frame.f_code.co_name == "_pfor_impl" for frame, _ in traceback.walk_stack(None))
-
-
-def is_under_tape() -> bool:
-    return record.could_possibly_record()
+    return False
 
 
 def global_seed() -> int:

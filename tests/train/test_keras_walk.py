@@ -14,9 +14,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from hvdtrain.train.step.pass_scope import PassScope
 
 import hvdtrain
-from hvdtrain.train.step.pass_scope import PassScope
 from tests.train.walk import layers, scores
 
 pytestmark = [pytest.mark.usefixtures("tensorflow"), pytest.mark.timeout(1200)]

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +27,17 @@ from hvdtrain.runs.ownership.folders import require_free_run_folder
 from hvdtrain.runs.ownership.outputs import claim_output
 from hvdtrain.runs.reporter import Reporter
 from hvdtrain.tasks import build
-from hvdtrain.train.hook import Hook
+from hvdtrain.tasks.parts import Parts
+from hvdtrain.tasks.task_scoring import evaluator_of
 from hvdtrain.train.hooks.history import peak_memory
 from hvdtrain.train.hooks.validation import Validation
+from hvdtrain.train.job import Job, Occasion
+from hvdtrain.train.lifecycle import ready_to_run
 from hvdtrain.train.plugins import plugins
 from hvdtrain.train.resuming import resume
-from hvdtrain.train.scoring.evaluation import Evaluator
+from hvdtrain.train.resuming.identity import defining_settings
 from hvdtrain.train.step.batch_signature import guard_with
-from hvdtrain.train.step.precision import precision
+from hvdtrain.train.step.making import share_for
 from hvdtrain.train.step.step import Step
 
 Say = Callable[[str], None]
@@ -56,7 +59,6 @@ def _as_one_rank(config: Config, share: BatchShare) -> Config:
     changes = {
         "data": config.data.model_copy(update=data),
         "micro_batch_size": share.largest_piece,
-        "sync_batchnorm": False,
         "xla": config.xla is True,
     }
     return config.model_copy(update=changes)
@@ -75,21 +77,21 @@ def _earlier_run(run_dir: str, cluster: Cluster, notes: Reporter) -> resume.Save
 def _check_resume(
     saved: resume.Saved,
     config: Config,
-    parts: build.Parts,
-    hooks: list[Hook],
+    job: Job,
     cluster: Cluster,
     notes: Reporter,
 ) -> None:
-    now = build.record(config, parts, hooks, cluster).definition
+    now = job.recorded.definition
+    now.identity.settings |= defining_settings(config.plain(), config.thread_count)
 
     def compare() -> None:
-        resume.require_resumable(saved, now, parts.task.model, config, notes)
+        resume.require_resumable(saved, now, job.task.model, config, notes)
 
     cluster.from_chief(compare)
     notes.note(f"{config.run_dir} holds this run, which will go on from step {saved.manifest.step:,}.")
 
 
-def _check_samples(parts: build.Parts, full: bool, say: Say) -> list[str]:
+def _check_samples(parts: Parts, full: bool, say: Say) -> list[str]:
     loaders = {"train": parts.feed.loader}
     for split in ("valid", "test"):
         if feed := parts.splits.pass_feed(split):
@@ -126,14 +128,14 @@ def _draw(path: Path, config: Config, loader: Loader) -> None:
 
 
 def _check_step(step: Step, say: Say) -> list[str]:
-    """A real forward and backward pass, and an update by nothing."""
-    rows = step.feed.example(step.feed.share.largest_piece)
+    """A real forward and backward pass, and an update that is not applied."""
+    samples = min(step.feed.share.largest_piece, step.batches.signature.usual_samples)
     with blamed_on("One batch does not pass through the model, the loss and the optimizer"):
-        update = step.try_update(rows)
+        update = step.dry_run(samples)
         began = time.perf_counter()
-        step.try_pass(rows)
+        step.dry_run(samples)
         seconds = time.perf_counter() - began
-    total, weight = update.totals.pairs["loss"]
+    total, weight = update.pairs.get("loss", (0, 0))
     loss = total / weight if weight else 0.0
     say(
         f"one batch passes forward and backward: loss {loss:.5g}, gradient norm {update.gradient_norm:.5g}, "
@@ -146,14 +148,12 @@ def _check_step(step: Step, say: Say) -> list[str]:
     return []
 
 
-def _check_validation(parts: build.Parts, cluster: Cluster) -> None:
+def _check_validation(parts: Parts, cluster: Cluster, cleanup: ExitStack) -> None:
     """A run would meet a fault in a metric only after its first epoch."""
     if feed := parts.splits.pass_feed("valid"):
-        with (
-            blamed_on("One batch of data.valid does not pass through the loss and metrics"),
-            closing(Evaluator(parts.task, feed, cluster, parts.feed.share.batch_size)) as evaluator,
-        ):
-            evaluator.try_batch()
+        share = BatchShare(max(feed.size, cluster.size), ranks=cluster.size, rank=cluster.rank)
+        with blamed_on("One batch of data.valid does not pass through the loss and metrics"):
+            evaluator_of(parts.task, feed, share, cluster, cleanup).try_batch()
 
 
 def _say_plan(config: Config, feed: TrainFeed, total_steps: int, say: Say) -> None:
@@ -180,31 +180,28 @@ def check(
     config = resume.with_earlier_pass_size(config, saved)
     share = BatchShare(config.batch_size, config.most_per_pass, config.exact, ranks)
     alone = _as_one_rank(config, share)
-    with ExitStack() as cleanup, precision(config.precision):
+    with ExitStack() as cleanup:
         plugins(config.reporters, Reporter, "reporters")
-        assets = resume.assets(saved, config.init_from, cluster)
-        schema = resume.schema(saved, config.init_from, cluster)
-        parts = build.parts(alone, cluster, notes, assets, saved is None, schema)
+        job, parts = build.job_and_parts(Occasion(alone, cluster, notes, saved, cleanup))
         if config.micro_batch_size == "auto":
             say("micro_batch_size: auto is measured where the run starts. This check takes one sample.")
-        own_hooks = plugins(config.hooks, Hook, "hooks")
         if saved:
-            _check_resume(saved, config, parts, own_hooks, cluster, notes)
-        parts.variables.broadcast(cluster)
-        run = build.run(alone, parts, RunState(), own_hooks, cluster, notes)
-        for hook in build.hooks(alone, parts, own_hooks, cluster, cleanup):
+            _check_resume(saved, config, job, cluster, notes)
+        run = ready_to_run(job, RunState(), cluster, notes)
+        for hook in job.hooks(run.state):
             if isinstance(hook, Validation) and saved is None:
                 hook.require_direction()
         if picture:
             cluster.from_chief(lambda: _draw(Path(picture), config, parts.feed.loader))
             say(f"drew a few training samples in {picture}")
         faults = _check_samples(parts, full, say)
+        share = share_for(config, config.batch_size, job.task.model, ranks, 0)
         planned = TrainFeed(Loader(parts.feed.loader.dataset, config.data, config.seed, training=True), share)
         planned.require_room()
         assert isinstance(run.step, Step)
         faults = faults or _check_step(run.step, say)
         if not faults:
-            _check_validation(parts, cluster)
+            _check_validation(parts, cluster, cleanup)
         _say_plan(config, planned, run.total_steps, say)
     if faults:
         raise InputError("\n  ".join(faults) + " Mend the data or the model, or handle it in data.transform.")

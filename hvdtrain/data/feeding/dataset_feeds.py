@@ -2,12 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 
 import numpy as np
 
-from hvdtrain.cluster.ranks import even_part
 from hvdtrain.config.units import format_size
 from hvdtrain.data.feeding.feed import Feed, MicroBatch, StepData
 from hvdtrain.data.feeding.loader import Batches, Loader, Request
@@ -165,11 +164,11 @@ class PassFeed:
         self.size = size
         self.ranks = ranks
         self.rank = rank
-        self._budget = int(loader.config.memory * _PASS_SHARE)
+        self.budget = int(loader.config.memory * _PASS_SHARE)
         dataset = loader.dataset
         # Several chunks at a time, or the chunks at the ends of a read would count.
         wanted = max(_PASS_READ_BYTES, 16 * dataset.parts[0].chunk_length * dataset.sample_bytes)
-        read_bytes = min(wanted, self._budget // 2)
+        read_bytes = min(wanted, self.budget // 2)
         self.batches_per_read = max(1, read_bytes // max(size * dataset.sample_bytes, 1))
         self.total_batches = math.ceil(len(dataset) / size)
 
@@ -182,12 +181,6 @@ class PassFeed:
         step = self.batches_per_read
         return [batches[start : start + step] for start in range(0, len(batches), step)]
 
-    def repeat_share(self) -> tuple[Batches, int]:
-        """This rank's contiguous share, pass after pass, and the number of batches in a pass."""
-        own = even_part(self.total_batches, self.ranks, self.rank)
-        requests = map(self._request, itertools.cycle(self._reads(own)))
-        return self.loader.stream(requests, self._budget), len(own)
-
     def in_turns(self) -> tuple[Batches, list[int]]:
         """One pass, dealt out to the ranks in turn to keep its order, and this rank's batches per turn."""
         everything = range(self.total_batches)
@@ -197,4 +190,47 @@ class PassFeed:
         starts = [turn + self.rank * per_turn for turn in turns]
         own = [everything[start : start + per_turn] for start in starts]
         requests = (self._request(batches) for batches in own if batches)
-        return self.loader.stream(requests, self._budget), [len(batches) for batches in own]
+        return self.loader.stream(requests, self.budget), [len(batches) for batches in own]
+
+
+class ScoringFeed:
+    """Passes over a data set in stored order, in global batches that are shared out as in training."""
+
+    def __init__(self, feed: PassFeed, share: BatchShare) -> None:
+        self.loader = feed.loader
+        self.share = share
+        samples = len(self.loader.dataset)
+        self._starts = range(0, samples, share.batch_size)
+        self._batches_per_read = max(1, feed.batches_per_read * feed.size // max(len(share.slots), 1))
+        self._is_read_in_pieces = feed.batches_per_read * feed.size < len(share.slots)
+        has_samples = bool(self._pieces(0))
+        self._batches = self.loader.stream(self._requests() if has_samples else iter(()), feed.budget)
+
+    def _length(self, start: int) -> int:
+        return min(self.share.batch_size, len(self.loader.dataset) - start)
+
+    def _pieces(self, start: int) -> list[range]:
+        return self.share.pieces(self._length(start))
+
+    def _requests(self) -> Iterator[Request]:
+        """It goes on from pass to pass, so that the start of the next is read ahead."""
+        for first in itertools.cycle(range(0, len(self._starts), self._batches_per_read)):
+            starts = self._starts[first : first + self._batches_per_read]
+            pieces = [np.array(piece) + start for start in starts for piece in self._pieces(start)]
+            if self._is_read_in_pieces:
+                yield from (Request(0, piece, [len(piece)]) for piece in pieces)
+            elif pieces:
+                yield Request(0, np.concatenate(pieces), list(map(len, pieces)))
+
+    def example(self, size: int) -> Rows:
+        return self.loader.read(np.arange(size) % len(self.loader.dataset))
+
+    def one_pass(self) -> Generator[StepData, None, None]:
+        for start in self._starts:
+            pieces = self._pieces(start)
+            yield StepData(
+                self._length(start), (MicroBatch(next(self._batches), own.start) for own in pieces)
+            )
+
+    def close(self) -> None:
+        self._batches.close()

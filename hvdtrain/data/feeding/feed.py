@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.data.progress import Progress
@@ -11,7 +11,7 @@ from hvdtrain.formats.source import Field, Rows
 
 class MicroBatch(NamedTuple):
     rows: Rows
-    first_slot: int  # Its place in the global batch, which seeds dropout.
+    first_slot: int  # Its place in the global batch.
 
 
 class StepData(NamedTuple):
@@ -19,6 +19,15 @@ class StepData(NamedTuple):
     micro_batches: Iterator[MicroBatch]  # This rank's, which may be none. Use them all before the next step.
     ends_epoch: bool = False
     ends_data: bool = False  # No further epoch can be read, as from a generator.
+
+
+class Batching(Protocol):
+    """What must be known of any batches to run a traced function on them."""
+
+    @property
+    def share(self) -> BatchShare: ...
+
+    def example(self, size: int) -> Rows: ...
 
 
 class Feed(ABC):
@@ -39,6 +48,12 @@ class Feed(ABC):
     @abstractmethod
     def example(self, size: int) -> Rows:
         """A batch of real values that is not trained on, for trying the step out."""
+
+    def example_step(self, samples: int | None = None) -> StepData:
+        """Returns this rank's part of such a batch, by default of the usual size."""
+        samples = samples or self.share.batch_size
+        pieces = self.share.pieces(samples)
+        return StepData(samples, (MicroBatch(self.example(len(piece)), piece.start) for piece in pieces))
 
     def take_over(self, progress: Progress, places: dict[str, Any]) -> None:  # noqa: B027
         """Before `start`. `places` is saved with the run, for a feed whose place `progress` does not tell."""

@@ -118,10 +118,10 @@ class Loader:
         results = self._transform.start(batch.rows, self._transform_keys(batch))
         return lambda: stacked(results(), self.raw_fields, partial(self._locate, batch))
 
-    def _prepared(self, rows: Rows, extra_padding: int = 0) -> Rows:
+    def _prepared(self, rows: Rows) -> Rows:
         if self.preparation:
             rows = self.preparation.apply(rows)
-        return self.padder(rows, extra_padding) if self.padder else rows
+        return self.padder(rows) if self.padder else rows
 
     def read_stored(self, samples: np.ndarray) -> Rows:
         return self.dataset.gather(samples, self._readers)
@@ -129,8 +129,8 @@ class Loader:
     def read_raw(self, samples: np.ndarray) -> Rows:
         return self._start_transform(_Batch(self.read_stored(samples), samples, epoch=0))()
 
-    def read(self, samples: np.ndarray, extra_padding: int = 0) -> Rows:
-        return self._guarded(_Batch(self._prepared(self.read_raw(samples), extra_padding), samples, epoch=0))
+    def read(self, samples: np.ndarray) -> Rows:
+        return self._guarded(_Batch(self._prepared(self.read_raw(samples)), samples, epoch=0))
 
     def _guarded(self, batch: _Batch) -> Rows:
         if self.guard is not None and (fault := self.guard(batch.rows)):

@@ -14,18 +14,24 @@ class BatchShare:
     exact: bool = False
     ranks: int = 1
     rank: int = 0
+    has_fixed_groups: bool = False  # Which samples share a micro-batch must not depend on the ranks.
+
+    @property
+    def deals_micro_batches(self) -> bool:
+        """Whether the ranks share out whole micro-batches, and not samples."""
+        return self.exact or self.has_fixed_groups
 
     @property
     def slots(self) -> range:
-        """This rank's slots of the global batch. In exact mode ranks share whole micro-batches."""
-        unit = self.micro_batch_size if self.exact and self.micro_batch_size else 1
+        """This rank's slots of the global batch."""
+        unit = self.micro_batch_size if self.deals_micro_batches and self.micro_batch_size else 1
         units = even_part(math.ceil(self.batch_size / unit), self.ranks, self.rank)
         return range(min(units.start * unit, self.batch_size), min(units.stop * unit, self.batch_size))
 
     @property
     def largest_piece(self) -> int:
         """The most samples in a forward pass of any rank."""
-        most = self.batch_size if self.exact else math.ceil(self.batch_size / self.ranks)
+        most = self.batch_size if self.deals_micro_batches else math.ceil(self.batch_size / self.ranks)
         return min(self.micro_batch_size or most, most)
 
     def holding(self, samples: int) -> Self:

@@ -38,18 +38,17 @@ class Padder:
                     f'data.pad: "{key}" is {found.dtype}, which cannot hold {value}. Choose another.'
                 )
 
-    def _batch_shape(self, found: Field, samples: np.ndarray, extra: int) -> tuple[int, ...]:
+    def _batch_shape(self, found: Field, samples: np.ndarray) -> tuple[int, ...]:
         longest = np.max([sample.shape for sample in samples], axis=0).tolist()
-        rounded = [(math.ceil(max(size, 1) / self._multiple) + extra) * self._multiple for size in longest]
+        rounded = [math.ceil(max(size, 1) / self._multiple) * self._multiple for size in longest]
         return len(samples), *(
             own if size is None else size for size, own in zip(found.shape, rounded, strict=True)
         )
 
-    def __call__(self, rows: Rows, extra: int = 0) -> Rows:
-        """`extra` adds so many multiples, to see whether a model minds."""
+    def __call__(self, rows: Rows) -> Rows:
         padded = dict(rows)
         for key, found in self._ragged.items():
-            batch = padded[key] = aligned_empty(self._batch_shape(found, rows[key], extra), found.dtype)
+            batch = padded[key] = aligned_empty(self._batch_shape(found, rows[key]), found.dtype)
             batch[...] = self.values[key]
             boxes = [tuple(map(slice, sample.shape)) for sample in rows[key]]
             for place, sample in enumerate(rows[key]):

@@ -1,6 +1,7 @@
 """Arrays, tensors and data frames, and nests of them."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import keras
@@ -9,9 +10,10 @@ import tensorflow as tf
 
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.batch import Batch, Leaves, cut, rows_in, standardized
-from hvdtrain.fitting.inputs.base import digest
+from hvdtrain.fitting.inputs.base import Span, digest
 from hvdtrain.fitting.inputs.by_sample import BySample
 from hvdtrain.fitting.inputs.reading import Reading
+from hvdtrain.upstream.keras_internals import order_of_arrays
 
 _MOST_BYTES_COMPARED = 256 << 20
 _BYTES_WORTH_A_THREAD = 1 << 20
@@ -107,6 +109,15 @@ class ArrayInput(BySample):
         self.is_slow = self._batch_bytes > _BYTES_WORTH_A_THREAD * reading.cluster.size
         self._description = self._described()
         reading.require_same_on_all_ranks(self._description)
+
+    def _order(self, span: Span) -> np.ndarray:
+        if span.has_own_order or not self._reading.shuffle:
+            return super()._order(span)
+        return self._keras_order
+
+    @cached_property
+    def _keras_order(self) -> np.ndarray:
+        return order_of_arrays(self._samples, self.batch_size, self._reading.shuffle)
 
     def _leaves(self, samples: np.ndarray, pass_number: int) -> Leaves:
         return [_taken(leaf, samples) for leaf in self._stored]

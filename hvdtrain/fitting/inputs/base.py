@@ -3,17 +3,18 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
+from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.feeding.feed import MicroBatch
 from hvdtrain.fitting.batch import BatchLayout, Leaves
 from hvdtrain.fitting.division import Division
-from hvdtrain.formats.source import Rows
+from hvdtrain.train.step.batch_signature import BatchSignature
 
 T = TypeVar("T")
 
@@ -28,6 +29,7 @@ class Span(NamedTuple):
     first: int
     limit: int | None
     digests: list[int] | None = None  # Of the batch before the first, as an earlier attempt read it.
+    has_own_order: bool = False  # It follows the run's seed, as in format 2, and is not Keras's.
 
     def stop(self, length: int) -> int:
         return length if self.limit is None else min(length, self.first + self.limit)
@@ -60,17 +62,34 @@ class Input(ABC):
 
     @abstractmethod
     def shares(self, span: Span, division: Division) -> Generator[Share, None, None]:
-        """For training."""
+        """Yields this rank's part of each batch."""
 
-    @abstractmethod
-    def dealt(self, span: Span, takers: int) -> Iterator[Rows]:
-        """For validation: whole batches, dealt out to so many ranks. Rank 0 gets the last."""
+    def signature(self, cluster: Cluster) -> BatchSignature:
+        """Ranks that read their own parts may have met other sizes first. Those then count as varying."""
+        slots = []
+        everyones = zip(*cluster.gather([slot.shape for slot in self.layout.slots]), strict=True)
+        for slot, shapes in zip(self.layout.slots, everyones, strict=True):
+            shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
+            slots.append(
+                slot._replace(shape=(self.batch_size, *shape[1:]) if slot.is_per_sample else tuple(shape))
+            )
+        is_fixed = self.has_fixed_shapes and not any(None in slot.shape for slot in slots)
+        layout = self.layout
+        return BatchSignature(
+            slots, layout.as_batch, is_fixed, layout.joined, layout.is_separable, may_open_samples=True
+        )
 
-    def usual_sizes(self, division: Division) -> list[int]:
-        """Of the micro-batches of a full batch, the largest first."""
-        ranks = range(division.share.ranks)
-        return sorted({len(piece) for rank in ranks for piece in division.pieces(self.batch_size, rank)})[
-            ::-1
+    def example_share(self, division: Division, rank: int) -> Share:
+        """Returns this rank's part of the first batch."""
+        pieces = division.pieces(self.batch_size, rank)
+        return Share(self.batch_size, self._micro_batches(self.layout.example, pieces), ends_pass=False)
+
+    def _micro_batches(
+        self, leaves: Leaves, pieces: Sequence[range], first_slot: int = 0
+    ) -> list[MicroBatch]:
+        layout = self.layout
+        return [
+            MicroBatch(layout.rows(layout.cut(leaves, piece)), first_slot + piece.start) for piece in pieces
         ]
 
     def end_epoch(self, span: Span) -> None:  # noqa: B027

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import TypeVar
 
@@ -15,7 +15,6 @@ from hvdtrain.fitting.batch import Batch, BatchLayout, Leaves
 from hvdtrain.fitting.division import Division
 from hvdtrain.fitting.inputs.base import Input, Share, Span, read_ahead
 from hvdtrain.fitting.inputs.reading import Reading
-from hvdtrain.formats.source import Rows
 
 T = TypeVar("T")
 
@@ -42,11 +41,11 @@ class BySample(Input):
     def _leaves(self, samples: np.ndarray, pass_number: int) -> Leaves:
         return self.layout.leaves(self._batch(samples, pass_number))
 
-    def _order(self, pass_number: int) -> np.ndarray:
+    def _order(self, span: Span) -> np.ndarray:
         stored = np.arange(self._samples)
-        if not self._reading.shuffle:
+        if self._reading.shuffle is not True:
             return stored
-        return np.argsort(scramble(derive(self._reading.seed, Purpose.BLOCKS, pass_number), stored))
+        return np.argsort(scramble(derive(self._reading.seed, Purpose.BLOCKS, span.number), stored))
 
     def _results(self, jobs: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
         if not (self.is_slow and self._reading.data.prefetch):
@@ -55,24 +54,17 @@ class BySample(Input):
             yield from read_ahead(jobs)
 
     def shares(self, span: Span, division: Division) -> Generator[Share, None, None]:
-        order, size, rank = self._order(span.number), self.batch_size, self._reading.cluster.rank
+        order, size, rank = self._order(span), self.batch_size, self._reading.cluster.rank
+        pass_number = (
+            span.number if self._reading.is_training else 0
+        )  # Each validation sees the same samples.
 
         def read(step: int) -> Share:
             batch = order[step * size : (step + 1) * size]
             micro_batches = []
             for piece in division.pieces(len(batch), rank):
-                leaves = self._leaves(batch[piece.start : piece.stop], span.number)
+                leaves = self._leaves(batch[piece.start : piece.stop], pass_number)
                 micro_batches.append(MicroBatch(self.layout.rows(leaves), piece.start))
             return Share(len(batch), micro_batches, ends_pass=step == self.length - 1)
 
         return self._results(partial(read, step) for step in range(span.first, span.stop(self.length)))
-
-    def dealt(self, span: Span, takers: int) -> Iterator[Rows]:
-        size, rank, count = self.batch_size, self._reading.cluster.rank, span.stop(self.length)
-
-        def read(step: int) -> Rows:
-            samples = np.arange(step * size, min((step + 1) * size, self._samples))
-            return self.layout.rows(self._leaves(samples, 0))
-
-        own = [step for step in range(count) if (count - 1 - step) % takers == rank]
-        return self._results(partial(read, step) for step in own)

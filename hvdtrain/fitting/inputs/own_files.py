@@ -23,14 +23,14 @@ from hvdtrain.train.resuming.identity import describe_data
 
 
 def are_files(given: Any) -> bool:
-    """Or sources."""
+    """Returns whether `given` names files or `Source` objects."""
     items = given if isinstance(given, list) and given else [given]
     return all(isinstance(item, str | os.PathLike | Source) for item in items)
 
 
 class FileInput(BySample):
     def __init__(self, dataset: Dataset, reading: Reading) -> None:
-        config = reading.data.model_copy(update={"shuffle": reading.shuffle})
+        config = reading.data.model_copy(update={"shuffle": reading.shuffle is True})
         self._loader = Loader(dataset, config, reading.seed, reading.is_training)
         self._feed: TrainFeed | None = None
         self._next_place = (0, 0)  # The feed's pass and step.
@@ -65,6 +65,9 @@ class FileInput(BySample):
         return self._feed
 
     def shares(self, span: Span, division: Division) -> Generator[Share, None, None]:
+        if not self._reading.is_training:
+            yield from super().shares(span, division)
+            return
         is_idle = division.is_whole and self._reading.cluster.rank != 0
         feed = None if is_idle else self._feed_at(span, division)
         for step in range(span.first, span.stop(self.length)):

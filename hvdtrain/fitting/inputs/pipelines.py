@@ -3,23 +3,37 @@
 So it does not matter how the other ranks' copies would shuffle, or where they would end.
 """
 
-import itertools
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 
 import numpy as np
 
+from hvdtrain.cluster import array_messages
 from hvdtrain.data.feeding.feed import MicroBatch
 from hvdtrain.errors import InputError
-from hvdtrain.fitting.batch import BatchLayout, Leaves, samples_of, standardized
+from hvdtrain.fitting.batch import BatchLayout, samples_of, standardized
 from hvdtrain.fitting.division import Division
-from hvdtrain.fitting.inputs import wire
 from hvdtrain.fitting.inputs.base import Input, Share, Span, quick_digests
 from hvdtrain.fitting.inputs.comparison import require_same_samples
 from hvdtrain.fitting.inputs.readers import Reader, StreamReader
 from hvdtrain.fitting.inputs.reading import Reading
-from hvdtrain.formats.source import Rows
+
+
+def _encoded(micro_batches: Sequence[MicroBatch]) -> list[np.ndarray]:
+    return array_messages.encoded(
+        [own for rows, start in micro_batches for own in (np.array(start), *rows.values())]
+    )
+
+
+def _decoded(content: np.ndarray, layout: BatchLayout) -> list[MicroBatch]:
+    arrays, count = array_messages.decoded(content), 1 + len(layout.names)
+    return [
+        MicroBatch(
+            dict(zip(layout.names, arrays[first + 1 : first + count], strict=True)), int(arrays[first])
+        )
+        for first in range(0, len(arrays), count)
+    ]
 
 
 class FromReader(Input):
@@ -44,14 +58,6 @@ class FromReader(Input):
 
     def end_fit(self, span: Span) -> None:
         self._reader.end_fit(span)
-
-    def _micro_batches(
-        self, leaves: Leaves, pieces: Sequence[range], first_slot: int = 0
-    ) -> list[MicroBatch]:
-        layout = self.layout
-        return [
-            MicroBatch(layout.rows(layout.cut(leaves, piece)), first_slot + piece.start) for piece in pieces
-        ]
 
 
 class PipelineInput(FromReader):
@@ -96,10 +102,10 @@ class PipelineInput(FromReader):
         if self._cluster.size == 1:
             return header, by_rank[0]
         if self._cluster.rank == 0:
-            self._cluster.scatter(header, [[], *map(wire.encoded, by_rank[1:])])
+            self._cluster.scatter(header, [[], *map(_encoded, by_rank[1:])])
             return header, by_rank[0]
         header, content = self._cluster.scatter(header, [])
-        return header, wire.decoded(content, self.layout)
+        return header, _decoded(content, self.layout)
 
     def shares(self, span: Span, division: Division) -> Generator[Share, None, None]:
         self._reader.begin_epoch(span)
@@ -122,26 +128,6 @@ class PipelineInput(FromReader):
                 yield Share(samples, own, ends_pass, quick_digests(leaves))
         self._scatter([-1, 0], [[]] * self._cluster.size)
 
-    def _rounds(self, span: Span, takers: int) -> Iterator[list[list[MicroBatch]]]:
-        """A batch for each taker. Rank 0 gets the last of each round."""
-        with closing(self._reader.read(span)) as batches:
-            whole = ([MicroBatch(self.layout.rows(self.layout.leaves(batch)), 0)] for batch, _ in batches)
-            while taken := list(itertools.islice(whole, takers)):
-                yield taken[::-1] + [[]] * (self._cluster.size - len(taken))
-
-    def dealt(self, span: Span, takers: int) -> Iterator[Rows]:
-        self._reader.begin_epoch(span)
-        if takers == 1:
-            rounds = self._rounds(span, 1) if self._cluster.rank == 0 else iter(())
-            yield from (by_rank[0][0].rows for by_rank in rounds)
-        elif self._cluster.rank == 0:
-            for by_rank in self._rounds(span, takers):
-                yield self._scatter([True], by_rank)[1][0].rows
-            self._scatter([False], [[]] * self._cluster.size)
-        else:
-            while (received := self._scatter([False], []))[0][0]:
-                yield from (micro_batch.rows for micro_batch in received[1])
-
 
 class ShardedInput(FromReader):
     """Each rank reads a pipeline of its own. A step takes a batch from every rank that still has one."""
@@ -157,7 +143,8 @@ class ShardedInput(FromReader):
         lengths = cluster.gather(reader.length)
         self.length = None if None in lengths else max(lengths)
         self.is_endless = any(cluster.gather(reader.is_endless))
-        self.batch_size = sum(cluster.gather(samples_of(self.layout.example)))
+        self._first_sizes = cluster.gather(samples_of(self.layout.example))
+        self.batch_size = sum(self._first_sizes)
 
     def describe(self) -> str:
         return f"each rank's own batches of {self.layout}"
@@ -166,8 +153,10 @@ class ShardedInput(FromReader):
         size = division.share.micro_batch_size or samples
         return [range(start, min(start + size, samples)) for start in range(0, samples, size)]
 
-    def usual_sizes(self, division: Division) -> list[int]:
-        return sorted({len(piece) for piece in self._pieces(samples_of(self.layout.example), division)})[::-1]
+    def example_share(self, division: Division, rank: int) -> Share:
+        pieces = self._pieces(self._first_sizes[rank], division)
+        own = self._micro_batches(self.layout.example, pieces, sum(self._first_sizes[:rank]))
+        return Share(self.batch_size, own, ends_pass=False)
 
     def shares(self, span: Span, division: Division) -> Generator[Share, None, None]:
         cluster = self._cluster
@@ -188,7 +177,3 @@ class ShardedInput(FromReader):
                 # A checkpoint holds rank 0's digests, which say nothing of the others' batches.
                 digests = quick_digests(leaves) if cluster.rank == 0 else None
                 yield Share(sum(samples), micro_batches, not going_on, digests)
-
-    def dealt(self, span: Span, takers: int) -> Iterator[Rows]:
-        self._reader.begin_epoch(span)
-        return (self.layout.rows(self.layout.leaves(batch)) for batch, _ in self._reader.read(span))

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import threading
 import warnings
 import weakref
@@ -26,6 +27,7 @@ from hvdtrain.fitting.inputs.base import (
 )
 from hvdtrain.fitting.inputs.reading import Reading
 from hvdtrain.upstream.global_generators import global_generators_borrowed, seed_globally
+from hvdtrain.upstream.keras_internals import order_of_batches
 from hvdtrain.upstream.tensorflow_internals import source_of_op_seeds
 
 _END = object()
@@ -117,7 +119,10 @@ class IndexedReader(Reader):
         if length is None:
             assert span.limit is not None
             order: Any = range(span.first + span.limit)
-        elif self._reading.shuffle:
+        elif self._reading.shuffle and not span.has_own_order:
+            epochs_per_pass = math.ceil(length / (self._reading.steps or length))
+            order = order_of_batches(length, span.number * epochs_per_pass)
+        elif self._reading.shuffle is True:
             keys = scramble(derive(self._reading.seed, Purpose.BLOCKS, span.number), np.arange(length))
             order = np.argsort(keys).tolist()
         else:

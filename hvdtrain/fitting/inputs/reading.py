@@ -21,7 +21,7 @@ class Reading:
     seed: int
     batch_size: int | None = None
     steps: int | None = None
-    shuffle: bool = False
+    shuffle: bool | str = False  # Keras's "batch" only shuffles within each batch of arrays.
     class_weight: Mapping[Any, float] | None = None
     is_training: bool = False
     input_axes: int | None = None  # Of a batch of the model's first input, where it declares that.

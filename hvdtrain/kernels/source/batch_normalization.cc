@@ -1,4 +1,5 @@
-// BatchNorm in training, with the sum, ReLU and pooling that may follow. Each direction takes two passes.
+// BatchNorm in training, with the sum, ReLU and pooling that may follow. Each direction takes two passes,
+// which are two kernels, so that the sums of the first can be added up over the ranks for the second.
 #include <cmath>
 #include <optional>
 
@@ -133,21 +134,38 @@ std::vector<double> moments_of(const Call& call, const Layout& layout, const flo
 
 }  // namespace
 
-// x, scale, offset, [addend] -> y, mean, unbiased variance, 1 / deviation. The real is epsilon.
+// x, scale -> the sums of each channel's values, then those of their squares, then the count of positions
+KERNEL(batch_normalization_sums) {
+  const Layout layout(call, call.inputs.at(0), call.inputs.at(1));
+  const int64_t channels = layout.channels;
+  require_size(2 * channels + 1, {&call.outputs.at(0)});
+  const float* x = call.inputs[0].floats();
+  const std::vector<double> moments = moments_of(call, layout, x);
+  double* sums = call.outputs[0].as<double>();
+  for (int64_t channel = 0; channel < channels; ++channel) {
+    const double origin = x[channel];
+    sums[channel] = moments[channel] + layout.positions * origin;
+    sums[channels + channel] = moments[channels + channel] + origin * (moments[channel] + sums[channel]);
+  }
+  sums[2 * channels] = layout.positions;
+}
+
+// x, scale, offset, sums, [addend] -> y, mean, variance, 1 / deviation. The real is epsilon.
 KERNEL(batch_normalization) {
   const auto &in = call.inputs, &out = call.outputs;
   const Layout layout(call, in.at(0), in.at(1));
   require_size(layout.channels, {&in.at(2), &out.at(1), &out.at(2), &out.at(3)});
-  if (in.size() > 3) require_size(in[0].size, {&in[3], &out[0]});
+  require_size(2 * layout.channels + 1, {&in.at(3)});
+  if (in.size() > 4) require_size(in[0].size, {&in[4], &out[0]});
   const auto pooling = pooling_of(call, layout, in[0], out[0]);
-  const float *x = in[0].floats(), *addend = in.size() > 3 ? in[3].floats() : nullptr;
+  const float *x = in[0].floats(), *addend = in.size() > 4 ? in[4].floats() : nullptr;
   const int64_t activation = call.integers.at(0);
-  const std::vector<double> moments = moments_of(call, layout, x);
+  const double *sums = in[3].as<double>(), positions = sums[2 * layout.channels];
   for (int64_t channel = 0; channel < layout.channels; ++channel) {
-    const double shift = moments[channel] / layout.positions;
-    const double variance = std::max(moments[layout.channels + channel] / layout.positions - shift * shift, 0.0);
-    out[1].floats()[channel] = x[channel] + shift;
-    out[2].floats()[channel] = variance * layout.positions / std::max<int64_t>(layout.positions - 1, 1);
+    const double mean = sums[channel] / positions;
+    const double variance = std::max(sums[layout.channels + channel] / positions - mean * mean, 0.0);
+    out[1].floats()[channel] = mean;
+    out[2].floats()[channel] = variance;
     out[3].floats()[channel] = 1 / std::sqrt(variance + call.reals.at(0));
   }
   const Coefficients known(layout, in[1].floats(), in[2].floats(), out[1].floats(), out[3].floats());
@@ -172,49 +190,93 @@ KERNEL(batch_normalization) {
   });
 }
 
-// gradient of y, x, scale, offset, mean, 1 / deviation -> gradients of x, scale and offset.
-KERNEL(batch_normalization_gradient) {
-  const auto &in = call.inputs, &out = call.outputs;
-  const Layout layout(call, in.at(1), in.at(2));
-  require_size(layout.channels, {&in.at(3), &in.at(4), &in.at(5), &out.at(1), &out.at(2)});
-  require_size(in[1].size, {&out[0]});
-  const auto pooling = pooling_of(call, layout, in[1], in[0]);
-  const float *x = in[1].floats(), *inverse_deviation = in[5].floats();
-  const int64_t activation = call.integers.at(0), channels = layout.channels;
-  const Coefficients known(layout, in[2].floats(), in[3].floats(), in[4].floats(), inverse_deviation);
-  const float *means = known.means.of(0), *factors = known.factors.of(0), *offsets = known.offsets.of(0);
-  const Workspace unpooled(pooling ? kRowsInSum * layout.width + kLanes : 0, layout.parts);
+namespace {
+
+// What both passes of the gradient read: the gradient of y, x, scale, offset, mean and 1 / deviation.
+class Backward {
+ public:
+  const Layout layout;
+  const Coefficients known;
+
+  explicit Backward(const Call& call)
+      : layout(checked_layout(call)),
+        known(layout, call.inputs[2].floats(), call.inputs[3].floats(), call.inputs[4].floats(),
+              call.inputs[5].floats()),
+        call_(call),
+        pooling_(pooling_of(call, layout, call.inputs[1], call.inputs[0])),
+        unpooled_(pooling_ ? kRowsInSum * layout.width + kLanes : 0, layout.parts) {}
+
   // Calls visit(offset, column, count, centered x, gradient before the activation) for a few rows.
-  const auto for_each_gradient = [&](int64_t part, Range rows, const auto visit) INLINED {
-    const int64_t start = rows.first * layout.width, in_row = layout.width / channels;
-    const float* of_y = pooling ? unpooled.of(part) : in[0].floats() + start;
-    if (pooling) pooling->spread(in[0].floats(), {rows.first * in_row, rows.end * in_row}, unpooled.of(part));
+  template <typename Visit>
+  INLINED void for_each_gradient(int64_t part, Range rows, const Visit visit) const {
+    const float *x = call_.inputs[1].floats(), *given = call_.inputs[0].floats();
+    const float *means = known.means.of(0), *factors = known.factors.of(0), *offsets = known.offsets.of(0);
+    const int64_t activation = call_.integers[0];
+    const int64_t start = rows.first * layout.width, in_row = layout.width / layout.channels;
+    const float* of_y = pooling_ ? unpooled_.of(part) : given + start;
+    if (pooling_) pooling_->spread(given, {rows.first * in_row, rows.end * in_row}, unpooled_.of(part));
     layout.for_each_vector(rows, [=](int64_t at, int64_t column, int64_t count) INLINED {
       const Vector centered = read_ahead(x, at, count) - load(means + column);
       const Vector value = multiply_add(centered, load(factors + column), load(offsets + column));
       visit(at, column, count, centered, before_activation(read_ahead(of_y, at - start, count), value, activation));
     });
-  };
+  }
 
+ private:
+  static Layout checked_layout(const Call& call) {
+    const auto& in = call.inputs;
+    const Layout layout(call, in.at(1), in.at(2));
+    require_size(layout.channels, {&in.at(3), &in.at(4), &in.at(5)});
+    require(!call.integers.empty(), "BatchNorm needs its activation.");
+    return layout;
+  }
+
+  const Call& call_;
+  const std::optional<Pooling> pooling_;
+  const Workspace unpooled_;
+};
+
+}  // namespace
+
+// -> the sums of the gradient, then those of it times the centered x, then the count; gradients of scale and offset
+KERNEL(batch_normalization_gradient_sums) {
+  const auto& out = call.outputs;
+  const Backward backward(call);
+  const Layout& layout = backward.layout;
+  const int64_t channels = layout.channels;
+  require_size(2 * channels + 1, {&out.at(0)});
+  require_size(channels, {&out.at(1), &out.at(2)});
   const auto totals = layout.sums(call, [&](int64_t part, Range rows, float* sums, float* dots, double* long_sums,
                                             double* long_dots) {
-    for_each_gradient(part, rows, [=](int64_t, int64_t column, int64_t, Vector centered, Vector gradient) INLINED {
+    const auto add = [=](int64_t, int64_t column, int64_t, Vector centered, Vector gradient) INLINED {
       add_to(sums + column, gradient);
       add_to(dots + column, gradient * centered);
-    });
+    };
+    backward.for_each_gradient(part, rows, add);
     for (int64_t column = 0; column < layout.width; ++column)
       long_sums[column] += sums[column], long_dots[column] += dots[column];
   });
+  *std::copy(totals.begin(), totals.end(), out[0].as<double>()) = layout.positions;
   for (int64_t channel = 0; channel < channels; ++channel) {
-    out[1].floats()[channel] = totals[channels + channel] * inverse_deviation[channel];
+    out[1].floats()[channel] = totals[channels + channel] * call.inputs[5].floats()[channel];
     out[2].floats()[channel] = totals[channel];
   }
+}
 
-  const Workspace level = layout.spread([&](int64_t c) { return totals[c] / layout.positions; });
+// Its last input is those sums -> the gradient of x
+KERNEL(batch_normalization_gradient) {
+  const Backward backward(call);
+  const Layout& layout = backward.layout;
+  const int64_t channels = layout.channels;
+  require_size(2 * channels + 1, {&call.inputs.at(6)});
+  require_size(call.inputs[1].size, {&call.outputs.at(0)});
+  const double *totals = call.inputs[6].as<double>(), positions = totals[2 * channels];
+  const float* inverse_deviation = call.inputs[5].floats();
+  const Workspace level = layout.spread([&](int64_t c) { return totals[c] / positions; });
   const Workspace slope = layout.spread(
-      [&](int64_t c) { return totals[channels + c] * inverse_deviation[c] * inverse_deviation[c] / layout.positions; });
-  const float *levels = level.of(0), *slopes = slope.of(0);
-  float* of_x = out[0].floats();
+      [&](int64_t c) { return totals[channels + c] * inverse_deviation[c] * inverse_deviation[c] / positions; });
+  const float *levels = level.of(0), *slopes = slope.of(0), *factors = backward.known.factors.of(0);
+  float* of_x = call.outputs[0].floats();
   const auto write = [=](int64_t at, int64_t column, int64_t count, Vector centered, Vector gradient) INLINED {
     const Vector unexplained = gradient - load(levels + column) - centered * load(slopes + column);
     prefetch(of_x, at + kFloatsAhead);
@@ -223,7 +285,7 @@ KERNEL(batch_normalization_gradient) {
   for_each_part(call, layout.parts, [&](int64_t part) {
     const Range own = layout.rows_of(part);
     for (int64_t row = own.first; row < own.end; row += kRowsInSum)
-      for_each_gradient(part, own.piece_at(row, kRowsInSum), write);
+      backward.for_each_gradient(part, own.piece_at(row, kRowsInSum), write);
   });
 }
 

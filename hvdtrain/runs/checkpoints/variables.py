@@ -3,6 +3,7 @@
 The names are `model/LAYER/WEIGHT` and `optimizers/NAME/INDEX`. Where they apply, `tables` holds the
 vocabularies of lookup layers, and `unfinalized/LAYER/WEIGHT` the trained weight behind a final one.
 `others/INDEX` is further state of a `fit`, such as its metrics', and `attached/NAME` a callback's array.
+`further/NAME` is state that format 2 did not save, such as that of random generators.
 """
 
 import hashlib
@@ -25,6 +26,7 @@ MAIN_OPTIMIZER = "main"
 TABLES = "tables"
 _UNFINALIZED = "unfinalized/"
 _OTHERS = "others/"
+_FURTHER = "further/"
 _ATTACHED = "attached/"
 
 
@@ -47,6 +49,7 @@ class Variables:
         model: keras.Model,
         optimizers: Mapping[str, keras.Optimizer] | None = None,
         others: Sequence[tf.Variable] = (),
+        further: Mapping[str, tf.Variable] | None = None,
     ) -> None:
         self.model = model
         self.weights = named_weights(model)
@@ -55,6 +58,7 @@ class Variables:
             for index, variable in enumerate(optimizer.variables):
                 self.by_name[f"{OPTIMIZERS}{name}/{index}"] = variable.value
         self.by_name |= {f"{_OTHERS}{index}": variable for index, variable in enumerate(others)}
+        self.by_name |= {_FURTHER + name: variable for name, variable in (further or {}).items()}
         self.attached: dict[str, np.ndarray] = {}  # Rank 0's. They come and go between checkpoints.
         self._tables = derived_state.tables_of(model)
         self._tables_content: np.ndarray | None = None
@@ -78,8 +82,10 @@ class Variables:
 
     def restore(self, saved: Mapping[str, np.ndarray]) -> None:
         """To go on training from a checkpoint."""
+        names = set(saved)
         for name, variable in self.by_name.items():
-            variable.assign(saved[name], read_value=False)
+            if name in names or not name.startswith(_FURTHER):
+                variable.assign(saved[name], read_value=False)
         self._restore_derived(saved)
         self.attached = {
             name.removeprefix(_ATTACHED): saved[name] for name in saved if name.startswith(_ATTACHED)

@@ -40,8 +40,13 @@ def _from_format_2(old: Content) -> Content:
     absent = {
         f"data.{key}": value for key, value in _DATA_DEFAULTS.items() if key.split(".")[0] not in recorded
     }
+    # Where BatchNorm took its statistics was a matter of the ranks, and so is no part of what defines a run.
+    settings = {key: value for key, value in settings.items() if key != "sync_batchnorm"}
     identity = identity | {"settings": settings | absent}
-    return old | {"definition": old["definition"] | {"identity": identity}}
+    state = old["state"]
+    if train := state.get("places", {}).get("train"):  # A fit goes on in the order in which it began.
+        state = state | {"places": state["places"] | {"train": train | {"has_own_order": True}}}
+    return old | {"definition": old["definition"] | {"identity": identity}, "state": state}
 
 
 # Each turns its format into the next.

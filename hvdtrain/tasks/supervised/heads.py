@@ -12,11 +12,11 @@ import tensorflow as tf
 from hvdtrain.config.settings import Named
 from hvdtrain.data.preparing.preparation import Scale
 from hvdtrain.errors import InputError
+from hvdtrain.tasks.objective import LossPart
 from hvdtrain.tasks.supervised.losses import SummedLoss, align
 from hvdtrain.tasks.supervised.masks import both_masks, masked
 from hvdtrain.tasks.supervised.output_metrics import OutputMetric
 from hvdtrain.tasks.supervised.stock import name_of
-from hvdtrain.train.step.objective import LossPart
 from hvdtrain.upstream.keras_internals import comes_from_logits, mask_of
 
 LONE = ""  # The name of a model's only output.
@@ -112,7 +112,6 @@ class Head:
                 f"logits, use loss: {{name: {self._loss.name}, from_logits: true}}.",
                 stacklevel=2,
             )
-        self._loss.try_in_groups(*self._comparable(target, output))
 
     def _comparable(self, target: tf.Tensor, output: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         output = tf.cast(output, tf.float64 if output.dtype == tf.float64 else tf.float32)

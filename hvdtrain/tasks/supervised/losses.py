@@ -6,21 +6,13 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from hvdtrain.config.settings import Named
 from hvdtrain.errors import InputError
+from hvdtrain.tasks.objective import LossPart
 from hvdtrain.tasks.supervised.stock import look_up, name_of, stock_ancestor_name, stock_name
-from hvdtrain.train.step.grouping import TRIAL_SAMPLES, Grouping, warn_if_grouping_matters
-from hvdtrain.train.step.objective import LossPart
 from hvdtrain.upstream.keras_internals import loss_arguments, mask_of
-from hvdtrain.upstream.tensorflow_internals import Compiled
-
-# The stock losses that may look at several samples at once.
-ACROSS_SAMPLES = ("dice", "tversky", "circle")
-# In each trial sample. Samples that are alike would hide a ratio of sums, such as Dice.
-_SHARES_OF_ONES = (0.02, 0.98, 0.05, 0.95, 0.9, 0.1, 0.99)
 
 
 class OutputMeaning(NamedTuple):
@@ -48,22 +40,6 @@ def match_rank(factor: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     while factor.shape.rank < values.shape.rank:
         factor = factor[..., None]
     return factor
-
-
-def trial_values(target: tf.Tensor, output: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Made-up samples that nearly any loss or metric takes: targets of 0 and 1, and outputs in between."""
-    rng = np.random.default_rng(0)
-    shapes = [(TRIAL_SAMPLES, *(size or 4 for size in like.shape[1:])) for like in (target, output)]
-    shares = np.resize(_SHARES_OF_ONES, TRIAL_SAMPLES).reshape(-1, *[1] * (len(shapes[0]) - 1))
-    targets = rng.random(shapes[0], np.float32) < shares
-    outputs = 0.05 + 0.9 * rng.random(shapes[1], np.float32)
-    return tf.cast(targets, target.dtype), tf.cast(outputs, output.dtype)
-
-
-def has_side_effects(function: Callable[..., Any], *arguments: tf.Tensor) -> bool:
-    """Made-up samples must not reach code that records what it sees."""
-    specs = [tf.TensorSpec.from_tensor(argument) for argument in arguments]
-    return any("PyFunc" in op or "Print" in op for op in Compiled(function, specs).op_types())
 
 
 def _meaning_of(name: str, arguments: dict[str, Any]) -> OutputMeaning:
@@ -137,18 +113,3 @@ class SummedLoss:
         if self._is_sum:
             return LossPart(total, samples, is_sum=True)
         return LossPart(total, tf.reduce_sum(weights) if factors else tf.size(values, tf.int64))
-
-    def try_in_groups(self, target: tf.Tensor, output: tf.Tensor) -> None:
-        """Warn if the loss looks at several samples at once. The arguments give shapes and dtypes."""
-        if self.stock_name and self.stock_name not in ACROSS_SAMPLES:
-            return
-
-        def loss_of(groups: Grouping) -> float:
-            targets, outputs = trial_values(target, output)
-            if has_side_effects(self._per_sample, targets, outputs):
-                return 0
-            parts = [self(targets[group], outputs[group], None, None) for group in groups]
-            return sum(float(part.total) for part in parts) / sum(float(part.weight) for part in parts)
-
-        with tf.init_scope():
-            warn_if_grouping_matters(f"loss: {self.name}", loss_of)

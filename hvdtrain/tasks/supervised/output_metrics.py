@@ -10,15 +10,8 @@ import tensorflow as tf
 
 from hvdtrain.config.settings import Named
 from hvdtrain.errors import one_line
-from hvdtrain.tasks.supervised.losses import (
-    ACROSS_SAMPLES,
-    OutputMeaning,
-    has_side_effects,
-    match_rank,
-    trial_values,
-)
+from hvdtrain.tasks.supervised.losses import OutputMeaning, match_rank
 from hvdtrain.tasks.supervised.stock import is_keras_name, look_up, name_of, stock_name
-from hvdtrain.train.step.grouping import Grouping, warn_if_grouping_matters
 
 _WANTS_PROBABILITIES = re.compile(
     "auc|precision|recall|sensitivity|specificity|positives|negatives|binaryaccuracy|binaryiou|f1score|fbeta"
@@ -112,7 +105,6 @@ class OutputMetric:
         elif any(found is other for other in in_use):
             found = _copy_of(found, self._name)
         self.metric: keras.Metric = found
-        self._is_tried = bool(self.stock_name) and self.stock_name not in ACROSS_SAMPLES
 
     def _would_misread_logits(self, found: Any, setting: Named, meaning: OutputMeaning) -> bool:
         gets_margins = meaning.kind == "hinge" and self.stock_name == "binaryaccuracy"
@@ -164,27 +156,3 @@ class OutputMetric:
             # It takes each sample's mean over the padded length, which differs from batch to batch.
             weight *= tf.cast(tf.reduce_prod(tf.shape(weight)[1:]), weight.dtype)
         self.metric.update_state(target, output, sample_weight=weight)
-        if not self._is_tried:  # After an update, since a metric may make its variables in the first.
-            self._is_tried = True
-            self._try_in_groups(target, output)
-
-    def _try_in_groups(self, target: tf.Tensor, output: tf.Tensor) -> None:
-        variables = self.metric.variables
-
-        def state_after(targets: tf.Tensor, outputs: tf.Tensor) -> list[tf.Tensor]:
-            zeros = [(variable, tf.zeros(variable.shape, variable.dtype)) for variable in variables]
-            with keras.StatelessScope(zeros) as scope:
-                self.metric.update_state(targets, outputs, sample_weight=None)
-            return [scope.get_current_value(variable) for variable in variables]
-
-        def result_of(groups: Grouping) -> Any:
-            targets, outputs = trial_values(target, output)
-            if has_side_effects(state_after, targets, outputs):
-                return 0
-            states = [state_after(targets[group], outputs[group]) for group in groups]
-            summed = [sum(values) for values in zip(*states, strict=True)]
-            with keras.StatelessScope(list(zip(variables, summed, strict=True))):
-                return tf.nest.map_structure(tf.convert_to_tensor, self.metric.result())
-
-        with tf.init_scope():
-            warn_if_grouping_matters(f"metrics: {self._name}", result_of)

@@ -12,6 +12,7 @@ from hvdtrain.data.preparing.preparation import Scale
 from hvdtrain.errors import InputError
 from hvdtrain.formats.selection import nest
 from hvdtrain.formats.source import Field
+from hvdtrain.tasks.objective import LossInParts, LossPart, is_fixed_by_shapes
 from hvdtrain.tasks.supervised.class_weights import weights_of
 from hvdtrain.tasks.supervised.heads import (
     LONE,
@@ -25,8 +26,6 @@ from hvdtrain.tasks.supervised.heads import (
 from hvdtrain.tasks.supervised.losses import SummedLoss, match_rank
 from hvdtrain.tasks.supervised.masks import like_targets
 from hvdtrain.tasks.supervised.model_inputs import ModelInputs
-from hvdtrain.train.step.objective import LossInParts, LossPart, is_fixed_by_shapes
-from hvdtrain.train.step.unused_settings import warn_of_keras_loop
 from hvdtrain.train.task import Task
 from hvdtrain.upstream.keras_internals import child_layers
 
@@ -121,7 +120,12 @@ class Supervised(Task):
         return {name: given.get(alias, 1.0) for name, alias in zip(names, known, strict=False)}
 
     def _make_heads(self, targets: dict[str, Any], outputs: dict[str, Any]) -> None:
-        warn_of_keras_loop(self.model)
+        if self.model.compiled:
+            warnings.warn(
+                "The model is compiled, but its optimizer, loss and metrics are not used: those of the run's "
+                "settings are. hvdtrain.fit uses the model's.",
+                stacklevel=2,
+            )
         self._output_names = list(outputs)
         known: set[str] = set()
         for name, target in targets.items():

@@ -1,7 +1,7 @@
 """One pass of a trained run over a data set, on all ranks: for its scores, or for its outputs."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from hvdtrain.cluster.cluster import Cluster
@@ -13,9 +13,12 @@ from hvdtrain.errors import InputError
 from hvdtrain.runs.migrations.reading import stored_schema
 from hvdtrain.runs.ownership.outputs import Output
 from hvdtrain.tasks import build
+from hvdtrain.tasks.parts import predictor
 from hvdtrain.tasks.supervised.target_units import score_in_own_units
+from hvdtrain.tasks.task_scoring import evaluator_of
 from hvdtrain.tasks.trained.restored import Restored
-from hvdtrain.train.scoring.evaluation import Evaluator
+from hvdtrain.train.scoring.evaluation import flat_scores
+from hvdtrain.train.step.making import share_for
 from hvdtrain.train.step.precision import precision
 from hvdtrain.train.task import Task
 
@@ -40,11 +43,11 @@ def _task_and_feed(
 
 def evaluate(run: Restored, split: str, cluster: Cluster) -> dict[str, float]:
     config = run.config(reads_data=True, scores=True)
-    with _task_and_feed(run, config, split, cluster, targets=True) as (task, feed):
+    share = share_for(config, config.batch_size, None, cluster.size, cluster.rank)
+    with _task_and_feed(run, config, split, cluster, targets=True) as (task, feed), ExitStack() as cleanup:
         with blamed_on("The data does not pass through the model and loss"):
-            evaluator = Evaluator(task, feed, cluster, config.batch_size)
-        with closing(evaluator):
-            scores = {f"{split}_{name}": value for name, value in evaluator().items()}
+            evaluator = evaluator_of(task, feed, share, cluster, cleanup)
+        scores = {f"{split}_{name}": value for name, value in flat_scores(evaluator()).items()}
     return {"step": run.manifest.step, **scores}
 
 
@@ -62,9 +65,9 @@ def predict(run: Restored, split: str, path: Path, cluster: Cluster) -> int:
         claimed: list[Output] = []
         cluster.from_chief(lambda: claimed.append(run.claim(path, "file", feed.loader.dataset.files)))
         with blamed_on("The data does not pass through the model"):
-            predictor = build.predictor(task, feed, cluster, _loss_took_logits(run))
-        require_writable(path, predictor.fields)
+            outputs = predictor(task, feed, cluster, _loss_took_logits(run))
+        require_writable(path, outputs.fields)
         draft = writing.enter_context(claimed[0].writing()) if claimed else None
-        predictor.write(draft)
+        outputs.write(draft)
         writing.close()  # So that the file is in place when any rank returns.
-        return cluster.broadcast(predictor.samples)
+        return cluster.broadcast(outputs.samples)

@@ -5,13 +5,13 @@ from pathlib import Path
 from hvdtrain.files import write_json
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.run import Run
-from hvdtrain.train.scoring.evaluation import Scorer, flat_scores
+from hvdtrain.train.scoring.evaluation import Evaluator, flat_scores
 from hvdtrain.train.scoring.prediction import Predictor
 
 
 class Tester(Hook):
     def __init__(
-        self, evaluator: Scorer | None, predictor: Predictor | None, every: int | None, run_dir: Path
+        self, evaluator: Evaluator | None, predictor: Predictor | None, every: int | None, run_dir: Path
     ) -> None:
         self._evaluator = evaluator
         self._predictor = predictor

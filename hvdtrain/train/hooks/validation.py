@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hvdtrain.config.settings import BestConfig, EarlyStoppingConfig
+from hvdtrain.config.settings import BestConfig, Config, EarlyStoppingConfig
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.runs.checkpoints.manifest import BEFORE_CLOSING
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.run import Run
-from hvdtrain.train.scoring.evaluation import Scorer, flat_scores
+from hvdtrain.train.scoring.evaluation import Evaluator, flat_scores
 
 _WORDS = {
     "min": {
@@ -60,12 +60,12 @@ class Validation(Hook):
 
     def __init__(
         self,
-        evaluator: Scorer,
+        evaluator: Evaluator,
         describe_data: Callable[[], str],
         every: int | None,
         best: BestConfig,
         stopping: EarlyStoppingConfig | None,
-        around: Callable[[Scorer], dict[str, Any]] | None = None,
+        around: Callable[[Evaluator], dict[str, Any]] | None = None,
     ) -> None:
         self._evaluator = evaluator
         self._describe_data = describe_data
@@ -189,3 +189,10 @@ def prepare_validation(hooks: Sequence[Hook], run: Run, scores_changed: bool) ->
     for hook in hooks:
         if isinstance(hook, Validation):
             hook.prepare(run, scores_changed)
+
+
+def require_no_validation_settings(config: Config, remedy: str) -> None:
+    if config.early_stopping or config.validation.every:
+        raise InputError(f"early_stopping and validation.every need {remedy}.")
+    if config.schedule.name == "plateau":
+        raise InputError(f"schedule: a plateau is one of the validation's scores, so it needs {remedy}.")

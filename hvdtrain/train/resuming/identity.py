@@ -19,7 +19,7 @@ from hvdtrain.train.task import Task
 WHOLE_MODEL = ""  # Among the names of its layers.
 _DEFINING = (
     *("seed", "model_args", "loss", "batch_size", "optimizer", "schedule", "clip_norm", "precision", "exact"),
-    *("sync_batchnorm", "compression", "loss_weights", "class_weight"),
+    *("compression", "loss_weights", "class_weight"),
 )
 _SHOWN_AS_SETTINGS = tuple(
     f"task.{name}"

@@ -16,7 +16,7 @@ from hvdtrain.data.views.stitching import Stitcher
 from hvdtrain.formats.selection import PRESENT
 from hvdtrain.formats.source import Field, Rows, field_of
 from hvdtrain.train.scoring.cropping import cropped, followed_inputs, ragged_on_chief
-from hvdtrain.train.step.batch_signature import BatchSignature, guard_with
+from hvdtrain.train.step.batch_signature import guard_with, signature_of_fields
 from hvdtrain.train.task import Task
 from hvdtrain.upstream.tensorflow_internals import Compiled
 
@@ -46,15 +46,16 @@ class Predictor:
         self._gives_logits = gives_logits
         self.feed = feed
         self._cluster = cluster
-        self._signature = signature = BatchSignature(feed.loader.fields)
+        signature = signature_of_fields(feed.loader, feed.size)
         outputs_for = predict or task.predict
         self._compiled = Compiled(
-            lambda *values: named_outputs(outputs_for(signature.as_batch(values))), signature.specs(None)
+            lambda *values: named_outputs(outputs_for(signature.as_batch(values))),
+            signature.specs(signature.key(None)),
         )
         guard_with(task, feed.loader)
         first = feed.loader.read(np.array([0]))
         self._followed = followed_inputs(
-            first, signature.fields, feed.loader.config.pad_multiple, self._shapes_for
+            first, feed.loader.fields, feed.loader.config.pad_multiple, self._shapes_for
         )
         self._outputs = self._output_fields(first)
         dataset = feed.loader.dataset
@@ -63,15 +64,15 @@ class Predictor:
         self.fields = self._stitcher.fields if self._stitcher else self._outputs
         self.samples = len(self._answered)
 
+    def _outputs_for(self, batch: Rows) -> dict[str, Any]:
+        return self._compiled(*(batch[name] for name in self.feed.loader.fields))
+
     def _shapes_for(self, batch: Rows) -> dict[str, Any]:
-        return {
-            name: tuple(out.shape)
-            for name, out in self._compiled(*self._signature.as_arguments(batch)).items()
-        }
+        return {name: tuple(out.shape) for name, out in self._outputs_for(batch).items()}
 
     def _output_fields(self, batch: Rows) -> dict[str, Field]:
         """With padding, the sizes that the trace leaves open are taken to vary."""
-        outputs = self._compiled(*self._signature.as_arguments(batch))
+        outputs = self._outputs_for(batch)
         traced = self._compiled.concrete.structured_outputs
         fields = {}
         for name, output in outputs.items():
@@ -83,9 +84,7 @@ class Predictor:
 
     def _predict(self, batch: Rows) -> Rows:
         self._cluster.tick()
-        outputs = {
-            name: out.numpy() for name, out in self._compiled(*self._signature.as_arguments(batch)).items()
-        }
+        outputs = {name: out.numpy() for name, out in self._outputs_for(batch).items()}
         for name, found in self._outputs.items():
             if found.is_ragged:
                 outputs[name] = cropped(outputs[name], found, batch[PRESENT + self._followed[name]])

@@ -1,61 +1,98 @@
-"""How a batch enters a compiled function: as one tensor for each field, in a fixed order."""
+"""How a batch enters a traced step: as a list of arrays in a fixed order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from hvdtrain.data.feeding.loader import Loader
 from hvdtrain.formats.selection import nest
-from hvdtrain.formats.source import Field, Rows
 from hvdtrain.train.task import Task
 
-
-class Signature(Protocol):
-    """The first argument has a row for each sample."""
-
-    def as_arguments(self, rows: Rows) -> list[np.ndarray]: ...
-
-    def shape_key(self, arguments: Sequence[np.ndarray]) -> Any:
-        """Batches with one key share a trace."""
-
-    def usual_key(self, size: int) -> Any:
-        """Of so many samples that are shaped like the first ones."""
-
-    def specs(self, key: Any, /) -> list[tf.TensorSpec]: ...
-
-    def as_batch(self, arguments: Sequence[tf.Tensor]) -> Any: ...
+Shape = tuple[int | None, ...]
+ShapeKey = tuple[Shape, ...]  # Batches with one key share a trace.
 
 
-def samples_in(arguments: Sequence[tf.Tensor]) -> Any:
-    """A number where the trace knows it, and otherwise a tensor."""
-    known = arguments[0].shape[0]
-    return tf.shape(arguments[0])[0] if known is None else known
+class Slot(NamedTuple):
+    """One of the arrays."""
+
+    name: str
+    dtype: np.dtype
+    shape: Shape  # In the usual batch. A size that always varies is None.
+    is_per_sample: bool = True
+    padding: Any = 0
 
 
 @dataclass(frozen=True)
 class BatchSignature:
-    """A size that varies stays open in the trace, so padding to other lengths compiles nothing new."""
+    """An axis is fixed in a trace where it is as usual, and open where it is not.
 
-    fields: Mapping[str, Field]
+    So other lengths compile little that is new, and a batch's trace does not depend on those before it.
+    """
 
-    def shape_key(self, arguments: Sequence[np.ndarray]) -> int:
-        return len(arguments[0])
+    slots: Sequence[Slot]  # The first has a row for each sample.
+    as_batch: Callable[[Sequence[tf.Tensor]], Any]
+    has_fixed_shapes: bool
+    # Makes one list of arrays of those of several pieces. It serves where some are not per sample.
+    joined: Callable[[Sequence[Sequence[np.ndarray]]], list[np.ndarray]] | None = None
+    is_separable: bool = True  # If not, no piece can be cut from a batch.
+    may_open_samples: bool = False  # Whether the step can do without knowing how many there are.
 
-    def usual_key(self, size: int) -> int:
-        return size
+    @property
+    def is_dense(self) -> bool:
+        return all(slot.is_per_sample for slot in self.slots)
 
-    def specs(self, size: int | None) -> list[tf.TensorSpec]:
-        return [tf.TensorSpec((size, *field.shape), field.dtype) for field in self.fields.values()]
+    @property
+    def usual_samples(self) -> int:
+        return self.slots[0].shape[0] or 0
 
-    def as_arguments(self, rows: Rows) -> list[np.ndarray]:
-        return [rows[key] for key in self.fields]
+    def key(self, samples: int | None, shapes: Sequence[Sequence[int | None]] | None = None) -> ShapeKey:
+        key = []
+        for slot, shape in zip(self.slots, shapes or [slot.shape for slot in self.slots], strict=True):
+            fixed = [size if size == usual else None for size, usual in zip(shape, slot.shape, strict=True)]
+            key.append((samples, *fixed[1:]) if slot.is_per_sample else tuple(fixed))
+        return tuple(key)
 
-    def as_batch(self, arguments: Sequence[tf.Tensor]) -> dict[str, Any]:
-        """In the arrangement that a task sees."""
-        return nest(dict(zip(self.fields, arguments, strict=True)))
+    def specs(self, key: ShapeKey) -> list[tf.TensorSpec]:
+        return [tf.TensorSpec(shape, slot.dtype) for shape, slot in zip(key, self.slots, strict=True)]
+
+
+def fitted(array: Any, sizes: Sequence[int], padding: Any) -> Any:
+    """Returns the array cut or padded to these sizes of a sample."""
+    if tuple(array.shape[1:]) == tuple(sizes):
+        return array
+    array = np.asarray(array)
+    made = np.full((len(array), *sizes), b"" if array.dtype == object else padding, array.dtype)
+    box = (slice(None), *(slice(min(pair)) for pair in zip(array.shape[1:], sizes, strict=True)))
+    made[box] = array[box]
+    return made
+
+
+def padded_end_to_end(parts: Sequence[np.ndarray], padding: Any) -> np.ndarray:
+    longest = np.max([part.shape for part in parts], axis=0)[1:]
+    return np.concatenate([fitted(part, longest, padding) for part in parts])
+
+
+def signature_of_fields(loader: Loader, samples: int) -> BatchSignature:
+    """For a task, which sees the fields of a data set."""
+    padding = loader.padder.values if loader.padder else {}
+    slots = [
+        Slot(
+            name,
+            np.dtype(tf.as_dtype(own.dtype).as_numpy_dtype),
+            (samples, *own.shape),
+            True,
+            padding.get(name, 0),
+        )
+        for name, own in loader.fields.items()
+    ]
+
+    def as_batch(arguments: Sequence[tf.Tensor]) -> dict[str, Any]:
+        return nest(dict(zip(loader.fields, arguments, strict=True)))
+
+    return BatchSignature(slots, as_batch, not any(own.is_ragged for own in loader.fields.values()))
 
 
 def guard_with(task: Task, loader: Loader) -> None:

@@ -2,22 +2,26 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from typing import NamedTuple
 
-import keras
-import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.free_memory import PeakMeter, free_bytes, release_freed_memory
-from hvdtrain.data.feeding.feed import Feed
+from hvdtrain.cluster.transport import Transport
+from hvdtrain.data.feeding.feed import Feed, MicroBatch, StepData
+from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.formats.source import Rows
+from hvdtrain.train.splitting.labels import Piece
 from hvdtrain.train.step.gpu import own_gpu
-from hvdtrain.train.step.gradients import Controls, Gradients
+from hvdtrain.train.step.step import unchanged
+from hvdtrain.train.step.tracing import Controls, Tracer
+from hvdtrain.train.step.update import Discarding
+from hvdtrain.train.step.whole_batches import WholeBatches
 
 _USABLE = 0.8  # Of the free memory. A heap fragments as a run goes on.
 _LATER_COPIES = 3  # Of the weights: the sum over micro-batches, that over ranks, and a checkpoint's.
 _MOST_GROWTH, _LEAST_GROWTH = 16, 1.25
-_MOST_LOSS_PARTS = 1024
 
 
 def largest_within(room: float, most: int, bytes_of: Callable[[int], int]) -> int:
@@ -51,19 +55,30 @@ def evened(size: int, samples: int) -> int:
     return math.ceil(samples / math.ceil(samples / size))
 
 
-def fitting_size(
-    gradients: Gradients, model: keras.Model, feed: Feed, most: int, for_data: int, cluster: Cluster
-) -> int:
-    """The same on all ranks. `for_data` is the bytes that a rank's readers may yet take."""
-    dtype = gradients.dtype.as_numpy_dtype
-    later = _LATER_COPIES * gradients.dtype.size * sum(math.prod(weight.shape) for weight in model.weights)
+class _Alone(NamedTuple):
+    """The batches of one rank that takes each of them whole."""
+
+    share: BatchShare
+    example: Callable[[int], Rows]
+
+
+def fitting_size(tracer: Tracer, feed: Feed, most: int, for_data: int, cluster: Cluster) -> int:
+    """Returns the same on all ranks. `for_data` is the bytes that a rank's readers may yet take."""
+    weights = tracer.computation.model.weights
+    later = _LATER_COPIES * sum(math.prod(own.shape) * tf.as_dtype(own.dtype).size for own in weights)
 
     def pass_of(size: int) -> Callable[[], object]:
         cluster.tick()
-        arguments = gradients.signature.as_arguments(feed.example(size))
-        traced = gradients.traced(gradients.signature.shape_key(arguments))
-        numbers = np.zeros(2, np.int64), np.array(Controls(size), dtype), np.ones(_MOST_LOSS_PARTS, dtype)
-        return partial(traced, *numbers, *arguments)
+        alone = _Alone(BatchShare(size), feed.example)
+        batches = WholeBatches(tracer, alone, Cluster(Transport()), update_for=lambda *_: (Discarding(), 0))
+        program, rows = batches.program(size), feed.example(size)
+        program.run.prepare(Piece(1, 1, 0))
+
+        def run() -> None:
+            with unchanged(program.trace.written):
+                batches(StepData(size, iter([MicroBatch(rows, 0)])), Controls())
+
+        return run
 
     if own_gpu():
         held_back = tf.zeros([later // 4])
@@ -76,4 +91,6 @@ def fitting_size(
         meter = PeakMeter()
         size = largest_within(room, most, lambda size: meter.bytes_after(pass_of(size)))
         release_freed_memory()
-    return evened(min(cluster.gather(size)), most)
+    size = min(cluster.gather(size))
+    # If each rank's share fits, there is no reason to keep samples from seeing each other.
+    return feed.share.batch_size if size * cluster.size >= feed.share.batch_size else evened(size, most)

@@ -11,6 +11,7 @@ from graphlib import TopologicalSorter
 
 import tensorflow as tf
 
+from hvdtrain.train.splitting.graph import GATE
 from hvdtrain.train.step.op_order import sources_of
 from hvdtrain.upstream.tensorflow_graphs import has_effects, read_instead
 
@@ -93,7 +94,7 @@ def recompute_activations(loss: tf.Tensor, gradients: Iterable[tf.Tensor]) -> No
     copies: dict[int, tf.Tensor] = {}
     gate = loss.op
     for segment in reversed(range(last)):
-        gate = tf.group(gate, *ops_of[segment + 1])
+        gate = tf.group(gate, *ops_of[segment + 1], name=GATE)
         for op in forward:
             if segments[op] == segment and any(id(tensor) in inner for tensor in op.outputs):
                 _copy(op, copies, inner, gate)

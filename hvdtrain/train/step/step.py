@@ -1,10 +1,10 @@
-"""One update: the one path for every feed, backend, precision and degree of accumulation."""
+"""One training step: the one path for every model, feed, backend, precision and number of ranks."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import keras
@@ -12,20 +12,28 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.data.feeding.feed import Feed, StepData
-from hvdtrain.data.seeds import Purpose, derive
-from hvdtrain.formats.source import Rows
+from hvdtrain.data.feeding.feed import Feed, MicroBatch, StepData
+from hvdtrain.errors import InputError
 from hvdtrain.runs.checkpoints.loss_scale import LossScale
 from hvdtrain.train.clock import Clock
-from hvdtrain.train.step.batch_signature import BatchSignature
-from hvdtrain.train.step.gpu import own_gpu
-from hvdtrain.train.step.gradients import Contribution, Controls, Gradients, warn_of_unsaved_state
-from hvdtrain.train.step.sync_batchnorm import SyncBatchNorm
-from hvdtrain.train.task import Task
-from hvdtrain.train.updaters.layout import Layout, Totals
-from hvdtrain.train.updaters.update_settings import Update, UpdateSettings
+from hvdtrain.train.optimizers import rated_optimizers, set_rates
+from hvdtrain.train.step.batchnorm import Statistics
+from hvdtrain.train.step.tracing import Controls, Trace, Tracer
+from hvdtrain.train.step.update import Turn, Updating
+from hvdtrain.train.step.whole_batches import WholeBatches
+from hvdtrain.train.updaters.layout import Layout
+from hvdtrain.train.updaters.update_settings import UpdateSettings
 from hvdtrain.train.updaters.updater_choice import make_updater
+from hvdtrain.upstream.keras_internals import is_metric_variable, is_seed_variable, stored
 from hvdtrain.upstream.tensorflow_internals import Compiled
+
+
+class Results(NamedTuple):
+    """What a training step's function returns."""
+
+    names: Mapping[str, Any]  # Each is (), and names a row of `pairs`. The trace keeps no plain list of text.
+    pairs: Any  # A sum and its weight, for "loss" and for each named term.
+    logs: Mapping[str, Any]  # What Keras's `train_step` returned.
 
 
 class Outcome(NamedTuple):
@@ -38,195 +46,152 @@ class Outcome(NamedTuple):
     stop: bool  # Whether any rank asked to. The vote rides along with the gradients.
 
 
-class Pass(NamedTuple):
-    rows: Rows
-    seed: np.ndarray
-    controls: Controls
+class Stepper:
+    """What the loop and the hooks know of a step. `steered` are the optimizers whose rates the run sets."""
 
-
-def model_seed(seed: int, step: int, slot: int) -> np.ndarray:
-    """Two numbers of 30 bits, for the micro-batch that starts at this slot of the global batch."""
-    key = derive(seed, Purpose.MODEL, step, slot)
-    return np.array([key >> 34, key % 2**30], np.int64)
-
-
-class Stepper(ABC):
-    """What the loop and the hooks know of a step."""
-
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: Feed, steered: Sequence[keras.Optimizer]) -> None:
         self.feed = feed
+        self.steered = steered
         self.clock = Clock()
         self.loss_scale = LossScale()
-        self.xla = False
-        self.route = "allreduces inside the step"  # How the gradients travel.
-        self.before_update: Callable[[], None] = lambda: None  # The variables are still unchanged then.
+        self.route = "none, since each rank takes the whole batch"  # How the gradients travel.
+        self.before_update: Callable[[], None] = lambda: None  # The weights are still unchanged then.
+        self.logs: Mapping[str, Any] = {}  # What the last `train_step` returned.
 
-    @abstractmethod
+    @property
+    def xla(self) -> bool:
+        return False
+
     def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Outcome:
-        """`rates` are for the optimizers that the run steers."""
+        raise NotImplementedError
+
+    def _rate(self, optimizers: Sequence[keras.Optimizer], rates: Sequence[float]) -> float | None:
+        """Returns the first optimizer's, if the run has set it or there is none."""
+        if not optimizers:
+            return 0.0
+        return rates[0] if rates and self.steered[0] is rated_optimizers(optimizers[0])[0] else None
 
 
 class Step(Stepper):
+    """The constructor traces. `prepare` comes once the variables have their values, on all ranks together."""
+
     def __init__(
         self,
-        task: Task,
-        optimizer: keras.Optimizer,
+        tracer: Tracer,
         feed: Feed,
         cluster: Cluster,
         settings: UpdateSettings,
-        seed: int = 0,
-        sync: SyncBatchNorm | None = None,
-        gradients: Gradients | None = None,
+        statistics: Statistics,
     ) -> None:
-        super().__init__(feed)
+        super().__init__(feed, [])
+        self.batches = WholeBatches(tracer, feed, cluster, statistics, self._update_for, self._note_exchange)
+        self.trace = self.batches.usual_trace()
+        self.op_types = self.trace.op_types
+        self.reseed: Callable[[int], None] = lambda number: None
+        self.updates: dict[tuple[int, ...], Updating] = {}
         self._cluster = cluster
-        self._seed = seed
-        self._sync = sync
-        self._is_on_gpu = bool(own_gpu())
-        self._packed_passes: dict[tuple[Any, bool], Compiled] = {}
-        self._sending_passes: dict[tuple[Any, bool], Compiled] = {}
-        self._weight_passes: dict[tuple[Any, bool], Compiled] = {}
+        self._settings = settings
+        self._turn = Turn()
+        if self.trace.has_unmarked_updates and (settings.clip_norm or settings.edits):
+            raise InputError(
+                "clip_norm, and hooks that change gradients: the step applies gradients inside a branch or a "
+                "loop, or to a plain tf.Variable, where they cannot be reached. Clip them in the step."
+            )
+        # A step that is skipped leaves these as they were. BatchNorm's statistics are among them.
+        self.assigned = [
+            own
+            for own in self.trace.written
+            if not (
+                is_seed_variable(own) or is_metric_variable(own) or own is tracer.computation.draws.variable
+            )
+        ]
+        self._snapshot = Compiled(lambda: [tf.identity(variable) for variable in self.assigned], [])
 
-        pieces = feed.share.batch_size / feed.share.largest_piece
-        self.gradients = gradients or Gradients(
-            task, BatchSignature(feed.fields), sync, pieces, takes_rows=not settings.edits
-        )
-        signature = self.gradients.signature
-        usual_pass = self.gradients.traced(signature.usual_key(feed.share.largest_piece))
-        self.op_types = usual_pass.op_types()
-        self.gradients.require_known_state(usual_pass)
-        warn_of_unsaved_state(self.op_types)
-        example = usual_pass.concrete.structured_outputs
-        self._dtype = self.gradients.dtype.as_numpy_dtype
-        self._loss_parts = len(example.part_weights[1:])  # 0 when the loss has one part.
-        self._ones = tf.ones([self._loss_parts], self.gradients.dtype)
-        self._layout = Layout.of(
-            example, task.model.weights, self.gradients.tallied, self.gradients.by_rows or ()
-        )
-        self._optimizer = optimizer
-        self._settings = replace(settings, is_one_pass=settings.is_one_pass and not sync)
+    @property
+    def xla(self) -> bool:
+        return self.batches.xla
 
-    def prepare_update(self) -> None:
-        """Before anything else, and on all ranks together, unlike the constructor, which may fail on some."""
-        self.updater = make_updater(
-            self._layout, self._optimizer, self._settings, self._cluster, self.feed.share, self.op_types
-        )
-        self.route = self.updater.route
+    def prepare(self) -> None:
+        self.batches.program(self.batches.signature.usual_samples)
+        self.route = next((own.route for own in self.updates.values()), "allreduces inside the step")
+
+    def _note_exchange(self, seconds: float) -> None:
+        self.clock.move(seconds, "compute", "communication")
+
+    def _update_for(self, trace: Trace, number: int, riders: int) -> tuple[Updating, int]:
+        application = trace.applications[number]
+        if application.key not in self.updates:
+            layout = Layout(application.dense, application.by_rows, riders)
+            distinct = {own.key: own for own in trace.applications}.values()
+            writers = Counter(id(stored(weight)) for own in distinct for weight in (*own.dense, *own.by_rows))
+            writers.update(map(id, trace.written))
+            settings = replace(
+                self._settings,
+                is_one_pass=self._settings.is_one_pass and self.batches.is_cut(self.feed.share.batch_size),
+                is_sole_writer=all(
+                    writers[id(stored(own))] == 1 for own in (*layout.trained, *layout.by_rows)
+                ),
+            )
+            updater = make_updater(layout, application.optimizer, settings, self._cluster, self.feed.share)
+            self.updates[application.key] = Updating(
+                application, updater, self._cluster, self._turn, self.clock
+            )
+        updating = self.updates[application.key]
+        return updating, updating.updater.layout.rider_size
+
+    def _timed(self, micro_batches: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
+        self.clock.charge("compute")
+        for micro_batch in micro_batches:
+            self.clock.charge("data")
+            yield micro_batch
+            self.clock.charge("compute")
 
     def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Outcome:
-        own = self.updater.add_own(self._passes(number, data, stop), stop, data.samples)
-        if self._is_on_gpu and self._cluster.size > 1 and not self.updater.sums_in_pass:
-            tf.test.experimental.sync_devices()  # The sum must wait anyway, and would be blamed for it.
+        set_rates(self.steered, rates)
+        self.reseed(number)
+        rate = self._rate(self.trace.optimizers, rates)
+        if rate is None and not self.trace.applications:
+            rate = float(rated_optimizers(self.trace.optimizers[0])[0].learning_rate)
+        before = self._snapshot() if self.assigned else []
+        outcome = self._run(data, stop, rate)
+        if not outcome.applied:
+            for variable, value in zip(self.assigned, before, strict=True):
+                variable.assign(value)
+        self.loss_scale.observe(outcome.applied)
+        return outcome
+
+    def _run(self, data: StepData, stop: bool, rate: float | None, is_dry: bool = False) -> Outcome:
+        turn = self._turn
+        turn.samples, turn.stop, turn.loss_scale, turn.is_dry = (
+            data.samples,
+            stop,
+            self.loss_scale.value,
+            is_dry,
+        )
+        turn.before_update, turn.updates = self.before_update, []
+        controls = Controls(np.array(stop, np.float32), np.array(self.loss_scale.value, np.float32))
+        results = self.batches(data._replace(micro_batches=self._timed(data.micro_batches)), controls)
+        self.logs = results.logs
+        pairs = dict(zip(results.names, map(tuple, results.pairs.numpy().tolist()), strict=True))
         self.clock.charge("compute")
-        self.before_update()
-        self.clock.charge("checkpoint")
-        with self._cluster.waiting():
-            summed = self.updater.add_ranks(own, stop, data.samples)
-        self.clock.charge("communication")
-        update = self.updater.apply(summed, rates, self.loss_scale.value)
-        self.loss_scale.observe(update.applied)
-        self.clock.charge("compute")
-        totals = update.totals
-        return Outcome(totals.pairs, update.rate, update.gradient_norm, update.applied, totals.stop_votes > 0)
+        if not (updates := turn.updates):
+            return Outcome(pairs, rate or 0.0, math.nan, True, bool(self._cluster.max(stop)))
+        norm = math.hypot(*(update.gradient_norm for update in updates))
+        applied = all(update.applied for update in updates)
+        return Outcome(pairs, updates[0].rate if rate is None else rate, norm, applied, updates[0].stop)
 
-    def _passes(self, number: int, data: StepData, stop: bool) -> Iterator[Any]:
-        passes: Iterable[Pass] = self._planned_passes(number, data, stop)
-        part_factors = None
-        if self._loss_parts:
-            passes = list(passes)
-            part_factors = self._part_factors(passes)
-        for planned in passes:
-            take = self._sending_pass if self.updater.sums_in_pass else self.one_pass
-            yield take(planned, part_factors)
-
-    def _planned_passes(self, number: int, data: StepData, stop: bool) -> Iterator[Pass]:
-        controls = Controls(global_samples=data.samples, loss_scale=self.loss_scale.value, stop=stop)
-        has_samples = False
-        self.clock.charge("compute")
-        for rows, first_slot in data.micro_batches:
-            self.clock.charge("data")
-            self._cluster.tick()
-            has_samples = True
-            yield Pass(rows, model_seed(self._seed, number, first_slot), controls)
-            self.clock.charge("compute")
-        if not has_samples and (self._sync or self.updater.sums_in_pass):
-            # The others wait for this rank inside their pass.
-            rows = self.feed.example(1 if self._sync else self.feed.share.largest_piece)
-            yield Pass(rows, model_seed(self._seed, number, 0), controls._replace(batch_counts=0))
-
-    def _part_factors(self, passes: list[Pass]) -> list[float]:
-        """For each part of the loss: the loss's global weight over the part's.
-
-        It takes a look at all micro-batches first. TensorFlow prunes that down to the masks.
-        """
-        own = []
-        for planned in passes:
-            weights = self._call(self._weight_passes, _part_weights, False, planned, None)
-            own.append((weights.numpy() * planned.controls.batch_counts).tolist())
-        rows = [weights for rank in self._cluster.gather(own) for weights in rank]
-        # fsum gives the same bits in any order.
-        loss_weight, *part_weights = (math.fsum(column) for column in zip(*rows, strict=True))
-        return [loss_weight / weight if weight else 0 for weight in part_weights]
-
-    def one_pass(self, planned: Pass, part_factors: Sequence[float] | None = None) -> Any:
-        """A micro-batch's contribution, packed by the updater. It changes nothing."""
-        return self._call(self._packed_passes, self.updater.pack, self.xla, planned, part_factors)
-
-    def _sending_pass(self, planned: Pass, part_factors: Sequence[float] | None) -> Any:
-        pack, send = self.updater.pack, self.updater.send
-        return self._call(self._sending_passes, pack, self.xla, planned, part_factors, send)
-
-    def _trial_pass(self, rows: Rows) -> Any:
-        """Of these samples as a batch of their own."""
-        samples = len(next(iter(rows.values())))
-        planned = Pass(rows, model_seed(0, 0, 0), Controls(samples, self.loss_scale.value))
-        return self.one_pass(planned, self._part_factors([planned]) if self._loss_parts else None)
-
-    def try_pass(self, rows: Rows) -> Totals:
-        return self.updater.totals_of(self._trial_pass(rows))
-
-    def try_update(self, rows: Rows) -> Update:
-        """At a rate of 0, but it does change the optimizer's state and BatchNorm's statistics."""
-        rates = [0.0] * self.updater.applier.rate_count
-        return self.updater.apply(self._trial_pass(rows), rates, self.loss_scale.value)
-
-    def _call(
-        self,
-        compiled: dict[tuple[Any, bool], Compiled],
-        finish: Callable[[Contribution], Any],
-        xla: bool,
-        planned: Pass,
-        part_factors: Sequence[float] | None,
-        send: Callable[[Any], Any] | None = None,
-    ) -> Any:
-        """The pass, then `finish` and `send`, as one function that is compiled once for each shape key."""
-        arguments = self.gradients.signature.as_arguments(planned.rows)
-        key = self.gradients.signature.shape_key(arguments)
-        if (key, xla) not in compiled:
-            specs = self.gradients.specs(key)
-            # XLA would compile an open shape anew for each value that it takes.
-            uses_xla = xla and all(spec.shape.is_fully_defined() for spec in specs[-len(arguments) :])
-            traced = self.gradients.traced(key, uses_xla).concrete
-            if send and not uses_xla:  # It puts the pass's ops in order, so they must be in its own graph.
-                traced = partial(self.gradients.rewritten_contribution, self.gradients.uses_kernels)
-            compiled[key, xla] = _compiled(lambda *values: finish(traced(*values)), send, specs, uses_xla)
-        controls = np.array(planned.controls, self._dtype)
-        factors = self._ones if part_factors is None else np.array(part_factors, self._dtype)
-        return compiled[key, xla](planned.seed, controls, factors, *arguments)
+    def dry_run(self, samples: int | None = None) -> Outcome:
+        """Takes a step on example data, and leaves every variable as it was. All ranks call it."""
+        with unchanged(self.trace.written):
+            return self._run(self.feed.example_step(samples), False, None, is_dry=True)
 
 
-def _compiled(
-    finished_pass: Callable[..., Any],
-    send: Callable[[Any], Any] | None,
-    specs: list[tf.TensorSpec],
-    xla: bool,
-) -> Compiled:
-    if send is None:
-        return Compiled(finished_pass, specs, xla)
-    if xla:  # It cannot call into Python.
-        finished_pass = Compiled(finished_pass, specs, xla).concrete
-    return Compiled(lambda *values: send(finished_pass(*values)), specs)
-
-
-def _part_weights(contribution: Contribution) -> tf.Tensor:
-    return tf.stack(contribution.part_weights)
+@contextmanager
+def unchanged(variables: Sequence[tf.Variable]) -> Iterator[None]:
+    """What the code inside assigns to the variables is undone."""
+    before = [tf.identity(variable) for variable in variables]
+    try:
+        yield
+    finally:
+        for variable, value in zip(variables, before, strict=True):
+            variable.assign(value, read_value=False)

@@ -1,4 +1,4 @@
-"""Whether to compile the forward and backward pass with XLA. Passes are pure, so trying changes nothing."""
+"""Whether to compile the work of the pieces with XLA."""
 
 import math
 import re
@@ -8,26 +8,23 @@ import time
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.formats.source import Rows
-from hvdtrain.train.step.gpu import own_gpu
-from hvdtrain.train.step.gradients import Controls
-from hvdtrain.train.step.step import Pass, Step, model_seed
+from hvdtrain.train.step.step import Step
 
 _WORTHWHILE = 0.95
 _TRIAL_TURNS = 6
 
 
-def _seconds_of_a_pass(step: Step, rows: Rows, xla: bool) -> float:
-    step.xla = xla
+def _seconds_of_a_step(step: Step, xla: bool) -> float:
+    step.batches.xla = xla
     start = time.perf_counter()
-    step.one_pass(Pass(rows, model_seed(0, 0, 0), Controls()))
+    step.dry_run()
     tf.test.experimental.sync_devices()
     return time.perf_counter() - start
 
 
 def pays_by_rule(op_types: set[str], is_on_gpu: bool) -> bool:
-    """A rule, unlike a trial, repeats. XLA would drop assertions and printing, and lacks cuDNN's LSTM."""
-    if any(re.search("PyFunc|While|Assert|Print|CudnnRNN", op) for op in op_types):
+    """A rule, unlike a trial, repeats. XLA is slow at loops, and lacks cuDNN's LSTM."""
+    if any(re.search("PyFunc|While|Print|CudnnRNN", op) for op in op_types):
         return False
     if is_on_gpu:
         return True
@@ -36,11 +33,9 @@ def pays_by_rule(op_types: set[str], is_on_gpu: bool) -> bool:
     return has_attention and not any("Conv" in op for op in op_types)
 
 
-def suits_xla(step: Step, cluster: Cluster) -> bool:
-    if not pays_by_rule(step.op_types, bool(own_gpu())):
-        return False
+def xla_compiles(step: Step, cluster: Cluster) -> bool:
     try:
-        _seconds_of_a_pass(step, step.feed.example(step.feed.share.largest_piece), xla=True)
+        _seconds_of_a_step(step, xla=True)
         failures = 0
     except tf.errors.OpError:  # XLA lacks an op.
         failures = 1
@@ -48,13 +43,12 @@ def suits_xla(step: Step, cluster: Cluster) -> bool:
 
 
 def xla_wins_trial(step: Step, cluster: Cluster) -> bool:
-    """Time both ways in turns, on all ranks."""
-    rows = step.feed.example(step.feed.share.largest_piece)
+    """Times both ways in turns, on all ranks."""
     plain, compiled = [], []
     try:
         for _ in range(_TRIAL_TURNS):
-            plain.append(_seconds_of_a_pass(step, rows, xla=False))
-            compiled.append(_seconds_of_a_pass(step, rows, xla=True))
+            plain.append(_seconds_of_a_step(step, xla=False))
+            compiled.append(_seconds_of_a_step(step, xla=True))
             cluster.tick()
         # The first turn compiles.
         medians = [statistics.median(plain[1:]), statistics.median(compiled[1:])]

@@ -11,7 +11,7 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.sums import Subtree, additions_after_each, merge_subtrees
 from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.kernels.blocks import BLOCK, Blocks, addresses_of, run_kernel
-from hvdtrain.train.step.gradients import Contribution
+from hvdtrain.train.splitting.segments import Contribution
 from hvdtrain.train.updaters.exact import covers_of
 from hvdtrain.train.updaters.layout import Layout
 from hvdtrain.train.updaters.plain import Updater

@@ -11,8 +11,8 @@ from hvdtrain.cluster.background_sums import BackgroundSums, StreamedSums
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.mpi_transport import MpiTransport
 from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.train.splitting.segments import Contribution
 from hvdtrain.train.step.gpu import own_gpu
-from hvdtrain.train.step.gradients import Contribution
 from hvdtrain.train.step.op_order import run_in_turn
 from hvdtrain.train.updaters.layout import Layout, flattened
 from hvdtrain.train.updaters.plain import Updater
@@ -43,7 +43,7 @@ class OverlappedUpdater(Updater):
         self, layout: Layout, applier: Applier, settings: UpdateSettings, cluster: Cluster, share: BatchShare
     ) -> None:
         super().__init__(layout, applier, settings, cluster, share)
-        self._sizes = [math.prod(weight.shape) for weight in layout.trained.values()]
+        self._sizes = [math.prod(weight.shape) for weight in layout.trained]
         self._buckets = list(_buckets(self._sizes, max(_BUCKET, _PER_RANK * cluster.size)))
         self._stays_on_gpu = bool(own_gpu()) and cluster.backend.gpu_link is not None
         can_stream = isinstance(cluster.control, MpiTransport) and not self._stays_on_gpu
@@ -62,6 +62,9 @@ class OverlappedUpdater(Updater):
         self._sums.start(bucket if self._stays_on_gpu else on_host(bucket))
 
     def add_ranks(self, own: Any, stop: bool, samples: int) -> Any:
+        if stop:  # A rank without samples has packed nothing but zeros.
+            own = self.layout.with_stop_votes(on_host(own), np.ones(1, self.layout.dtype.as_numpy_dtype))
+            own = tf.constant(own)
         self._start_sum(own)
         *buckets, rest = self._sums.finish()
         if not isinstance(self.applier, SharedAdam):

@@ -1,22 +1,22 @@
 """Reduce and apply: from the contributions of all micro-batches on all ranks to new weights."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.train.splitting.segments import Contribution
 from hvdtrain.train.step.gpu import way_off_gpu
-from hvdtrain.train.step.gradients import Contribution
-from hvdtrain.train.updaters.layout import Layout, Totals
-from hvdtrain.train.updaters.update_settings import Applier, Update, UpdateSettings
+from hvdtrain.train.updaters.layout import Layout
+from hvdtrain.train.updaters.update_settings import Applier, UpdateSettings
 
 
 class Updater:
     """Sums one flat vector in the order that is fastest, which repeats on the same number of ranks.
 
-    The step calls `pack`, `add_own`, `add_ranks` and `apply`, and never looks inside what they pass on.
+    The step calls `pack`, `add_own`, `add_ranks` and the applier, and never looks inside what they pass on.
     Another way to reduce overrides those that it needs.
     """
 
@@ -42,10 +42,6 @@ class Updater:
         """Traced into the pass too, it starts the sum over ranks. `add_own` gets what it returns."""
         raise NotImplementedError
 
-    def totals_of(self, packed: Any) -> Totals:
-        vector = packed[-1] if isinstance(packed, list) else packed
-        return self.layout.read_totals(vector[-self.layout.totals_size :].numpy().tolist())
-
     def add_own(self, vectors: Iterable[tf.Tensor], stop: bool, samples: int) -> Any:
         """The sum over this rank's micro-batches, of which there may be none."""
         total = None
@@ -56,8 +52,3 @@ class Updater:
     def add_ranks(self, own: Any, stop: bool, samples: int) -> Any:
         """The sum over all ranks, for a global batch of so many samples."""
         return self.cluster.backend.sum_gradients(own)
-
-    def apply(
-        self, summed: Any, rates: Sequence[float], loss_scale: float, rows: Sequence[Any] = ()
-    ) -> Update:
-        return self.applier.apply(summed, rates, loss_scale, rows)

@@ -1,77 +1,68 @@
-"""Embeddings' gradients as the rows that were looked up, beside another updater's flat vector."""
+"""Embeddings' gradients as the rows that were looked up, beside an updater's flat vector.
 
-from collections.abc import Iterable, Iterator, Sequence
+Every rank gets all rows, in the order of the batch, so no sum depends on the ranks.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
-import tensorflow as tf
 
-from hvdtrain.train.step.gpu import way_off_gpu
-from hvdtrain.train.step.gradients import Contribution
-from hvdtrain.train.updaters.layout import Totals
-from hvdtrain.train.updaters.plain import Updater
-from hvdtrain.train.updaters.update_settings import Update
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.train.splitting.segments import Lookup
+from hvdtrain.train.updaters.layout import Layout
 
 
-class WithRows:
-    """Every rank gets all rows, in the order of the global batch, so no sum depends on the ranks."""
+def _end_to_end(parts: Sequence[Any], empty: np.ndarray) -> Any:
+    return parts[0] if len(parts) == 1 else np.concatenate([empty, *parts])
 
-    def __init__(self, flat: Updater) -> None:
-        self._flat = flat
-        self._weights = flat.layout.by_rows
-        self._dtype = np.dtype(flat.layout.dtype.as_numpy_dtype)
-        self.layout = flat.layout
-        self.applier = flat.applier
-        self.route = f"{flat.route}, and embeddings by rows{way_off_gpu(flat.cluster, can_stay=False)}"
-        self.sums_in_pass = flat.sums_in_pass
 
-    def pack(self, contribution: Contribution) -> Any:
-        gradients = [contribution.gradients[place] for place in self._weights]
-        rows = [
-            (tf.cast(gradient.indices, tf.int64), tf.cast(gradient.values, self.layout.dtype))
-            for gradient in gradients
+class LookedUpRows:
+    """`looked_up` has the embedding of each lookup in a step. One embedding may have several."""
+
+    def __init__(self, layout: Layout, looked_up: Sequence[keras.Variable], cluster: Cluster) -> None:
+        self._cluster = cluster
+        dtype = layout.dtype.as_numpy_dtype
+        self._empty = [(np.empty(0, np.int64), np.empty((0, *own.shape[1:]), dtype)) for own in looked_up]
+        self._places = [
+            [place for place, own in enumerate(looked_up) if own is weight] for weight in layout.by_rows
         ]
-        return self._flat.pack(contribution), rows
 
-    def send(self, packed: Any) -> Any:
-        return self._flat.send(packed[0]), packed[1]
-
-    def totals_of(self, packed: Any) -> Totals:
-        return self._flat.totals_of(packed[0])
-
-    def add_own(self, packed: Iterable[Any], stop: bool, samples: int) -> Any:
-        all_rows = []
-
-        def vectors() -> Iterator[tf.Tensor]:
-            for vector, rows in packed:
-                all_rows.append(rows)
-                yield vector
-
-        own = self._flat.add_own(vectors(), stop, samples)
-        if len(all_rows) == 1:
-            return own, all_rows[0]
-        joined = []
-        for number, weight in enumerate(self._weights.values()):
-            numbers = [np.empty(0, np.int64), *(rows[number][0] for rows in all_rows)]
-            values = [np.empty((0, *weight.shape[1:]), self._dtype), *(rows[number][1] for rows in all_rows)]
-            joined.append((np.concatenate(numbers), np.concatenate(values)))
-        return own, joined
-
-    def add_ranks(self, own: Any, stop: bool, samples: int) -> Any:
-        vector, rows = own
-        summed = self._flat.add_ranks(vector, stop, samples)
-        cluster = self._flat.cluster
-        if cluster.size == 1:
-            return summed, rows
-        counts = np.zeros((cluster.size, len(rows)))
-        counts[cluster.rank] = [len(numbers) for numbers, _ in rows]
+    def _of_all_ranks(self, pieces: Sequence[Sequence[Lookup | None]]) -> list[list[Any]]:
+        own = [
+            [
+                _end_to_end([found[side] for piece in pieces if (found := piece[place])], empty[side])
+                for side in (0, 1)
+            ]
+            for place, empty in enumerate(self._empty)
+        ]
+        cluster = self._cluster
+        if cluster.size == 1 or not own:
+            return own
+        counts = np.zeros((cluster.size, len(own)))
+        counts[cluster.rank] = [len(ids) for ids, _ in own]
         counts = cluster.sum(counts).astype(np.int64)
-        gathered = [
-            [cluster.concatenate(np.asarray(part), counts[:, number]) for part in parts]
-            for number, parts in enumerate(rows)
+        return [
+            [
+                cluster.concatenate(np.asarray(part), own_counts) if own_counts.any() else part
+                for part in lookup
+            ]
+            for lookup, own_counts in zip(own, counts.T, strict=True)
         ]
-        return summed, gathered
 
-    def apply(self, summed: Any, rates: Sequence[float], loss_scale: float) -> Update:
-        vector, rows = summed
-        return self._flat.apply(vector, rates, loss_scale, [part for parts in rows for part in parts])
+    def of_batch(
+        self, pieces: Sequence[Sequence[Lookup | None]], whole: Sequence[Lookup | None]
+    ) -> list[Any]:
+        """Returns the ids and then the rows of each embedding. `whole` has the lookups that no piece has."""
+        lookups: list[Any] = self._of_all_ranks(pieces)
+        for place, found in enumerate(whole):
+            if found:
+                lookups[place] = [
+                    np.asarray(part, like.dtype) for part, like in zip(found, self._empty[place], strict=True)
+                ]
+        return [
+            _end_to_end([lookups[place][side] for place in places], self._empty[places[0]][side])
+            for places in self._places
+            for side in (0, 1)
+        ]

@@ -12,9 +12,8 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.host import Host
 from hvdtrain.kernels.blocks import Blocks, addresses_of, run_kernel
 from hvdtrain.kernels.library import library
-from hvdtrain.train.optimizers import set_rates, steered_optimizers
 from hvdtrain.train.updaters.fused_adam import suits_kernel
-from hvdtrain.train.updaters.layout import Layout, add_changes
+from hvdtrain.train.updaters.layout import TOTALS_SIZE, Layout, Totals
 from hvdtrain.train.updaters.shared_variables import SharedVariables
 from hvdtrain.train.updaters.update_settings import Update, UpdateSettings
 from hvdtrain.upstream.keras_internals import adam_slots, is_decayed
@@ -23,29 +22,25 @@ from hvdtrain.upstream.tensorflow_internals import Compiled, on_host
 _GRADIENT_FIELDS = 5  # Of `Gradient` in adam.cc.
 
 
-def obstacle_to_sharing(
-    layout: Layout, optimizer: keras.Optimizer, settings: UpdateSettings, op_types: set[str]
-) -> str | None:
+def obstacle_to_sharing(layout: Layout, optimizer: keras.Optimizer, settings: UpdateSettings) -> str | None:
     """Nothing here depends on the ranks, so that an exact run has the same update on any number."""
     if library() is None:
         return "hvdtrain's CPU kernels (`hvdtrain install-kernels`), and no GPU"
     if not suits_kernel(optimizer):
         return "Adam or AdamW, without amsgrad"
-    weights = layout.trained | layout.by_rows
+    weights = [*layout.trained, *layout.by_rows]
     clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
     numbers = (optimizer.beta_1, optimizer.beta_2, optimizer.epsilon, optimizer.weight_decay or 0)
     needs = {
         "plain numbers as the optimizer's settings": all(isinstance(value, int | float) for value in numbers),
-        "no use_ema or gradient_accumulation_steps": not (
-            optimizer.use_ema or optimizer.gradient_accumulation_steps
+        "no use_ema, gradient_accumulation_steps or loss_scale_factor": not (
+            optimizer.use_ema or optimizer.gradient_accumulation_steps or optimizer.loss_scale_factor
         ),
         "no hook that changes gradients": not settings.edits,
-        "float32 weights": layout.dtype == tf.float32 and all(w.dtype == "float32" for w in weights.values()),
-        "no constraints": all(weight.constraint is None for weight in weights.values()),
-        "no empty weight": all(math.prod(weight.shape) for weight in weights.values()),
-        "no layer that assigns to its trainable weights": not weights.keys() & layout.assigned.keys(),
-        # That op would take the variable out of shared memory at every step.
-        "no tf.gather on a tf.Variable": not op_types & {"ResourceGather", "ResourceGatherNd"},
+        "float32 weights": layout.dtype == tf.float32 and all(w.dtype == "float32" for w in weights),
+        "no constraints": all(weight.constraint is None for weight in weights),
+        "no empty weight": all(math.prod(weight.shape) for weight in weights),
+        "nothing else in the step that changes those weights": settings.is_sole_writer,
         "no clipping of embeddings by the optimizer": not (clips and layout.by_rows and settings.as_keras),
     }
     return next((need for need, is_met in needs.items() if not is_met), None)
@@ -79,10 +74,8 @@ class SharedAdam:
         self._optimizer = optimizer
         self._settings = settings
         self._cluster = cluster
-        self._steered = steered_optimizers(optimizer) if settings.steers_rates else []
-        self.rate_count = len(self._steered)
 
-        weights = [*layout.trained.values(), *layout.by_rows.values()]
+        weights = [*layout.trained, *layout.by_rows]
         self._blocks = Blocks([math.prod(weight.shape) for weight in weights], self.host.rank, self.host.size)
         momenta, velocities = zip(*(adam_slots(optimizer, weight) for weight in weights), strict=True)
         groups = [[variable.value for variable in group] for group in (weights, momenta, velocities)]
@@ -90,8 +83,7 @@ class SharedAdam:
         self._decays = np.array([(optimizer.weight_decay or 0) * is_decayed(optimizer, w) for w in weights])
         self._squares = self.host.zeros(self._blocks.count)
         self._barrier = self.host.zeros(2)
-        specs = [tf.TensorSpec([size]) for size in (layout.size - layout.gradient_size, 1 + self.rate_count)]
-        self._update_rest = Compiled(self._rest, specs)
+        self._count_step = Compiled(self._counted_step, [tf.TensorSpec([], tf.int64)])
         # Now, so that no rank holds its own copy of the state beside its first gradients.
         self._variables.claim()
         self._wait_for_host()
@@ -101,36 +93,35 @@ class SharedAdam:
             with self._cluster.waiting():
                 run_kernel("wait_on_host", np.append(addresses_of(self._barrier), self.host.size))
 
-    def apply(self, summed: Any, rates: Sequence[float], loss_scale: float, rows: Sequence[Any]) -> Update:
+    def apply(self, summed: Any, rows: Sequence[Any], loss_scale: float, is_dry: bool) -> Update:
         """Of the gradients in `summed`, only this rank's blocks are read."""
         layout = self._layout
         is_apart = isinstance(summed, list)
         *dense, rest = map(on_host, summed) if is_apart else layout.arrays_in(on_host(summed))
-        totals = layout.read_totals(rest[-layout.totals_size :].tolist())
-        _, loss_weight = totals.pairs["loss"]
-        factor = 1 / loss_scale / loss_weight if loss_weight else 0.0
+        totals = Totals(*rest[-TOTALS_SIZE:].tolist())
+        riders = rest[:-TOTALS_SIZE].copy()
+        factor = 1 / loss_scale / totals.divisor if totals.divisor else 0.0
         sparse = [_by_row(*pair, self._settings.as_keras) for pair in zip(rows[::2], rows[1::2], strict=True)]
         gradients = self._table_of(dense, sparse)
         norms = self._norms(gradients, sparse, factor)
         norm = math.sqrt(math.fsum(norms**2))
 
-        numbers = np.array([norm, *rates], np.float32)
-        own_rate, rate, earlier_steps, applied = self._update_rest(rest, numbers).numpy().tolist()
+        is_finite = bool(norm < np.finfo(np.float32).max) and math.isfinite(totals.loss)
+        applies = is_finite and not is_dry
+        rate, earlier_steps = self._count_step(np.array(applies, np.int64)).numpy().tolist()
         self._variables.claim()
-        if applied:
+        if applies:
             for_weights = np.stack([factor * self._clipping(norms, norm), self._decays * rate], axis=1)
             for_step = self._numbers_of_step(rate, int(earlier_steps) + 1)
             inputs = (gradients, for_weights.astype(np.float32), for_step, self._variables.group_addresses)
             run_kernel("adam_on_blocks", *self._blocks.for_kernel, *inputs)
         self._wait_for_host()
-        return Update(totals, rates[0] if rates else own_rate, norm, bool(applied))
+        return Update(riders, rate, norm, is_finite, totals.stop_votes > 0)
 
     def _table_of(self, dense: list[np.ndarray], sparse: list[_Rows]) -> np.ndarray:
         table = np.zeros((len(dense) + len(sparse), _GRADIENT_FIELDS), np.int64)
         table[: len(dense), 0] = addresses_of(*dense)
-        for entry, rows, weight in zip(
-            table[len(dense) :], sparse, self._layout.by_rows.values(), strict=True
-        ):
+        for entry, rows, weight in zip(table[len(dense) :], sparse, self._layout.by_rows, strict=True):
             sums, numbers = addresses_of(rows.sums, rows.numbers)
             squares = 0 if rows.squares is None else rows.squares.ctypes.data
             entry[:] = sums, math.prod(weight.shape[1:]), len(rows.numbers), numbers, squares
@@ -160,22 +151,11 @@ class SharedAdam:
         numbers = [alpha, 1 - optimizer.beta_1, 1 - optimizer.beta_2, optimizer.epsilon]
         return np.array([*numbers, optimizer.clipvalue or math.inf], np.float32)
 
-    def _rest(self, rest: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
-        """All that an update does besides the weights, and the numbers that their part needs."""
-        layout, optimizer = self._layout, self._optimizer
-        norm, *rates = tf.unstack(numbers)
-        sections = layout.sections(rest, has_gradients=False)
-        totals = layout.read_totals(tf.unstack(sections.totals))
-        changes = sections.changes / totals.samples
-        is_finite = tf.math.is_finite(norm + totals.pairs["loss"][0] + tf.reduce_sum(changes))
-        own_rate = tf.identity(optimizer.learning_rate)
-        found = [own_rate, rates[0] if rates else own_rate, tf.identity(optimizer.iterations), is_finite]
-
-        def commit() -> None:
-            add_changes(changes, list(layout.assigned.values()))
-            set_rates(self._steered, rates)
-            optimizer.iterations.assign_add(1)
-
-        add_changes(sections.tallies, list(layout.tallied.values()))
-        tf.cond(is_finite, commit, lambda: None)
-        return tf.stack([tf.cast(value, tf.float64) for value in found])
+    def _counted_step(self, steps: tf.Tensor) -> tf.Tensor:
+        """Returns the rate and the count of earlier steps, and then adds to that count."""
+        iterations = self._optimizer.iterations
+        found = [
+            tf.cast(tf.identity(value), tf.float64) for value in (self._optimizer.learning_rate, iterations)
+        ]
+        iterations.assign_add(tf.cast(steps, iterations.dtype))
+        return tf.stack(found)

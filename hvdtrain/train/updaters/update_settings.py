@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 import tensorflow as tf
-
-from hvdtrain.train.updaters.layout import Totals
 
 GradientEdit = Callable[[list[tf.Tensor], list[Any]], list[tf.Tensor]]
 
@@ -19,28 +18,25 @@ class UpdateSettings:
     compression: str | None = None
     shared_update: Literal["auto"] | bool = "auto"
     overlap: Literal["auto"] | bool = "auto"
-    is_one_pass: bool = (
-        False  # Whether no rank ever has a second micro-batch, or waits for others in its own.
-    )
-    steers_rates: bool = True  # If not, the optimizers keep the rates that they have.
+    is_one_pass: bool = False  # Whether no rank ever has a second micro-batch.
+    is_sole_writer: bool = True  # Whether nothing else in the step changes the weights.
     # For `fit`: Adam rounds as Keras's does, and each lookup of an embedding's row is squared by itself.
     as_keras: bool = False
 
 
 class Update(NamedTuple):
-    totals: Totals
+    riders: np.ndarray  # The sums that travelled with the gradients.
     rate: float  # The first optimizer's.
     gradient_norm: float
     applied: bool
+    stop: bool
 
 
 class Applier(Protocol):
     """From the sum over all ranks to new weights."""
 
-    rate_count: int
-
-    def apply(self, summed: Any, rates: Sequence[float], loss_scale: float, rows: Sequence[Any]) -> Update:
+    def apply(self, summed: Any, rows: Sequence[Any], loss_scale: float, is_dry: bool) -> Update:
         """`summed` is the layout's vector, or a list as from its `pack_apart`.
 
-        `rows` are the numbers and then the values, for each weight that goes by rows.
+        `rows` are the ids and then the values, for each weight that goes by rows. A dry one changes nothing.
         """

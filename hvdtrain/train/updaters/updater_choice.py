@@ -17,7 +17,6 @@ from hvdtrain.train.updaters.layout import Layout
 from hvdtrain.train.updaters.one_host import OneHostUpdater
 from hvdtrain.train.updaters.overlapped import OverlappedUpdater
 from hvdtrain.train.updaters.plain import Updater
-from hvdtrain.train.updaters.rows import WithRows
 from hvdtrain.train.updaters.shared_adam import SharedAdam, obstacle_to_sharing
 from hvdtrain.train.updaters.update_settings import Applier, UpdateSettings
 
@@ -48,10 +47,10 @@ def _is_chosen(key: str, setting: str | bool, pays: bool, obstacle: str | None) 
 
 
 def _applier(
-    layout: Layout, optimizer: keras.Optimizer, settings: UpdateSettings, cluster: Cluster, op_types: set[str]
+    layout: Layout, optimizer: keras.Optimizer, settings: UpdateSettings, cluster: Cluster
 ) -> Applier:
-    size = layout.gradient_size + sum(math.prod(weight.shape) for weight in layout.by_rows.values())
-    obstacles = cluster.gather(obstacle_to_sharing(layout, optimizer, settings, op_types))
+    size = layout.gradient_size + sum(math.prod(weight.shape) for weight in layout.by_rows)
+    obstacles = cluster.gather(obstacle_to_sharing(layout, optimizer, settings))
     obstacle = next(filter(None, obstacles), None)
     if _is_chosen("shared_update", settings.shared_update, size >= _LARGE_MODEL, obstacle):
         return SharedAdam(layout, optimizer, settings, cluster)
@@ -63,7 +62,7 @@ def _overlaps(layout: Layout, settings: UpdateSettings, cluster: Cluster) -> boo
         return False
     needs = {
         "a run without exact or compression": not (settings.exact or settings.compression),
-        "one pass on each rank, without synchronized BatchNorm": settings.is_one_pass,
+        "one pass on each rank": settings.is_one_pass,
         "an MPI with MPI_THREAD_MULTIPLE": cluster.control.allows_threads,
     }
     obstacle = next((need for need, is_met in needs.items() if not is_met), None)
@@ -80,12 +79,10 @@ def make_updater(
     settings: UpdateSettings,
     cluster: Cluster,
     share: BatchShare,
-    op_types: set[str],
-) -> Updater | WithRows:
-    """On all ranks. `op_types` are those of the pass."""
-    applier = _applier(layout, optimizer, settings, cluster, op_types)
+) -> Updater:
+    """All ranks call it together."""
+    applier = _applier(layout, optimizer, settings, cluster)
     shares_all = isinstance(applier, SharedAdam) and applier.host.size == cluster.size
     situation = Situation(settings, cluster.size, _overlaps(layout, settings, cluster), shares_all)
     kind = next(kind for kind, applies in UPDATERS.items() if applies(situation))
-    updater = kind(layout, applier, settings, cluster, share)
-    return WithRows(updater) if layout.by_rows else updater
+    return kind(layout, applier, settings, cluster, share)

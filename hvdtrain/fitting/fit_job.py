@@ -1,0 +1,253 @@
+"""The front end for `fit`: from a compiled model and the arguments of the call to a Job."""
+
+import math
+import warnings
+import weakref
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.config.schedule import ScheduleConfig
+from hvdtrain.config.settings import Config
+from hvdtrain.data.progress import Progress
+from hvdtrain.errors import InputError
+from hvdtrain.fitting.arguments import FitArguments, Inputs
+from hvdtrain.fitting.division import division_for
+from hvdtrain.fitting.epoch_hooks import KerasSummary, KerasValidation, MetricLogs, RunningRows
+from hvdtrain.fitting.fit_scoring import ScoredInput
+from hvdtrain.fitting.fit_state import FitState
+from hvdtrain.fitting.fit_step import made_step
+from hvdtrain.fitting.input_feed import EpochFeed
+from hvdtrain.fitting.record import Background, record_fit
+from hvdtrain.fitting.saved_generators import GlobalGenerators
+from hvdtrain.runs.checkpoints.run_state import RunState
+from hvdtrain.runs.checkpoints.variables import Variables
+from hvdtrain.train.callbacks.caller import Callback, runs_users_code
+from hvdtrain.train.callbacks.events import Callbacks
+from hvdtrain.train.hook import Hook
+from hvdtrain.train.hooks.divergence import Divergence
+from hvdtrain.train.hooks.final_weights import FinalWeights
+from hvdtrain.train.hooks.plateau import Plateau
+from hvdtrain.train.hooks.tester import Tester
+from hvdtrain.train.hooks.validation import require_no_validation_settings
+from hvdtrain.train.hooks.watching import watching_hooks
+from hvdtrain.train.job import Job, Occasion
+from hvdtrain.train.optimizers import rates_to_start_from, steered_optimizers
+from hvdtrain.train.plugins import plugins
+from hvdtrain.train.resuming.definition import Recorded
+from hvdtrain.train.resuming.fine_tuning import freeze, load_initial_weights
+from hvdtrain.train.step.draws import DrawCounters
+from hvdtrain.train.step.eager_step import EagerStep
+from hvdtrain.train.step.making import require_determinism
+from hvdtrain.train.step.precision import apply_precision
+from hvdtrain.train.step.step import Step, Stepper
+from hvdtrain.train.task import Task
+from hvdtrain.upstream.keras_internals import compile_mark
+
+# In Keras, `tf.random` goes on from fit to fit until the model is compiled again.
+_draws_since_compile: weakref.WeakKeyDictionary[Any, DrawCounters] = weakref.WeakKeyDictionary()
+
+
+def _default_rates(schedule: ScheduleConfig, optimizers: Sequence[keras.Optimizer]) -> list[float]:
+    """Without a `schedule` setting, the optimizers and the callbacks have the rates to themselves."""
+    if schedule == ScheduleConfig():
+        return []
+    if len(optimizers) > 1 and (schedule.value is not None or schedule.values):
+        raise InputError("schedule: each optimizer has its own rate, so give no value here.")
+    return [rate for found in optimizers for rate in rates_to_start_from(schedule, found)]
+
+
+def _xla_setting(config: Config, model: keras.Model, step: Stepper) -> str | bool:
+    if config.xla == "auto" and isinstance(step, Step) and model.jit_compile and not config.recompute:
+        return "as compiled"
+    return config.xla
+
+
+class FitFrontEnd:
+    """`earlier` is the record of an attempt that this process has made on the same objects."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        arguments: FitArguments,
+        inputs: Inputs,
+        callbacks: list[Callback],
+        generators: GlobalGenerators,
+        background: Background,
+        earlier: Recorded | None,
+    ) -> None:
+        self.recorded = earlier
+        self._model = model
+        self._arguments = arguments
+        self._inputs = inputs
+        self._given_callbacks = callbacks
+        self._generators = generators
+        self._background = background
+        self._events: Callbacks | None = None
+        self._scored: dict[str, ScoredInput] = {}
+
+    @property
+    def has_begun(self) -> bool:
+        return self._events is not None and self._events.has_started
+
+    def _require_possible(self, config: Config, cluster: Cluster) -> None:
+        data, schedule = self._inputs.train, config.schedule
+        if config.exact and data.parts > 1:
+            raise InputError("exact: the batches of Sharded data depend on the ranks. Remove one of the two.")
+        if config.rollback and data.is_replayed:
+            raise InputError(
+                "rollback: a pipeline or a generator cannot be taken back to an earlier batch. Give arrays, "
+                "files or a PyDataset."
+            )
+        is_cosine_to_the_end = schedule.name == "cosine" and schedule.end is None and config.epochs
+        if (schedule.unit == "epochs" or is_cosine_to_the_end) and not (
+            data.length or self._arguments.steps_per_epoch
+        ):
+            raise InputError("schedule: the length of an epoch is not known. Count in steps, and give `end`.")
+        if cluster.size > data.batch_size and cluster.rank == 0:
+            warnings.warn(
+                f"The global batch has {data.batch_size} samples, so some of the {cluster.size} ranks have "
+                "nothing to train on.",
+                stacklevel=1,
+            )
+
+    def __call__(self, occasion: Occasion) -> Job:
+        config, cluster, reporter, saved, _ = occasion
+        model, data = self._model, self._inputs.train
+        require_determinism(config, cluster, reporter)
+        self._require_possible(config, cluster)
+        apply_precision(model, config.precision, is_prebuilt=True)
+        if config.init_from:
+            freeze(model, config.init_from.freeze)
+        own_hooks = plugins(config.hooks, Hook, "hooks")
+        draws = _draws_since_compile.setdefault(compile_mark(model), DrawCounters.new(config.seed))
+        division = division_for(data, config, model, cluster)
+        self._feed = feed = EpochFeed(data, division, self._arguments.steps_per_epoch, cluster.rank)
+
+        config, traced = made_step(model, feed, draws, own_hooks, occasion)
+        state = (
+            FitState.of_trace(model, traced.trace) if traced else FitState.of_eager_model(model, data.layout)
+        )
+        if (init_from := config.init_from) and saved is None:
+            cluster.from_chief(lambda: load_initial_weights(init_from, model, reporter))
+        model.reset_metrics()
+        recorded = self._record(config, state, own_hooks, cluster)
+        self._open_scoring(config, draws, cluster)
+        scoring_traces = [trace for own in self._scored.values() if (trace := own.scoring.trace)]
+        variables = state.variables(scoring_traces, draws.variable)
+        step = traced or EagerStep(state.optimizers, variables, data.signature(cluster), feed, cluster)
+        if default_rates := _default_rates(config.schedule, state.optimizers):
+            step.steered = [inner for own in state.optimizers for inner in steered_optimizers(own)]
+        return Job(
+            config,
+            Task(model),
+            model.optimizer,
+            variables,
+            step,
+            default_rates,
+            recorded,
+            partial(self._hooks, occasion._replace(config=config), state, variables, own_hooks),
+            RunState(Progress(epoch=self._arguments.initial_epoch)),
+            _xla_setting(config, model, step),
+        )
+
+    def _open_scoring(self, config: Config, draws: DrawCounters, cluster: Cluster) -> None:
+        inputs, steps = self._inputs, self._arguments.validation_steps
+        if inputs.valid is None:
+            require_no_validation_settings(config, "validation_data or validation_split")
+        else:
+            self._scored["valid"] = ScoredInput(
+                self._model, inputs.valid, steps, config, draws, cluster, inputs.own_evaluate
+            )
+        if inputs.test is not None:
+            self._scored["test"] = ScoredInput(self._model, inputs.test, None, config, draws, cluster)
+        elif config.tester:
+            raise InputError("tester: it needs data.test.")
+
+    def _record(self, config: Config, state: FitState, own_hooks: list[Hook], cluster: Cluster) -> Recorded:
+        now = record_fit(
+            config,
+            self._arguments,
+            self._inputs,
+            state,
+            own_hooks,
+            self._given_callbacks,
+            self._background,
+            cluster,
+        )
+        if self.recorded:  # Training itself has changed the objects, as when a callback lowers the rate.
+            then = self.recorded.definition.identity
+            known = now.definition.identity
+            known.model, known.objects, known.remarks = then.model, then.objects, then.remarks
+        self.recorded = now
+        return now
+
+    def _callbacks(
+        self, config: Config, state: FitState, variables: Variables, logs: MetricLogs, cluster: Cluster
+    ) -> Callbacks:
+        steps = self._arguments.steps_per_epoch or self._feed.data.length
+        epochs = config.epochs or math.ceil((config.steps or 0) / self._feed.steps_per_epoch)
+        params = {"verbose": self._arguments.verbose, "epochs": epochs, "steps": steps}
+        rates = [inner.learning_rate for found in state.optimizers for inner in steered_optimizers(found)]
+        events = Callbacks(self._given_callbacks, params, logs, variables, rates, cluster)
+        events.caller.around_users_code = self._generators.around_callback
+        return events
+
+    def _hooks(
+        self,
+        occasion: Occasion,
+        state: FitState,
+        variables: Variables,
+        own_hooks: list[Hook],
+        run_state: RunState,
+    ) -> list[Hook]:
+        config, cluster = occasion.config, occasion.cluster
+        logs = MetricLogs(self._model)
+        self._events = events = self._callbacks(config, state, variables, logs, cluster)
+        occasion.cleanup.enter_context(closing(events))
+        has_users_code = bool(own_hooks) or any(map(runs_users_code, self._given_callbacks))
+        self._generators.expect(has_users_code or self._model.run_eagerly, self._inputs.train.is_replayed)
+        for split, scored in self._scored.items():
+            scored.place = run_state.places.setdefault(split, {})
+        validation = tester = None
+        if valid := self._scored.get("valid"):
+            valid.evaluator.caller = events.caller if events.caller.wants_test_batches else None
+            validation = KerasValidation(
+                valid.evaluator, valid.data.describe, self._arguments.validates_after, config, events
+            )
+        if test := self._scored.get("test"):
+            tester = Tester(
+                test.evaluator, None, config.tester.every if config.tester else None, Path(config.run_dir)
+            )
+        chosen = [
+            Divergence(config.rollback) if config.rollback else None,
+            FinalWeights(variables),
+            logs,
+            events.batch_ends,
+            RunningRows(config.log_every, logs),
+            validation,
+            Plateau(config.schedule, validation)
+            if validation and config.schedule.name == "plateau"
+            else None,
+            events,
+            KerasSummary(),
+            tester,
+            *own_hooks,
+            self._generators,
+            *watching_hooks(config, variables, cluster),
+        ]
+        return [hook for hook in chosen if hook is not None]
+
+    def hand_back(self) -> None:
+        """Leaves the script's objects as a finished fit does, also if an earlier attempt finished it."""
+        assert self._events is not None
+        self._events.recall_if_never_started()
+        self._feed.end_fit()
+        if valid := self._scored.get("valid"):
+            valid.end_fit()
+        self._generators.put_back()

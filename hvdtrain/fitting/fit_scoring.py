@@ -1,0 +1,60 @@
+"""Keras's `evaluate` over the ranks, for any kind of data that `fit` takes."""
+
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any
+
+import keras
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.config.settings import Config
+from hvdtrain.data.feeding.feed import StepData
+from hvdtrain.fitting.division import division_for
+from hvdtrain.fitting.input_feed import EpochFeed
+from hvdtrain.fitting.inputs.base import Input, Span
+from hvdtrain.fitting.own_evaluate import OwnEvaluate
+from hvdtrain.train.scoring.evaluation import Evaluator
+from hvdtrain.train.scoring.keras_scoring import KerasScoring
+from hvdtrain.train.step.draws import DrawCounters
+
+
+class ScoredInput:
+    """`place` counts the passes, and is saved with the run."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        data: Input,
+        steps: int | None,
+        config: Config,
+        draws: DrawCounters,
+        cluster: Cluster,
+        own_evaluate: OwnEvaluate | None = None,
+    ) -> None:
+        self.data = data
+        self.place: dict[str, Any] = {}
+        self._steps = steps
+        self._feed = EpochFeed(data, division_for(data, config, None, cluster), steps, cluster.rank)
+        self.scoring = KerasScoring(model, data.signature(cluster), self._feed, draws, cluster)
+        self.evaluator = Evaluator(
+            self.scoring, self._one_pass, cluster, own_evaluate.around if own_evaluate else None
+        )
+
+    def _span(self) -> Span:
+        done = self.place.get("done", 0)
+        if self.data.can_restart:
+            return Span(done, done, 0, self._steps)
+        return Span(done, 0, done * (self._steps or 0), self._steps)
+
+    def _one_pass(self) -> Generator[StepData, None, None]:
+        span = self._span()
+        try:
+            with closing(self.data.shares(span, self._feed.division)) as shares:
+                for share in shares:
+                    yield StepData(share.samples, iter(share.micro_batches))
+        finally:
+            self.data.end_epoch(span)
+            self.place["done"] = span.epoch + 1
+
+    def end_fit(self) -> None:
+        self.data.end_fit(self._span())

@@ -1,0 +1,40 @@
+"""What a config's run trains, and on what."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.config.references import blamed_on
+from hvdtrain.data.feeding.dataset_feeds import PassFeed, TrainFeed
+from hvdtrain.data.splits import Splits
+from hvdtrain.formats.source import describe
+from hvdtrain.tasks.supervised.supervised import gives_logits
+from hvdtrain.tasks.supervised.target_units import (
+    in_own_units,
+)
+from hvdtrain.train.callbacks.caller import Callback
+from hvdtrain.train.scoring.prediction import Predictor
+from hvdtrain.train.task import Task
+
+
+@dataclass(frozen=True)
+class Parts:
+    task: Task
+    splits: Splits
+    feed: TrainFeed
+    optimizer: keras.Optimizer
+    default_rates: list[float]  # The optimizers' own, before a checkpoint or a step changes them.
+    callbacks: list[Callback]
+
+
+def blamed_on_model(parts: Parts) -> Any:
+    return blamed_on(f"A batch of {describe(parts.feed.fields)} does not pass through the model and loss")
+
+
+def predictor(task: Task, feed: PassFeed, cluster: Cluster, logits: bool = False) -> Predictor:
+    def predict(batch: dict[str, Any]) -> Any:
+        return in_own_units(task.predict(batch), task.model, feed.loader.preparation)
+
+    return Predictor(task, feed, cluster, logits or gives_logits(task), predict)

@@ -1,0 +1,50 @@
+"""What a front end makes of a config or of a call of `fit`. Nothing below it knows which it was."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import keras
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.config.settings import Config
+from hvdtrain.runs.checkpoints.loss_scale import LossScale
+from hvdtrain.runs.checkpoints.run_state import RunState
+from hvdtrain.runs.checkpoints.variables import Variables
+from hvdtrain.runs.reporter import Reporter
+from hvdtrain.train.hook import Hook
+from hvdtrain.train.resuming.definition import Recorded
+from hvdtrain.train.resuming.resume import Saved
+from hvdtrain.train.step.step import Stepper
+from hvdtrain.train.task import Task
+
+
+class Occasion(NamedTuple):
+    """What a front end is told when a run starts, or starts again."""
+
+    config: Config
+    cluster: Cluster
+    reporter: Reporter
+    saved: Saved | None  # The checkpoint to go on from.
+    cleanup: ExitStack  # It closes when the attempt ends.
+
+
+@dataclass(frozen=True)
+class Job:
+    """The variables have their first values on rank 0 alone, until they are broadcast."""
+
+    config: Config  # With a number in the place of `micro_batch_size: auto`.
+    task: Task
+    optimizer: keras.Optimizer
+    variables: Variables
+    step: Stepper  # It holds the feed.
+    default_rates: Sequence[float]  # Of the optimizers that the step steers, as they were made.
+    recorded: Recorded
+    hooks: Callable[[RunState], list[Hook]]  # What runs after each step, in this order.
+    first_state: RunState = field(default_factory=RunState)
+    xla: str | bool = "auto"  # The setting, or "as compiled" for a model with jit_compile.
+    loss_scale: LossScale = field(default_factory=LossScale)
+
+
+FrontEnd = Callable[[Occasion], Job]

@@ -1,0 +1,90 @@
+"""One attempt at a job, from top to bottom: build, resume, loop, finish."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.config.references import blamed_on
+from hvdtrain.config.settings import Config
+from hvdtrain.runs.checkpoints.run_state import RunState
+from hvdtrain.runs.reporter import Reporter
+from hvdtrain.train.attempt import Attempt
+from hvdtrain.train.hooks.validation import prepare_validation
+from hvdtrain.train.job import FrontEnd, Job, Occasion
+from hvdtrain.train.learning_rate import LearningRates
+from hvdtrain.train.loop import DivergedError, train_until_end
+from hvdtrain.train.resuming import resume
+from hvdtrain.train.run import Run
+from hvdtrain.train.step.making import remark_on_cutting, tune
+from hvdtrain.train.step.step import Step
+
+
+def ready_to_run(job: Job, state: RunState, cluster: Cluster, reporter: Reporter) -> Run:
+    """Gives all ranks the variables of rank 0, and compiles the step."""
+    job.variables.broadcast(cluster)
+    if isinstance(job.step, Step):
+        with blamed_on("The optimizer cannot apply the model's gradients"):
+            tune(job.step, job.xla, job.loss_scale, state, cluster, reporter)
+    return Run(job.config, job.task, job.optimizer, cluster, job.step, reporter, state)
+
+
+def _learning_rates(job: Job, run: Run) -> LearningRates:
+    config, step = job.config, job.step
+    return LearningRates(
+        config.schedule,
+        step.steered,
+        job.default_rates,
+        run.state,
+        config.batch_size,
+        step.feed.steps_per_epoch,
+        run.total_steps,
+    )
+
+
+def attempt_job(
+    config: Config, front_end: FrontEnd, cluster: Cluster, started: float, shows_model: bool
+) -> dict[str, Any] | None:
+    """Returns the result, or None after a rollback, from which the run resumes like any other."""
+    attempt = Attempt(config, cluster, started, shows_model)
+    reporter = attempt.reporter
+    with ExitStack() as cleanup, cluster.watched(config.watchdog, attempt.record_failure), attempt:
+        # Build. Only rank 0 opens the run folder; the others learn what they need from it.
+        saved = attempt.open_folder()
+        job = front_end(
+            Occasion(resume.with_earlier_pass_size(config, saved), cluster, reporter, saved, cleanup)
+        )
+        config, feed = job.config, job.step.feed
+
+        # Resume, if there is a checkpoint.
+        state, scores_changed = job.first_state, False
+        if saved:
+            definition = job.recorded.definition
+            state, scores_changed = resume.restore(
+                saved, definition, job.variables, config, cluster, reporter
+            )
+        feed.take_over(state.progress, state.places)
+        feed.start(state.progress.epoch, state.progress.epoch_step)  # It reads while the step is compiled.
+        cleanup.callback(feed.close)
+        run = ready_to_run(job, state, cluster, reporter)
+        hooks = job.hooks(state)
+        resume.restore_hooks(saved, hooks)
+        prepare_validation(hooks, run, scores_changed)
+        if earlier_result := attempt.result_if_already_finished(run):
+            return earlier_result
+
+        # Loop.
+        rates = _learning_rates(job, run)
+        attempt.begin(run)
+        if isinstance(job.step, Step):
+            remark_on_cutting(job.step, run.model, reporter)
+        hooks += attempt.closing_hooks(job.variables, job.recorded, hooks, cleanup)
+        try:
+            train_until_end(run, hooks, rates, config.max_skipped, attempt.steps_left_out())
+        except DivergedError as divergence:
+            if config.rollback is None:
+                raise
+            attempt.roll_back(divergence, config.rollback)
+            return None
+
+        # Finish.
+        return attempt.finish(run)

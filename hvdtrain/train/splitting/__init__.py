@@ -1,0 +1,9 @@
+"""From one trace of a step on the whole batch to what each rank runs.
+
+    importing    the trace as a plain list of ops
+    splitter     each tensor gets a label by the table in `rules`, and each op becomes work on a piece
+    waves        the work is put in order around as few exchanges between ranks as it can have
+    program      the waves are compiled and run
+
+Nothing here knows of Keras, of optimizers or of where the samples come from.
+"""

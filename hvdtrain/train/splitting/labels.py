@@ -1,0 +1,85 @@
+"""How a tensor of the whole batch's step lies on the pieces into which the batch is cut."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from hvdtrain.train.splitting.graph import Sizes
+
+
+class Held(Enum):
+    WHOLE = "every piece has all of it"
+    PARTIAL = "it is the sum of what the pieces have"
+    OWN = "each piece has its own, such as the mean of its samples; together they stand for their average"
+
+
+WHOLE, PARTIAL, OWN = Held
+
+
+@dataclass(frozen=True)
+class Split:
+    """Along `axis` lie so many groups, each of them an equal stretch for every sample in turn.
+
+    Two views of a batch that were put end to end are two groups. A piece holds its stretch of each group.
+    """
+
+    axis: int = 0
+    groups: int = 1
+
+
+Label = Held | Split
+
+
+class Piece(NamedTuple):
+    """The samples that one run of the split ops takes. A batch that is not cut counts as one sample."""
+
+    samples: int  # Of the whole batch.
+    size: int
+    start: Any  # A tensor, so that all pieces of one size share a compiled function.
+    counts: bool = True  # A rank without samples makes some up, since it must join every exchange.
+
+    def share_of(self, size: Any) -> Any:
+        """Returns how much the piece holds of an axis that is split."""
+        return size // self.samples * self.size
+
+    def sizes(self, shape: Sizes | None, label: Label) -> Sizes | None:
+        if shape is None or not isinstance(label, Split) or shape[label.axis] is None:
+            return shape
+        return (*shape[: label.axis], self.share_of(shape[label.axis]), *shape[label.axis + 1 :])
+
+
+Emit = Callable[..., Sequence[tf.Tensor]]  # It takes the piece, and then the op's inputs.
+
+
+@dataclass(frozen=True)
+class ShapeOf:
+    """An input that holds the whole batch's shape of a split tensor. The op gets the piece's instead."""
+
+    split: Split
+
+
+class Way(NamedTuple):
+    """One way to run an op on a piece: what it needs, and what it then gives."""
+
+    inputs: Sequence[Label | ShapeOf]
+    outputs: Sequence[Label]
+    emit: Emit | None = None  # By default, the op as it is.
+    # For an op that leaves one value for each sample. This then takes those of all samples.
+    finish: Callable[..., Sequence[tf.Tensor]] | None = None
+
+
+class Anchor(NamedTuple):
+    """What a rule is asked: is there a way in which this input, or this output, is split so?"""
+
+    is_output: bool
+    place: int
+    split: Split
+    samples: int  # Of the whole batch.
+
+    @property
+    def stretches(self) -> int:
+        """The size of the split axis is a multiple of this."""
+        return self.samples * self.split.groups

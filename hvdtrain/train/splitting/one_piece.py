@@ -1,0 +1,144 @@
+"""Running a plan where no rank has more than one piece: one function for all between two updates."""
+
+import time
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.train.splitting.exchanging import Collection, value_of
+from hvdtrain.train.splitting.labels import Piece
+from hvdtrain.train.splitting.nodes import Emitter, Exchange, Node, Port, spec_of
+from hvdtrain.train.splitting.segments import (
+    OwnPiece,
+    Segment,
+    Setting,
+    UpdateStandIn,
+    add_work_of_piece,
+    kept_past,
+    packed_for,
+    ports_from_outside,
+    whole_lookups_of,
+)
+from hvdtrain.train.splitting.waves import Plan, Wave
+
+
+class _Stage:
+    """The waves up to an update, or up to the end."""
+
+    def __init__(self, waves: list[Wave], results: list[Port]) -> None:
+        self.waves = waves
+        self.update = waves[-1].update
+        self.nodes = [node for wave in waves for node in (*wave.nodes, *wave.exchanges)]
+        self.wanted = self.update.inputs if self.update else results
+        self.inputs = ports_from_outside(self.nodes, self.wanted)
+        self.needed_later: set[Port] = set()
+        self.kept: list[Port] = []
+
+
+class OnePiece:
+    def __init__(self, plan: Plan, updates: Sequence[UpdateStandIn], setting: Setting) -> None:
+        self._plan = plan
+        self._updates = updates
+        self._setting = setting
+        ends = [*(update.wave + 1 for update in plan.updates), len(plan.waves)]
+        self._stages = [
+            _Stage(plan.waves[start:end], plan.results) for start, end in zip([0, *ends], ends, strict=False)
+        ]
+        for number, stage in enumerate(self._stages):
+            stage.needed_later = {port for later in self._stages[number + 1 :] for port in later.inputs}
+            stage.kept = [port for node in stage.nodes for port in node.ports if port in stage.needed_later]
+        self._segments: dict[tuple[int, bool], list[Segment]] = {}
+
+    def prepare(self, piece: Piece) -> list[Segment]:
+        if (piece.size, piece.counts) not in self._segments:
+            specs = {
+                node.ports[0]: spec_of(*own, piece)
+                for node in self._plan.arguments
+                for own in node.results
+                if own
+            }
+            segments = []
+            for number, stage in enumerate(self._stages):
+                segments.append(Segment(stage.inputs, specs, piece, partial(self._build, number)))
+                specs.update(
+                    zip(stage.kept, map(tf.TensorSpec.from_tensor, segments[-1].outputs[0]), strict=True)
+                )
+                if stage.update:
+                    specs[stage.update.ports[0]] = tf.TensorSpec([None], tf.float32)
+            self._segments[piece.size, piece.counts] = segments
+        return self._segments[piece.size, piece.counts]
+
+    def _build(self, number: int, emitter: Emitter) -> Any:
+        stage = self._stages[number]
+        across = [
+            port
+            for node in stage.nodes
+            for port in node.inputs
+            if node.exchange or node.wave != port.node.wave
+        ]
+        wanted = [*across, *stage.kept, *stage.wanted]
+        token = emitter.piece.start
+        for wave in stage.waves:
+            if self._setting.xla:
+                emitter.add(node for node in wave.nodes if not node.per_piece)
+                add_work_of_piece(emitter, [node for node in wave.nodes if node.per_piece], wanted, xla=True)
+            else:
+                emitter.add(wave.nodes)
+            token = self._add_exchanges(emitter, wave.exchanges, token)
+        kept = [kept_past(self._plan.updates[number:], port, emitter[port]) for port in stage.kept]
+        if stage.update is None:
+            return kept, emitter.tensors(self._plan.results), None, token
+        packed = packed_for(stage.update, self._updates[number], emitter)
+        return kept, emitter.tensors(stage.update.whole_lookups), packed, token
+
+    def _add_exchanges(self, emitter: Emitter, nodes: list[Node], token: tf.Tensor) -> tf.Tensor:
+        """Each takes the token of the one before, so that all ranks make them in one order."""
+        sent = []
+        for node in nodes:
+            if node.exchange == Exchange.SAME or self._setting.cluster.size == 1:
+                emitter.known[node.ports[0]] = emitter[node.inputs[0]]
+            else:
+                sent.append(node)
+        if not sent:
+            return token
+        exchange = partial(self._exchange, sent, emitter.piece.counts)
+        inputs = [emitter[node.inputs[0]] for node in sent]
+        dtypes = [tf.int32, *(value_of(node).dtype for node in sent)]
+        token, *outputs = tf.nest.flatten(
+            tf.numpy_function(exchange, [token, *inputs], dtypes, stateful=False)
+        )
+        for node, output in zip(sent, outputs, strict=True):
+            output.set_shape(value_of(node).shape)
+            emitter.known[node.ports[0]] = output
+        return token
+
+    def _exchange(self, nodes: list[Node], counts: bool, token: np.ndarray, *values: Any) -> list[np.ndarray]:
+        start = time.perf_counter()
+        collection = Collection(nodes, self._setting.cluster, in_fixed_order=False)
+        collection.add(values, counts)
+        whole = collection.finish()
+        self._setting.on_exchange(time.perf_counter() - start)
+        return [token, *whole]
+
+    def __call__(self, pieces: Iterable[OwnPiece]) -> list[tf.Tensor]:
+        ((piece, arguments),) = pieces
+        values = {
+            node.ports[0]: argument for node, argument in zip(self._plan.arguments, arguments, strict=False)
+        }
+        *segments, last = self.prepare(piece)
+        for stage, segment, updating in zip(self._stages, segments, self._updates, strict=False):
+            assert stage.update is not None
+            kept, lookups, *packed, _ = segment(values, piece.start)
+            values = {port: value for port, value in values.items() if port in stage.needed_later}
+            values.update(zip(stage.kept, kept, strict=True))
+            if not (piece.counts or updating.sums_in_pass):
+                packed.clear()
+            # The update alone then holds the gradients, and can free them.
+            sums = updating(
+                (packed.pop() for _ in range(len(packed))), partial(whole_lookups_of, stage.update, lookups)
+            )
+            values[stage.update.ports[0]] = np.asarray(sums, np.float32)
+        return last(values, piece.start)[1]

@@ -1,0 +1,135 @@
+"""What both ways to run a plan are made of: compiled stretches of nodes, and the meeting with an update."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.train.splitting.graph import in_order
+from hvdtrain.train.splitting.labels import Piece
+from hvdtrain.train.splitting.nodes import Emitter, Node, Port, UpdateNode
+from hvdtrain.train.splitting.rules.sliced_draws import is_draw
+from hvdtrain.upstream.tensorflow_internals import Compiled
+
+Lookup = tuple[Any, Any]  # Ids, and the gradient's row for each.
+_SHARING_MEMORY = ("Reshape", "Squeeze", "ExpandDims", "Identity", "Transpose", "Slice", "StridedSlice")
+
+
+class Contribution(NamedTuple):
+    """What one piece gives to an update."""
+
+    summed: list[tf.Tensor]
+    lookups: list[Lookup | None]  # None for one that is the whole batch's.
+    riders: list[tf.Tensor]
+
+
+class UpdateStandIn(Protocol):
+    """What stands where the trace has an update."""
+
+    @property
+    def sums_in_pass(self) -> bool: ...
+
+    def pack(self, contribution: Contribution) -> Any:
+        """It is traced into the piece's function."""
+
+    def send(self, packed: Any) -> Any:
+        """It is traced too, if the update sums in the pass."""
+
+    def __call__(self, packed: Iterable[Any], whole_lookups: Callable[[], list[Lookup | None]]) -> np.ndarray:
+        """Takes all that this rank's pieces have packed, updates, and returns the sums of the riders."""
+
+
+class OwnPiece(NamedTuple):
+    piece: Piece
+    arguments: Sequence[Any]  # One for each of the plan's.
+
+
+@dataclass(frozen=True)
+class Setting:
+    cluster: Cluster
+    in_fixed_order: bool = False
+    xla: bool = False
+    on_exchange: Callable[[float], None] = lambda seconds: None
+
+
+class Segment:
+    """A compiled function of some ports. `build` adds its nodes, and returns what it is to give."""
+
+    def __init__(
+        self,
+        ports: list[Port],
+        specs: dict[Port, tf.TensorSpec],
+        piece: Piece,
+        build: Callable[[Emitter], Any],
+    ) -> None:
+        def run(start: tf.Tensor, *tensors: tf.Tensor) -> Any:
+            return build(Emitter(dict(zip(ports, tensors, strict=True)), piece._replace(start=start)))
+
+        self._ports = ports
+        self._compiled = Compiled(run, [tf.TensorSpec([], tf.int32), *(specs[port] for port in ports)])
+        self.outputs = self._compiled.concrete.structured_outputs
+
+    def __call__(self, values: dict[Port, Any], start: int) -> Any:
+        return self._compiled(np.array(start, np.int32), *(values[port] for port in self._ports))
+
+
+def ports_from_outside(nodes: Iterable[Node], wanted: Iterable[Port]) -> list[Port]:
+    inside = dict.fromkeys(nodes)
+    ports = [*(port for node in inside for port in node.inputs), *wanted]
+    return [port for port in dict.fromkeys(ports) if port.node not in inside and not port.node.is_constant]
+
+
+def add_work_of_piece(emitter: Emitter, nodes: Sequence[Node], wanted: Sequence[Port], xla: bool) -> None:
+    """`wanted` are the ports that anything else reads. Draws stay out of XLA, which has other numbers."""
+    if not xla:
+        emitter.add(nodes)
+        return
+    own = set(nodes)
+    draws = [node for node in nodes if node.op and is_draw(node.op)]
+    outside = in_order(draws, lambda node: [source for source in node.sources if source in own])
+    emitter.add(outside)
+    inside = own.difference(outside)
+    if outputs := [port for port in dict.fromkeys(wanted) if port.node in inside]:
+        ordered = [node for node in nodes if node in inside]
+        inputs = ports_from_outside(ordered, [])
+
+        def run(start: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
+            inner = Emitter(dict(zip(inputs, tensors, strict=True)), emitter.piece._replace(start=start))
+            inner.add(ordered)
+            return inner.tensors(outputs)
+
+        compiled = tf.function(run, jit_compile=True, autograph=False)
+        emitter.known.update(
+            zip(outputs, compiled(emitter.piece.start, *emitter.tensors(inputs)), strict=True)
+        )
+
+
+def packed_for(update: UpdateNode, updating: UpdateStandIn, emitter: Emitter) -> Any:
+    def part(port: Port) -> tf.Tensor:
+        return emitter[port] if emitter.piece.counts else tf.zeros_like(emitter[port])
+
+    def rows(port: Port) -> tf.Tensor:
+        return emitter[port] if emitter.piece.counts else emitter[port][:0]
+
+    lookups = [(rows(ids), rows(values)) if is_split else None for ids, values, is_split in update.lookups]
+    packed = updating.pack(Contribution([*map(part, update.summed)], lookups, [*map(part, update.riders)]))
+    return updating.send(packed) if updating.sums_in_pass else packed
+
+
+def whole_lookups_of(update: UpdateNode, values: Sequence[Any]) -> list[Lookup | None]:
+    """`values` are those of the update's `whole_lookups`."""
+    given = iter(values)
+    return [None if is_split else (next(given), next(given)) for _, _, is_split in update.lookups]
+
+
+def kept_past(updates: Sequence[UpdateNode], port: Port, tensor: tf.Tensor) -> tf.Tensor:
+    """Returns a copy of a weight that the updates will change, since they may do so in place."""
+    node = port.node
+    while node.op and node.op.type in _SHARING_MEMORY and node.inputs and not node.exchange:
+        node = node.inputs[0].node
+    is_read = node.op is not None and node.op.type == "ReadVariableOp"
+    changes = is_read and node.op and any(own.op and node.op.inputs[0] in own.op.inputs for own in updates)
+    return tf.raw_ops.DeepCopy(x=tensor) if changes else tensor

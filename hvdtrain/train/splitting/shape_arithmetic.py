@@ -1,0 +1,123 @@
+"""Working out the integers that ops take as shapes and axes, also where some sizes are open.
+
+Rules need them to tell what an op does with the axis of the samples. An unknown entry is NaN.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.train.splitting.graph import Op, Value
+
+MOST_NUMBERS = 16
+
+
+def _sizes(value: Value) -> Any:
+    return None if value.shape is None else [np.nan if size is None else size for size in value.shape]
+
+
+def _strided_slice(op: Op, values: Any, begin: Any, end: Any, strides: Any) -> Any:
+    if op.attr("ellipsis_mask") or op.attr("new_axis_mask") or values.ndim != 1:
+        return None
+    if op.attr("shrink_axis_mask"):
+        return values[int(begin[0])]
+    start = None if op.attr("begin_mask") else int(begin[0])
+    return values[start : None if op.attr("end_mask") else int(end[0]) : int(strides[0])]
+
+
+def _stitched(op: Op, *inputs: Any) -> Any:
+    places, values = (np.concatenate([part.ravel() for part in half]) for half in _halves(inputs))
+    merged = {int(place): value for place, value in zip(places, values, strict=True)}
+    return [merged[place] for place in range(len(merged))]
+
+
+def _halves(inputs: tuple[Any, ...]) -> tuple[Any, Any]:
+    return inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
+
+
+def _concat_offsets(op: Op, axis: Any, *shapes: Any) -> list[Any]:
+    offsets = np.zeros((len(shapes), len(shapes[0])))
+    offsets[1:, int(axis)] = np.cumsum([shape[int(axis)] for shape in shapes[:-1]])
+    return list(offsets)
+
+
+def _integers(values: Any) -> list[int]:
+    return [int(value) for value in values.ravel()]
+
+
+# These need only the shapes of their inputs.
+_OF_SHAPES: dict[str, Callable[[Any], Any]] = {"Shape": list, "ShapeN": list, "Size": np.prod, "Rank": len}
+
+_OF_NUMBERS: dict[str, Callable[..., Any]] = {
+    "AddV2": lambda op, one, other: one + other,
+    "Cast": lambda op, values: values,
+    "ConcatV2": lambda op, *inputs: np.concatenate(inputs[:-1], int(inputs[-1])),
+    "DynamicStitch": _stitched,
+    "ExpandDims": lambda op, values, axis: np.expand_dims(values, _integers(axis)),
+    "Fill": lambda op, shape, value: np.full(_integers(shape), value),
+    "FloorDiv": lambda op, one, other: np.floor(one / other),
+    "FloorMod": lambda op, one, other: one % other,
+    "GatherV2": lambda op, values, places, axis: values[np.reshape(_integers(places), places.shape)],
+    "Maximum": lambda op, one, other: np.maximum(one, other),
+    "Mul": lambda op, one, other: one * other,
+    "Neg": lambda op, values: -values,
+    "InvertPermutation": lambda op, values: np.argsort(_integers(values)),
+    "Pack": lambda op, *inputs: np.stack(inputs, op.attr("axis")),
+    "Prod": lambda op, values, axes: np.prod(values, tuple(_integers(axes)), keepdims=op.attr("keep_dims")),
+    "Range": lambda op, *bounds: np.arange(*map(int, bounds)),
+    "Reshape": lambda op, values, shape: values.reshape(_integers(shape)),
+    "Slice": lambda op, values, begin, size: values[int(begin[0]) :][: None if size[0] < 0 else int(size[0])],
+    "StridedSlice": _strided_slice,
+    "Sub": lambda op, one, other: one - other,
+}
+_WITH_SEVERAL_OUTPUTS: dict[str, Callable[..., list[Any]]] = {
+    "ConcatOffset": _concat_offsets,
+    "Unpack": lambda op, values: list(np.moveaxis(values, op.attr("axis"), 0)),
+}
+# The place of the input that holds the shape of the op's output.
+_SHAPED_BY = {"Reshape": 1, "BroadcastTo": 1, "Fill": 0, "StridedSliceGrad": 0, "Slice": 2, "AvgPoolGrad": 0}
+
+
+def _results(op: Op) -> list[Any]:
+    if op.type in _OF_SHAPES:
+        return [None if sizes is None else _OF_SHAPES[op.type](sizes) for sizes in map(_sizes, op.inputs)]
+    inputs: list[Any] = [value.numbers for value in op.inputs]
+    if any(numbers is None for numbers in inputs):
+        return []
+    try:
+        with np.errstate(all="ignore"):
+            if op.type in _WITH_SEVERAL_OUTPUTS:
+                return _WITH_SEVERAL_OUTPUTS[op.type](op, *inputs)
+            return [_OF_NUMBERS[op.type](op, *inputs)] if op.type in _OF_NUMBERS else []
+    except (ValueError, IndexError):  # An unknown number was needed as an integer.
+        return []
+
+
+def _is_small(value: Value) -> bool:
+    return value.dtype in (tf.int32, tf.int64) and (value.shape is None or len(value.shape) <= 2)
+
+
+def _with_sizes_from(shape: Value, output: Value) -> None:
+    if shape.numbers is not None:
+        told = [int(size) if size >= 0 else None for size in shape.numbers.ravel()]
+        inferred = output.shape or [None] * len(told)
+        output.shape = tuple(own if size is None else size for size, own in zip(told, inferred, strict=True))
+
+
+def note_numbers(value: Value, numbers: Any) -> None:
+    """Large ones are left to TensorFlow, in which they may overflow."""
+    numbers = np.asarray(numbers, np.float64)
+    if numbers.size <= MOST_NUMBERS and not (np.abs(numbers) >= 2**31).any():
+        value.numbers = numbers
+
+
+def work_out(op: Op) -> None:
+    """Adds to the op's outputs what follows from the numbers in its inputs."""
+    if op.type in _SHAPED_BY:
+        _with_sizes_from(op.inputs[_SHAPED_BY[op.type]], op.outputs[0])
+    if op.outputs and _is_small(op.outputs[0]):
+        for output, result in zip(op.outputs, _results(op), strict=False):
+            if result is not None:
+                note_numbers(output, result)

@@ -1,0 +1,140 @@
+"""Putting a step's nodes in waves. Between two waves the ranks exchange once, or an optimizer steps.
+
+Work is done as early as it can be and exchanged as late, so that exchanges meet and travel together.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import tensorflow as tf
+
+from hvdtrain.train.splitting.bodies import way_for_bodies
+from hvdtrain.train.splitting.graph import Graph, Value, update_number
+from hvdtrain.train.splitting.labels import Piece
+from hvdtrain.train.splitting.nodes import Exchange, Node, Port, UpdateNode
+from hvdtrain.train.splitting.splitter import MustRunWholeError, Splitter, Terms
+
+_MOST_RIDING_VALUES = 1 << 20  # Of one sum.
+
+
+@dataclass
+class Wave:
+    nodes: list[Node] = field(default_factory=list)
+    exchanges: list[Node] = field(default_factory=list)
+    update: UpdateNode | None = None  # It comes after the exchanges.
+
+
+@dataclass
+class Plan:
+    arguments: list[Node]
+    waves: list[Wave]
+    results: list[Port]
+
+    @property
+    def updates(self) -> list[UpdateNode]:
+        return [wave.update for wave in self.waves if wave.update]
+
+    @property
+    def exchanges(self) -> list[Node]:
+        return [node for wave in self.waves for node in wave.exchanges if node.exchange != Exchange.SAME]
+
+
+def _gap(source: Node, node: Node) -> int:
+    """Returns how many waves after its source a node can run."""
+    if isinstance(node, UpdateNode) and source.exchange:
+        return int(any(port.node is source for port in node.from_pieces))
+    return int(source.exchange is not None or isinstance(source, UpdateNode))
+
+
+def _as_early_as_possible(nodes: Sequence[Node]) -> None:
+    for node in nodes:
+        node.wave = max([node.wave, *(source.wave + _gap(source, node) for source in node.sources)])
+
+
+def _number(nodes: Sequence[Node]) -> int:
+    """Gives each node its wave, and returns the last. That one has no exchange and no update."""
+    _as_early_as_possible(nodes)
+    last = max((node.wave + (node.emit is None and bool(node.inputs)) for node in nodes), default=0)
+    latest = {node: last - (node.exchange is not None) for node in nodes}
+    for node in reversed(nodes):
+        if isinstance(node, UpdateNode):
+            latest[node] = node.wave
+        for source in node.sources:
+            latest[source] = min(latest[source], latest[node] - _gap(source, node))
+    for node in nodes:
+        if node.exchange:
+            node.wave = latest[node]
+    _as_early_as_possible(nodes)
+    return last
+
+
+def plan_for(
+    graph: Graph, arguments: list[Node], of_samples: Sequence[Value], samples: int | None, keeps_apart: bool
+) -> Plan:
+    terms = Terms(samples, way_for_bodies, keeps_apart)
+    while True:
+        try:
+            splitter = Splitter(graph, arguments, terms, of_samples)
+            results = [splitter.result(value) for value in graph.outputs]
+            break
+        except MustRunWholeError as error:
+            if error.op is None or error.op in terms.barred:
+                raise
+            terms.barred.add(error.op)
+    nodes = splitter.needed_for(results)
+    waves = [Wave() for _ in range(_number(nodes) + 1)]
+    for node in nodes:
+        if isinstance(node, UpdateNode):
+            waves[node.wave].update = node
+        elif node.exchange:
+            waves[node.wave].exchanges.append(node)
+        elif node.emit and not node.is_constant:
+            waves[node.wave].nodes.append(node)
+    return Plan(arguments, waves, results)
+
+
+def _riding_size(node: Node) -> int | None:
+    assert node.results[0] is not None
+    value, _ = node.results[0]
+    if (
+        node.exchange != Exchange.SUM
+        or value.dtype != tf.float32
+        or value.shape is None
+        or None in value.shape
+    ):
+        return None
+    size = math.prod(size or 0 for size in value.shape)
+    return size if size <= _MOST_RIDING_VALUES else None
+
+
+def _from_vector(start: int, value: Value, piece: Piece, vector: tf.Tensor) -> list[tf.Tensor]:
+    size = math.prod(size or 0 for size in value.shape or ())
+    return [tf.cast(tf.reshape(vector[start : start + size], value.shape), value.dtype)]
+
+
+def let_sums_ride(plan: Plan, room_for: Callable[[int, int], int]) -> None:
+    """Has the sums that are due with an update travel in its vector, and so cost no message of their own.
+
+    `room_for` takes the number of the update and the values that wish to ride, and returns how many may.
+    """
+    for update in plan.updates:
+        assert update.op is not None
+        wave, following = plan.waves[update.wave : update.wave + 2]
+        sizes = {
+            node: size
+            for node in wave.exchanges
+            if (size := _riding_size(node)) is not None and node.ports[0] not in update.whole_lookups
+        }
+        room, start = room_for(update_number(update.op.name), sum(sizes.values())), 0
+        for node, size in sizes.items():
+            if start + size <= room:
+                assert node.results[0] is not None
+                update.riders += node.inputs
+                wave.exchanges.remove(node)
+                following.nodes.insert(0, node)
+                node.op, node.exchange, node.inputs, node.wave = None, None, update.ports, node.wave + 1
+                node.emit = partial(_from_vector, start, node.results[0][0])
+                start += size
+        update.inputs = [*update.from_pieces, *update.whole_lookups]

@@ -1,0 +1,151 @@
+"""From a run's settings to its step: how batches are cut, and what is chosen once the variables are there."""
+
+import math
+from collections.abc import Sequence
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.config.settings import Config
+from hvdtrain.config.units import counted, format_size
+from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.runs.checkpoints.loss_scale import LossScale
+from hvdtrain.runs.checkpoints.run_state import RunState
+from hvdtrain.runs.reporter import Reporter
+from hvdtrain.train.hook import Hook
+from hvdtrain.train.splitting.exchanging import value_of
+from hvdtrain.train.splitting.nodes import Exchange
+from hvdtrain.train.step.batchnorm import Statistics, batchnorm_layers
+from hvdtrain.train.step.gpu import own_gpu
+from hvdtrain.train.step.step import Step
+from hvdtrain.train.step.xla import pays_by_rule, xla_compiles, xla_wins_trial
+from hvdtrain.train.updaters.update_settings import UpdateSettings
+
+_NAMED_OPS = 4
+
+
+def statistics_for(config: Config, batch_size: int) -> Statistics:
+    if config.exact or (config.most_per_pass or batch_size) < batch_size:
+        return Statistics.MICRO_BATCH
+    return Statistics.BATCH if config.sync_batchnorm else Statistics.RANK
+
+
+def share_for(
+    config: Config, batch_size: int, model: keras.Model | None, ranks: int, rank: int
+) -> BatchShare:
+    """Micro-batches are fixed groups only for BatchNorm's sake. Otherwise the ranks share evenly."""
+    is_grouped = model is not None and statistics_for(config, batch_size) == Statistics.MICRO_BATCH
+    has_fixed_groups = is_grouped and bool(batchnorm_layers(model))
+    return BatchShare(batch_size, config.most_per_pass, config.exact, ranks, rank, has_fixed_groups)
+
+
+def update_settings(config: Config, own_hooks: Sequence[Hook], is_one_pass: bool) -> UpdateSettings:
+    edits = [hook.gradients for hook in own_hooks if type(hook).gradients is not Hook.gradients]
+    return UpdateSettings(
+        config.clip_norm,
+        edits,
+        config.exact,
+        config.compression,
+        config.shared_update,
+        config.overlap,
+        is_one_pass,
+    )
+
+
+def with_pass_size(config: Config, size: int, reporter: Reporter) -> Config:
+    reporter.note(f"micro_batch_size: auto takes {size:,}. The run keeps that when it resumes.")
+    return config.model_copy(update={"micro_batch_size": size})
+
+
+def _uses_xla(
+    setting: str | bool, earlier: bool | None, step: Step, cluster: Cluster, reporter: Reporter
+) -> bool:
+    signature = step.batches.signature
+    if setting and any(None in slot.shape for slot in signature.slots):
+        if setting in (True, "trial"):
+            reporter.note(
+                "xla is not used, since it would compile anew for each padded length.", warning=True
+            )
+        return False
+    if isinstance(setting, bool):
+        return setting
+    if step.batches.tracer.computation.recomputes:
+        return False
+    if earlier is not None:
+        return earlier
+    if setting == "as compiled":
+        return xla_compiles(step, cluster)
+    if setting == "auto":
+        pays = signature.has_fixed_shapes and pays_by_rule(step.op_types, bool(own_gpu()))
+        return pays and xla_compiles(step, cluster)
+    wins = xla_wins_trial(step, cluster)
+    reporter.note(f"XLA {'won' if wins else 'did not win'} its trial; this run keeps that choice.")
+    return wins
+
+
+def tune(
+    step: Step, xla: str | bool, loss_scale: LossScale, state: RunState, cluster: Cluster, reporter: Reporter
+) -> None:
+    """Chooses XLA and a dynamic loss scale, or goes on with the choices that `state` holds."""
+    step.batches.xla = state.xla = _uses_xla(xla, state.xla, step, cluster, reporter)
+    step.prepare()
+    if loss_scale.is_dynamic and state.loss_scale and state.loss_scale.is_dynamic:
+        loss_scale = state.loss_scale
+    elif loss_scale.is_dynamic:
+        _, weight = step.dry_run().pairs["loss"]
+        loss_scale = LossScale.dynamic(max(weight, step.feed.share.batch_size))
+    step.loss_scale = state.loss_scale = loss_scale
+
+
+def _gathering(step: Step) -> str | None:
+    plan = step.batches.program(step.batches.signature.usual_samples).plan
+    gathers = [node for node in plan.exchanges if node.exchange == Exchange.GATHER and node.op]
+    if not gathers:
+        return None
+    values = list(map(value_of, gathers))
+    size = sum(math.prod(own or 1 for own in value.shape or ()) * (value.dtype.size or 1) for value in values)
+    is_open = any(value.shape is None or None in value.shape for value in values)
+    names = list(dict.fromkeys(f"{node.op.type} ({node.op.name})" for node in gathers if node.op))
+    more = f" and {len(names) - _NAMED_OPS:,} more" if len(names) > _NAMED_OPS else ""
+    return (
+        f"These ops need the whole batch, so each step gathers {'at least ' * is_open}{format_size(size)} "
+        f"for them: {', '.join(names[:_NAMED_OPS])}{more}."
+    )
+
+
+def remark_on_cutting(step: Step, model: keras.Model, reporter: Reporter) -> None:
+    """Says what the way in which batches are cut costs, and what it changes."""
+    batches, share = step.batches, step.feed.share
+    samples = batches.signature.usual_samples
+    if not batches.signature.is_separable and batches.ranks > 1:
+        reporter.note("The arrays of a batch differ in their rows, so each rank computes all of it.")
+    if not batches.is_cut(samples):
+        return
+    if text := _gathering(step):
+        reporter.note(text)
+    if share.has_fixed_groups:
+        layers = batchnorm_layers(model)
+        more = f" and {counted(len(layers) - 1, 'other BatchNorm layer')}" if len(layers) > 1 else ""
+        reporter.note(
+            f"micro_batch_size: {layers[0].name}{more} will see {counted(share.largest_piece, 'sample')} at "
+            "a time. All other ops see the whole batch."
+        )
+    groups = math.ceil(samples / share.largest_piece)
+    if (share.has_fixed_groups or share.exact) and groups < share.ranks:
+        reporter.note(
+            f"A batch is cut into {counted(groups, 'piece')}, so some of the {share.ranks} ranks "
+            "have nothing to do. Lower micro_batch_size.",
+            warning=True,
+        )
+
+
+def require_determinism(config: Config, cluster: Cluster, reporter: Reporter) -> None:
+    if config.deterministic and own_gpu():
+        tf.config.experimental.enable_op_determinism()
+    if config.exact and cluster.threads != config.thread_count:
+        reporter.note(
+            "exact: TensorFlow had started with another thread count, which changes the bits. Call "
+            "hvdtrain.init(threads=1) first.",
+            warning=True,
+        )

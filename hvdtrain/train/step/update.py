@@ -1,0 +1,94 @@
+"""What stands where a step applies gradients: sum them over pieces and ranks, and have the optimizer step."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.train.clock import Clock
+from hvdtrain.train.splitting.segments import Contribution, Lookup
+from hvdtrain.train.step.gpu import own_gpu, way_off_gpu
+from hvdtrain.train.step.marks import Application
+from hvdtrain.train.updaters.plain import Updater
+from hvdtrain.train.updaters.rows import LookedUpRows
+from hvdtrain.train.updaters.update_settings import Update
+
+
+@dataclass
+class Turn:
+    """The step under way, as its updates know it."""
+
+    samples: int = 0
+    stop: bool = False
+    loss_scale: float = 1.0
+    is_dry: bool = False  # The gradients are summed, and nothing is applied.
+    before_update: Callable[[], None] = lambda: None
+    updates: list[Update] = field(default_factory=list)
+
+
+class Updating:
+    def __init__(
+        self, application: Application, updater: Updater, cluster: Cluster, turn: Turn, clock: Clock
+    ) -> None:
+        self.updater = updater
+        self.sums_in_pass = updater.sums_in_pass
+        self.route = updater.route
+        if application.looked_up:
+            self.route += f", and embeddings by rows{way_off_gpu(cluster, can_stay=False)}"
+        self._rows = LookedUpRows(updater.layout, application.looked_up, cluster)
+        self._cluster = cluster
+        self._turn = turn
+        self._clock = clock
+        self._waits_for_gpu = bool(own_gpu()) and cluster.size > 1 and not updater.sums_in_pass
+
+    def pack(self, contribution: Contribution) -> Any:
+        dtype = self.updater.layout.dtype
+        lookups = [
+            own and (tf.cast(own[0], tf.int64), tf.cast(own[1], dtype)) for own in contribution.lookups
+        ]
+        return self.updater.pack(contribution), lookups
+
+    def send(self, packed: Any) -> Any:
+        return self.updater.send(packed[0]), packed[1]
+
+    def __call__(self, packed: Iterable[Any], whole_lookups: Callable[[], list[Lookup | None]]) -> np.ndarray:
+        turn, clock, lookups = self._turn, self._clock, []
+
+        def vectors() -> Iterator[Any]:
+            for own in map(list, packed):
+                lookups.append(own.pop())
+                yield own.pop()
+
+        own = self.updater.add_own(vectors(), turn.stop, turn.samples)
+        if self._waits_for_gpu:
+            tf.test.experimental.sync_devices()  # The sum must wait anyway, and would be blamed for it.
+        clock.charge("compute")
+        turn.before_update()
+        clock.charge("checkpoint")
+        with self._cluster.waiting():
+            summed = self.updater.add_ranks(own, turn.stop, turn.samples)
+        rows = self._rows.of_batch(lookups, whole_lookups())
+        clock.charge("communication")
+        turn.updates.append(self.updater.applier.apply(summed, rows, turn.loss_scale, turn.is_dry))
+        clock.charge("compute")
+        return turn.updates[-1].riders
+
+
+class Discarding:
+    """Stands in for an update where only the pass matters."""
+
+    sums_in_pass = False
+
+    def pack(self, contribution: Contribution) -> Any:
+        return contribution
+
+    def send(self, packed: Any) -> Any:
+        return packed
+
+    def __call__(self, packed: Iterable[Any], whole_lookups: Callable[[], list[Lookup | None]]) -> np.ndarray:
+        for _ in packed:
+            pass
+        return np.zeros(0, np.float32)

@@ -1,0 +1,28 @@
+"""The way into a run. It imports no TensorFlow, which must start after the ranks have met."""
+
+import time
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from hvdtrain.cluster.horovod_transport import allow_timeline
+from hvdtrain.cluster.startup import connect
+from hvdtrain.cluster.stop_request import catch_signals
+from hvdtrain.config.settings import Config
+
+if TYPE_CHECKING:
+    from hvdtrain.train.job import FrontEnd
+
+
+def train(config: Config, front_end: "FrontEnd", started: float | None, shows_model: bool) -> dict[str, Any]:
+    """Trains or resumes until the run finishes or is stopped, and returns the content of `result.json`."""
+    started = started or time.monotonic()
+    with ExitStack() as cleanup:
+        cleanup.callback(catch_signals(config.stop.signals))
+        if config.profile:
+            allow_timeline()
+        cluster = connect(config.backend, config.thread_count)
+        from hvdtrain.train.lifecycle import attempt_job
+
+        while (result := attempt_job(config, front_end, cluster, started, shows_model)) is None:
+            pass
+        return result
