@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
+from tensorflow.python.ops import resource_variable_ops
 
 
 def as_tensor(value: Any) -> tf.Tensor:
@@ -58,6 +59,12 @@ TracedFunction = tf.__internal__.function.Function  # The class of what `tf.func
 def untraced_copy(function: Any) -> Any:
     """A `tf.function` of the same code, without the traces that it has cached, and without XLA."""
     return tf.function(function.python_function, function.input_signature, function._autograph)
+
+
+def variable_outside_trace(**arguments: Any) -> tf.Variable:
+    """Makes a variable of what a variable creator is given, without `tf.function` hearing of it."""
+    with tf.init_scope():
+        return resource_variable_ops.default_variable_creator_v2(**arguments)
 
 
 def is_in_control_flow() -> bool:

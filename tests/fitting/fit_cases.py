@@ -195,7 +195,7 @@ def ragged_and_sparse_tensors():
 
 @case
 def a_py_dataset():
-    return classifier(), {"x": Rolling(), "validation_data": Rolling()}
+    return classifier(), {"x": Rolling(), "validation_data": Rolling(), "shuffle": True}
 
 
 @case
@@ -498,7 +498,7 @@ def a_callback_that_ends_an_epoch_early():
     return classifier(), {"x": x, "y": y, "batch_size": 7, **arguments}
 
 
-# Random, so that only a resume can be compared
+# Draws and shuffling
 
 
 class Augmenting(Rolling):
@@ -523,7 +523,7 @@ def random_arrays():
 
 
 @case
-def random_py_dataset():
+def a_py_dataset_that_draws():
     def draw(batch, logs):
         drawn = current().gather(np.random.random())
         assert len(set(drawn)) == 1, "the reader has moved rank 0's generator"

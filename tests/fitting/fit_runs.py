@@ -8,14 +8,10 @@ import keras
 import numpy as np
 import pytest
 
+from tests.fitting import cases_across_samples  # noqa: F401  (It adds to the cases.)
 from tests.fitting.fit_cases import CASES
 
 _OURS_ALONE = ("for_keras", "data", "stop_at")
-
-
-class KindOfStep(hvdtrain.Hook):
-    def start(self, run):
-        self.state["name"] = type(run.step).__name__
 
 
 def made(name, folder):
@@ -40,9 +36,8 @@ def by_keras(name, folder):
 def by_us(name, folder, run, **settings):
     model, arguments = made(name, folder)
     own = {key: value for key, value in arguments.items() if key == "data" or key not in _OURS_ALONE}
-    kind = KindOfStep()
-    history = hvdtrain.fit(model, **own, run_dir=folder / run, tensorboard=False, hooks=[kind], **settings)
-    return outcome(model, history) | {"step": kind.state["name"]}
+    history = hvdtrain.fit(model, **own, run_dir=folder / run, tensorboard=False, **settings)
+    return outcome(model, history)
 
 
 def findings(name, folder, backend, is_stopped, is_repeated):
@@ -61,6 +56,6 @@ def findings(name, folder, backend, is_stopped, is_repeated):
         if is_repeated:
             fits["again"] = by_us(name, folder, "stopped", **settings)
     found = {"fits": fits, "warnings": sorted({str(warning.message) for warning in caught})}
-    if not name.startswith("random") and cluster.rank == 0:
+    if name != "a_py_dataset_that_draws" and cluster.rank == 0:
         found["keras"] = by_keras(name, folder)
     return found

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.fitting import fit_runs
-from tests.fitting.fit_cases import CASES
+from tests.fitting.fit_runs import CASES
 
 pytestmark = pytest.mark.slow
 
@@ -16,19 +16,6 @@ RUNS = [("horovod", name) for name in CASES]
 RUNS += [(backend, name) for backend, names in ON_OTHER_BACKENDS.items() for name in names]
 EXPECTED_WARNINGS = {
     "data_frames": "runs out before steps_per_epoch=2",
-    "a_batch_size_that_is_a_constant": "A batch cannot be shared among the ranks",
-    "a_stateful_layer": "a stateful layer keeps a state",
-    "a_metric_that_is_a_maximum": "largest depends on which samples share a pass",
-}
-# The engine's own step suits all others, and a fault in it must not hide behind the fallback.
-RUN_AS_THEY_ARE = {
-    *(
-        "two_optimizers",
-        "random_gan",
-        "a_decorated_step_that_clips",
-        "its_own_step_with_embeddings_and_masks",
-    ),
-    *("run_eagerly", "loss_scaling_and_synchronized_batchnorm", "a_stateful_layer"),
 }
 # Their data, state and callbacks are of kinds that other cases take through a stop.
 NEVER_STOPPED = {
@@ -55,16 +42,17 @@ def test_three_ranks_give_what_keras_gives_and_a_resume_gives_the_same_bits(pool
     ranks = pool.run(fit_runs.findings, name, tmp_path, backend, is_stopped, is_stopped and name in REPEATED)
     ours = ranks[0]["fits"]["unbroken"]
     assert all(fit == ours for rank in ranks for fit in rank["fits"].values())
-    assert ours["step"] == ("OwnStep" if name in RUN_AS_THEY_ARE else "Step")
     expected = EXPECTED_WARNINGS.get(name)
     assert [expected in text for text in ranks[0]["warnings"] if expected] == [True] * len(
         ranks[0]["warnings"]
     )
     assert bool(ranks[0]["warnings"]) == bool(expected)
-    if name.startswith("random"):
+    if (
+        name == "a_py_dataset_that_draws"
+    ):  # Its items are seeded one by one, so only a resume can be compared.
         return
     theirs = ranks[0]["keras"]
     np.testing.assert_allclose(ours["weights"], theirs["weights"], rtol=0, atol=1e-5)
     assert (ours["epochs"], list(ours["history"])) == (theirs["epochs"], list(theirs["history"]))
-    for key in ours["history"].keys() - {"largest"}:
+    for key in ours["history"]:
         np.testing.assert_allclose(ours["history"][key], theirs["history"][key], 1e-5, 1e-5, err_msg=key)

@@ -1,4 +1,4 @@
-"""Keras is the oracle: a run in micro-batches, stopped and resumed, against `fit` on whole batches.
+"""Keras is the oracle: runs in micro-batches and on ranks, stopped and resumed, against plain `fit`.
 
 A sample runs by default, and `pytest tests/train/test_keras_walk.py --whole-walk` runs everything.
 docs/keras.md lists the deliberate differences.
@@ -14,10 +14,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from hvdtrain.train.step.pass_scope import PassScope
 
 import hvdtrain
-from tests.train.walk import layers, scores
+from hvdtrain.train.step.draws import DrawCounters, Reseeding
+from hvdtrain.upstream.keras_internals import stored
+from tests.train.walk import layers, on_ranks, scores
 
 pytestmark = [pytest.mark.usefixtures("tensorflow"), pytest.mark.timeout(1200)]
 BATCH, MICRO_BATCH = 6, 3
@@ -101,7 +102,7 @@ def check_layers(names):
     ]
     x, y = layers.data_for(cases, 3 * BATCH)
     settings = {"loss": "mse", "optimizer": {"name": "sgd", "learning_rate": 0.02}}
-    if names[0] in layers.ON_WHOLE_BATCHES:
+    if names[0] in layers.ON_WHOLE_BATCHES:  # They are cut over ranks below.
         settings["micro_batch_size"] = None
     build = functools.partial(layers.model_of, cases)
     with tempfile.TemporaryDirectory() as folder:
@@ -156,9 +157,9 @@ def test_random_layers_with_one_seed_draw_alike_and_others_apart(name):
     x = tf.constant(np.random.default_rng(0).random((16, *shape), np.float32))
 
     def outputs_at(step):
-        with PassScope(task, tf.constant([step, 0], tf.int64)):
-            keras.utils.set_random_seed(0)
-            return np.array(task.model(x, training=True))
+        Reseeding(task, list(map(stored, task.model.variables)), DrawCounters.new(0))(np.array([step, 0]))
+        keras.utils.set_random_seed(0)
+        return np.array(task.model(x, training=True))
 
     steps = np.array([outputs_at(step) for step in (1, 2, 3, 1)])
     first, twin, other = steps.swapaxes(0, 1)
@@ -179,18 +180,14 @@ def check_loss(run_dir, name, kind, arguments, **settings):
     )
 
 
-@pytest.mark.filterwarnings("error:.*does not add up")
 @walk("name", list(scores.LOSSES), ["CategoricalCrossentropy", "SparseCategoricalCrossentropy"])
 def test_a_loss_trains_and_evaluates_as_in_keras(tmp_path, name):
     check_loss(tmp_path, name, *scores.LOSSES[name])
 
 
 @walk("name", list(scores.ACROSS_SAMPLES), ["Dice"])
-def test_a_loss_across_samples_says_what_it_depends_on(tmp_path, name):
-    with pytest.warns(
-        UserWarning, match=f"{name} does not add up .* number of ranks and on micro_batch_size"
-    ):
-        check_loss(tmp_path, name, *scores.ACROSS_SAMPLES[name], micro_batch_size=None, stop=False)
+def test_a_loss_across_samples_sees_the_whole_batch_through_its_pieces(tmp_path, name):
+    check_loss(tmp_path, name, *scores.ACROSS_SAMPLES[name], stop=False)
 
 
 @pytest.mark.parametrize("weighted", [False, pytest.param(True, marks=pytest.mark.whole_walk)])
@@ -248,3 +245,18 @@ def test_a_multi_optimizer_updates_as_in_keras(tmp_path):
     x, y, build = scores.problem("real")
     _, model = ours(tmp_path, build, x, y, loss="mse", optimizer=optimizer())
     assert_same_weights(model, keras_own(build, x, y, optimizer(), "mse")[0])
+
+
+ON_RANKS = [("layers", group) for group in GROUPS]
+ON_RANKS += [("losses", name) for name in scores.LOSSES]
+ON_RANKS += [("losses across samples", name) for name in scores.ACROSS_SAMPLES]
+ON_RANKS += [("metrics", kind) for kind in scores.METRICS]
+ON_RANKS += [("optimizers", name) for name in scores.OPTIMIZERS]
+
+
+@walk("case", ON_RANKS, [("layers", tuple(layers.ON_WHOLE_BATCHES))])
+def test_fit_on_three_ranks_gives_what_keras_gives(pools, tmp_path, case):
+    (ours, theirs), *_ = pools.of(3).run(on_ranks.ours_and_keras, *case, tmp_path, seconds=900)
+    assert ours.keys() == theirs.keys()
+    for name, values in ours.items():
+        np.testing.assert_allclose(values, theirs[name], 1e-5, 1e-5, equal_nan=False, err_msg=name)

@@ -11,7 +11,7 @@ from hvdtrain.train.splitting.graph import Graph, Op
 from hvdtrain.train.splitting.importing import CALLS, LOOPS
 from hvdtrain.train.splitting.labels import OWN, PARTIAL, WHOLE, Label, Piece, Split, Way
 from hvdtrain.train.splitting.nodes import Emitter, Node, Port, spec_of
-from hvdtrain.train.splitting.splitter import MustRunWholeError, Splitter, Terms
+from hvdtrain.train.splitting.splitter import MustBeSplitError, MustRunWholeError, Splitter, Terms
 from hvdtrain.upstream.tensorflow_graphs import make_op
 
 _AttrValue = tf.compat.v1.AttrValue
@@ -72,11 +72,14 @@ def way_for_bodies(op: Op, labels: Sequence[Label], terms: Terms) -> Way:
     way = _loop if op.type in LOOPS else _branches
     inside = replace(terms, keeps_apart=False, is_outermost=False)
     splits = [label if isinstance(label, Split) else WHOLE for label in labels]
-    if any(label != WHOLE for label in splits):
+    while any(label != WHOLE for label in splits):
         try:
             return way(op, splits, inside)
+        except MustBeSplitError as error:
+            (body,) = [body for body in op.bodies if error.argument in body.inputs]
+            splits[body.inputs.index(error.argument) - len(body.inputs)] = error.split
         except MustRunWholeError:
-            pass
+            break
     return way(op, [WHOLE] * len(labels), replace(inside, samples=None))
 
 

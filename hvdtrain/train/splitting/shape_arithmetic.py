@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.train.splitting.graph import Op, Value
+from hvdtrain.train.splitting.rules.elementwise import ELEMENTWISE
 
 MOST_NUMBERS = 16
 
@@ -25,6 +26,15 @@ def _strided_slice(op: Op, values: Any, begin: Any, end: Any, strides: Any) -> A
         return values[int(begin[0])]
     start = None if op.attr("begin_mask") else int(begin[0])
     return values[start : None if op.attr("end_mask") else int(end[0]) : int(strides[0])]
+
+
+def _slice(op: Op, values: Any, begin: Any, size: Any) -> Any:
+    bounds = zip(_integers(begin), _integers(size), strict=True)
+    return values[tuple(slice(start, None if length < 0 else start + length) for start, length in bounds)]
+
+
+def _gathered(op: Op, values: Any, places: Any, axis: Any) -> Any:
+    return values[np.array(_integers(places), int).reshape(places.shape)] if values.ndim == 1 else None
 
 
 def _stitched(op: Op, *inputs: Any) -> Any:
@@ -43,6 +53,15 @@ def _concat_offsets(op: Op, axis: Any, *shapes: Any) -> list[Any]:
     return list(offsets)
 
 
+def _broadcast_axes(op: Op, *shapes: Any) -> list[Any]:
+    """Returns the axes along which each of two operands is broadcast, and its gradient therefore summed."""
+    rank = max(map(len, shapes))
+    one, other = ([1] * (rank - len(shape)) + _integers(shape) for shape in shapes)
+    if np.array_equal(*shapes):
+        return [[], []]
+    return [[axis for axis, size in enumerate(own) if size == 1] for own in (one, other)]
+
+
 def _integers(values: Any) -> list[int]:
     return [int(value) for value in values.ravel()]
 
@@ -59,7 +78,7 @@ _OF_NUMBERS: dict[str, Callable[..., Any]] = {
     "Fill": lambda op, shape, value: np.full(_integers(shape), value),
     "FloorDiv": lambda op, one, other: np.floor(one / other),
     "FloorMod": lambda op, one, other: one % other,
-    "GatherV2": lambda op, values, places, axis: values[np.reshape(_integers(places), places.shape)],
+    "GatherV2": _gathered,
     "Maximum": lambda op, one, other: np.maximum(one, other),
     "Mul": lambda op, one, other: one * other,
     "Neg": lambda op, values: -values,
@@ -68,11 +87,12 @@ _OF_NUMBERS: dict[str, Callable[..., Any]] = {
     "Prod": lambda op, values, axes: np.prod(values, tuple(_integers(axes)), keepdims=op.attr("keep_dims")),
     "Range": lambda op, *bounds: np.arange(*map(int, bounds)),
     "Reshape": lambda op, values, shape: values.reshape(_integers(shape)),
-    "Slice": lambda op, values, begin, size: values[int(begin[0]) :][: None if size[0] < 0 else int(size[0])],
+    "Slice": _slice,
     "StridedSlice": _strided_slice,
     "Sub": lambda op, one, other: one - other,
 }
 _WITH_SEVERAL_OUTPUTS: dict[str, Callable[..., list[Any]]] = {
+    "BroadcastGradientArgs": _broadcast_axes,
     "ConcatOffset": _concat_offsets,
     "Unpack": lambda op, values: list(np.moveaxis(values, op.attr("axis"), 0)),
 }
@@ -91,7 +111,7 @@ def _results(op: Op) -> list[Any]:
             if op.type in _WITH_SEVERAL_OUTPUTS:
                 return _WITH_SEVERAL_OUTPUTS[op.type](op, *inputs)
             return [_OF_NUMBERS[op.type](op, *inputs)] if op.type in _OF_NUMBERS else []
-    except (ValueError, IndexError):  # An unknown number was needed as an integer.
+    except (ValueError, LookupError, OverflowError):  # An unknown number was needed as an integer.
         return []
 
 
@@ -99,11 +119,42 @@ def _is_small(value: Value) -> bool:
     return value.dtype in (tf.int32, tf.int64) and (value.shape is None or len(value.shape) <= 2)
 
 
-def _with_sizes_from(shape: Value, output: Value) -> None:
-    if shape.numbers is not None:
-        told = [int(size) if size >= 0 else None for size in shape.numbers.ravel()]
+def _with_sizes_from(sizes: np.ndarray | None, output: Value) -> None:
+    if sizes is not None:
+        told = [int(size) if size >= 0 else None for size in sizes.ravel()]
         inferred = output.shape or [None] * len(told)
         output.shape = tuple(own if size is None else size for size, own in zip(told, inferred, strict=True))
+
+
+def _with_sizes_of_operands(op: Op) -> None:
+    """TensorFlow could not infer the sizes that follow from what we have worked out earlier."""
+    shapes: list[Any] = [value.shape for value in op.inputs]
+    (output,) = op.outputs
+    if (
+        None in shapes
+        or output.dtype == tf.variant
+        or (output.shape is not None and None not in output.shape)
+    ):
+        return
+    rank = max(map(len, shapes))
+    by_axis = zip(
+        *((1,) * (rank - len(shape)) + shape for shape in shapes), output.shape or [None] * rank, strict=True
+    )
+    output.shape = tuple(
+        next(
+            (size for size in sizes if size not in (1, None)),
+            None if None in sizes[:-1] and sizes[-1] is None else 1,
+        )
+        for sizes in by_axis
+    )
+
+
+def _with_sizes_before_broadcast(op: Op) -> None:
+    axes, rank = op.inputs[1], op.inputs[0].rank
+    if rank and op.attr("keep_dims") and axes.op and axes.op.type == "BroadcastGradientArgs":
+        sizes = axes.op.inputs[axes.op.outputs.index(axes)].numbers
+        if sizes is not None and len(sizes) <= rank:
+            _with_sizes_from(np.concatenate([np.ones(rank - len(sizes)), sizes]), op.outputs[0])
 
 
 def note_numbers(value: Value, numbers: Any) -> None:
@@ -116,7 +167,11 @@ def note_numbers(value: Value, numbers: Any) -> None:
 def work_out(op: Op) -> None:
     """Adds to the op's outputs what follows from the numbers in its inputs."""
     if op.type in _SHAPED_BY:
-        _with_sizes_from(op.inputs[_SHAPED_BY[op.type]], op.outputs[0])
+        _with_sizes_from(op.inputs[_SHAPED_BY[op.type]].numbers, op.outputs[0])
+    elif op.type in ELEMENTWISE:
+        _with_sizes_of_operands(op)
+    elif op.type == "Sum":
+        _with_sizes_before_broadcast(op)
     if op.outputs and _is_small(op.outputs[0]):
         for output, result in zip(op.outputs, _results(op), strict=False):
             if result is not None:

@@ -52,6 +52,13 @@ class MustRunWholeError(Exception):
         self.op = op
 
 
+class MustBeSplitError(Exception):
+    """A body needs the list that it is given to be split already."""
+
+    def __init__(self, argument: Value, split: Split) -> None:
+        self.argument, self.split = argument, split
+
+
 @dataclass
 class Terms:
     """What holds for a graph and for the bodies inside it."""
@@ -316,6 +323,13 @@ class Splitter:
             way = way_for(op, Anchor(True, op.outputs.index(value), split, samples)) if may_split else None
             if way and way.outputs[op.outputs.index(value)] == split and not way.finish:
                 return self._run(op, way, is_first=False, depth=depth + 1).ports[op.outputs.index(value)]
+        if (
+            value.dtype == tf.variant
+            and op is None
+            and self._labels[value] == WHOLE
+            and not self._terms.is_outermost
+        ):
+            raise MustBeSplitError(value, split)
         if value.dtype in _UNSENDABLE:
             raise MustRunWholeError(self._current)
         return self._changed(self.port(value, WHOLE), value, split, partial(conversions.own_slice, split))

@@ -24,7 +24,12 @@ from hvdtrain.train.step.marks import Application, Marks, RowChoice, always_by_r
 from hvdtrain.train.step.recomputation import recompute_activations
 from hvdtrain.upstream.keras_internals import stored
 from hvdtrain.upstream.patching import wrapped
-from hvdtrain.upstream.tensorflow_internals import Compiled, TracedFunction, untraced_copy
+from hvdtrain.upstream.tensorflow_internals import (
+    Compiled,
+    TracedFunction,
+    untraced_copy,
+    variable_outside_trace,
+)
 
 _OURS_AND_THEIRS = ("tensorflow", "keras", "horovod", "hvdtrain")
 
@@ -139,8 +144,7 @@ class Tracer:
         """Outside the trace, or TensorFlow would always trace a second time."""
         self._made_variables += 1
         try:
-            with tf.init_scope():
-                return tf.Variable(**arguments)
+            return variable_outside_trace(**arguments)
         except TypeError:  # Its first value is a tensor of the trace.
             self._made_variables -= 1
             return make_in_graph(**arguments)

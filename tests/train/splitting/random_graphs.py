@@ -107,7 +107,7 @@ ACROSS = {
     "across_rows": lambda x, w: tf.reshape(tf.transpose(_flat(x)), tf.shape(x)),
     "selection": lambda x, w: x + tf.reduce_sum(tf.boolean_mask(x, x[:, 0, 0] > 0), 0) / 4,
     "decomposition": lambda x, w: x * tf.linalg.svd(_flat(x) + 1e-3, compute_uv=False)[0] / 4,
-    "exponential": lambda x, w: x @ tf.linalg.qr(w + tf.reduce_mean(x)).q,
+    "without_a_rule": lambda x, w: x @ tf.linalg.qr(w + tf.matmul(x, x, transpose_a=True)).q,
     "each_sample": lambda x, w: tf.map_fn(lambda sample: tf.tanh(sample @ w), x),
     "similarities": _similarities,
     "loop_that_mixes": _loop_that_mixes,
@@ -167,6 +167,11 @@ def compare_random(seed, count):
     found = []
     for _ in range(count):
         names = rng.choice(list(OPS), rng.integers(2, 6)).tolist()
-        case = [names, int(rng.choice([2, 4, 5, 7, 8])), [None, None, 1, 2][rng.integers(4)], bool(rng.integers(2))]
+        case = [
+            names,
+            int(rng.choice([2, 4, 5, 7, 8])),
+            [None, None, 1, 2][rng.integers(4)],
+            bool(rng.integers(2)),
+        ]
         found.append([case, compare(*case)[0]])
     return found

@@ -162,7 +162,7 @@ for rank, shape in BY_RANK.items():
             REPEATABLE[name] = case(shape, name, *arguments, **options)
     REPEATABLE[f"ConvLSTM{rank}D"] = case((2, *shape), f"ConvLSTM{rank}D", 2, 2, padding="same")
 
-# These see one micro-batch at a time, so they equal Keras where that is the whole batch.
+# With a micro_batch_size these see that many samples, and so differ from Keras.
 ON_WHOLE_BATCHES = {
     "BatchNormalization": Case(
         SEQUENCE,
@@ -174,7 +174,7 @@ ON_WHOLE_BATCHES = {
     ),
 }
 
-# These draw other numbers than in Keras. Each is (shape, arguments), and gets a seed.
+# In a config these draw other numbers than in Keras. Each is (shape, arguments), and gets a seed.
 RANDOM = {
     "AlphaDropout": (VECTOR, {"rate": 0.4}),
     "AugMix": (IMAGE, UNIT_RANGE | {"num_chains": 1, "chain_depth": 1, "all_ops": False}),

@@ -57,7 +57,7 @@ LOSSES = {
     "SquaredHinge": ("binary logits", {"reduction": "mean"}),
     "Tversky": ("binary", {"alpha": 0.3, "beta": 0.7, "axis": 1}),
 }
-# These compare samples with each other. They equal Keras on whole batches, and bring a warning.
+# These compare samples with each other.
 ACROSS_SAMPLES = {
     "Circle": ("labels logits", {"gamma": 2.0, "margin": 0.2}),
     "Dice": ("binary", {}),

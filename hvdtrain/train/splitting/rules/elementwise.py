@@ -6,7 +6,7 @@ from hvdtrain.train.splitting.graph import GROUP_SUM, Op
 from hvdtrain.train.splitting.labels import WHOLE, Anchor, Piece, Way
 from hvdtrain.train.splitting.rules.table import broadcast, by_axes, by_sample, rank_of, rule
 
-_ELEMENTWISE = """
+_NAMES = """
     Abs Acos Acosh Add AddN AddV2 Angle ApproximateEqual AsString Asin Asinh Atan Atan2 Atanh BesselI0
     BesselI0e BesselI1 BesselI1e Betainc BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil ClipByValue
     Complex ComplexAbs Conj Cos Cosh Digamma Div DivNoNan Elu EluGrad Equal Erf Erfc Erfinv Exp Expm1
@@ -20,6 +20,7 @@ _ELEMENTWISE = """
     StringToHashBucketStrong StringToNumber StringUpper Sub Tan Tanh TanhGrad TruncateDiv TruncateMod Xdivy
     Xlog1py Xlogy ZerosLike Zeta
 """
+ELEMENTWISE = frozenset(_NAMES.split())
 
 # How many trailing axes of its first input an op works on, and how many of its inputs have the leading ones.
 _ON_TRAILING_AXES = {
@@ -35,7 +36,7 @@ _ON_TRAILING_AXES = {
 }
 
 
-@rule(*_ELEMENTWISE.split())
+@rule(*ELEMENTWISE)
 def _elementwise(op: Op, anchor: Anchor) -> Way | None:
     if op.outputs[0].dtype == tf.variant or len(op.inputs) == 1:
         return Way([anchor.split] * len(op.inputs), [anchor.split])

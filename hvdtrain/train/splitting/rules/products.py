@@ -11,6 +11,7 @@ from hvdtrain.train.splitting.rules.table import (
     axes_in,
     broadcast,
     by_axes,
+    integers_in,
     rank_of,
     rule,
     run_as_it_is,
@@ -63,16 +64,22 @@ def _left_by_reduction(op: Op, reduced: list[int], keeps_axes: bool) -> list[Has
 
 def _undoing_a_broadcast(op: Op, anchor: Anchor) -> Way | None:
     """Where sizes are open, a gradient is summed over axes that are found only as the step runs."""
-    axes = op.inputs[1]
+    axes, first = op.inputs[1], 0
+    if axes.op and axes.op.type == "AddV2":  # In an einsum, they count from where its ellipsis begins.
+        (first,), axes = integers_in(axes.op.inputs[0]), axes.op.inputs[1]
     if anchor.is_output or axes.op is None or axes.op.type != "BroadcastGradientArgs":
         return None
     sizes = axes.op.inputs[axes.op.outputs.index(axes)].numbers
-    if sizes is None or not op.attr("keep_dims"):
+    counts = [shape_of(operand)[0] for operand in axes.op.inputs]
+    if sizes is None or first < 0 or None in counts:
         raise UnknownError
-    place = anchor.split.axis - rank_of(op.inputs[0]) + len(sizes)
-    if place < 0 or sizes[place] == 1:
+    count = max(counts)
+    place = anchor.split.axis - first
+    size = [*[1] * (count - len(sizes)), *sizes][place] if 0 <= place < count else anchor.stretches
+    if size == 1:
         return Way([anchor.split, WHOLE], [PARTIAL])
-    return Way([anchor.split, WHOLE], [anchor.split]) if sizes[place] > 1 else None
+    keeps_its_place = op.attr("keep_dims") or anchor.split.axis == 0
+    return Way([anchor.split, WHOLE], [anchor.split]) if size > 1 and keeps_its_place else None
 
 
 @rule("Sum", "Mean")

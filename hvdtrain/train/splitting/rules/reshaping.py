@@ -51,7 +51,10 @@ def split_after_reshape(
 
 @rule("Reshape")
 def _reshape(op: Op, anchor: Anchor) -> Way | None:
-    old, new = shape_of(op.inputs[0]), shape_of(op.outputs[0])
+    # To split the first axis, it is enough to know that there is one.
+    is_first = not anchor.is_output and anchor.split.axis == 0
+    old = (op.inputs[0].shape or (None,)) if is_first else shape_of(op.inputs[0])
+    new = shape_of(op.outputs[0])
     if anchor.is_output:
         before, after = split_after_reshape(new, anchor.split, old, anchor.samples), anchor.split
         return Way([before, ShapeOf(after)], [after]) if before else None
