@@ -17,7 +17,7 @@ from hvdtrain.fitting.inputs.base import Input
 from hvdtrain.fitting.inputs.own_files import FileInput
 from hvdtrain.fitting.keras_validation import KerasEvaluator
 from hvdtrain.formats.source import field_of
-from hvdtrain.runs.migrations.reading import stored_schema
+from hvdtrain.runs.migrations.stored_reading import stored_schema
 from hvdtrain.tasks import build
 from hvdtrain.tasks.trained.restored import Restored
 from hvdtrain.train.scoring.evaluation import flat_scores

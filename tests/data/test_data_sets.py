@@ -19,7 +19,7 @@ from hvdtrain.errors import InputError, RunError
 from hvdtrain.formats.selection import nest
 from hvdtrain.formats.source import describe, field_of
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.migrations.reading import stored_schema
+from hvdtrain.runs.migrations.stored_reading import stored_schema
 from tests.data.test_order import feed_of, numbered
 from tests.helpers.jobs import result, start
 from tests.helpers.reading import open_data, read_all

@@ -196,7 +196,7 @@ def test_a_changed_view_is_refused_and_a_new_run_inherits_the_statistics(tmp_pat
 
 def test_check_tells_what_is_done_and_draws_it(folder):
     (folder / "check.yaml").write_text(
-        "{model: tests.view_cases:forecaster, loss: mse, batch_size: 4, epochs: 1, data: {train: sea, "
+        "{model: tests.data.view_cases:forecaster, loss: mse, batch_size: 4, epochs: 1, data: {train: sea, "
         "x: [sst, wind], y: sst, time: {history: 3}, missing: mask, normalize: true}}"
     )
     output = run("check", folder / "check.yaml", "--picture", folder / "samples.png")

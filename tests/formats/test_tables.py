@@ -158,8 +158,14 @@ def test_a_table_without_a_header_is_read_with_the_names_given_or_warned_of(tmp_
 
 
 @pytest.mark.filterwarnings("ignore:.*it is read as")
+def test_two_words_that_fit_two_encodings_are_refused(tmp_path):
+    (tmp_path / "1.csv").write_bytes("größe,y\n1,café\n2,thé\n".encode("cp1252"))
+    with pytest.raises(InputError, match=r'"café" in cp1252, or .* Name the encoding in data.csv.encoding'):
+        open_data(tmp_path, x="größe")
+
+
 def test_all_files_agree_on_a_name_whatever_their_encodings(tmp_path):
-    text = "größe,note,y\n1,,café\n2,NOTE,thé\n"
+    text = "größe,note,y\n1,très sucré,café\n2,préféré à côté,thé\n"
     (tmp_path / "1.csv").write_bytes(text.encode())
     (tmp_path / "2.csv").write_bytes(text.encode("cp1252"))
     (tmp_path / "3.csv").write_bytes(text.encode("utf-16"))

@@ -12,7 +12,7 @@ from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.data.splits import Splits
 from hvdtrain.data.views.cutting import Cutter
-from hvdtrain.runs.migrations.reading import stored_schema
+from hvdtrain.runs.migrations.stored_reading import stored_schema
 
 
 def splits_of(

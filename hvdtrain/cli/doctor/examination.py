@@ -19,7 +19,7 @@ print(f"{tf.__version__}, Keras {keras.__version__}, {gpus} GPUs")
 _MPI = "from hvdtrain.cluster.self_test import mpi_library; print(mpi_library())"
 _HOROVOD = """
 from hvdtrain.cluster.devices import import_tensorflow; import_tensorflow()
-from hvdtrain.cluster.horovod import describe_horovod; print(describe_horovod())
+from hvdtrain.cluster.horovod_transport import describe_horovod; print(describe_horovod())
 """
 _GET_MPI = (
     "Debian or Ubuntu: sudo apt-get install openmpi-bin libopenmpi-dev. On a cluster, load an MPI module."

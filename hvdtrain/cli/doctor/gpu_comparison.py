@@ -18,7 +18,7 @@ from hvdtrain.files import read_json
 TOLERANCE = 2e-3  # Of the update's length, far above float32's rounding.
 _COUNT_GPUS = """
 from hvdtrain.cluster.devices import import_tensorflow, quiet_stderr; import_tensorflow()
-from hvdtrain.cluster.cuda import why_no_gpu
+from hvdtrain.cluster.granted_gpus import why_no_gpu
 import tensorflow as tf
 with quiet_stderr():
     print(len(tf.config.list_physical_devices("GPU")) or why_no_gpu())

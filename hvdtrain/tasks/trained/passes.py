@@ -10,7 +10,7 @@ from hvdtrain.config.settings import Config
 from hvdtrain.data.feeding.dataset_feeds import PassFeed
 from hvdtrain.data.prediction_files import require_writable
 from hvdtrain.errors import InputError
-from hvdtrain.runs.migrations.reading import stored_schema
+from hvdtrain.runs.migrations.stored_reading import stored_schema
 from hvdtrain.runs.ownership.outputs import Output
 from hvdtrain.tasks import build
 from hvdtrain.tasks.supervised.target_units import score_in_own_units

@@ -24,7 +24,7 @@ from hvdtrain.runs.checkpoints.manifest import Manifest
 from hvdtrain.runs.checkpoints.store import find_checkpoint
 from hvdtrain.runs.checkpoints.variables import Variables
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.migrations.reading import stored_schema
+from hvdtrain.runs.migrations.stored_reading import stored_schema
 from hvdtrain.runs.ownership.outputs import Output, OutputKind, claim_output
 from hvdtrain.runs.source_copies import map_code, use_kept_sources
 from hvdtrain.tasks import build

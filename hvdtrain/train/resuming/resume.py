@@ -20,7 +20,7 @@ from hvdtrain.runs.checkpoints.stable_names import by_class_name
 from hvdtrain.runs.checkpoints.store import Store
 from hvdtrain.runs.checkpoints.variables import Variables
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.migrations.reading import schema_for_resuming
+from hvdtrain.runs.migrations.stored_reading import schema_for_resuming
 from hvdtrain.runs.reporter import Reporter
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.resuming.changes import Changes, changes_between, renumbered
