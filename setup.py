@@ -28,6 +28,7 @@ setup(
         "tqdm>=4.66,<5",
         "pydantic>=2.12,<3",
         "chardet>=7.8,<8",
+        "clevercsv>=0.8.5",
         "tifffile>=2025.1",
         "psutil>=7,<8",
         "h5py>=3.11",

@@ -11,6 +11,7 @@ from hvdtrain.errors import InputError
 _MOST_SEARCHED_BYTES = 4 << 20
 _WORD = re.compile(rb"[^\x00-\x2f;]+")  # No encoding uses the bytes that end it inside a character.
 _COMMENT = re.compile(r"(^|\s)#.*")
+_MIXED_WORD = re.compile("[a-z][\u0370-\u06ff]|[\u0370-\u06ff][a-z]")  # The range is Greek to Arabic.
 _CLOSE_CALL = 0.5  # A rival is at least this share as likely as the encoding that was found.
 
 
@@ -22,12 +23,17 @@ class Charset:
     is_guessed: bool = False  # It was neither given, nor is it a Unicode encoding, which proves itself.
     rivals: tuple[str, ...] = ()
 
+    def _mixes_alphabets(self, words: Iterable[str], rival: str) -> bool:
+        """A rival that puts a Greek letter into the middle of a French word is none."""
+        return any(_MIXED_WORD.search(word.encode(self.name).decode(rival, "replace")) for word in words)
+
     def check_guess(self, words: Iterable[str], path: str | Path, remedy: str) -> str | None:
         """Refuses words that a rival reads differently. Otherwise returns what the user should be told."""
         words = [word for word in dict.fromkeys(words) if not word.isascii()] if self.is_guessed else []
         # One stray byte in a short UTF-8 file rules that encoding out, however well it fits the rest.
         is_utf8 = ["\ufffd" not in word.encode(self.name).decode("utf-8", "replace") for word in words]
-        rivals = ("utf-8",) if words and all(is_utf8) else self.rivals
+        rivals = [rival for rival in self.rivals if not self._mixes_alphabets(words, rival)]
+        rivals = ["utf-8"] if words and all(is_utf8) else rivals
         for word in words:
             for rival in rivals:
                 if (other := word.encode(self.name).decode(rival, "replace")) != word:

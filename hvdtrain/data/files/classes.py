@@ -21,7 +21,8 @@ def _found_classes(labels: set[str]) -> list[str]:
 def _warn_of_twins(classes: list[str], key: str) -> None:
     first_seen: dict[str, str] = {}
     for name in classes:
-        twin = first_seen.setdefault(" ".join(_composed(name).casefold().split()), name)
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
+        twin = first_seen.setdefault(plain, name)
         if twin != name:
             warnings.warn(
                 f'{key}: "{twin}" and "{name}" are two classes. If they are one, spell them alike.',

@@ -1,5 +1,7 @@
 """Working out how a text table is written: delimiter, header and decimal mark."""
 
+import bisect
+import itertools
 import re
 from collections import Counter
 from dataclasses import dataclass, field
@@ -15,7 +17,7 @@ from hvdtrain.formats.tables.table_file import choose_columns, names_in, words_i
 _DELIMITERS = ",;\t| "
 _DECLARED_DELIMITER = re.compile(rb'"?sep=([ -~\t])"?[ \t]*(\r|\n|$)')  # Excel's first line.
 # How much of the table is looked at.
-_DELIMITER_ROWS, _DELIMITER_COLUMNS, _HEADER_ROWS = 200, 50, 30
+_DELIMITER_ROWS, _DELIMITER_BYTES, _FEWEST_ROWS, _HEADER_ROWS = 200, 8192, 4, 30
 _SAMPLE_ROWS, _SAMPLE_CELLS = 5000, 20_000
 _HEADER_ADVICE = (
     "If it has no line of column names, list them in data.csv.columns. If it has one, give its number as "
@@ -60,26 +62,6 @@ def _most_common(counts: list[int]) -> int:
     return Counter(reversed(counts)).most_common(1)[0][0]
 
 
-def _fit(content: bytes, delimiter: str) -> float:
-    """How much the text looks like a table of numbers when cut at this delimiter."""
-    if delimiter != " " and delimiter.encode() not in content:
-        return 0
-    sample = first_rows(content, delimiter, _DELIMITER_ROWS)
-    rows = [row.cells for row in sample if not row.cells[0].startswith("#")]
-    width = _most_common([len(row) for row in rows]) if rows else 0
-    if width < 2:
-        return 0
-    fitting = [row[:_DELIMITER_COLUMNS] for row in rows if len(row) == width]
-    cells = [cell for row in fitting for cell in row]
-    score = len(fitting) * (0.1 + sum(map(is_number, cells)) / len(cells))
-    early = (row[:_DELIMITER_COLUMNS] for row in rows[:_HEADER_ROWS] if len(row) == width)
-    if any(not all(map(is_number, row)) for row in early):
-        score *= 2  # A header has the same width.
-    if delimiter == " ":
-        score /= 2  # Spaces also follow other delimiters.
-    return score
-
-
 def _named_columns(selection: Selection) -> set[str]:
     """Those that the file must have."""
     config = selection.config
@@ -99,12 +81,22 @@ def _rows_like_header(content: bytes, delimiter: str, selection: Selection) -> f
     return sum(len(row.cells) == width for row in rows) / max(1, len(rows))
 
 
-def _delimiter(content: bytes, selection: Selection) -> str:
-    def rank(candidate: str) -> tuple[float, float]:
-        has_words = bool(selection.config.word_columns)
-        return _rows_like_header(content, candidate, selection) if has_words else 0, _fit(content, candidate)
+def _sniffed(content: bytes) -> str:
+    import clevercsv  # Commands that read no table start sooner without it.
 
-    return max(_DELIMITERS, key=rank)
+    lines = content.splitlines(keepends=True)[:_DELIMITER_ROWS]
+    count = max(bisect.bisect(list(itertools.accumulate(map(len, lines))), _DELIMITER_BYTES), _FEWEST_ROWS)
+    sample = b"".join(lines[:count]).decode(errors="replace")
+    found = clevercsv.Sniffer().sniff(sample, delimiters=list(_DELIMITERS))
+    return (found and found.delimiter) or ","
+
+
+def _delimiter(content: bytes, selection: Selection) -> str:
+    sniffed = _sniffed(content)
+    if not selection.config.word_columns:
+        return sniffed
+    # The library fails five of our tests on tables of sentences, which it cuts at their spaces or commas.
+    return max(sniffed + _DELIMITERS, key=lambda candidate: _rows_like_header(content, candidate, selection))
 
 
 def _respelled(names: list[str], wanted: set[str]) -> list[str]:

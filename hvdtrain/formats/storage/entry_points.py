@@ -1,6 +1,9 @@
 """Places at which any process can start to inflate a deflate stream: the starts of its blocks.
 
 Python's zlib module cannot stop at the end of a block, so the search calls the C library itself.
+
+No library serves here. indexed_gzip cannot read the bare streams inside an npz file. rapidgzip read 1.1 MB of
+a file for each seek and held 1.4 MB for each open one, and a run reads thousands of them in shuffled order.
 """
 
 import base64
