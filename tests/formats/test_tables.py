@@ -196,10 +196,11 @@ def test_a_decimal_mark_that_one_file_leaves_open_and_another_contradicts_is_war
     assert read_all(tmp_path, csv={"decimal": ","})["x"].tolist() == [[1234.5], [1234]]
 
 
-def test_classes_that_differ_only_in_capitals_are_warned_of(tmp_path):
-    (tmp_path / "t.csv").write_text("a,y\n1,Cat\n2,dog\n3,cat\n")
-    with pytest.warns(UserWarning, match='"Cat" and "cat" are two classes'):
-        assert read_all(tmp_path)["y"].tolist() == [0, 2, 1]
+@pytest.mark.parametrize("twin", ["cat", "cat.", "\uff43at"])
+def test_classes_that_differ_only_in_how_they_are_typed_are_warned_of(tmp_path, twin):
+    (tmp_path / "t.csv").write_text(f"a,y\n1,Cat\n2,Dog\n3,{twin}\n")
+    with pytest.warns(UserWarning, match=f'"Cat" and "{twin}" are two classes'):
+        assert read_all(tmp_path)["y"].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("number", [2**24 + 1, 2**53 - 1, 2**53 + 1, -(2**63) + 1, 2**63 - 1, 2**64 - 3])
