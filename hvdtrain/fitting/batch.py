@@ -84,7 +84,7 @@ def _with_known_sizes(leaf: Any, spec: Any) -> Any:
 
 def _end_to_end(parts: Sequence[Any]) -> Any:
     if isinstance(parts[0], tf.SparseTensor):
-        return tf.sparse.concat(0, parts, expand_nonconcat_dims=True)
+        return tf.sparse.concat(0, list(parts), expand_nonconcat_dims=True)
     if isinstance(parts[0], tf.RaggedTensor):
         return tf.concat(parts, 0)
     return padded_end_to_end(parts, 0) if parts[0].ndim else parts[0]

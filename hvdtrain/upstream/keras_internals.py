@@ -140,6 +140,24 @@ def updates_watched(metrics: Iterable[keras.Metric], note: Callable[[Any], None]
     return _methods_replaced("update_state", {metric: partial(watched, metric) for metric in plain})
 
 
+@contextmanager
+def output_losses_unweighted() -> Iterator[None]:
+    """A context in which the loss of each of several outputs is logged as if its batch were one sample.
+
+    Keras weights those by the batch size that its trace knows, and for a short batch it knows none.
+    """
+
+    def call(original: Callable[..., Any], loss: Any, *arguments: Any, **keywords: Any) -> Any:
+        def update(metric: keras.Metric, value: Any, sample_weight: Any = None) -> Any:
+            return type(metric).update_state(metric, value)
+
+        with _methods_replaced("update_state", {metric: partial(update, metric) for metric in loss.metrics}):
+            return original(loss, *arguments, **keywords)
+
+    with wrapped(keras.src.trainers.compile_utils.CompileLoss, "call", call):
+        yield
+
+
 # Optimizers
 
 

@@ -79,7 +79,7 @@ def a_layer_that_mixes_and_a_loss_that_sorts():
         return tf.reduce_mean(tf.sort(losses)[tf.shape(losses)[0] // 2 :])
 
     def spread(labels, outputs):
-        return tf.numpy_function(lambda values: np.ptp(values), [outputs], tf.float32)
+        return tf.ensure_shape(tf.numpy_function(np.ptp, [outputs], tf.float32), [])
 
     x, y = arrays()
     model = classifier(between=[Mixing()], loss=hardest_half, metrics=[spread])

@@ -543,4 +543,6 @@ def random_gan():
     model = Drawing()
     model.judge = keras.Sequential([keras.Input((5,)), layers.BatchNormalization(), layers.Dense(1)])
     model.compile()
+    # BatchNorm cancels the gradient of the maker's last bias, and RMSprop would blow up its rounding.
+    model.maker_optimizer = keras.optimizers.SGD(0.05, momentum=0.5)
     return model, gan_arguments() | {"shuffle": True}

@@ -15,6 +15,7 @@ ON_OTHER_BACKENDS = {
 RUNS = [("horovod", name) for name in CASES]
 RUNS += [(backend, name) for backend, names in ON_OTHER_BACKENDS.items() for name in names]
 EXPECTED_WARNINGS = {
+    "batchnorm_with_more_ranks_than_samples": "some of the 3 ranks have nothing to train on",
     "data_frames": "runs out before steps_per_epoch=2",
 }
 # Their data, state and callbacks are of kinds that other cases take through a stop.

@@ -37,6 +37,15 @@ def _gathered(op: Op, values: Any, places: Any, axis: Any) -> Any:
     return values[np.array(_integers(places), int).reshape(places.shape)] if values.ndim == 1 else None
 
 
+def _range(op: Op, *bounds: Any) -> Any:
+    numbers = range(*map(int, bounds))
+    return list(numbers) if len(numbers) <= MOST_NUMBERS else None
+
+
+def _unpacked(op: Op, values: Any) -> list[Any]:
+    return list(np.moveaxis(values, op.attr("axis"), 0))
+
+
 def _stitched(op: Op, *inputs: Any) -> Any:
     places, values = (np.concatenate([part.ravel() for part in half]) for half in _halves(inputs))
     merged = {int(place): value for place, value in zip(places, values, strict=True)}
@@ -75,7 +84,7 @@ _OF_NUMBERS: dict[str, Callable[..., Any]] = {
     "ConcatV2": lambda op, *inputs: np.concatenate(inputs[:-1], int(inputs[-1])),
     "DynamicStitch": _stitched,
     "ExpandDims": lambda op, values, axis: np.expand_dims(values, _integers(axis)),
-    "Fill": lambda op, shape, value: np.full(_integers(shape), value),
+    "Fill": lambda op, shape, value: np.broadcast_to(value, _integers(shape)),
     "FloorDiv": lambda op, one, other: np.floor(one / other),
     "FloorMod": lambda op, one, other: one % other,
     "GatherV2": _gathered,
@@ -85,7 +94,7 @@ _OF_NUMBERS: dict[str, Callable[..., Any]] = {
     "InvertPermutation": lambda op, values: np.argsort(_integers(values)),
     "Pack": lambda op, *inputs: np.stack(inputs, op.attr("axis")),
     "Prod": lambda op, values, axes: np.prod(values, tuple(_integers(axes)), keepdims=op.attr("keep_dims")),
-    "Range": lambda op, *bounds: np.arange(*map(int, bounds)),
+    "Range": _range,
     "Reshape": lambda op, values, shape: values.reshape(_integers(shape)),
     "Slice": _slice,
     "StridedSlice": _strided_slice,
@@ -94,7 +103,7 @@ _OF_NUMBERS: dict[str, Callable[..., Any]] = {
 _WITH_SEVERAL_OUTPUTS: dict[str, Callable[..., list[Any]]] = {
     "BroadcastGradientArgs": _broadcast_axes,
     "ConcatOffset": _concat_offsets,
-    "Unpack": lambda op, values: list(np.moveaxis(values, op.attr("axis"), 0)),
+    "Unpack": _unpacked,
 }
 # The place of the input that holds the shape of the op's output.
 _SHAPED_BY = {"Reshape": 1, "BroadcastTo": 1, "Fill": 0, "StridedSliceGrad": 0, "Slice": 2, "AvgPoolGrad": 0}
@@ -159,9 +168,8 @@ def _with_sizes_before_broadcast(op: Op) -> None:
 
 def note_numbers(value: Value, numbers: Any) -> None:
     """Large ones are left to TensorFlow, in which they may overflow."""
-    numbers = np.asarray(numbers, np.float64)
-    if numbers.size <= MOST_NUMBERS and not (np.abs(numbers) >= 2**31).any():
-        value.numbers = numbers
+    if np.size(numbers) <= MOST_NUMBERS and not (np.abs(np.array(numbers, np.float64)) >= 2**31).any():
+        value.numbers = np.array(numbers, np.float64)
 
 
 def work_out(op: Op) -> None:

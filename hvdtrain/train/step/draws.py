@@ -18,7 +18,8 @@ from hvdtrain.upstream.keras_internals import (
 )
 from hvdtrain.upstream.tensorflow_internals import Compiled
 
-_MOST_OPS = 64  # Of one step. Further ones share a row, and so draw other numbers than plain TensorFlow.
+_MOST_OPS = 64  # Of one trace. Further ones share a row, and so draw other numbers than plain TensorFlow.
+_ROWS = 4 * _MOST_OPS
 _DRAWS_PER_STREAM = 1 << 20
 
 
@@ -32,12 +33,14 @@ class DrawCounters:
 
     @classmethod
     def new(cls, run_seed: int) -> Self:
-        return cls(
-            tf.Variable(tf.zeros([2 * _MOST_OPS, 3], tf.int64), trainable=False, name="draws"), run_seed
-        )
+        return cls(tf.Variable(tf.zeros([_ROWS, 3], tf.int64), trainable=False, name="draws"), run_seed)
 
     def for_scoring(self) -> "DrawCounters":
-        return DrawCounters(self.variable, self.run_seed, _MOST_OPS)
+        return DrawCounters(self.variable, self.run_seed, 2 * _MOST_OPS)
+
+    def for_other_shapes(self) -> "DrawCounters":
+        """Keras traces again for a batch of another shape, and the ops of that trace start afresh."""
+        return DrawCounters(self.variable, self.run_seed, self.first + _MOST_OPS)
 
     def note_seeds(self, seeds: Sequence[tuple[int, int]]) -> None:
         """An op keeps the seeds that it first had, so that a checkpoint's, and rank 0's, hold."""
@@ -86,7 +89,7 @@ class Reseeding:
             for state in states:  # A generator counts its draws in the second number.
                 state.assign(tf.cast(tf.add(seed, [0, streams[id(state)] * _DRAWS_PER_STREAM]), state.dtype))
             if counts_draws:
-                counter = tf.fill([2 * _MOST_OPS, 1], seed[0] * 2**30 + seed[1])
+                counter = tf.fill([_ROWS, 1], seed[0] * 2**30 + seed[1])
                 draws.variable.assign(tf.concat([counter, draws.variable[:, 1:]], 1))
 
         self._reseed = Compiled(reseed, [tf.TensorSpec([2], tf.int64)]) if states or counts_draws else None

@@ -22,7 +22,7 @@ from hvdtrain.train.step.draws import DrawCounters
 from hvdtrain.train.step.gpu import own_gpu
 from hvdtrain.train.step.marks import Application, Marks, RowChoice, always_by_rows
 from hvdtrain.train.step.recomputation import recompute_activations
-from hvdtrain.upstream.keras_internals import stored
+from hvdtrain.upstream.keras_internals import output_losses_unweighted, stored
 from hvdtrain.upstream.patching import wrapped
 from hvdtrain.upstream.tensorflow_internals import (
     Compiled,
@@ -160,6 +160,8 @@ class Tracer:
                 patches.enter_context(tf.variable_creator_scope(self._make_variable))
                 patches.enter_context(marks.in_place_of_apply())
                 patches.enter_context(batchnorm_replaced(model, manner.statistics, fuses))
+                if computation.signature.may_open_samples and key[0][0] != computation.signature.usual_samples:
+                    patches.enter_context(output_losses_unweighted())
                 if uses_kernels:
                     patches.enter_context(faster_layers(model))
                 results = computation.function(computation.signature.as_batch(arrays), loss_scale, marks)
@@ -182,7 +184,9 @@ class Tracer:
         with _users_functions_traced_anew():
             source = Compiled(step, specs)
         results, marks = found
-        return _imported(source, results, marks, computation.draws)
+        is_usual = key == computation.signature.key(computation.signature.usual_samples)
+        draws = computation.draws if is_usual else computation.draws.for_other_shapes()
+        return _imported(source, results, marks, draws)
 
 
 def _imported(source: Compiled, results: Any, marks: Marks, draws: DrawCounters) -> Trace:
