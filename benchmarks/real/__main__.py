@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import print_table, with_spread
+from benchmarks.harness import ROOT, print_table, with_spread
 from benchmarks.real.referee import Contender, GaveUpError
 from benchmarks.real.workloads import WORKLOADS, write_data
 from hvdtrain.cluster.placement import mpirun_command
@@ -18,6 +18,8 @@ from hvdtrain.cluster.placement import mpirun_command
 CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "hvdtrain": ("ours", {}),
     "exact": ("ours", {"exact": True}),
+    "unsynchronized": ("ours", {"sync_batchnorm": False}),
+    "other": ("ours", {}),  # From the checkout that --other names, such as the last release.
     "horovod": ("horovod_loop", {}),
     "horovod-xla": ("horovod_loop", {"xla": True}),
     "ddp": ("ddp", {}),
@@ -25,7 +27,8 @@ CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "jax": ("keras_jax", {}),
     "limit": ("matrix_rate", {}),
 }
-_OURS = ("hvdtrain", "exact", "limit")
+_ON_DEMAND = ("unsynchronized", "other")
+_OURS = ("hvdtrain", "exact", *_ON_DEMAND, "limit")
 _HOPELESS = 2.0  # A peer that takes so many times as long as the best one leaves after one timed step.
 
 
@@ -47,7 +50,9 @@ def start(name: str, model: str, data: Path, options: argparse.Namespace) -> Con
     elif program == "keras_jax":
         launcher, processes, settings = [], 1, {"ranks": options.ranks}
     command = [*launcher, python, "-m", f"benchmarks.real.{program}"]
-    return Contender(command, model, settings, processes, options.patience)
+    return Contender(
+        command, model, settings, processes, options.patience, options.other if name == "other" else ROOT
+    )
 
 
 def _drop_hopeless(
@@ -106,7 +111,7 @@ def speed_over(ours: Measured, theirs: Measured) -> tuple[float, str]:
 
 def print_ratios(results: dict[str, dict[str, Measured]]) -> None:
     rows = []
-    for label in ("the best peer", "exact", "limit"):
+    for label in ("the best peer", *_OURS[1:]):
         ratios = []
         for measured in results.values():
             names = [name for name in measured if name == label or (label not in _OURS and name not in _OURS)]
@@ -139,7 +144,13 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=CONTENDERS,
+        default=[name for name in CONTENDERS if name not in _ON_DEMAND],
+    )
+    parser.add_argument("--other", type=Path, default=ROOT, help="another checkout of hvdtrain")
     parser.add_argument("--skip", nargs="+", default=[], metavar="CONTENDER:MODEL")
     parser.add_argument("--patience", type=float, default=600, help="seconds until a first step must be done")
     parser.add_argument("--peers-python", default=sys.executable, help="a Python with PyTorch, JAX and Keras")

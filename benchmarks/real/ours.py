@@ -23,7 +23,7 @@ def main() -> None:
         partial(keras_models.build, NAME),
         loss=keras_models.loss(NAME),
         batch_size=BATCH * RANKS,
-        micro_batch_size=BATCH,
+        micro_batch_size=BATCH if SETTINGS.get("exact") else None,
         epochs=100,
         hooks=[TakeTurns()],
         watchdog={"timeout": "1h", "stall": "1h"},  # It is suspended between its turns.

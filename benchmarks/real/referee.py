@@ -24,7 +24,13 @@ class Contender:
     """The constructor returns after its first step."""
 
     def __init__(
-        self, command: Sequence[str], model: str, settings: Mapping[str, Any], processes: int, patience: float
+        self,
+        command: Sequence[str],
+        model: str,
+        settings: Mapping[str, Any],
+        processes: int,
+        patience: float,
+        checkout: Path = ROOT,
     ) -> None:
         self.megabytes = 0.0  # The highest peak of any of its processes.
         self._scratch = tempfile.TemporaryDirectory()
@@ -38,7 +44,7 @@ class Contender:
             started = time.monotonic()
             self._job = subprocess.Popen(
                 [*command, model, str(address), json.dumps(settings)],
-                cwd=ROOT,
+                cwd=checkout,
                 env=os.environ | {"HVDTRAIN_CACHE": self._scratch.name},
                 stdout=log,
                 stderr=subprocess.STDOUT,

@@ -1,6 +1,7 @@
 """Collectives through Horovod, over MPI or Gloo."""
 
 import importlib.util
+import itertools
 import os
 import sys
 import sysconfig
@@ -18,6 +19,7 @@ from hvdtrain.cluster.mpi_libraries import require_one_mpi
 from hvdtrain.cluster.transport import Transport
 from hvdtrain.errors import InputError, one_line
 
+_BROADCAST_TYPES = ("float16", "float32", "float64", "int32", "int64")
 _REBUILD = (
     "Rebuild it with `hvdtrain install-horovod --force` (for GPUs, add --gpu), or train without it: "
     "backend=mpi."
@@ -119,14 +121,25 @@ class HorovodTransport(Transport):
         return self._on_host("_allreduce", values, op=self._hvd.Max, name="max")
 
     def _reduce_with_tape(self, flat: Any) -> Any:
-        # The distributed tape reduces whatever its gradient() returns. Feeding the accumulated vector in
-        # as the upstream gradient of an identity makes that one reduction per update, in one fixed order.
-        with self._tf.GradientTape() as tape:
-            tape.watch(flat)
-            same = self._tf.identity(flat)
-        tape = self._hvd.DistributedGradientTape(tape, op=self._hvd.Sum)
+        from hvdtrain.cluster.plain_horovod import summed_gradient
+
         with self._placed():
-            return tape.gradient(same, [flat], output_gradients=flat)[0]
+            return summed_gradient(flat)
+
+    def broadcast_variables(self, variables: Sequence[Any]) -> None:
+        from hvdtrain.cluster.plain_horovod import start_alike
+
+        # Horovod has no op for other types, and no message holds more bytes.
+        is_plain = [
+            own.dtype.name in _BROADCAST_TYPES
+            and 0 < (own.shape.num_elements() or 0) * own.dtype.size <= pieces.MOST_BYTES
+            for own in variables
+        ]
+        with self._placed():
+            start_alike(list(itertools.compress(variables, is_plain)))
+        super().broadcast_variables(
+            [own for own, is_sent in zip(variables, is_plain, strict=True) if not is_sent]
+        )
 
     def sum_gradients(self, flat: Any) -> Any:
         parts = pieces.slices(flat.shape[0], flat.dtype.size)

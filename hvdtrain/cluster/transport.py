@@ -33,6 +33,13 @@ class Transport:
         """Rank 0's bytes. Every rank passes as many."""
         return self._piece_by_piece(self._broadcast, content)
 
+    def broadcast_variables(self, variables: Sequence[Any]) -> None:
+        """Gives TensorFlow's variables the values that they have on rank 0."""
+        for variable in variables:
+            own = np.asarray(variable.numpy(), variable.dtype.as_numpy_dtype)
+            content = self.broadcast(own.ravel().view(np.uint8))
+            variable.assign(content.view(own.dtype).reshape(own.shape), read_value=False)
+
     def all_gather(self, content: np.ndarray, counts: Sequence[int]) -> np.ndarray:
         """Every rank's bytes, end to end."""
         if self._fits(sum(counts)):

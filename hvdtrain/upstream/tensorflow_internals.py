@@ -1,12 +1,14 @@
 """The private parts of TensorFlow that we rely on. tests/upstream/test_internals.py holds their contracts."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 
 
@@ -65,6 +67,23 @@ def variable_outside_trace(**arguments: Any) -> tf.Variable:
     """Makes a variable of what a variable creator is given, without `tf.function` hearing of it."""
     with tf.init_scope():
         return resource_variable_ops.default_variable_creator_v2(**arguments)
+
+
+@contextmanager
+def differentiations_of(op_type: str) -> Iterator[list[tf.Operation]]:
+    """A context whose list gets each op of this type that a gradient is taken through."""
+    entry, found = ops._gradient_registry._registry[op_type], []
+    gradient = entry["type"]
+
+    def noted(op: tf.Operation, *upstream: tf.Tensor) -> Any:
+        found.append(op)
+        return gradient(op, *upstream)
+
+    entry["type"] = noted
+    try:
+        yield found
+    finally:
+        entry["type"] = gradient
 
 
 def is_in_control_flow() -> bool:

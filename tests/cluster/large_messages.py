@@ -48,7 +48,7 @@ def check_backend(cluster):
     values = np.arange(301, dtype=np.float32) % 16
     own, total = values + rank, sum(values + other for other in ranks)
     assert np.array_equal(backend.sum_gradients(tf.constant(own)), total)
-    assert np.array_equal(tf.function(backend.sum_in_graph)(tf.constant(own), "large"), total)
+
     assert np.array_equal(sums.tree_sum(backend, [own], [[(other, 1)] for other in ranks], own), total)
     assert np.array_equal(sums.narrow_sum(backend, own, ml_dtypes.bfloat16), total)
     # Only the last rank has much to send, so the others cannot tell that it takes rounds.

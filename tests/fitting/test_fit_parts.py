@@ -17,7 +17,7 @@ from hvdtrain.data.progress import Progress
 from hvdtrain.fitting.batch import BatchLayout, standardized
 from hvdtrain.fitting.division import Division
 from hvdtrain.fitting.input_feed import EpochFeed
-from hvdtrain.fitting.inputs import wire
+from hvdtrain.fitting.inputs import pipelines
 from hvdtrain.fitting.inputs.input_choice import open_input
 from hvdtrain.fitting.inputs.reading import Reading
 from hvdtrain.train.callbacks.attributes import Memory
@@ -26,15 +26,15 @@ pytestmark = pytest.mark.usefixtures("tensorflow")
 small = st.integers(1, 12)
 
 
-@given(usual=small, samples=st.integers(1, 30), ranks=st.integers(1, 5), micro=small, exact=st.booleans())
-def test_every_sample_of_a_batch_of_any_size_goes_to_one_rank(usual, samples, ranks, micro, exact):
+@given(usual=small, samples=st.integers(1, 30), ranks=st.integers(1, 5), micro=small, fixed=st.booleans())
+def test_every_sample_of_a_batch_of_any_size_goes_to_one_rank(usual, samples, ranks, micro, fixed):
     def all_pieces(ranks):
-        division = Division(BatchShare(usual, micro, exact, ranks))
+        division = Division(BatchShare(usual, micro, ranks=ranks, has_fixed_groups=fixed))
         return [piece for rank in range(ranks) for piece in division.pieces(samples, rank)]
 
     assert [sample for piece in all_pieces(ranks) for sample in piece] == list(range(samples))
     assert max(map(len, all_pieces(ranks))) <= micro
-    assert not exact or all_pieces(ranks) == all_pieces(1)
+    assert not fixed or all_pieces(ranks) == all_pieces(1)
 
 
 @given(texts=st.lists(st.text(max_size=4), min_size=1, max_size=5), width=st.integers(0, 3))
@@ -46,7 +46,7 @@ def test_micro_batches_survive_the_way_to_another_rank(texts, width):
         MicroBatch(layout.rows(layout.cut(layout.example, range(start, len(texts)))), start)
         for start in (0, len(texts) // 2)
     ]
-    received = wire.decoded(np.concatenate(wire.encoded(sent)), layout)
+    received = pipelines._decoded(np.concatenate(pipelines._encoded(sent)), layout)
     for (rows, slot), (expected, expected_slot) in zip(received, sent, strict=True):
         assert slot == expected_slot
         assert [(array.tolist(), array.dtype) for array in rows.values()] == [

@@ -62,7 +62,6 @@ def test_layers_their_weights_and_their_shapes():
     ]
     assert internals.own_weights(inner) == []
     assert internals.output_shapes(inner) == [(None, 3, 4)]
-    assert internals.batchnorm_axes(norm) == (0, 1)
 
 
 def test_which_models_declare_their_inputs():
@@ -90,11 +89,6 @@ def test_seed_generators():
         with keras.StatelessScope([(state, [1, 2])]):
             draws.append(float(keras.random.uniform(())))
     assert draws[0] == draws[1] != float(keras.random.uniform(()))
-
-
-def test_a_generators_state_is_known_by_its_name():
-    assert internals.is_seed_state(keras.random.SeedGenerator().state)
-    assert not internals.is_seed_state(keras.Variable([0, 0], trainable=False))
 
 
 def test_probabilities_remember_their_logits():
@@ -129,12 +123,10 @@ def test_a_multi_optimizers_map():
     assert internals.optimizer_map_of(keras.optimizers.MultiOptimizer(lambda weight: inner))(None) is inner
 
 
-def test_a_layers_call_and_moments_can_be_replaced_for_a_while():
+def test_a_layers_call_can_be_replaced_for_a_while():
     norm, x = keras.layers.BatchNormalization(epsilon=0), tf.constant([[1.0], [3.0]])
     with internals.calls_replaced({norm: lambda inputs, **options: -inputs}):
         assert np.ravel(norm(x, training=True)).tolist() == [-1, -3]
-    with internals.moments_replaced({norm: lambda inputs, mask: (tf.zeros(1), tf.ones(1))}):
-        assert np.ravel(norm(x, training=True)) == pytest.approx([1, 3])
     assert np.ravel(norm(x, training=True)) == pytest.approx([-1, 1])
 
 

@@ -18,7 +18,7 @@ import tensorflow as tf
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.runs.checkpoints import derived_state
 from hvdtrain.runs.checkpoints.stable_names import named_weights
-from hvdtrain.upstream.tensorflow_internals import as_tensor, on_host
+from hvdtrain.upstream.tensorflow_internals import on_host
 
 MODEL = "model/"
 OPTIMIZERS = "optimizers/"
@@ -102,9 +102,9 @@ class Variables:
             variables = list(self.by_name.values())
             # A new run's are mostly equal already, since all ranks build with one seed.
             own = np.array([zlib.crc32(_bytes_of(variable).data) for variable in variables])
-            for index in np.flatnonzero(cluster.max(own) != -cluster.max(-own)):
-                value = cluster.broadcast_array(on_host(tf.identity(variables[index])))
-                variables[index].assign(as_tensor(value), read_value=False)
+            differing = [variables[index] for index in np.flatnonzero(cluster.max(own) != -cluster.max(-own))]
+            with cluster.waiting():
+                cluster.backend.broadcast_variables(differing)
             self._set_tables(cluster.broadcast(self._tables))
         derived_state.refresh_from_weights(self.model)
 

@@ -27,6 +27,7 @@ from hvdtrain.upstream.patching import wrapped
 from hvdtrain.upstream.tensorflow_internals import (
     Compiled,
     TracedFunction,
+    differentiations_of,
     untraced_copy,
     variable_outside_trace,
 )
@@ -97,7 +98,7 @@ class Tracer:
         self.computation = computation
         self._traces: dict[tuple[ShapeKey, Manner], Trace] = {}
         self._uses_kernels = library() is not None and computation.is_training
-        self._fuses_cut_batchnorm = True
+        self._may_fuse = True  # BatchNorm into one op.
         self._row_choices: dict[int, bool] = {}
         self._made_variables = 0
 
@@ -109,32 +110,35 @@ class Tracer:
     def _settled(self, key: ShapeKey, manner: Manner) -> Trace:
         computation = self.computation
         weights, made = len(computation.model.weights), self._made_variables
-        trace = self._with_kernels_if_they_serve(key, manner)
+        trace = self._as_fast_as_is_right(key, manner)
         if self._made_variables == made:
             return trace
         if computation.is_users_code or len(computation.model.weights) > weights:
             made = self._made_variables
-            trace = self._with_kernels_if_they_serve(key, manner)
+            trace = self._as_fast_as_is_right(key, manner)
             if self._made_variables > made:
                 raise InputError(
                     "model: its step makes new variables at each call. Make them once, in `build`."
                 )
         return trace
 
-    def _with_kernels_if_they_serve(self, key: ShapeKey, manner: Manner) -> Trace:
-        if self._uses_kernels and not manner.for_xla:
-            try:
-                trace = self._traced(key, manner, uses_kernels=True)
-            except LookupError:  # They have no second derivative, which a gradient penalty takes.
-                self._uses_kernels = False
-            else:
-                ops = trace.graph.ops
-                is_left = any(op.type == "FusedBatchNormV3" and op.attr("is_training") for op in ops)
-                if not (is_left and manner.is_cut and self._fuses_cut_batchnorm):
-                    return trace
-                self._fuses_cut_batchnorm = False  # TensorFlow's op would need all activations gathered.
-                return self._with_kernels_if_they_serve(key, manner)
-        return self._traced(key, manner, uses_kernels=False)
+    def _as_fast_as_is_right(self, key: ShapeKey, manner: Manner) -> Trace:
+        uses_kernels = self._uses_kernels and not manner.for_xla
+        fuses = self._may_fuse and (uses_kernels if manner.is_cut else not own_gpu())
+        try:
+            with differentiations_of("FusedBatchNormGradV3") as second_derivatives:
+                trace = self._traced(key, manner, uses_kernels, fuses)
+        except LookupError:  # Our kernels have no second derivative, which a gradient penalty takes.
+            if not uses_kernels:
+                raise
+            self._uses_kernels = False
+            return self._as_fast_as_is_right(key, manner)
+        # The op's second derivative is not Keras's. Where no kernel has replaced it, it would have to gather.
+        is_left = any(op.type == "FusedBatchNormV3" and op.attr("is_training") for op in trace.graph.ops)
+        if fuses and (second_derivatives or (is_left and manner.is_cut)):
+            self._may_fuse = False
+            return self._as_fast_as_is_right(key, manner)
+        return trace
 
     def _goes_by_rows(self, gradient: tf.IndexedSlices, weight: keras.Variable) -> bool:
         """The first trace decides, so that all of them can share an updater."""
@@ -149,9 +153,8 @@ class Tracer:
             self._made_variables -= 1
             return make_in_graph(**arguments)
 
-    def _traced(self, key: ShapeKey, manner: Manner, uses_kernels: bool) -> Trace:
+    def _traced(self, key: ShapeKey, manner: Manner, uses_kernels: bool, fuses: bool) -> Trace:
         computation, model = self.computation, self.computation.model
-        fuses = (uses_kernels and self._fuses_cut_batchnorm) if manner.is_cut else not own_gpu()
         found: list[Any] = []
 
         def step(stop: tf.Tensor, loss_scale: tf.Tensor, *arrays: tf.Tensor) -> None:
@@ -160,7 +163,10 @@ class Tracer:
                 patches.enter_context(tf.variable_creator_scope(self._make_variable))
                 patches.enter_context(marks.in_place_of_apply())
                 patches.enter_context(batchnorm_replaced(model, manner.statistics, fuses))
-                if computation.signature.may_open_samples and key[0][0] != computation.signature.usual_samples:
+                if (
+                    computation.signature.may_open_samples
+                    and key[0][0] != computation.signature.usual_samples
+                ):
                     patches.enter_context(output_losses_unweighted())
                 if uses_kernels:
                     patches.enter_context(faster_layers(model))
