@@ -215,10 +215,11 @@ REFUSED = {
     "gives no batches": lambda: (classifier(), {"x": dataset().take(0).batch(2)}),
     "one sample or a batch": lambda: (unsized(), {"x": Items([(np.ones(3), np.ones(3))])}),
     "may hold only text": lambda: (classifier(), {"x": np.array(["a", np.nan], object), "y": np.ones(2)}),
-    "micro_batch_size: a model with its own train_step": lambda: (
-        gan(),
-        gan_arguments() | {"micro_batch_size": 2},
+    "micro_batch_size: it works on the traced step": lambda: (
+        classifier(run_eagerly=True),
+        {"x": dataset().batch(4), "micro_batch_size": 2},
     ),
+    "rollback: a pipeline or a generator": lambda: (classifier(), {"x": dataset().batch(4), "rollback": {}}),
     "a batch is made up as": lambda: (
         classifier(),
         {"x": (batch for batch in [*batches(), (np.ones((1, 5)),)])},
@@ -231,14 +232,6 @@ def test_what_cannot_be_done_is_refused(tmp_path, message):
     model, arguments = REFUSED[message]()
     with pytest.raises(hvdtrain.InputError, match=message):
         fit(model, run_dir=tmp_path, **arguments)
-
-
-def test_a_loss_that_looks_across_the_batch_brings_a_warning(tmp_path):
-    def spread(y, outputs):
-        return tf.math.reduce_std(outputs[:, 0])
-
-    with pytest.warns(UserWarning, match="loss depends on which samples share a pass"):
-        fit(seeded(loss=spread, metrics=None), *arrays(), run_dir=tmp_path, micro_batch_size=4)
 
 
 def test_a_run_on_raw_text_is_evaluated_and_exported_without_its_script(tmp_path):
@@ -277,3 +270,32 @@ def test_a_gan_is_exported_as_its_networks(tmp_path):
         "average.keras",
     }
     assert same_weights(keras.saving.load_model(tmp_path / "export/maker.keras"), model.maker)
+
+
+def test_an_own_step_gets_the_engines_settings(tmp_path):
+    """Two optimizers, and Keras's clipping as the oracle for `clip_norm`."""
+
+    def trained(clip, **settings):
+        keras.utils.set_random_seed(0)
+        model = gan()
+        model.judge_optimizer = keras.optimizers.Adam(0.02, global_clipnorm=clip)
+        model.maker_optimizer = keras.optimizers.Adam(0.01, global_clipnorm=clip)
+        arguments = gan_arguments() | {"verbose": 0}
+        fit(model, **arguments, **settings) if settings else model.fit(**arguments, shuffle=False)
+        return np.concatenate([np.ravel(weight) for weight in model.get_weights()])
+
+    settings = {"exact": True, "micro_batch_size": 3, "shared_update": True, "xla": True, "shuffle": False}
+    ours = trained(None, run_dir=tmp_path, clip_norm=0.05, **settings)
+    np.testing.assert_allclose(ours, trained(0.05), atol=1e-5)
+
+
+def test_a_fit_rolls_back_over_a_spike_of_its_loss(tmp_path):
+    x, y = arrays(60)
+    weight = np.where(np.arange(60) == 42, 1e4, 1)
+    settings = {"rollback": {"spike": 10, "over": 3, "steps_before": 0}, "checkpoint": {"every": 2}}
+    model = seeded()
+    fit(model, x, y, 5, sample_weight=weight, shuffle=False, run_dir=tmp_path, **settings)
+    expected, kept = seeded(), np.arange(60) // 5 != 8
+    expected.fit(x[kept], y[kept], 5, shuffle=False, verbose=0)
+    for one, other in zip(model.get_weights(), expected.get_weights(), strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-5)

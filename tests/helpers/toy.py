@@ -153,3 +153,11 @@ def hook(config, name, **arguments):
 
 def slowly(config, seconds, **where):
     return hook(config, "Slow", seconds=seconds, **where)
+
+
+def compiled_step(run):
+    """The functions that a run on one rank calls for a usual batch, before and after each update."""
+    from hvdtrain.train.splitting.labels import Piece
+
+    program = run.step.batches.program(run.config.batch_size)
+    return [segment.compiled for segment in program.run.prepare(Piece(1, 1, 0))]

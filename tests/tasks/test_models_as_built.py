@@ -116,13 +116,53 @@ def test_a_float32_head_stays_so_under_mixed_precision(tmp_path, built_under):
         assert [layer.compute_dtype for layer in copy.layers] == ["bfloat16", "float32"]
 
 
-def test_keras_own_loop_is_not_passed_over_in_silence(tmp_path):
-    class Custom(keras.Sequential):
-        def compute_loss(self, *arguments, **options):
-            raise NotImplementedError
+class Doubling(keras.Sequential):
+    def compute_loss(self, *arguments, **options):
+        return 2 * super().compute_loss(*arguments, **options)
 
-    with pytest.warns(UserWarning, match="Custom overrides compute_loss, which `model.fit` would call"):
-        fit(tmp_path / "a", Custom([layers.Dense(2)]), arrays(4))
+
+class Judged(keras.Sequential):
+    """It trains its last layer by an optimizer of its own, and logs what no metric holds."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.second = keras.optimizers.SGD(0.05, momentum=0.5)
+
+    def train_step(self, data):
+        x, y = data
+        for optimizer, layer in zip((self.optimizer, self.second), self.layers, strict=True):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_max((self(x) - y) ** 2)
+            optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+        return {"worst": loss}
+
+
+@pytest.mark.parametrize("kind", [Doubling, Judged])
+def test_a_config_trains_by_the_models_own_methods_through_a_stop(tmp_path, kind):
+    def build():
+        return kind([keras.Input((5,)), layers.Dense(3, "tanh"), layers.Dense(2)])
+
+    x, y = arrays(12)
+    data = {"train": (x, y), "valid": (x, y), "shuffle": False}
+    settings = {
+        "optimizer": {"name": "sgd", "learning_rate": 0.05},
+        "metrics": ["mae"],
+        "micro_batch_size": 3,
+    }
+    fit(tmp_path, build, data, stop={"step": 2}, **settings)
+    result, model = fit(tmp_path, build, data, **settings)
+    keras.utils.set_random_seed(0)
+    expected = build()
+    expected.compile(keras.optimizers.SGD(0.05), "mse", metrics=["mae"])
+    history = expected.fit(x, y, 4, validation_data=(x, y), shuffle=False, verbose=0).history
+    assert flat_weights(model) == pytest.approx(flat_weights(expected), abs=1e-5)
+    for scores in (result["metrics"], hvdtrain.evaluate(tmp_path, (x, y))):
+        found = scores["valid_loss"], scores["valid_mae"]
+        assert found == pytest.approx((*history["val_loss"], *history["val_mae"]), rel=1e-5)
+    assert ("train_worst" in result["metrics"]) == (kind is Judged)
+
+
+def test_what_compile_was_given_is_not_passed_over_in_silence(tmp_path):
     compiled = keras.Sequential([layers.Dense(2)])
     compiled.compile("sgd", "mae")
     with pytest.warns(UserWarning, match="is compiled"):
@@ -194,7 +234,6 @@ class Penalised(layers.Layer):
         return x
 
 
-@pytest.mark.filterwarnings("error:.*does not add up")
 def test_a_layers_own_loss_and_metric_count_by_samples_whatever_the_weights(tmp_path):
     def build():
         return keras.Sequential([keras.Input((5,)), layers.Dense(2), Penalised(keras.ops.mean)])
@@ -213,10 +252,12 @@ def test_a_layers_own_loss_and_metric_count_by_samples_whatever_the_weights(tmp_
     [lambda: Penalised(keras.ops.sum), lambda: layers.Lambda(lambda x: x - tf.reduce_mean(x, axis=0))],
     ids=["in its loss", "in its output"],
 )
-def test_a_layer_that_looks_across_the_batch_brings_a_warning(tmp_path, make_layer):
+def test_a_layer_that_looks_across_the_batch_sees_all_of_it(tmp_path, make_layer):
     model = keras.Sequential([keras.Input((5,)), layers.Dense(2), make_layer()])
-    with pytest.warns(UserWarning, match="as this model gives it, does not add up"):
-        fit(tmp_path, model, arrays(8), micro_batch_size=2)
+    x, y = arrays(4)
+    result, _ = fit(tmp_path, model, (x, y), micro_batch_size=1, schedule={"value": 0})
+    loss = np.mean((model(x) - y) ** 2) + sum(model.losses)
+    assert result["metrics"]["train_loss"] == pytest.approx(loss, rel=1e-5)
 
 
 def test_a_teacher_outside_the_model_must_be_frozen(tmp_path):
@@ -233,7 +274,7 @@ def test_a_teacher_outside_the_model_must_be_frozen(tmp_path):
     assert fit(tmp_path, task, arrays(4), loss=None)[0]["status"] == "finished"
 
 
-def test_state_outside_the_weights_brings_a_warning(tmp_path):
+def test_state_outside_the_weights_is_saved(tmp_path):
     class Counting(layers.Layer):
         def __init__(self):
             super().__init__()
@@ -243,7 +284,9 @@ def test_state_outside_the_weights_brings_a_warning(tmp_path):
             self.calls.assign_add(1)
             return x
 
-    model = keras.Sequential([keras.Input((5,)), layers.Dense(2), Counting()])
-    with pytest.warns(UserWarning, match="assigns to a tf.Variable"):
-        fit(tmp_path, model, arrays(4))
-    assert np.isfinite(flat_weights(model)).all()
+    def build():
+        return keras.Sequential([keras.Input((5,)), layers.Dense(2), Counting()])
+
+    fit(tmp_path, build, arrays(12), micro_batch_size=2, stop={"step": 2})
+    _, model = fit(tmp_path, build, arrays(12), micro_batch_size=2)
+    assert model.layers[1].calls.numpy() == 3

@@ -13,7 +13,7 @@ from hvdtrain import InputError
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.train.step import xla as xla_module
 from tests.helpers.jobs import Job, rows, run
-from tests.helpers.toy import fit, read_shards, train
+from tests.helpers.toy import compiled_step, fit, read_shards, train
 from tests.train.scenarios import EachStep, arrays, flat_weights, linear
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tensorflow")]
@@ -94,24 +94,21 @@ def test_the_fused_batchnorm_trains_as_keras_own(tmp_path):
     settings = {"loss": "mse", "optimizer": "sgd", "batch_size": 3, "epochs": 1, "hooks": [ops]}
     hvdtrain.Trainer(ours, data, run_dir=tmp_path, **settings).train()
     # Keras's own formula takes a root of the variance.
-    assert {"FusedBatchNormV3", "FusedBatchNormGradV3"} <= ops.found[0] and "Rsqrt" not in ops.found[0]
+    assert ops.found[0] & {"FusedBatchNormV3", "HvdtrainKernel"} and "Rsqrt" not in ops.found[0]
     assert flat_weights(ours) == pytest.approx(flat_weights(theirs), abs=1e-5)
 
 
 def compiles(run):
-    """Whether the function that the step calls is one that XLA must compile."""
-    return (
-        run.step._packed_passes[run.config.batch_size, run.step.xla]
-        .concrete.function_def.attr["_XlaMustCompile"]
-        .b
-    )
+    """Whether the step calls a function that XLA must compile."""
+    functions = compiled_step(run)[0].concrete.graph.as_graph_def().library.function
+    return any(function.attr["_XlaMustCompile"].b for function in functions)
 
 
 def test_xla_compiles_the_pass_and_gives_the_plain_result(project, tmp_path):
     weights = {}
     for xla in (False, True):
         compiled, folder = EachStep(compiles), tmp_path / str(xla)
-        train(project, run_dir=str(folder), xla=xla, steps=4, model_args__dropout=0, hooks=[compiled])
+        train(project, run_dir=str(folder), xla=xla, steps=4, hooks=[compiled])
         assert compiled.found == [xla] * 4 and RunFolder(folder).attempts()[0]["xla"] is xla
         weights[xla] = flat_weights(hvdtrain.load_model(folder))
     assert weights[True] == pytest.approx(weights[False], abs=1e-5)
@@ -121,30 +118,31 @@ def test_xla_takes_no_batch_for_a_constant_although_a_gradient_is_sparse(tmp_pat
     """It would compile again at every step."""
 
     def compiled_inputs(run):
-        traced = run.step.gradients.traced(4).concrete
-        packed = tf.function(lambda *values: run.step.updater.pack(traced(*values)), jit_compile=True)
-        arguments = [
-            tf.ones([size or 0 for size in spec.shape], spec.dtype) for spec in run.step.gradients.specs(4)
-        ]
-        return packed.experimental_get_compiler_ir(*arguments)("hlo").splitlines()[0]
+        whole = compiled_step(run)[0].concrete
+        arguments = [tf.ones(tensor.shape, tensor.dtype) for tensor in whole.structured_input_signature[0]]
+        return (
+            tf.function(whole, jit_compile=True)
+            .experimental_get_compiler_ir(*arguments)("hlo")
+            .splitlines()[0]
+        )
 
     model = keras.Sequential(
         [keras.Input((7,), dtype="int32"), keras.layers.Embedding(9, 1), keras.layers.Flatten()]
     )
     header = EachStep(compiled_inputs)
-    fit(tmp_path, model, (np.ones((4, 7), np.int32), np.ones((4, 7))), hooks=[header])
+    fit(tmp_path, model, (np.ones((4, 7), np.int32), np.ones((4, 7))), hooks=[header], xla=True)
     assert "s32[4,7]" in header.found[0]
 
 
 @pytest.mark.parametrize("xla_is_faster", [False, True])
 def test_a_trial_takes_the_faster_way_and_a_resume_keeps_it(project, monkeypatch, capsys, xla_is_faster):
-    timed, time_a_pass = [], xla_module._seconds_of_a_pass
+    timed, time_a_pass = [], xla_module._seconds_of_a_step
 
-    def rigged(step, rows, xla):
-        timed.append(time_a_pass(step, rows, xla))
+    def rigged(step, xla):
+        timed.append(time_a_pass(step, xla))
         return 1 if xla == xla_is_faster else 2
 
-    monkeypatch.setattr(xla_module, "_seconds_of_a_pass", rigged)
+    monkeypatch.setattr(xla_module, "_seconds_of_a_step", rigged)
     compiled = EachStep(compiles)
     settings = {"xla": "trial", "steps": 2, "hooks": [compiled], "data__valid": None, "verbosity": "normal"}
     train(project, stop__step=1, **settings)

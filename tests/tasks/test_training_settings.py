@@ -8,6 +8,7 @@ from keras import layers
 
 import hvdtrain
 from hvdtrain import InputError
+from hvdtrain.train.step.precision import precision
 from tests.helpers.jobs import history, rows
 from tests.helpers.toy import fit
 from tests.train.scenarios import arrays, flat_weights, linear, masked_pair, two_heads
@@ -182,7 +183,7 @@ def test_metrics_by_output_and_each_term_over_its_own_weight(tmp_path):
     assert result["metrics"]["train_loss"] == pytest.approx(first_loss, rel=1e-5)
 
 
-def test_a_metric_function_of_one_number_is_right_or_says_what_it_depends_on(tmp_path):
+def test_a_metric_function_of_one_number_sees_whole_batches(tmp_path):
     def mean_miss(target, output):
         return tf.reduce_mean(tf.abs(target - output))
 
@@ -190,30 +191,31 @@ def test_a_metric_function_of_one_number_is_right_or_says_what_it_depends_on(tmp
         return tf.reduce_max(tf.abs(target - output))
 
     x, y = arrays(7)[1], arrays(7, seed=1)[1]
-    with pytest.warns(UserWarning, match="does not add up") as caught:
-        found = scores_of(tmp_path, x, y, metrics=[mean_miss, worst_miss])
-    assert found["mean_miss"] == pytest.approx(np.abs(x - y).mean())
-    assert [str(warning.message).split()[1] for warning in caught if "add up" in str(warning.message)] == [
-        "worst_miss"
-    ]
+    found = scores_of(tmp_path, x, y, metrics=[mean_miss, worst_miss], batch_size=7, micro_batch_size=2)
+    misses = np.abs(x - y)
+    assert (found["mean_miss"], found["worst_miss"]) == pytest.approx((misses.mean(), misses.max()))
 
 
-def test_a_contrastive_loss_says_what_it_depends_on(tmp_path):
+def test_a_contrastive_loss_sees_the_whole_batch_and_the_run_says_what_it_gathers(tmp_path, capsys):
     def contrastive(target, output):
         return keras.losses.sparse_categorical_crossentropy(
             tf.range(tf.shape(output)[0]), output @ tf.transpose(target), from_logits=True
         )
 
-    with pytest.warns(UserWarning, match="loss: contrastive does not add up"):
-        fit(tmp_path, linear, arrays(4), loss=contrastive)
+    x, y = arrays(4)
+    settings = {"micro_batch_size": 1, "schedule": {"value": 0}, "verbosity": "normal"}
+    result, model = fit(tmp_path, linear, (x, y), loss=contrastive, **settings)
+    expected = np.mean(contrastive(y, model(x))) + sum(model.losses)
+    assert result["metrics"]["train_loss"] == pytest.approx(expected, rel=1e-5)
+    assert "each step gathers 32 B for them: MatMul" in capsys.readouterr().out
 
 
 def test_weights_can_apply_to_the_loss_alone(tmp_path):
     x, y, weight = np.array([[0.9], [0.8], [0.7], [0.1]]), np.array([1, 0, 0, 0]), np.array([8.0, 1, 1, 1])
-    for weighted, precision in ((True, 0.8), (False, 1 / 3)):
+    for weighted, expected in ((True, 0.8), (False, 1 / 3)):
         data = {"valid": (x, y, weight), "weighted_metrics": weighted}
         found = scores_of(tmp_path / str(weighted), x, y, metrics=["Precision"], data=data)
-        assert found["Precision"] == pytest.approx(precision)
+        assert found["Precision"] == pytest.approx(expected)
         assert found["loss"] == pytest.approx(np.average((x[:, 0] - y) ** 2, weights=weight))
 
 
@@ -229,9 +231,32 @@ def test_a_label_that_is_no_class_is_refused_with_file_and_sample(tmp_path, labe
         fit(tmp_path / "run", lambda: linear(4), tmp_path / "data.npz", loss=loss, xla=xla)
 
 
-def test_a_synchronized_layer_that_cannot_see_the_whole_batch_says_so(tmp_path):
-    model = keras.Sequential(
-        [keras.Input((5,)), layers.BatchNormalization(synchronized=True), layers.Dense(2)]
-    )
-    with pytest.warns(UserWarning, match="is synchronized, which needs the whole batch"):
-        fit(tmp_path, model, arrays(4), micro_batch_size=2)
+@pytest.mark.parametrize("policy", ["float32", "float64"], ids=["by our kernel", "by plain ops"])
+def test_batchnorm_sees_each_micro_batch_and_the_run_says_so(tmp_path, capsys, policy):
+    def build():
+        return keras.Sequential(
+            [keras.Input((5,)), layers.Dense(2), layers.BatchNormalization(momentum=0.5, name="norm")]
+        )
+
+    x, y = arrays(8)
+    settings = {"batch_size": 8, "micro_batch_size": 3, "precision": policy, "verbosity": "normal"}
+    sgd = {"name": "sgd", "learning_rate": 0.1}
+    _, model = fit(tmp_path, build, {"train": (x, y), "shuffle": False}, optimizer=sgd, **settings)
+    assert "norm will see 3 samples at a time" in capsys.readouterr().out
+
+    with precision(policy):
+        keras.utils.set_random_seed(0)
+        expected = build()
+    groups = [slice(0, 3), slice(3, 6), slice(6, 8)]
+    hidden = np.array(expected.layers[0](x))
+    variance = np.average([hidden[group].var(0) for group in groups], 0, [3, 3, 2])
+    with tf.GradientTape() as tape:
+        outputs = tf.concat([expected(x[group], training=True) for group in groups], 0)
+        loss = tf.reduce_mean((outputs - y) ** 2)
+    gradients = tape.gradient(loss, expected.trainable_weights)
+    for weight, before, gradient in zip(
+        model.trainable_weights, expected.trainable_weights, gradients, strict=True
+    ):
+        np.testing.assert_allclose(weight, before - 0.1 * gradient, atol=1e-5)
+    np.testing.assert_allclose(model.layers[1].moving_mean, hidden.mean(0) / 2, atol=1e-6)
+    np.testing.assert_allclose(model.layers[1].moving_variance, (1 + variance) / 2, atol=1e-6)

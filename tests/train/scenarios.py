@@ -66,7 +66,7 @@ def flat_weights(model):
 
 
 class Watching(hvdtrain.Task):
-    """Records what `watch` makes of each training micro-batch."""
+    """Records what `watch` makes of each training batch."""
 
     def __init__(self, model, watch):
         super().__init__(model)
@@ -187,7 +187,6 @@ class Scenarios:
             normalised,
             {"train": arrays(26), "shuffle": False},
             epochs=1,
-            sync_batchnorm=True,
             **settings,
         )
         return {
@@ -199,7 +198,7 @@ class Scenarios:
 
     def synchronized_layer(self):
         data = {"train": arrays(26), "shuffle": False}
-        settings = {"loss": "mse", "batch_size": 12, "optimizer": "sgd", "epochs": 1}
+        settings = {"loss": "mse", "batch_size": 12, "optimizer": "sgd", "epochs": 1, "sync_batchnorm": False}
         return flat_weights(self.fit("layer", lambda: normalised(synchronized=True), data, **settings)[1])
 
     def masked_output(self):

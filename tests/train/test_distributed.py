@@ -64,10 +64,9 @@ def test_backends_give_the_same_result(findings_of):
 
 
 def batches(findings, name):
-    return [
-        [sample for own in step for sample in own]
-        for step in zip(*(rank[name] for rank in findings), strict=True)
-    ]
+    """A call into Python sees the whole batch, on every rank."""
+    assert all(rank[name] == findings[0][name] for rank in findings)
+    return findings[0][name]
 
 
 def test_each_sample_comes_once_per_epoch(findings_of):
@@ -89,10 +88,10 @@ def test_ranks_start_from_the_same_weights_and_slots(findings_of):
     assert all(other["own"] != first["own"] and other["at start"] == first["at start"] for other in others)
 
 
-def test_dropout_differs_between_ranks_and_steps_and_repeats_between_runs(findings_of):
-    findings = findings_of(2, "horovod", "dropout")
-    assert all(once == again for once, again in findings)
-    assert len({str(mask) for once, _ in findings for mask in once}) == 4
+def test_dropout_differs_between_samples_and_steps_and_not_between_ranks_or_runs(findings_of):
+    (alone,) = findings_of(1, "mpi", "dropout")
+    assert all(masks == alone[0] for rank in findings_of(3, "horovod", "dropout") for masks in rank)
+    assert len({str(mask) for step in alone[0] for mask in step}) == 24
 
 
 @on_each_job_with("batchnorm")

@@ -12,9 +12,9 @@ from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 import hvdtrain
 from hvdtrain.tasks import build
-from hvdtrain.train.step import fused_batchnorm, gradients, xla
+from hvdtrain.train.step import making, tracing, xla
 from hvdtrain.train.updaters import by_optimizer
-from tests.helpers.toy import fit, train
+from tests.helpers.toy import compiled_step, fit, train
 
 pytestmark = pytest.mark.usefixtures("tensorflow")
 
@@ -53,15 +53,18 @@ def test_one_batch_is_copied_ahead_and_the_run_is_the_same(project, tmp_path, mo
 
 @pytest.mark.slow
 def test_no_op_of_the_step_needs_the_host(tmp_path, monkeypatch):
-    for module in (fused_batchnorm, by_optimizer, xla):
+    for module in (tracing, by_optimizer, making):
         monkeypatch.setattr(module, "own_gpu", lambda: "GPU:0")
-    monkeypatch.setattr(gradients, "library", lambda: None)
+    monkeypatch.setattr(tracing, "library", lambda: None)
     found = {}
 
     class Looks(hvdtrain.Hook):
         def after_step(self, run):
             step = run.step
-            functions = [*step._packed_passes.values(), step.updater.applier._compiled_update]
+            functions = [
+                *compiled_step(run),
+                *(own.updater.applier._compiled_update for own in step.updates.values()),
+            ]
             found.update(xla=step.xla, ops=set().union(*(function.op_types() for function in functions)))
 
     layers = keras.layers
@@ -86,7 +89,7 @@ def test_no_op_of_the_step_needs_the_host(tmp_path, monkeypatch):
         ({"Conv2D"}, False, True),
         ({"Softmax", "Einsum"}, True, True),
         ({"CudnnRNNV3"}, False, False),
-        ({"Softmax", "Einsum", "Assert"}, False, False),
+        ({"Softmax", "Einsum", "While"}, False, False),
     ],
 )
 def test_when_xla_is_chosen(ops, on_cpu, on_gpu):

@@ -127,7 +127,7 @@ def test_the_limit_of_a_batch_job_counts(tmp_path, line, mount, limit, used):
 def room_for(monkeypatch, samples):
     """Each sample seems to take a gigabyte."""
     monkeypatch.setattr(pass_size, "free_bytes", lambda: (samples + 0.5) * 1e9 / 0.8)
-    monkeypatch.setattr(PeakMeter, "bytes_after", lambda meter, work: (work(), len(work.args[3]) * 1e9)[1])
+    monkeypatch.setattr(PeakMeter, "bytes_after", lambda meter, work: (work(), work.args[3] * 1e9)[1])
 
 
 def pass_sizes(run_dir):

@@ -69,11 +69,11 @@ class Segment:
             return build(Emitter(dict(zip(ports, tensors, strict=True)), piece._replace(start=start)))
 
         self._ports = ports
-        self._compiled = Compiled(run, [tf.TensorSpec([], tf.int32), *(specs[port] for port in ports)])
-        self.outputs = self._compiled.concrete.structured_outputs
+        self.compiled = Compiled(run, [tf.TensorSpec([], tf.int32), *(specs[port] for port in ports)])
+        self.outputs = self.compiled.concrete.structured_outputs
 
     def __call__(self, values: dict[Port, Any], start: int) -> Any:
-        return self._compiled(np.array(start, np.int32), *(values[port] for port in self._ports))
+        return self.compiled(np.array(start, np.int32), *(values[port] for port in self._ports))
 
 
 def ports_from_outside(nodes: Iterable[Node], wanted: Iterable[Port]) -> list[Port]:

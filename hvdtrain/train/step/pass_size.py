@@ -1,7 +1,8 @@
 """`micro_batch_size: auto`: the most samples whose pass fits into memory, found by trying passes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -62,6 +63,11 @@ class _Alone(NamedTuple):
     example: Callable[[int], Rows]
 
 
+def _run_once(batches: WholeBatches, written: Sequence[tf.Variable], rows: Rows, size: int) -> None:
+    with unchanged(written):
+        batches(StepData(size, iter([MicroBatch(rows, 0)])), Controls())
+
+
 def fitting_size(tracer: Tracer, feed: Feed, most: int, for_data: int, cluster: Cluster) -> int:
     """Returns the same on all ranks. `for_data` is the bytes that a rank's readers may yet take."""
     weights = tracer.computation.model.weights
@@ -73,12 +79,7 @@ def fitting_size(tracer: Tracer, feed: Feed, most: int, for_data: int, cluster: 
         batches = WholeBatches(tracer, alone, Cluster(Transport()), update_for=lambda *_: (Discarding(), 0))
         program, rows = batches.program(size), feed.example(size)
         program.run.prepare(Piece(1, 1, 0))
-
-        def run() -> None:
-            with unchanged(program.trace.written):
-                batches(StepData(size, iter([MicroBatch(rows, 0)])), Controls())
-
-        return run
+        return partial(_run_once, batches, program.trace.written, rows, size)
 
     if own_gpu():
         held_back = tf.zeros([later // 4])
