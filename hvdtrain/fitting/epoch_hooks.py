@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import keras
+import numpy as np
 
 from hvdtrain.config.settings import Config
 from hvdtrain.train.callbacks.events import Callbacks
@@ -52,7 +53,12 @@ class MetricLogs(TrainingLogs):
         return with_arrays(results) if is_of_metrics else self.after_batch()
 
     def scores(self) -> dict[str, Any]:
-        return {f"train_{name}": value for name, value in flat_scores(self.after_batch()).items()}
+        """A step may log a value for each sample. The run's own rows get their mean."""
+        logs = self.after_batch()
+        if any(map(np.ndim, logs.values())):
+            of_metrics = self._results()
+            logs = {name: own if name in of_metrics else float(np.mean(own)) for name, own in logs.items()}
+        return {f"train_{name}": value for name, value in flat_scores(logs).items()}
 
 
 class RunningRows(TrainingRows):

@@ -80,7 +80,9 @@ class KerasLoop:
         model = self._task.model
         model.reset_metrics()
         logs = keras_train_step(model, batch, loss_scale, marks).logs
-        names = [name for name in sorted(logs, key=lambda name: name != "loss") if logs[name].shape.rank == 0]
+        names = sorted(logs, key=lambda name: name != "loss")
         samples = tf.cast(marks.samples, tf.float32)
-        pairs = [tf.stack([tf.cast(logs[name], tf.float32) * samples, samples]) for name in names]
-        return Results(dict.fromkeys(names, ()), tf.stack(pairs) if pairs else tf.zeros([0, 2]), logs)
+        pairs = [
+            tf.stack([tf.reduce_mean(tf.cast(logs[name], tf.float32)) * samples, samples]) for name in names
+        ]
+        return Results(dict.fromkeys(names, ()), tf.stack(pairs) if pairs else tf.zeros([0, 2]), {})

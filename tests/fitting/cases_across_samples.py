@@ -57,7 +57,7 @@ class Contrasting(keras.Model):
         self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
         self.queue.assign(tf.concat([other, self.queue], 0)[:10])
         self.seen.assign_add(tf.reduce_sum(tf.ones_like(x[:, 0])) / 100)
-        return {"matching": matching, "seen": self.seen}
+        return {"matching": matching, "seen": self.seen, "first": logits[:, 0]}
 
 
 @case

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import warnings
+from functools import partial
 
 import keras
 import numpy as np
@@ -299,3 +301,22 @@ def test_a_fit_rolls_back_over_a_spike_of_its_loss(tmp_path):
     expected.fit(x[kept], y[kept], 5, shuffle=False, verbose=0)
     for one, other in zip(model.get_weights(), expected.get_weights(), strict=True):
         np.testing.assert_allclose(one, other, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("has_length", "steps"), [(True, None), (False, None), (True, 5), (True, 3)], ids=str
+)
+def test_shuffled_datasets_go_on_from_fit_to_fit_as_in_keras(tmp_path, has_length, steps):
+    def next_batches(train):
+        pipelines = [dataset(30, seed).shuffle(30, seed=seed).batch(6) for seed in (1, 2)]
+        pipelines = [own if has_length else own.filter(lambda *_: True) for own in pipelines]
+        model = seeded()
+        with warnings.catch_warnings(action="ignore"):
+            train(
+                model, pipelines[0], validation_data=pipelines[1], steps_per_epoch=steps, epochs=3, verbose=0
+            )
+        return [next(iter(own))[1].numpy().tolist() for own in pipelines], model.get_weights()[0]
+
+    (ours, weights), (theirs, expected) = map(next_batches, (partial(fit, run_dir=tmp_path), keras.Model.fit))
+    assert ours == theirs
+    np.testing.assert_allclose(weights, expected, atol=1e-5)

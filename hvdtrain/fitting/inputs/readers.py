@@ -189,14 +189,15 @@ class StreamReader(Reader):
     def _first_cursor(self) -> _Cursor:
         return _Cursor(self._open_pass())
 
-    def _next_cursor(self) -> _Cursor:
-        return _Cursor(self._open_pass())
+    def _after_pass(self, number: int) -> None:
+        """Before the next is opened."""
 
     def _go_to_pass(self, span: Span) -> None:
         if self.can_restart and (self._number != span.number or self._cursor.position > span.first):
             # One for each pass, since a pipeline's shuffling follows the number of its iterators.
-            for _ in range(max(1, span.number - self._number)):
-                self._cursor = self._next_cursor()
+            for number in range(self._number, max(span.number, self._number + 1)):
+                self._after_pass(number)
+                self._cursor = _Cursor(self._open_pass())
             self._number = span.number
 
     def _read_past(self, span: Span) -> None:
@@ -244,8 +245,9 @@ class StreamReader(Reader):
         )
 
     def end_fit(self, span: Span) -> None:
-        if span.number > self._number + 1:
-            self._go_to_pass(span._replace(number=span.number - 1))
+        last = span.number if span.first else span.number - 1
+        if last > self._number:
+            self._go_to_pass(span._replace(number=last))
 
 
 class GeneratorReader(StreamReader):
@@ -306,10 +308,22 @@ class DatasetReader(StreamReader):
     def stand_by(self) -> None:
         self._cursor = _Cursor(iter(()))  # Frees its buffers.
 
-    def _next_cursor(self) -> _Cursor:
-        if self.length and self._reading.is_training and not self._reading.steps:
-            self._open_pass()  # Keras makes one that it never uses, and seeded shuffles are to match its.
-        return _Cursor(self._open_pass())
+    def _after_pass(self, number: int) -> None:
+        """Keras makes an iterator at the end of a pass that it never uses, and each changes the shuffling."""
+        steps, knows_end = self._reading.steps, bool(self.length) or (number > 0 and not self.is_endless)
+        if knows_end and (
+            not steps or (not self._reading.is_training and steps >= (self.length or math.inf))
+        ):
+            self._open_pass()
+
+    def end_fit(self, span: Span) -> None:
+        super().end_fit(span)
+        if span.number and not span.first:
+            is_opened_for_more = self._reading.is_training and self._reading.steps and self.length
+            if is_opened_for_more:
+                self._open_pass()
+            else:
+                self._after_pass(span.number - 1)
 
 
 def kept_in_memory(generator: Iterator[Batch], reading: Reading) -> list[Batch]:

@@ -37,23 +37,11 @@ def as_python(logs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: tf.cast(value, tf.float64).numpy().tolist() for name, value in logs.items()}
 
 
-def _with_means(model: keras.Model, logs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-    """A step may log a value for each sample. A metric's result stays as it is."""
-    has_arrays = any(value.shape.rank != 0 for value in logs.values())
-    of_metrics = flat_logs(model.get_metrics_result()) if has_arrays else {}
-    return {
-        name: value
-        if name in of_metrics or value.shape.rank == 0
-        else tf.reduce_mean(tf.cast(value, tf.float32))
-        for name, value in logs.items()
-    }
-
-
 def keras_train_step(model: keras.Model, batch: Any, loss_scale: tf.Tensor, marks: Marks) -> Results:
     """The step's own loss is what it gives to its metric of that name, and otherwise what it logs as one."""
     losses: list[Any] = []
     with updates_watched([metric for metric in model.metrics if metric.name == "loss"], losses.append):
-        logs = _with_means(model, flat_logs(model.train_step(batch)))
+        logs = flat_logs(model.train_step(batch))
     graph = tf.compat.v1.get_default_graph()
     losses = [loss for loss in (*losses, logs.get("loss")) if getattr(loss, "graph", None) is graph]
     if not losses:
@@ -70,4 +58,4 @@ def keras_train_step(model: keras.Model, batch: Any, loss_scale: tf.Tensor, mark
 def keras_test_step(
     model: keras.Model, batch: Any, loss_scale: tf.Tensor, marks: Marks
 ) -> dict[str, tf.Tensor]:
-    return _with_means(model, flat_logs(model.test_step(batch)))
+    return flat_logs(model.test_step(batch))
