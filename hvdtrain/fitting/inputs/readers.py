@@ -189,14 +189,14 @@ class StreamReader(Reader):
     def _first_cursor(self) -> _Cursor:
         return _Cursor(self._open_pass())
 
-    def _after_pass(self, number: int) -> None:
+    def _after_pass(self) -> None:
         """Before the next is opened."""
 
     def _go_to_pass(self, span: Span) -> None:
         if self.can_restart and (self._number != span.number or self._cursor.position > span.first):
             # One for each pass, since a pipeline's shuffling follows the number of its iterators.
-            for number in range(self._number, max(span.number, self._number + 1)):
-                self._after_pass(number)
+            for _ in range(max(1, span.number - self._number)):
+                self._after_pass()
                 self._cursor = _Cursor(self._open_pass())
             self._number = span.number
 
@@ -308,12 +308,10 @@ class DatasetReader(StreamReader):
     def stand_by(self) -> None:
         self._cursor = _Cursor(iter(()))  # Frees its buffers.
 
-    def _after_pass(self, number: int) -> None:
+    def _after_pass(self) -> None:
         """Keras makes an iterator at the end of a pass that it never uses, and each changes the shuffling."""
-        steps, knows_end = self._reading.steps, bool(self.length) or (number > 0 and not self.is_endless)
-        if knows_end and (
-            not steps or (not self._reading.is_training and steps >= (self.length or math.inf))
-        ):
+        steps = self._reading.steps
+        if self.length and (not steps or (not self._reading.is_training and steps >= self.length)):
             self._open_pass()
 
     def end_fit(self, span: Span) -> None:
@@ -323,7 +321,7 @@ class DatasetReader(StreamReader):
             if is_opened_for_more:
                 self._open_pass()
             else:
-                self._after_pass(span.number - 1)
+                self._after_pass()
 
 
 def kept_in_memory(generator: Iterator[Batch], reading: Reading) -> list[Batch]:
