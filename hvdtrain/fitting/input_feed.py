@@ -54,7 +54,8 @@ class EpochFeed(Feed):
         layout = self.data.layout
         return layout.rows(layout.cut(layout.example, range(size)))
 
-    def example_step(self, samples: int | None = None) -> StepData:
+    def example_step(self, samples: int) -> StepData:
+        """It is always the first batch, which has the usual size."""
         share = self.data.example_share(self.division, self._rank)
         return StepData(share.samples, iter(share.micro_batches))
 

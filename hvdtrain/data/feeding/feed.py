@@ -49,9 +49,8 @@ class Feed(ABC):
     def example(self, size: int) -> Rows:
         """A batch of real values that is not trained on, for trying the step out."""
 
-    def example_step(self, samples: int | None = None) -> StepData:
-        """Returns this rank's part of such a batch, by default of the usual size."""
-        samples = samples or self.share.batch_size
+    def example_step(self, samples: int) -> StepData:
+        """Returns this rank's part of such a batch."""
         pieces = self.share.pieces(samples)
         return StepData(samples, (MicroBatch(self.example(len(piece)), piece.start) for piece in pieces))
 

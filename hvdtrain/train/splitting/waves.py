@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -80,9 +81,9 @@ def plan_for(
             results = [splitter.result(value) for value in graph.outputs]
             break
         except MustRunWholeError as error:
-            if error.op is None or error.op in terms.barred:
+            if terms.barred.issuperset(graph.ops):
                 raise
-            terms.barred.add(error.op)
+            terms.barred.update(graph.ops if error.op is None or error.op in terms.barred else [error.op])
     nodes = splitter.needed_for(results)
     waves = [Wave() for _ in range(_number(nodes) + 1)]
     for node in nodes:
@@ -114,10 +115,18 @@ def _from_vector(start: int, value: Value, piece: Piece, vector: tf.Tensor) -> l
     return [tf.cast(tf.reshape(vector[start : start + size], value.shape), value.dtype)]
 
 
-def let_sums_ride(plan: Plan, room_for: Callable[[int, int], int]) -> None:
+class UpdateRequest(NamedTuple):
+    """What a plan tells of an update, to whoever is to do it."""
+
+    number: int  # Among the marks of the trace.
+    riders: int  # How many values wish to travel with the gradients.
+    has_other_exchanges: bool
+
+
+def let_sums_ride(plan: Plan, room_for: Callable[[UpdateRequest], int]) -> None:
     """Has the sums that are due with an update travel in its vector, and so cost no message of their own.
 
-    `room_for` takes the number of the update and the values that wish to ride, and returns how many may.
+    `room_for` returns how many values may.
     """
     for update in plan.updates:
         assert update.op is not None
@@ -127,7 +136,11 @@ def let_sums_ride(plan: Plan, room_for: Callable[[int, int], int]) -> None:
             for node in wave.exchanges
             if (size := _riding_size(node)) is not None and node.ports[0] not in update.whole_lookups
         }
-        room, start = room_for(update_number(update.op.name), sum(sizes.values())), 0
+        has_others = any(node not in sizes and node.wave <= update.wave for node in plan.exchanges)
+        room, start = (
+            room_for(UpdateRequest(update_number(update.op.name), sum(sizes.values()), has_others)),
+            0,
+        )
         for node, size in sizes.items():
             if start + size <= room:
                 assert node.results[0] is not None

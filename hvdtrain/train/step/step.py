@@ -17,6 +17,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.runs.checkpoints.loss_scale import LossScale
 from hvdtrain.train.clock import Clock
 from hvdtrain.train.optimizers import rated_optimizers, set_rates
+from hvdtrain.train.splitting.waves import UpdateRequest
 from hvdtrain.train.step.batchnorm import Statistics
 from hvdtrain.train.step.tracing import Controls, Trace, Tracer
 from hvdtrain.train.step.update import Turn, Updating
@@ -31,7 +32,7 @@ from hvdtrain.upstream.tensorflow_internals import Compiled
 class Results(NamedTuple):
     """What a training step's function returns."""
 
-    names: Mapping[str, Any]  # Each is (), and names a row of `pairs`. The trace keeps no plain list of text.
+    names: Mapping[str, Any]  # Its keys name the rows of `pairs`. Its values are (), and so no tensors.
     pairs: Any  # A sum and its weight, for "loss" and for each named term.
     logs: Mapping[str, Any]  # What Keras's `train_step` returned.
 
@@ -118,16 +119,17 @@ class Step(Stepper):
     def _note_exchange(self, seconds: float) -> None:
         self.clock.move(seconds, "compute", "communication")
 
-    def _update_for(self, trace: Trace, number: int, riders: int) -> tuple[Updating, int]:
-        application = trace.applications[number]
+    def _update_for(self, trace: Trace, request: UpdateRequest) -> tuple[Updating, int]:
+        application = trace.applications[request.number]
         if application.key not in self.updates:
-            layout = Layout(application.dense, application.by_rows, riders)
+            layout = Layout(application.dense, application.by_rows, request.riders)
             distinct = {own.key: own for own in trace.applications}.values()
             writers = Counter(id(stored(weight)) for own in distinct for weight in (*own.dense, *own.by_rows))
             writers.update(map(id, trace.written))
             settings = replace(
                 self._settings,
                 is_one_pass=self._settings.is_one_pass and self.batches.is_cut(self.feed.share.batch_size),
+                has_other_exchanges=request.has_other_exchanges,
                 is_sole_writer=all(
                     writers[id(stored(own))] == 1 for own in (*layout.trained, *layout.by_rows)
                 ),
@@ -183,7 +185,8 @@ class Step(Stepper):
     def dry_run(self, samples: int | None = None) -> Outcome:
         """Takes a step on example data, and leaves every variable as it was. All ranks call it."""
         with unchanged(self.trace.written):
-            return self._run(self.feed.example_step(samples), False, None, is_dry=True)
+            data = self.feed.example_step(samples or self.batches.signature.usual_samples)
+            return self._run(data, False, None, is_dry=True)
 
 
 @contextmanager

@@ -16,15 +16,14 @@ from hvdtrain.train.splitting.many_pieces import ManyPieces
 from hvdtrain.train.splitting.nodes import Node
 from hvdtrain.train.splitting.one_piece import OnePiece
 from hvdtrain.train.splitting.segments import OwnPiece, Setting, UpdateStandIn
-from hvdtrain.train.splitting.waves import Plan, let_sums_ride, plan_for
+from hvdtrain.train.splitting.waves import Plan, UpdateRequest, let_sums_ride, plan_for
 from hvdtrain.train.step.batch_signature import BatchSignature, ShapeKey, fitted, padded_end_to_end
 from hvdtrain.train.step.batchnorm import Statistics
 from hvdtrain.train.step.tracing import Controls, Manner, Trace, Tracer
 from hvdtrain.upstream.tensorflow_graphs import captured
 
-# It takes the trace, the number of an update in it, and how many values wish to ride along. It returns what
-# does that update, and how many may.
-UpdateFor = Callable[[Trace, int, int], tuple[UpdateStandIn, int]]
+# It returns what does the update, and how many values may ride along.
+UpdateFor = Callable[[Trace, UpdateRequest], tuple[UpdateStandIn, int]]
 
 
 class Program(NamedTuple):
@@ -63,7 +62,7 @@ def whole_batch(signature: BatchSignature, pieces: Sequence[Sequence[Any]], clus
     ]
 
 
-def _no_updates(trace: Trace, number: int, wish: int) -> tuple[UpdateStandIn, int]:
+def _no_updates(trace: Trace, request: UpdateRequest) -> tuple[UpdateStandIn, int]:
     raise InputError("model: its test_step applies gradients. Do that in train_step, or in a callback.")
 
 
@@ -147,8 +146,8 @@ class WholeBatches:
         plan.arguments = arguments
         updates: list[UpdateStandIn] = []
 
-        def room_for(number: int, wish: int) -> int:
-            updating, room = self._update_for(trace, number, wish)
+        def room_for(request: UpdateRequest) -> int:
+            updating, room = self._update_for(trace, request)
             updates.append(updating)
             return room
 

@@ -19,6 +19,7 @@ class UpdateSettings:
     shared_update: Literal["auto"] | bool = "auto"
     overlap: Literal["auto"] | bool = "auto"
     is_one_pass: bool = False  # Whether no rank ever has a second micro-batch.
+    has_other_exchanges: bool = False  # Whether the ranks meet during the pass, as for BatchNorm.
     is_sole_writer: bool = True  # Whether nothing else in the step changes the weights.
     # For `fit`: Adam rounds as Keras's does, and each lookup of an embedding's row is squared by itself.
     as_keras: bool = False

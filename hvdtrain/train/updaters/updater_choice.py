@@ -64,6 +64,9 @@ def _overlaps(layout: Layout, settings: UpdateSettings, cluster: Cluster) -> boo
         "a run without exact or compression": not (settings.exact or settings.compression),
         "one pass on each rank": settings.is_one_pass,
         "an MPI with MPI_THREAD_MULTIPLE": cluster.control.allows_threads,
+        # Gloo has one line for all sums, on which those of the pass would cross the gradients'.
+        "MPI, since the ranks meet during the pass": cluster.control.name == "mpi"
+        or not settings.has_other_exchanges,
     }
     obstacle = next((need for need, is_met in needs.items() if not is_met), None)
     # On one host's CPUs, the sums would only take the cores from the pass.
