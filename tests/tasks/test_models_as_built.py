@@ -154,6 +154,7 @@ def test_a_config_trains_by_the_models_own_methods_through_a_stop(tmp_path, kind
     keras.utils.set_random_seed(0)
     expected = build()
     expected.compile(keras.optimizers.SGD(0.05), "mse", metrics=["mae"])
+    expected.evaluate(x, y, verbose=0)  # It builds the metrics, which an own step does not.
     history = expected.fit(x, y, 4, validation_data=(x, y), shuffle=False, verbose=0).history
     assert flat_weights(model) == pytest.approx(flat_weights(expected), abs=1e-5)
     for scores in (result["metrics"], hvdtrain.evaluate(tmp_path, (x, y))):
@@ -256,7 +257,7 @@ def test_a_layer_that_looks_across_the_batch_sees_all_of_it(tmp_path, make_layer
     model = keras.Sequential([keras.Input((5,)), layers.Dense(2), make_layer()])
     x, y = arrays(4)
     result, _ = fit(tmp_path, model, (x, y), micro_batch_size=1, schedule={"value": 0})
-    loss = np.mean((model(x) - y) ** 2) + sum(model.losses)
+    loss = np.mean((model(x) - y) ** 2) + float(sum(model.losses))
     assert result["metrics"]["train_loss"] == pytest.approx(loss, rel=1e-5)
 
 

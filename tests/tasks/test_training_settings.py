@@ -205,7 +205,7 @@ def test_a_contrastive_loss_sees_the_whole_batch_and_the_run_says_what_it_gather
     x, y = arrays(4)
     settings = {"micro_batch_size": 1, "schedule": {"value": 0}, "verbosity": "normal"}
     result, model = fit(tmp_path, linear, (x, y), loss=contrastive, **settings)
-    expected = np.mean(contrastive(y, model(x))) + sum(model.losses)
+    expected = np.mean(contrastive(y, model(x))) + float(sum(model.losses))
     assert result["metrics"]["train_loss"] == pytest.approx(expected, rel=1e-5)
     assert "each step gathers 32 B for them: MatMul" in capsys.readouterr().out
 

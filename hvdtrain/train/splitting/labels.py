@@ -10,13 +10,13 @@ import tensorflow as tf
 from hvdtrain.train.splitting.graph import Sizes
 
 
-class Held(Enum):
+class Holding(Enum):
     WHOLE = "every piece has all of it"
     PARTIAL = "it is the sum of what the pieces have"
     OWN = "each piece has its own, such as the mean of its samples; together they stand for their average"
 
 
-WHOLE, PARTIAL, OWN = Held
+WHOLE, PARTIAL, OWN = Holding
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Split:
     groups: int = 1
 
 
-Label = Held | Split
+Label = Holding | Split
 
 
 class Piece(NamedTuple):

@@ -17,7 +17,7 @@ import numpy as np
 
 from hvdtrain.config.user_modules import MODULE_PREFIX, is_library_file
 from hvdtrain.train.resuming.code.function_source import bytecode_digest, names_in, source_of, used_values
-from hvdtrain.train.resuming.code.object_graph import Graph, Kind, Node
+from hvdtrain.train.resuming.code.object_graph import Kind, ObjectGraph, ObjectNode
 from hvdtrain.train.resuming.code.values import attributes_of, recipe_of
 
 # Every checkpoint holds the graph, so it takes in constants but not data sets.
@@ -128,14 +128,14 @@ class Capture:
     """Call it with an object, for the number of its node. An object that is met again has the same node."""
 
     def __init__(self) -> None:
-        self.graph = Graph()
+        self.graph = ObjectGraph()
         self._seen: dict[int, tuple[int, Any]] = {}  # It holds each object, so that no other gets its id.
         self._room = MOST_BYTES
 
     def __call__(self, value: Any) -> int:
         if id(value) in self._seen:
             return self._seen[id(value)][0]
-        number = self.add(Node("missing", f"a {type(value).__name__}"))
+        number = self.add(ObjectNode("missing", f"a {type(value).__name__}"))
         self._seen[id(value)] = (number, value)
         if number < _MOST_NODES:
             try:
@@ -147,7 +147,7 @@ class Capture:
     def has_seen(self, value: Any) -> bool:
         return id(value) in self._seen
 
-    def add(self, node: Node) -> int:
+    def add(self, node: ObjectNode) -> int:
         number = len(self.graph.nodes)
         self.graph.nodes[number] = node
         return number
@@ -155,13 +155,13 @@ class Capture:
     def parts(self, values: Mapping[str, Any]) -> dict[str, int]:
         return {name: self(value) for name, value in values.items()}
 
-    def call(self, maker: Callable[..., Any], *arguments: Any, **keywords: Any) -> Node:
-        return Node("call", parts=self.parts({"(maker)": maker, "(arguments)": arguments, **keywords}))
+    def call(self, maker: Callable[..., Any], *arguments: Any, **keywords: Any) -> ObjectNode:
+        return ObjectNode("call", parts=self.parts({"(maker)": maker, "(arguments)": arguments, **keywords}))
 
-    def node_of(self, value: Any) -> Node:
+    def node_of(self, value: Any) -> ObjectNode:
         kind = type(value)
         if kind is float:
-            return Node("float", repr(value))
+            return ObjectNode("float", repr(value))
         is_long = kind in (list, tuple, dict) and len(value) > _MOST_ITEMS_APART
         if kind in _LITERALS or (is_long and _is_literal(value)):
             return self._literal(value)
@@ -170,25 +170,25 @@ class Capture:
         if isinstance(value, np.ndarray | np.generic) and not np.ma.isMaskedArray(value):
             return self._array(value)
         if kind is Reference:
-            return Node("reference", value.name, self.parts({"(value)": value.value}))
+            return ObjectNode("reference", value.name, self.parts({"(value)": value.value}))
         if isinstance(value, ModuleType):
             return self._module(value, vars(value), ())
         if callable(value) and (name := _import_name(value)):
-            return Node("import", name)
+            return ObjectNode("import", name)
         if isinstance(value, type):
             return self.class_node(value)
         if kind is FunctionType:
             return self.function_node(value)
         return self.object_node(value)
 
-    def _literal(self, value: Any) -> Node:
+    def _literal(self, value: Any) -> ObjectNode:
         text = "..." if value is ... else repr(value)
         if len(text) > 1000 and not self._take_room(len(text)):
-            return Node(
+            return ObjectNode(
                 "missing",
                 f"a large {type(value).__name__} ({hashlib.sha256(text.encode()).hexdigest()[:12]})",
             )
-        return Node("literal", text)
+        return ObjectNode("literal", text)
 
     def _take_room(self, size: int) -> bool:
         fits = size <= self._room
@@ -196,18 +196,18 @@ class Capture:
             self._room -= size
         return fits
 
-    def container(self, value: Any) -> Node:
+    def container(self, value: Any) -> ObjectNode:
         if isinstance(value, dict):
             if all(isinstance(key, str) for key in value):
-                return Node("dict", parts=self.parts(value))
+                return ObjectNode("dict", parts=self.parts(value))
             return self.call(dict, list(value.items()))
         kind: Kind = "list" if isinstance(value, list) else "tuple"
         if isinstance(value, set | frozenset):
             kind = "set"
             value = sorted(value, key=repr)
-        return Node(kind, parts=self.parts({str(place): item for place, item in enumerate(value)}))
+        return ObjectNode(kind, parts=self.parts({str(place): item for place, item in enumerate(value)}))
 
-    def _array(self, value: np.ndarray | np.generic) -> Node:
+    def _array(self, value: np.ndarray | np.generic) -> ObjectNode:
         if isinstance(value, np.generic):
             return self.call(type(value), value.item())
         if value.dtype.hasobject:
@@ -215,16 +215,18 @@ class Capture:
         name = array_name(value)
         if name not in self.graph.arrays and self._take_room(value.nbytes):
             self.graph.arrays[name] = np.array(value)
-        return Node("array", name)
+        return ObjectNode("array", name)
 
-    def _module(self, module: ModuleType, wanted: Iterable[str], inside: tuple[ModuleType, ...]) -> Node:
+    def _module(
+        self, module: ModuleType, wanted: Iterable[str], inside: tuple[ModuleType, ...]
+    ) -> ObjectNode:
         if is_library_module(module.__name__):
             # `scipy.ndimage` is there only once it has been imported.
             used = [name for name in sorted(wanted) if f"{module.__name__}.{name}" in sys.modules]
             inner = [] if wanted is vars(module) else used
-            return Node("import", f"{module.__name__}:", self.parts({"(submodules)": inner}))
+            return ObjectNode("import", f"{module.__name__}:", self.parts({"(submodules)": inner}))
         members = {name: value for name, value in vars(module).items() if name in wanted and name[:2] != "__"}
-        return Node("module", module.__name__, self._used(members, wanted, (*inside, module)))
+        return ObjectNode("module", module.__name__, self._used(members, wanted, (*inside, module)))
 
     def _used(
         self, values: dict[str, Any], names: Iterable[str], inside: tuple[ModuleType, ...]
@@ -238,7 +240,7 @@ class Capture:
                 parts[name] = self.add(self._module(value, names, inside))
         return parts
 
-    def function_node(self, function: FunctionType) -> Node:
+    def function_node(self, function: FunctionType) -> ObjectNode:
         code = function.__code__
         source = source_of(function)
         values = used_values(function) | (source.imported if source else {})
@@ -264,10 +266,12 @@ class Capture:
         }
         parts = self.parts(about) | self._used(values, names, ())
         if source is None:
-            return Node("bytecode", " ".join([bytecode_digest(code), *sorted(names | set(values))]), parts)
-        return Node("function", source.text, parts)
+            return ObjectNode(
+                "bytecode", " ".join([bytecode_digest(code), *sorted(names | set(values))]), parts
+            )
+        return ObjectNode("function", source.text, parts)
 
-    def class_node(self, kind: type) -> Node:
+    def class_node(self, kind: type) -> ObjectNode:
         if issubclass(kind, enum.Enum):
             return self._enum(kind)
         members = _written_members(kind)
@@ -277,9 +281,9 @@ class Capture:
             "(module)": kind.__module__,
         }
         parts = {"(bases)": self._bases(kind)} | self.parts(about | _dataclass_settings(kind) | members)
-        return Node("class", kind.__name__, parts)
+        return ObjectNode("class", kind.__name__, parts)
 
-    def _enum(self, kind: type[enum.Enum]) -> Node:
+    def _enum(self, kind: type[enum.Enum]) -> ObjectNode:
         base = next(base for base in kind.__mro__ if issubclass(base, enum.Enum) and is_library_class(base))
         values = {name: member.value for name, member in kind.__members__.items()}
         return self.call(base, kind.__name__, values, type=str if issubclass(kind, str) else None)
@@ -289,11 +293,11 @@ class Capture:
             return self(kind.__bases__)
         defaults = list(kind._field_defaults.values())
         base = self.call(collections.namedtuple, kind.__name__, kind._fields, defaults=defaults)
-        return self.add(Node("tuple", parts={"0": self.add(base)}))
+        return self.add(ObjectNode("tuple", parts={"0": self.add(base)}))
 
-    def object_node(self, value: Any) -> Node:
+    def object_node(self, value: Any) -> ObjectNode:
         if value is os.environ:  # It may hold secrets.
-            return Node("import", "os:environ")
+            return ObjectNode("import", "os:environ")
         if isinstance(value, MethodType):
             return self.call(MethodType, value.__func__, value.__self__)
         if isinstance(value, staticmethod | classmethod):
@@ -315,5 +319,5 @@ class Capture:
             return node
         return self.instance(value, attributes_of(value))
 
-    def instance(self, value: Any, attributes: Mapping[str, Any]) -> Node:
-        return Node("instance", parts=self.parts({"(class)": type(value), **attributes}))
+    def instance(self, value: Any, attributes: Mapping[str, Any]) -> ObjectNode:
+        return ObjectNode("instance", parts=self.parts({"(class)": type(value), **attributes}))

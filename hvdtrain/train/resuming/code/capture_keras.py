@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.resuming.code.capture import Capture, is_library_class
-from hvdtrain.train.resuming.code.object_graph import Node
+from hvdtrain.train.resuming.code.object_graph import ObjectNode
 from hvdtrain.train.run import Run
 from hvdtrain.train.task import Task
 from hvdtrain.upstream import keras_objects
@@ -70,7 +70,7 @@ class KerasCapture(Capture):
 
     def __call__(self, value: Any) -> int:
         if isinstance(value, keras.KerasTensor) and id(value) in self._tensors:
-            return self.add(Node("tensor", str(self._tensors[id(value)])))
+            return self.add(ObjectNode("tensor", str(self._tensors[id(value)])))
         maker, place = self._makers.get(id(value), (None, 0))
         if maker is None or id(maker) in self._configuring or self.has_seen(value):
             return super().__call__(value)
@@ -81,22 +81,22 @@ class KerasCapture(Capture):
         self.graph.nodes[number].parts |= {"(made by)": maker_number, "(place)": self(place)}
         return number
 
-    def class_node(self, kind: type) -> Node:
+    def class_node(self, kind: type) -> ObjectNode:
         node = super().class_node(kind)
         if (name := keras.saving.get_registered_name(kind)) != kind.__name__:
             node.parts["(registered)"] = self(name)
         return node
 
-    def function_node(self, function: Any) -> Node:
+    def function_node(self, function: Any) -> ObjectNode:
         node = super().function_node(function)
         if (name := keras.saving.get_registered_name(function)) != function.__name__:
             node.parts["(registered)"] = self(name)
         return node
 
-    def object_node(self, value: Any) -> Node:
+    def object_node(self, value: Any) -> ObjectNode:
         is_stock = is_library_class(type(value))
         if isinstance(value, keras_objects.Held):
-            return Node("held", parts=self.parts({"(value)": value.value}))
+            return ObjectNode("held", parts=self.parts({"(value)": value.value}))
         if keras_objects.is_tracked_container(value):
             return self.container(value)
         if isinstance(value, keras.Variable):
@@ -128,15 +128,15 @@ class KerasCapture(Capture):
             )
         return super().object_node(value)
 
-    def _configured(self, value: Any) -> Node:
+    def _configured(self, value: Any) -> ObjectNode:
         config = keras_objects.config_of(value)
         self._configuring.add(id(value))
         try:
-            return Node("configured", parts=self.parts({"(class)": type(value), **config}))
+            return ObjectNode("configured", parts=self.parts({"(class)": type(value), **config}))
         finally:
             self._configuring.remove(id(value))
 
-    def _layer(self, layer: keras.Layer) -> Node:
+    def _layer(self, layer: keras.Layer) -> ObjectNode:
         node = None
         if is_library_class(type(layer)) and not _is_plain_functional(layer):
             with suppress(NotImplementedError):
@@ -146,7 +146,7 @@ class KerasCapture(Capture):
             node.parts["(wiring)"] = self._wiring(wiring)
         return node
 
-    def _stock_layer(self, layer: keras.Layer) -> Node:
+    def _stock_layer(self, layer: keras.Layer) -> ObjectNode:
         node = self._configured(layer)
         weights = own_weights(layer)
         further: dict[str, Any] = {
@@ -164,15 +164,15 @@ class KerasCapture(Capture):
         node.parts |= self.parts(further)
         return node
 
-    def _by_attributes(self, value: keras.Layer | keras.Metric) -> Node:
+    def _by_attributes(self, value: keras.Layer | keras.Metric) -> ObjectNode:
         ours = {
             "(class)": type(value),
             "(settings)": keras_objects.base_settings(value),
             "(tracked)": keras_objects.tracked(value),
         }
-        return Node("layer", parts=self.parts(ours | keras_objects.own_attributes(value)))
+        return ObjectNode("layer", parts=self.parts(ours | keras_objects.own_attributes(value)))
 
-    def _variable(self, variable: keras.Variable) -> Node:
+    def _variable(self, variable: keras.Variable) -> ObjectNode:
         settings = {
             "shape": tuple(variable.shape),
             "dtype": variable.dtype,
@@ -183,7 +183,7 @@ class KerasCapture(Capture):
         }
         if id(variable) not in self._saved:
             settings["(values)"] = np.asarray(variable.numpy())
-        return Node("variable", parts=self.parts(settings | keras_objects.variable_settings(variable)))
+        return ObjectNode("variable", parts=self.parts(settings | keras_objects.variable_settings(variable)))
 
     def _wiring(self, wiring: keras_objects.Wiring) -> int:
         operations = [self(step.operation) for step in wiring.steps]  # They may have wirings of their own.
@@ -202,10 +202,10 @@ class KerasCapture(Capture):
             }
             for place, step in enumerate(wiring.steps):
                 given = self.parts({"(arguments)": _fresh(step.arguments), **_fresh(step.keywords)})
-                parts[str(place)] = self.add(Node("call", parts={"(maker)": operations[place]} | given))
+                parts[str(place)] = self.add(ObjectNode("call", parts={"(maker)": operations[place]} | given))
         finally:
             self._tensors = outer
-        return self.add(Node("wiring", parts=parts))
+        return self.add(ObjectNode("wiring", parts=parts))
 
 
 def _fresh(structure: Any) -> Any:

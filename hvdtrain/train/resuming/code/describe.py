@@ -12,7 +12,7 @@ from pathlib import PurePath
 
 import numpy as np
 
-from hvdtrain.train.resuming.code.object_graph import Graph, Node
+from hvdtrain.train.resuming.code.object_graph import ObjectGraph, ObjectNode
 from hvdtrain.train.resuming.code.usage import Usage, meaning_of
 
 SOURCE = "code "  # Then a digest, and the source on further lines.
@@ -64,7 +64,7 @@ def _as_written(number: float) -> str:
 class Describer:
     """`layers` are the model's, each with a label. Where one is used by another, its label stands for it."""
 
-    def __init__(self, graph: Graph, layers: Mapping[int, str]) -> None:
+    def __init__(self, graph: ObjectGraph, layers: Mapping[int, str]) -> None:
         self._nodes = graph.nodes
         self._layers = layers
         self._usage = Usage()
@@ -125,7 +125,7 @@ class Describer:
         for name, part in parts.items():
             self._visit(f"{key}.{name.strip('()')}", part)
 
-    def _sequence(self, key: str, node: Node) -> None:
+    def _sequence(self, key: str, node: ObjectNode) -> None:
         items = [self._nodes[part] for part in node.parts.values()]
         if all(item.kind in ("literal", "float") for item in items):
             self._lines[key] = _shortened(f"[{', '.join(_shortened(item.text) for item in items)}]")
@@ -133,7 +133,7 @@ class Describer:
             self._lines[key] = f"{len(items)} items"
             self._visit_parts(key, node.parts)
 
-    def _label(self, node: Node) -> str:
+    def _label(self, node: ObjectNode) -> str:
         if node.kind == "function":
             return SOURCE + meaning_of(node.text).digest
         if node.kind == "bytecode":
@@ -146,7 +146,7 @@ class Describer:
             return self._label(self._nodes[node.parts["(maker)"]])
         return node.text if node.kind == "call" else f"your {node.kind}"
 
-    def _object(self, key: str, node: Node) -> None:
+    def _object(self, key: str, node: ObjectNode) -> None:
         label = self._lines[key] = self._label(node)
         if node.kind in ("function", "bytecode"):
             self._function(key, node)
@@ -163,7 +163,7 @@ class Describer:
         else:
             self._instance(key, node)
 
-    def _function(self, key: str, node: Node) -> None:
+    def _function(self, key: str, node: ObjectNode) -> None:
         if node.kind == "function":
             meaning = meaning_of(node.text)
             self._lines[key] = "\n".join([self._lines[key], *meaning.lines])
@@ -178,7 +178,7 @@ class Describer:
         for name, part in self._nodes[node.parts["(defaults)"]].parts.items():
             self._visit(f"{key}.{name}", part, name)
 
-    def _class(self, key: str, node: Node, left_out: set[str]) -> None:
+    def _class(self, key: str, node: ObjectNode, left_out: set[str]) -> None:
         overrides = {
             self._nodes[part].text.strip("'")
             for part in self._nodes[node.parts["(overrides)"]].parts.values()
@@ -208,7 +208,7 @@ class Describer:
             return {self._label(node)}
         return set().union(*map(self._library_bases, self._nodes[node.parts["(bases)"]].parts.values()))
 
-    def _instance(self, key: str, node: Node) -> None:
+    def _instance(self, key: str, node: ObjectNode) -> None:
         kind = node.parts["(class)"]
         self._class_of_instance(key, kind, _NOT_CALLED_BY_TRAINING)
         if node.kind == "configured":
@@ -229,7 +229,7 @@ class Describer:
         if "(wiring)" in node.parts:
             self._wiring(f"{key}.wiring", self._nodes[node.parts["(wiring)"]])
 
-    def _attributes(self, key: str, node: Node, counts_all: bool) -> None:
+    def _attributes(self, key: str, node: ObjectNode, counts_all: bool) -> None:
         kind = self._nodes[node.parts.get("(class)", 0)]
         is_ours = kind.kind == "import" and kind.text.startswith("hvdtrain.tasks.")
         for name, part in node.own_parts().items():
@@ -241,7 +241,7 @@ class Describer:
             if is_setting and (is_read or (counts_all and is_public)):
                 self._visit(f"{key}.{name}", part, f".{name}")
 
-    def _call(self, key: str, node: Node) -> None:
+    def _call(self, key: str, node: ObjectNode) -> None:
         if node.text.endswith("Path"):
             last = [*self._nodes[node.parts["(arguments)"]].parts.values()][-1:]
             self._lines[key] = "".join(_shortened(self._nodes[part].text) for part in last)
@@ -255,7 +255,7 @@ class Describer:
             elif name != "(maker)":
                 self._visit(f"{key}.{name.strip('()')}", part)
 
-    def _wiring(self, key: str, node: Node) -> None:
+    def _wiring(self, key: str, node: ObjectNode) -> None:
         """One line for each call, with the code that it uses apart."""
         outer = self._lines
         lines = []

@@ -14,7 +14,7 @@ from typing import Self
 
 import numpy as np
 
-from hvdtrain.train.resuming.code.object_graph import Graph, Node
+from hvdtrain.train.resuming.code.object_graph import ObjectGraph, ObjectNode
 
 _OBJECTS = "objects.json"
 
@@ -22,7 +22,7 @@ _OBJECTS = "objects.json"
 @dataclass(frozen=True)
 class KeptCode:
     files: dict[str, bytes]  # Under their places in the project.
-    graph: Graph
+    graph: ObjectGraph
     roots: dict[str, int]  # The nodes of the model or task, the loss, the metrics and the transform.
 
     def to_bytes(self) -> bytes:
@@ -53,8 +53,8 @@ class KeptCode:
                 name: np.load(io.BytesIO(archive.read(f"arrays/{number}.npy")))
                 for number, name in enumerate(objects["arrays"])
             }
-        nodes = {int(number): Node(*node) for number, node in objects["nodes"].items()}
-        return cls(files, Graph(nodes, arrays), objects["roots"])
+        nodes = {int(number): ObjectNode(*node) for number, node in objects["nodes"].items()}
+        return cls(files, ObjectGraph(nodes, arrays), objects["roots"])
 
     def unpacked(self) -> Path:
         """A folder with the files, which lasts as long as the process, since they may import others later."""

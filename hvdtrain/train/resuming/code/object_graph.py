@@ -13,7 +13,7 @@ Kind = Literal[
     "tuple",
     "set",
     "dict",  # With texts for keys, which name its parts.
-    "array",  # The text names it in `Graph.arrays`, unless it was too large to keep.
+    "array",  # The text names it in `ObjectGraph.arrays`, unless it was too large to keep.
     "import",  # A library's MODULE:NAME.
     "module",  # A user's, with the members that are used.
     "function",  # The text is its source, and the parts are the names that it uses.
@@ -33,7 +33,7 @@ Kind = Literal[
 
 
 @dataclass
-class Node:
+class ObjectNode:
     """Parts whose names are in brackets, such as `(class)`, are ours. The others are the object's own."""
 
     kind: Kind
@@ -45,19 +45,19 @@ class Node:
 
 
 @dataclass
-class Graph:
-    nodes: dict[int, Node] = field(default_factory=dict)
+class ObjectGraph:
+    nodes: dict[int, ObjectNode] = field(default_factory=dict)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
 
     def reached_from(self, roots: Iterable[int]) -> "Graph":
-        nodes: dict[int, Node] = {}
+        nodes: dict[int, ObjectNode] = {}
         waiting = list(roots)
         while waiting:
             if (number := waiting.pop()) not in nodes:
                 nodes[number] = self.nodes[number]
                 waiting += nodes[number].parts.values()
         names = {node.text for node in nodes.values() if node.kind == "array"}
-        return Graph(
+        return ObjectGraph(
             dict(sorted(nodes.items())), {name: self.arrays[name] for name in names & self.arrays.keys()}
         )
 

@@ -22,7 +22,7 @@ from hvdtrain.runs.checkpoints.derived_state import refresh_from_weights
 from hvdtrain.runs.migrations.moved_classes import present_module
 from hvdtrain.train.resuming.code.capture_keras import KerasCapture
 from hvdtrain.train.resuming.code.function_source import with_nested
-from hvdtrain.train.resuming.code.object_graph import Graph, Node
+from hvdtrain.train.resuming.code.object_graph import ObjectGraph, ObjectNode
 from hvdtrain.upstream import keras_objects
 from hvdtrain.upstream.keras_internals import all_layers, own_weights
 
@@ -67,7 +67,7 @@ def _imported(name: str) -> Any:
     )
 
 
-def _outline(graph: Graph, root: int) -> list[Any]:
+def _outline(graph: ObjectGraph, root: int) -> list[Any]:
     """Equal for equal graphs, however their nodes are numbered."""
     order = {root: 0}
     waiting = [root]
@@ -86,7 +86,7 @@ def _outline(graph: Graph, root: int) -> list[Any]:
 class Rebuilder:
     """`remedy` says what to pass in place of what was not kept. `replacements` are users' own, by name."""
 
-    def __init__(self, graph: Graph, replacements: Mapping[str, Any], remedy: str) -> None:
+    def __init__(self, graph: ObjectGraph, replacements: Mapping[str, Any], remedy: str) -> None:
         self._graph = graph
         self._replacements = replacements
         self._remedy = remedy
@@ -126,13 +126,13 @@ class Rebuilder:
                 self._under_way.remove(number)
         return self._made[number]
 
-    def _part(self, node: Node, name: str, default: Any = None) -> Any:
+    def _part(self, node: ObjectNode, name: str, default: Any = None) -> Any:
         return self._get(node.parts[name]) if name in node.parts else default
 
-    def _own(self, node: Node) -> dict[str, Any]:
+    def _own(self, node: ObjectNode) -> dict[str, Any]:
         return {name: self._get(part) for name, part in node.own_parts().items()}
 
-    def _make(self, number: int, node: Node) -> Any:
+    def _make(self, number: int, node: ObjectNode) -> Any:
         if "(made by)" in node.parts:
             return keras_objects.members(self._part(node, "(made by)"))[self._part(node, "(place)")]
         match node.kind:
@@ -177,13 +177,13 @@ class Rebuilder:
 
     # Python's objects
 
-    def _module(self, node: Node) -> types.ModuleType:
+    def _module(self, node: ObjectNode) -> types.ModuleType:
         module = types.ModuleType(node.text)
         for name, part in node.parts.items():
             self._unbound.append((part, functools.partial(setattr, module, name)))
         return module
 
-    def _definition(self, number: int, node: Node) -> Any:
+    def _definition(self, number: int, node: ObjectNode) -> Any:
         name = node.text if node.kind == "class" else self._part(node, "(name)")
         registered = self._part(node, "(registered)")
         for known_as in (registered, name):
@@ -201,7 +201,7 @@ class Rebuilder:
             keras_objects.register(made, registered)
         return made
 
-    def _function(self, node: Node, name: str) -> types.FunctionType:
+    def _function(self, node: ObjectNode, name: str) -> types.FunctionType:
         if node.kind == "bytecode":
             raise NotKeptError(
                 f"Python had no source for {name}, as for code typed at its prompt. {self._remedy}"
@@ -230,7 +230,7 @@ class Rebuilder:
         self._unbound.append((node.parts["(attributes)"], vars(function).update))
         return function
 
-    def _class(self, node: Node) -> type:
+    def _class(self, node: ObjectNode) -> type:
         self._classes_under_way += 1
         try:
             members = self._own(node) | {"__module__": self._part(node, "(module)")}
@@ -246,7 +246,7 @@ class Rebuilder:
             return made
         return dataclasses.dataclass(made, frozen=self._part(node, "(frozen)"))
 
-    def _call(self, number: int, node: Node) -> Any:
+    def _call(self, number: int, node: ObjectNode) -> Any:
         maker, arguments, keywords = (
             self._part(node, "(maker)"),
             self._part(node, "(arguments)"),
@@ -256,7 +256,7 @@ class Rebuilder:
         made = self._made[number] = maker(*arguments, **keywords)
         return made
 
-    def _instance(self, number: int, node: Node) -> Any:
+    def _instance(self, number: int, node: ObjectNode) -> Any:
         kind = self._part(node, "(class)")
         self._bind()
         made = self._made[number] = kind.__new__(kind)
@@ -264,7 +264,7 @@ class Rebuilder:
             object.__setattr__(made, name, value)
         return made
 
-    def _reference(self, node: Node) -> str:
+    def _reference(self, node: ObjectNode) -> str:
         """A reference again, since a metric is named after it."""
         module = types.ModuleType(f"hvdtrain_kept_{uuid.uuid4().hex}")
         setattr(module, node.text, self._part(node, "(value)"))
@@ -273,7 +273,7 @@ class Rebuilder:
 
     # Keras's objects
 
-    def _configured(self, node: Node) -> Any:
+    def _configured(self, node: ObjectNode) -> Any:
         kind, config = self._part(node, "(class)"), self._own(node)
         self._bind()
         made = keras_objects.from_config(kind, config)
@@ -302,7 +302,7 @@ class Rebuilder:
             refresh_from_weights(made)
         return made
 
-    def _variable(self, node: Node) -> keras.Variable:
+    def _variable(self, node: ObjectNode) -> keras.Variable:
         settings = self._own(node)
         regularizer, constraint = settings.pop("regularizer"), settings.pop("constraint")
         variable = keras.Variable("zeros", **settings)
@@ -312,7 +312,7 @@ class Rebuilder:
         variable.constraint = constraint
         return variable
 
-    def _layer(self, number: int, node: Node) -> Any:
+    def _layer(self, number: int, node: ObjectNode) -> Any:
         kind, settings = self._part(node, "(class)"), self._part(node, "(settings)")
         self._bind()
         ends = self._part(node, "(wiring)") if issubclass(kind, keras_objects.Functional) else None
@@ -324,7 +324,7 @@ class Rebuilder:
         keras_objects.fill(made, stores, attributes, settings.get("built", False))
         return made
 
-    def _wiring(self, node: Node) -> tuple[Any, Any]:
+    def _wiring(self, node: ObjectNode) -> tuple[Any, Any]:
         """The inputs and outputs."""
         outer = self._tensors
         self._tensors = [keras.Input(**settings) for settings in self._part(node, "(inputs)")]
