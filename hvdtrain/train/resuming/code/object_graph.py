@@ -49,7 +49,7 @@ class ObjectGraph:
     nodes: dict[int, ObjectNode] = field(default_factory=dict)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
 
-    def reached_from(self, roots: Iterable[int]) -> "Graph":
+    def reached_from(self, roots: Iterable[int]) -> "ObjectGraph":
         nodes: dict[int, ObjectNode] = {}
         waiting = list(roots)
         while waiting:
