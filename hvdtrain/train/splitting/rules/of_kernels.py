@@ -1,7 +1,9 @@
 """Our own kernels. All are one TensorFlow op, whose last inputs are the shapes of its outputs."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import tensorflow as tf
 
@@ -54,13 +56,16 @@ def _for_the_piece(op: Op, piece: Piece, *inputs: tf.Tensor) -> Sequence[tf.Tens
     return make_op(op.type, inputs, [output.dtype for output in op.outputs], op.attrs | {"integers": own})
 
 
-def _split_by_letter(op: Op, anchor: Anchor, letter: str, shape: tuple[int | None, ...]) -> Label | None:
+def _split_by_letter(op: Op, anchor: Anchor, letter: str, shape: tuple[Any, ...]) -> Label | None:
     groups = anchor.split.groups
     if letter == "s" and op.attr("kernel").startswith(("batch_normalization", "standardized")):
         # It sees rows of channels in whatever shape, so the samples lie in memory as the anchor's do.
         anchored = shape_of((op.outputs if anchor.is_output else op.inputs)[anchor.place])
         found = split_after_reshape(anchored, anchor.split, shape, anchor.samples)
-        return found if found and found.axis < len(shape) - 1 else None
+        pools = len(op.attr("integers")) > 1
+        if found is None or found.axis == len(shape) - 1 or (pools and math.prod(shape[: found.axis]) > 1):
+            return None
+        return found
     if letter in "mo":
         return OWN if WITHIN_PIECE in op.name else WHOLE
     if letter in "s?g" and anchor.split.axis and not _takes_any_rows(op, anchor):

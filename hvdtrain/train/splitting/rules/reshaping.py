@@ -31,7 +31,9 @@ def split_after_reshape(
     if 0 in old:
         return None
     if None in old[: split.axis]:
-        return split if old[: split.axis + 1] == new[: split.axis + 1] and old.count(None) == 1 else None
+        # The open size is the same on both sides if it is the only one, and all others come to as much.
+        is_same = old.count(None) == new.count(None) == 1 and _known_product(old) == _known_product(new)
+        return split if is_same and old[: split.axis + 1] == new[: split.axis + 1] else None
     runs = math.prod(old[: split.axis]) * split.groups
     for axis, size in enumerate(new):
         before = math.prod(new[:axis])
