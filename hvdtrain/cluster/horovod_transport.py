@@ -1,7 +1,7 @@
 """Collectives through Horovod, over MPI or Gloo."""
 
 import importlib.util
-import itertools
+import math
 import os
 import sys
 import sysconfig
@@ -129,17 +129,16 @@ class HorovodTransport(Transport):
     def broadcast_variables(self, variables: Sequence[Any]) -> None:
         from hvdtrain.cluster.plain_horovod import start_alike
 
-        # Horovod has no op for other types, and no message holds more bytes.
-        is_plain = [
-            own.dtype.name in _BROADCAST_TYPES
-            and 0 < (own.shape.num_elements() or 0) * own.dtype.size <= pieces.MOST_BYTES
-            for own in variables
-        ]
-        with self._placed():
-            start_alike(list(itertools.compress(variables, is_plain)))
-        super().broadcast_variables(
-            [own for own, is_sent in zip(variables, is_plain, strict=True) if not is_sent]
-        )
+        def suits_horovod(variable: Any) -> bool:
+            """It goes by the names of TensorFlow's own variables, which may differ between the ranks."""
+            if isinstance(variable, self._tf.Variable) or variable.dtype not in _BROADCAST_TYPES:
+                return False
+            return 0 < math.prod(variable.shape) * np.dtype(variable.dtype).itemsize <= pieces.MOST_BYTES
+
+        if suited := list(filter(suits_horovod, variables)):
+            with self._placed():
+                start_alike(suited)
+        super().broadcast_variables([variable for variable in variables if not suits_horovod(variable)])
 
     def sum_gradients(self, flat: Any) -> Any:
         parts = pieces.slices(flat.shape[0], flat.dtype.size)

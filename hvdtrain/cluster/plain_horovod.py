@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 import horovod.tensorflow as hvd
+import keras
 import tensorflow as tf
 
 
-def start_alike(variables: Sequence[tf.Variable]) -> None:
+def start_alike(variables: Sequence[keras.Variable]) -> None:
     """Gives every rank the values of rank 0, at the start of a run and after a resume."""
     hvd.broadcast_variables(list(variables), root_rank=0)
 

@@ -34,11 +34,11 @@ class Transport:
         return self._piece_by_piece(self._broadcast, content)
 
     def broadcast_variables(self, variables: Sequence[Any]) -> None:
-        """Gives TensorFlow's variables the values that they have on rank 0."""
+        """Gives Keras's or TensorFlow's variables the values that they have on rank 0."""
         for variable in variables:
-            own = np.asarray(variable.numpy(), variable.dtype.as_numpy_dtype)
+            own = np.asarray(variable.numpy())
             content = self.broadcast(own.ravel().view(np.uint8))
-            variable.assign(content.view(own.dtype).reshape(own.shape), read_value=False)
+            variable.assign(content.view(own.dtype).reshape(own.shape))
 
     def all_gather(self, content: np.ndarray, counts: Sequence[int]) -> np.ndarray:
         """Every rank's bytes, end to end."""

@@ -59,6 +59,9 @@ class Variables:
                 self.by_name[f"{OPTIMIZERS}{name}/{index}"] = variable.value
         self.by_name |= {f"{_OTHERS}{index}": variable for index, variable in enumerate(others)}
         self.by_name |= {_FURTHER + name: variable for name, variable in (further or {}).items()}
+        of_optimizers = [own for optimizer in (optimizers or {}).values() for own in optimizer.variables]
+        # Without the scalars, since an assignment to a rate is taken for a hook's wish.
+        self._of_keras = {id(own.value): own for own in (*model.weights, *of_optimizers) if own.ndim}
         self.attached: dict[str, np.ndarray] = {}  # Rank 0's. They come and go between checkpoints.
         self._tables = derived_state.tables_of(model)
         self._tables_content: np.ndarray | None = None
@@ -104,7 +107,7 @@ class Variables:
             own = np.array([zlib.crc32(_bytes_of(variable).data) for variable in variables])
             differing = [variables[index] for index in np.flatnonzero(cluster.max(own) != -cluster.max(-own))]
             with cluster.waiting():
-                cluster.backend.broadcast_variables(differing)
+                cluster.backend.broadcast_variables([self._of_keras.get(id(own), own) for own in differing])
             self._set_tables(cluster.broadcast(self._tables))
         derived_state.refresh_from_weights(self.model)
 
