@@ -45,7 +45,7 @@ class Contender:
             self._job = subprocess.Popen(
                 [*command, model, str(address), json.dumps(settings)],
                 cwd=checkout,
-                env=os.environ | {"HVDTRAIN_CACHE": self._scratch.name},
+                env=os.environ | {"HVDTRAIN_CACHE": self._scratch.name, "PYTHONPATH": str(checkout)},
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )
