@@ -1,4 +1,4 @@
-"""What it costs that BatchNorm sees the whole batch, over a rate-limited link between two hosts. Needs root."""
+"""What BatchNorm over the whole batch costs on a rate-limited link between two hosts. Needs root."""
 
 import argparse
 import statistics

@@ -10,11 +10,13 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.settings import Config
 from hvdtrain.config.units import counted, format_size
 from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.kernels.library import OP_TYPE
 from hvdtrain.runs.checkpoints.loss_scale import LossScale
 from hvdtrain.runs.checkpoints.run_state import RunState
 from hvdtrain.runs.reporter import Reporter
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.splitting.exchanging import value_of
+from hvdtrain.train.splitting.graph import Op
 from hvdtrain.train.splitting.nodes import Exchange
 from hvdtrain.train.step.batchnorm import Statistics, batchnorm_layers
 from hvdtrain.train.step.gpu import own_gpu
@@ -98,6 +100,13 @@ def tune(
     step.loss_scale = state.loss_scale = loss_scale
 
 
+def _op_for_users(op: Op) -> str:
+    """The name says where in the model it stands, unless it is only the type and a number."""
+    if op.type == OP_TYPE:
+        return op.attr("kernel")
+    return f"{op.type} ({op.name})" if "/" in op.name else op.type
+
+
 def _gathering(step: Step) -> str | None:
     plan = step.batches.program(step.batches.signature.usual_samples).plan
     gathers = [node for node in plan.exchanges if node.exchange == Exchange.GATHER and node.op]
@@ -106,7 +115,7 @@ def _gathering(step: Step) -> str | None:
     values = list(map(value_of, gathers))
     size = sum(math.prod(own or 1 for own in value.shape or ()) * (value.dtype.size or 1) for value in values)
     is_open = any(value.shape is None or None in value.shape for value in values)
-    names = list(dict.fromkeys(f"{node.op.type} ({node.op.name})" for node in gathers if node.op))
+    names = list(dict.fromkeys(_op_for_users(node.op) for node in gathers if node.op))
     more = f" and {len(names) - _NAMED_OPS:,} more" if len(names) > _NAMED_OPS else ""
     return (
         f"These ops need the whole batch, so each step gathers {'at least ' * is_open}{format_size(size)} "
