@@ -33,6 +33,13 @@ REPEATED = {
 }
 
 
+def assert_like_keras(ours, theirs):
+    np.testing.assert_allclose(ours["weights"], theirs["weights"], rtol=0, atol=1e-5)
+    assert (ours["epochs"], list(ours["history"])) == (theirs["epochs"], list(theirs["history"]))
+    for key in ours["history"]:
+        np.testing.assert_allclose(ours["history"][key], theirs["history"][key], 1e-5, 1e-5, err_msg=key)
+
+
 @pytest.mark.parametrize(("backend", "name"), RUNS)
 def test_three_ranks_give_what_keras_gives_and_a_resume_gives_the_same_bits(pools, tmp_path, backend, name):
     pool = pools.of(3, "gloo" if backend == "gloo" else "mpirun")
@@ -52,8 +59,16 @@ def test_three_ranks_give_what_keras_gives_and_a_resume_gives_the_same_bits(pool
         name == "a_py_dataset_that_draws"
     ):  # Its items are seeded one by one, so only a resume can be compared.
         return
-    theirs = ranks[0]["keras"]
-    np.testing.assert_allclose(ours["weights"], theirs["weights"], rtol=0, atol=1e-5)
-    assert (ours["epochs"], list(ours["history"])) == (theirs["epochs"], list(theirs["history"]))
-    for key in ours["history"]:
-        np.testing.assert_allclose(ours["history"][key], theirs["history"][key], 1e-5, 1e-5, err_msg=key)
+    assert_like_keras(ours, ranks[0]["keras"])
+
+
+ACROSS_SAMPLES = [name for name, case in CASES.items() if case.__module__.endswith("across_samples")]
+
+
+@pytest.mark.whole_walk
+@pytest.mark.parametrize("name", [*ACROSS_SAMPLES, "a_metric_that_is_a_maximum", "random_arrays"])
+@pytest.mark.parametrize("size", [1, 4])
+def test_other_numbers_of_ranks_give_it_too(pools, tmp_path, size, name):
+    found, *_ = pools.of(size).run(fit_runs.findings, name, tmp_path, "horovod", True, False)
+    assert found["fits"]["resumed"] == found["fits"]["unbroken"]
+    assert_like_keras(found["fits"]["resumed"], found["keras"])

@@ -134,6 +134,17 @@ def test_xla_takes_no_batch_for_a_constant_although_a_gradient_is_sparse(tmp_pat
     assert "s32[4,7]" in header.found[0]
 
 
+def test_a_random_crop_stays_out_of_xla_which_would_compile_for_each_place(tmp_path):
+    def ops_in_xla(run):
+        functions = compiled_step(run)[0].concrete.graph.as_graph_def().library.function
+        return {node.op for own in functions if own.attr["_XlaMustCompile"].b for node in own.node_def}
+
+    body = [keras.layers.RandomCrop(2, 2), keras.layers.Flatten(), keras.layers.Dense(1, "tanh")]
+    model, found = keras.Sequential([keras.Input((5, 5, 1)), *body]), EachStep(ops_in_xla)
+    fit(tmp_path, model, (np.ones((4, 5, 5, 1)), np.ones((4, 1))), hooks=[found], xla=True)
+    assert "Tanh" in found.found[0] and not found.found[0] & {"StridedSlice", "Slice"}
+
+
 @pytest.mark.parametrize("xla_is_faster", [False, True])
 def test_a_trial_takes_the_faster_way_and_a_resume_keeps_it(project, monkeypatch, capsys, xla_is_faster):
     timed, time_a_pass = [], xla_module._seconds_of_a_step

@@ -33,6 +33,7 @@ class Value:
     op: "Op | None" = None  # None for an argument.
     # Of a few integers, such as a shape: their values as floats, with NaN where the trace cannot tell.
     numbers: np.ndarray | None = None
+    is_fixed: bool = False  # It follows from constants and shapes alone.
 
     @property
     def rank(self) -> int | None:

@@ -12,6 +12,7 @@ from hvdtrain.train.splitting.graph import in_order
 from hvdtrain.train.splitting.labels import Piece
 from hvdtrain.train.splitting.nodes import Emitter, Node, Port, UpdateNode
 from hvdtrain.train.splitting.rules.sliced_draws import is_draw
+from hvdtrain.train.splitting.shape_arithmetic import takes_varying_sizes
 from hvdtrain.upstream.tensorflow_internals import Compiled
 
 Lookup = tuple[Any, Any]  # Ids, and the gradient's row for each.
@@ -83,13 +84,16 @@ def ports_from_outside(nodes: Iterable[Node], wanted: Iterable[Port]) -> list[Po
 
 
 def add_work_of_piece(emitter: Emitter, nodes: Sequence[Node], wanted: Sequence[Port], xla: bool) -> None:
-    """`wanted` are the ports that anything else reads. Draws stay out of XLA, which has other numbers."""
+    """`wanted` are the ports that anything else reads.
+
+    Draws stay out of XLA, which has other numbers. So do ops that it would compile anew in each step.
+    """
     if not xla:
         emitter.add(nodes)
         return
     own = set(nodes)
-    draws = [node for node in nodes if node.op and is_draw(node.op)]
-    outside = in_order(draws, lambda node: [source for source in node.sources if source in own])
+    unsuited = [node for node in nodes if node.op and (is_draw(node.op) or takes_varying_sizes(node.op))]
+    outside = in_order(unsuited, lambda node: [source for source in node.sources if source in own])
     emitter.add(outside)
     inside = own.difference(outside)
     if outputs := [port for port in dict.fromkeys(wanted) if port.node in inside]:

@@ -107,6 +107,11 @@ _WITH_SEVERAL_OUTPUTS: dict[str, Callable[..., list[Any]]] = {
 }
 # The place of the input that holds the shape of the op's output.
 _SHAPED_BY = {"Reshape": 1, "BroadcastTo": 1, "Fill": 0, "StridedSliceGrad": 0, "Slice": 2, "AvgPoolGrad": 0}
+_OF_SIZES_ALONE = ("Fill", "Range", "StridedSliceGrad")
+_OF_TENSOR_AND_SIZES = (
+    *("BroadcastTo", "MirrorPad", "Pad", "PadV2", "Reshape", "ResizeBilinear", "ResizeNearestNeighbor"),
+    *("Slice", "SplitV", "StridedSlice", "Tile", "TopKV2"),
+)
 
 
 def _results(op: Op) -> list[Any]:
@@ -172,8 +177,19 @@ def note_numbers(value: Value, numbers: Any) -> None:
         value.numbers = np.array(numbers, np.float64)
 
 
+def takes_varying_sizes(op: Op) -> bool:
+    """Returns whether its bounds or sizes change from step to step, as a random crop's do."""
+    sizes = (
+        op.inputs if op.type in _OF_SIZES_ALONE else op.inputs[1:] if op.type in _OF_TENSOR_AND_SIZES else []
+    )
+    return any(value.dtype.is_integer and not value.is_fixed for value in sizes)
+
+
 def work_out(op: Op) -> None:
     """Adds to the op's outputs what follows from the numbers in its inputs."""
+    is_fixed = op.type in _OF_SHAPES or (not op.has_effects and all(value.is_fixed for value in op.inputs))
+    for output in op.outputs:
+        output.is_fixed = is_fixed
     if op.type in _SHAPED_BY:
         _with_sizes_from(op.inputs[_SHAPED_BY[op.type]].numbers, op.outputs[0])
     elif op.type in ELEMENTWISE:

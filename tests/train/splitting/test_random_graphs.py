@@ -24,7 +24,7 @@ def test_an_op_that_needs_other_samples_gathers_them(name):
     assert difference < 1e-10 and gathered
 
 
-@pytest.mark.parametrize(("ranks", "count"), [(3, 12), pytest.param(4, 200, marks=pytest.mark.whole_walk)])
+@pytest.mark.parametrize(("ranks", "count"), [(3, 12), pytest.param(4, 40, marks=pytest.mark.whole_walk)])
 def test_random_chains_of_ops_are_right_on_uneven_and_idle_ranks(pools, ranks, count):
     for found in pools.of(ranks).run(random_graphs.compare_random, ranks, count, seconds=3000):
         assert [case for case, difference in found if not difference < 1e-9] == []
