@@ -14,6 +14,7 @@ from keras import layers
 import hvdtrain
 from hvdtrain.cluster.free_memory import PeakMeter, free_bytes
 from hvdtrain.errors import InputError
+from hvdtrain.train.splitting.labels import Split
 from hvdtrain.train.step import pass_size
 from hvdtrain.train.step.recomputation import recompute_activations
 from tests.helpers.toy import fit, train
@@ -43,6 +44,28 @@ def test_recomputing_gives_the_same_weights(tmp_path):
     _, again = fit(tmp_path / "again", residual_network, data, recompute=True, **settings)
     for one, other in zip(kept.get_weights(), again.get_weights(), strict=True):
         np.testing.assert_allclose(one, other, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_no_piece_makes_a_tensor_of_the_whole_batch(tmp_path):
+    """Or a rank's memory and work would grow with the ranks. Masks and the loss's gradient are the risk."""
+    found = []
+
+    class Looks(hvdtrain.Hook):
+        def start(self, run):
+            nodes = [node for wave in run.step.batches.program(22).plan.waves for node in wave.nodes]
+            results = [(node, *result) for node in nodes for result in node.results if result]
+            found.extend(
+                (node.op.name, value.shape)
+                for node, value, label in results
+                if not isinstance(label, Split) and any(size and size % 11 == 0 for size in value.shape or ())
+            )
+            found.append(len(nodes))
+            run.finish("the plan has been seen")
+
+    data = np.ones((22, 12, 12, 8), np.float32), np.ones((22, 1), np.float32)
+    fit(tmp_path, residual_network, data, batch_size=22, micro_batch_size=2, hooks=[Looks()], xla=False)
+    assert found[:-1] == [] and found[-1] > 200
 
 
 def deep_gradient(recomputes):

@@ -32,6 +32,7 @@ class FileInput(BySample):
     def __init__(self, dataset: Dataset, reading: Reading) -> None:
         config = reading.data.model_copy(update={"shuffle": reading.shuffle is True})
         self._loader = Loader(dataset, config, reading.seed, reading.is_training)
+        self.has_fixed_shapes = reading.preprocess is None
         self._feed: TrainFeed | None = None
         self._next_place = (0, 0)  # The feed's pass and step.
         super().__init__(len(dataset), reading)

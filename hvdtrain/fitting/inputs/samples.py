@@ -34,6 +34,8 @@ def gives_samples(data: Any, reading: Reading) -> bool:
 
 
 class SampleInput(BySample):
+    has_fixed_shapes = False  # Only the samples of one batch must be alike.
+
     def __init__(self, data: Any, reading: Reading) -> None:
         self._data = data
         super().__init__(len(data), reading)
