@@ -248,7 +248,8 @@ def training_outputs(model: keras.Model, x: Any, training: bool) -> Any:
 def build_loss_and_metrics(model: keras.Model, data: Any) -> None:
     """Makes what `compile` has put off, by one forward pass that changes no variable."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    with keras.StatelessScope():
+    # A regularizer reads its weight from the scope alone, so the scope is given the present values.
+    with keras.StatelessScope([(variable, variable.value) for variable in model.variables]):
         outputs = training_outputs(model, x, training=False)
         model._compute_loss(x=x, y=y, y_pred=outputs, sample_weight=sample_weight, training=False)
         if model._compile_metrics is not None:
