@@ -13,6 +13,8 @@ from tests.train.scenarios import EachStep
 SURFACE = json.loads(Path(__file__).with_name("surface.json").read_text())
 # The docs use these words for other things, and show none of these members.
 NAMESAKES = {"Run.step", "Run.state", "Run.reporter", "Trainer.of"}
+# The changelog has the upgrade step for each of these.
+CHANGED_DEFAULTS = {"config": {"sync_batchnorm": "True"}, "sweep": {}}
 ON_RUN = {
     "progress": ["step", "epoch", "samples", "tokens"],
     "outcome": ["rate", "gradient_norm", "applied"],
@@ -38,7 +40,7 @@ def test_the_python_api_takes_the_released_calls():
 @pytest.mark.parametrize(("name", "keys"), [("config", surface.run_keys), ("sweep", surface.sweep_keys)])
 def test_released_keys_keep_their_defaults(name, keys):
     now = keys()
-    assert {key: now.get(key) for key in SURFACE[name]} == SURFACE[name]
+    assert {key: now.get(key) for key in SURFACE[name]} == SURFACE[name] | CHANGED_DEFAULTS[name]
 
 
 def test_released_flags_keep_their_defaults_and_choices():
