@@ -12,7 +12,7 @@ from hvdtrain.cluster.ranks import even_part
 from hvdtrain.cluster.sums import Subtree, cover, merge_subtrees
 from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.feeding.dataset_feeds import PassFeed, TrainFeed
+from hvdtrain.data.feeding.dataset_feeds import PassFeed, ScoringFeed, TrainFeed
 from hvdtrain.data.feeding.loader import Loader
 from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.data.part import Part
@@ -184,11 +184,11 @@ def test_a_split_by_fraction_is_a_partition_spread_over_the_files(sizes, fractio
 def test_passes_cover_the_data_in_order(count, size, ranks, memory):
     loader = Loader(numbered([count]), DataConfig(prefetch=False, readers=1, memory=memory), 0, False)
     feeds = [PassFeed(loader, size, ranks, rank) for rank in range(ranks)]
-    shares = [feed.repeat_share() for feed in feeds]
+    scoring = [ScoringFeed(feed, BatchShare(size, ranks=ranks, rank=feed.rank)) for feed in feeds]
     for _ in range(2):
-        assert [x for batches, length in shares for _ in range(length) for x in next(batches)["x"]] == list(
-            range(count)
-        )
+        steps = zip(*(feed.one_pass() for feed in scoring), strict=True)
+        seen = [x for step in steps for own in step for rows, _ in own.micro_batches for x in rows["x"]]
+        assert seen == list(range(count))
     dealt = [feed.in_turns() for feed in feeds]
     turns = range(len(dealt[0][1]))
     assert [
