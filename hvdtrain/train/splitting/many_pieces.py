@@ -17,13 +17,15 @@ import tensorflow as tf
 from hvdtrain.train.splitting.exchanging import Collection, value_of
 from hvdtrain.train.splitting.graph import in_order
 from hvdtrain.train.splitting.labels import Piece
-from hvdtrain.train.splitting.nodes import Emitter, Exchange, Node, Port, spec_of
+from hvdtrain.train.splitting.nodes import Emitter, Exchange, Node, Port
 from hvdtrain.train.splitting.segments import (
     OwnPiece,
     Segment,
     Setting,
     UpdateStandIn,
     add_work_of_piece,
+    argument_specs,
+    argument_values,
     kept_past,
     packed_for,
     ports_from_outside,
@@ -89,14 +91,7 @@ class ManyPieces:
         if (piece.size, piece.counts) in self._rounds[0].piece_segments:
             return
         specs = self._specs
-        specs.update(
-            {
-                node.ports[0]: spec_of(*own, piece)
-                for node in self._plan.arguments
-                for own in node.results
-                if own
-            }
-        )
+        specs.update(argument_specs(self._plan.arguments, piece))
         for own in self._rounds:
             if own.once_segment is None and (own.once or own.results or own.kept):
                 own.once_segment = Segment(own.once_inputs, specs, piece, partial(self._build_once, own))
@@ -117,7 +112,7 @@ class ManyPieces:
         collection = Collection(own.sent, self._setting.cluster, self._setting.in_fixed_order)
         for piece, arguments in pieces:
             self.prepare(piece)
-            values.update(self._given(arguments))
+            values.update(argument_values(self._plan.arguments, arguments))
             same, sent, *packed = own.piece_segments[piece.size, piece.counts](values, piece.start)
             values.update((node.ports[0], value) for node, value in zip(own.same, same, strict=True))
             collection.add([value.numpy() for value in sent], piece.counts)
@@ -132,17 +127,12 @@ class ManyPieces:
         for port in values.keys() - own.needed_later:
             del values[port]
 
-    def _given(self, arguments: Sequence[Any]) -> dict[Port, Any]:
-        return {
-            node.ports[0]: argument for node, argument in zip(self._plan.arguments, arguments, strict=False)
-        }
-
     def __call__(self, given: Iterable[OwnPiece]) -> list[tf.Tensor]:
         """There is at least one piece. With one round, each is read only when its turn has come."""
         pieces = iter(given)
         first = next(pieces)
         self.prepare(first.piece)
-        values = self._given(first.arguments)
+        values = argument_values(self._plan.arguments, first.arguments)
         all_pieces: Iterable[OwnPiece] = itertools.chain([first], pieces)
         if not self._takes_pieces_once:
             all_pieces = list(all_pieces)

@@ -10,13 +10,15 @@ import tensorflow as tf
 
 from hvdtrain.train.splitting.exchanging import Collection, value_of
 from hvdtrain.train.splitting.labels import Piece
-from hvdtrain.train.splitting.nodes import Emitter, Exchange, Node, Port, spec_of
+from hvdtrain.train.splitting.nodes import Emitter, Exchange, Node, Port
 from hvdtrain.train.splitting.segments import (
     OwnPiece,
     Segment,
     Setting,
     UpdateStandIn,
     add_work_of_piece,
+    argument_specs,
+    argument_values,
     kept_past,
     packed_for,
     ports_from_outside,
@@ -54,12 +56,7 @@ class OnePiece:
 
     def prepare(self, piece: Piece) -> list[Segment]:
         if (piece.size, piece.counts) not in self._segments:
-            specs = {
-                node.ports[0]: spec_of(*own, piece)
-                for node in self._plan.arguments
-                for own in node.results
-                if own
-            }
+            specs = argument_specs(self._plan.arguments, piece)
             segments = []
             for number, stage in enumerate(self._stages):
                 segments.append(Segment(stage.inputs, specs, piece, partial(self._build, number)))
@@ -125,9 +122,7 @@ class OnePiece:
 
     def __call__(self, pieces: Iterable[OwnPiece]) -> list[tf.Tensor]:
         ((piece, arguments),) = pieces
-        values = {
-            node.ports[0]: argument for node, argument in zip(self._plan.arguments, arguments, strict=False)
-        }
+        values = argument_values(self._plan.arguments, arguments)
         *segments, last = self.prepare(piece)
         for stage, segment, updating in zip(self._stages, segments, self._updates, strict=False):
             assert stage.update is not None

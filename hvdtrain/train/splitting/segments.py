@@ -10,7 +10,7 @@ import tensorflow as tf
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.train.splitting.graph import in_order
 from hvdtrain.train.splitting.labels import Piece
-from hvdtrain.train.splitting.nodes import Emitter, Node, Port, UpdateNode
+from hvdtrain.train.splitting.nodes import Emitter, Node, Port, UpdateNode, spec_of
 from hvdtrain.train.splitting.rules.sliced_draws import is_draw
 from hvdtrain.train.splitting.shape_arithmetic import takes_varying_sizes
 from hvdtrain.upstream.tensorflow_internals import Compiled
@@ -137,3 +137,11 @@ def kept_past(updates: Sequence[UpdateNode], port: Port, tensor: tf.Tensor) -> t
     is_read = node.op is not None and node.op.type == "ReadVariableOp"
     changes = is_read and node.op and any(own.op and node.op.inputs[0] in own.op.inputs for own in updates)
     return tf.raw_ops.DeepCopy(x=tensor) if changes else tensor
+
+
+def argument_specs(arguments: Sequence[Node], piece: Piece) -> dict[Port, tf.TensorSpec]:
+    return {node.ports[0]: spec_of(*own, piece) for node in arguments for own in node.results if own}
+
+
+def argument_values(arguments: Sequence[Node], values: Sequence[Any]) -> dict[Port, Any]:
+    return {node.ports[0]: value for node, value in zip(arguments, values, strict=False)}
