@@ -25,6 +25,17 @@ def released(tmp_path, tensorflow):
     return Path(shutil.copytree(RELEASE / "project", tmp_path / "project"))
 
 
+@pytest.fixture
+def without_dropout(released, monkeypatch):
+    """The release drew its masks for each micro-batch, and inside XLA. Today they are the whole batch's.
+
+    So the values after a resume were recorded from the release with dropout switched off in this way.
+    """
+    monkeypatch.setattr(keras.layers.Dropout, "call", lambda self, inputs, training=False: inputs)
+    with (released / "model.py").open("a") as source:  # A sweep's trials are other processes.
+        source.write("keras.layers.Dropout.call = lambda self, inputs, training=False: inputs\n")
+
+
 def assert_weights(model, expected):
     for weight, values in zip(model.get_weights(), expected, strict=True):
         np.testing.assert_allclose(weight.ravel(), values, **CLOSE)
@@ -61,7 +72,7 @@ def test_a_released_gpt_keeps_its_vocabulary(released):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["supervised", "gpt"])
-def test_a_released_run_resumes_to_the_released_result(released, name):
+def test_a_released_run_resumes_to_the_released_result(released, without_dropout, name):
     expected = VALUES[name]["resumed"]
     if name == "supervised":  # Once more, from a checkpoint of today's format.
         assert train(released / "supervised.yaml", stop__step=9)["status"] == "interrupted"
@@ -77,7 +88,7 @@ def test_a_released_run_resumes_to_the_released_result(released, name):
 
 
 @pytest.mark.slow
-def test_a_released_sweep_reports_and_resumes(released):
+def test_a_released_sweep_reports_and_resumes(released, without_dropout):
     assert main(["report", str(released / "sweep")]) == 0
     page = (released / "sweep/report.html").read_text()
     assert "narrow" in page and "1/1" in page and "0/1" in page
