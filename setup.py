@@ -36,7 +36,7 @@ setup(
         "pyarrow>=27,<28",
         "pillow>=13,<14",
         "google-crc32c>=1.7,<2",
-        "ml_dtypes>=0.5,<1",
+        "ml_dtypes>=0.5,<1,!=0.7.0",  # It takes 1.5 s to import, and 0.6 a hundredth of that.
         "tensorboard>=2.21,<3",
         "matplotlib>=3.10,<4",
         "jinja2>=3.1,<4",
