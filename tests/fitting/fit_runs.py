@@ -2,11 +2,13 @@
 
 import inspect
 import warnings
+from contextlib import contextmanager
 
 import hvdtrain  # isort: skip
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from tests.fitting import cases_across_samples  # noqa: F401  (It adds to the cases.)
 from tests.fitting.fit_cases import CASES
@@ -26,10 +28,23 @@ def outcome(model, history):
     return {"weights": weights, "history": values, "epochs": history.epoch}
 
 
+@contextmanager
+def reads_before_updates():
+    """TensorFlow's dependency optimizer can let an update overtake a read of its weight.
+
+    Keras then trains a critic with a linear loss to another result, in about one fit of twelve.
+    """
+    tf.config.optimizer.set_experimental_options({"dependency_optimization": False})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"dependency_optimization": True})
+
+
 def by_keras(name, folder):
     model, arguments = made(name, folder)
     own = {key: value for key, value in arguments.items() if key not in _OURS_ALONE}
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), reads_before_updates():
         return outcome(model, model.fit(**own | arguments.get("for_keras", {})))
 
 
