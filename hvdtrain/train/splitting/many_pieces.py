@@ -117,7 +117,7 @@ class ManyPieces:
             values.update((node.ports[0], value) for node, value in zip(own.same, same, strict=True))
             collection.add([value.numpy() for value in sent], piece.counts)
             if piece.counts:
-                yield packed.pop()
+                yield packed.pop()  # No name here holds the gradients then, so the update can free them.
         start = time.perf_counter()
         values.update(
             (node.ports[0], value) for node, value in zip(own.sent, collection.finish(), strict=True)

@@ -72,12 +72,18 @@ def _number(nodes: Sequence[Node]) -> int:
 
 
 def plan_for(
-    graph: Graph, arguments: list[Node], of_samples: Sequence[Value], samples: int | None, keeps_apart: bool
+    graph: Graph,
+    arguments: list[Node],
+    constants: list[Node],
+    of_samples: Sequence[Value],
+    samples: int | None,
+    keeps_apart: bool,
 ) -> Plan:
+    """The graph's inputs are the `arguments`, which each call gives anew, and then the `constants`."""
     terms = Terms(samples, way_for_bodies, keeps_apart)
     while True:
         try:
-            splitter = Splitter(graph, arguments, terms, of_samples)
+            splitter = Splitter(graph, [*arguments, *constants], terms, of_samples)
             results = [splitter.result(value) for value in graph.outputs]
             break
         except MustRunWholeError as error:

@@ -58,6 +58,7 @@ class Updating:
         turn, clock, lookups = self._turn, self._clock, []
 
         def vectors() -> Iterator[Any]:
+            # They are popped, so that no name here keeps a piece's gradients alive during the next.
             for own in map(list, packed):
                 lookups.append(own.pop())
                 yield own.pop()

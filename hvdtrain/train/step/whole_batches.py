@@ -141,9 +141,8 @@ class WholeBatches:
             for value, tensor in zip(inputs[len(arguments) :], trace.captured, strict=True)
         ]
         plan = plan_for(
-            trace.graph, [*arguments, *constants], of_samples, samples if is_cut else None, in_rounds or xla
+            trace.graph, arguments, constants, of_samples, samples if is_cut else None, in_rounds or xla
         )
-        plan.arguments = arguments
         updates: list[UpdateStandIn] = []
 
         def room_for(request: UpdateRequest) -> int:
