@@ -92,7 +92,8 @@ APART = {
     "covariance": lambda x, w: x @ tf.tanh(tf.einsum("bti,btj->ij", x, x) / 9),
     "ratio": lambda x, w: x * tf.reduce_sum(x**2) / tf.reduce_sum(1 + tf.abs(x)),
     "largest": lambda x, w: x / (1 + tf.reduce_max(tf.abs(x))),
-    "branch": lambda x, w: tf.cond(tf.reduce_sum(x) > 0, lambda: tf.tanh(x @ w), lambda: x / 2),
+    # Not at 0, where rounding would choose the branch for centered values.
+    "branch": lambda x, w: tf.cond(tf.reduce_sum(x) > 0.01, lambda: tf.tanh(x @ w), lambda: x / 2),
     "loop": _loop,
     "two_views": _two_views,
     "second_derivative": _slope,
