@@ -19,6 +19,7 @@ from hvdtrain.runs.reporter import Reporter
 from hvdtrain.tasks.task_step import TaskStep
 from hvdtrain.train.step.batch_signature import signature_of_fields
 from hvdtrain.train.step.batchnorm import Statistics
+from hvdtrain.train.step.copies import Copies
 from hvdtrain.train.step.draws import DrawCounters
 from hvdtrain.train.step.making import tune
 from hvdtrain.train.step.marks import by_rows_if_few
@@ -39,8 +40,8 @@ def local_step(name: str, rank: int) -> Callable[[], object]:
     computation = Computation(
         task.model, TaskStep(task, optimizer), signature, DrawCounters.new(0), goes_by_rows=by_rows_if_few
     )
-    step = Step(Tracer(computation), feed, alone, UpdateSettings(), Statistics.BATCH)
-    tune(step, "auto", LossScale(), RunState(), alone, Reporter())
+    step = Step(Tracer(computation), feed, Copies(alone), UpdateSettings(), Statistics.BATCH)
+    tune(step, "auto", LossScale(), RunState(), Reporter())
     rows = feed.example(size)
 
     def take_step() -> object:

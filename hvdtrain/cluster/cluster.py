@@ -6,7 +6,7 @@ import math
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +17,10 @@ from hvdtrain.cluster.ranks import Ranks
 from hvdtrain.cluster.transport import Transport
 from hvdtrain.cluster.watchdog import Watchdog
 from hvdtrain.config.settings import WatchdogConfig
+
+T = TypeVar("T")
+
+_FIRST_BYTES = 512  # Of a message that the ranks sleep for. Most fit, and so need no second broadcast.
 
 
 class Cluster(Ranks):
@@ -30,6 +34,24 @@ class Cluster(Ranks):
         self.threads = 0
         self.watchdog: Watchdog | None = None
         self.hosts: list[str] = self.gather(socket.gethostname())
+        self.job = self  # All ranks, also where the user's code sees only its own.
+
+    @property
+    def is_waited_for(self) -> bool:
+        """Whether an error here may leave other ranks in a collective for ever."""
+        return self.size > 1
+
+    def on_all_ranks(self, function: Callable[..., T], *arguments: Any, **own: Any) -> T:
+        """Calls one of our functions on every rank of the job, whether or not each runs the user's code.
+
+        The arguments are JSON values, this cluster, or what has been made on all ranks. Only ranks that
+        run the user's code pass the keywords.
+        """
+        return function(*arguments, **own)
+
+    def made_on_all_ranks(self, make: Callable[..., T], *arguments: Any, **own: Any) -> T:
+        """Does the same, for an object that later calls are given."""
+        return make(*arguments, **own)
 
     def tick(self) -> None:
         if self.watchdog:
@@ -89,6 +111,26 @@ class Cluster(Ranks):
         if self.rank != 0:
             content = np.empty(size, np.uint8)
         return json.loads(self.broadcast_array(content).tobytes())
+
+    def broadcast_when_ready(self, value: Any) -> Any:
+        """Is like `broadcast`, but the other ranks sleep if rank 0 is long in coming."""
+        content = _as_json_bytes(value if self.rank == 0 else None)
+        content = np.concatenate([np.array([len(content)], np.int64).view(np.uint8), content])
+        with self.waiting():
+            first = self.control.broadcast_when_ready(np.resize(content, _FIRST_BYTES))
+        size = 8 + int(first[:8].view(np.int64)[0])
+        if size > _FIRST_BYTES:
+            first = self.broadcast_array(np.resize(content, size))
+        return json.loads(first[8:size].tobytes())
+
+    def broadcast_arrays(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Returns rank 0's list. What the other ranks pass does not matter."""
+        pieces = array_messages.encoded(arrays if self.rank == 0 else [])
+        size = int(self.broadcast_array(np.array(sum(map(len, pieces)))))
+        if self.rank == 0:
+            self.broadcast_array(np.concatenate([np.empty(0, np.uint8), *pieces]))
+            return list(arrays)
+        return array_messages.decoded(self.broadcast_array(np.empty(size, np.uint8)))
 
     def _byte_counts(self, content: np.ndarray) -> list[int]:
         own = np.array([len(content)], np.int64)

@@ -1,6 +1,8 @@
 """How much memory is left for this job, and how much a piece of work takes."""
 
 import ctypes
+import resource
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +11,11 @@ import psutil
 
 # By the controller that /proc/self/cgroup names: the folder, the limit, and the key of what cannot be freed.
 _CGROUPS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory.limit_in_bytes", "total_rss")}
+
+
+def peak_memory() -> int:
+    """Returns the most bytes that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:

@@ -1,6 +1,7 @@
 """Collectives through mpi4py."""
 
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from hvdtrain.cluster.tensor_memory import aligned_empty
 from hvdtrain.cluster.transport import Transport
 from hvdtrain.errors import InputError
 
+_SPINNING_SECONDS = 0.002
+_LONGEST_NAP_SECONDS = 0.02
 SRUN_REMEDY = (
     "Start the ranks with `srun --mpi=pmix` for Open MPI, pmi2 for MPICH and Intel MPI, or cray_shasta for "
     "Cray's (`srun --mpi=list` shows what there is), or with mpirun."
@@ -94,6 +97,14 @@ class MpiTransport(Transport):
         result = np.array(content)
         self.comm.Bcast(result)
         return result
+
+    def broadcast_when_ready(self, content: np.ndarray) -> np.ndarray:
+        """MPI itself would spin. A nap is short beside the wait so far, so it never adds much."""
+        request, start = self.comm.Ibcast(content), time.monotonic()
+        while not request.Test():
+            if (waited := time.monotonic() - start) > _SPINNING_SECONDS:
+                time.sleep(min(waited / 50, _LONGEST_NAP_SECONDS))
+        return content
 
     def _all_gather(self, content: np.ndarray, counts: Sequence[int]) -> np.ndarray:
         result = aligned_empty((sum(counts),), np.uint8)

@@ -38,7 +38,7 @@ class Once:
         self.own: set[str] = set()  # The paths that another rank has made for itself.
         self.copies: dict[str, str] = {}  # Where it has put what it did not write, since it last moved on.
         self._process = os.getpid()
-        self._watchdog = cluster.watchdog
+        self._watchdog = cluster.watchdog if cluster.size > 1 else None
         # By phase, and by the deed without its numbers.
         self._heard: defaultdict[int, defaultdict[str, list[Done]]] = defaultdict(lambda: defaultdict(list))
         self._is_busy = False
@@ -60,11 +60,6 @@ class Once:
         if path in self.copies:
             Path(self.copies[path]).unlink(missing_ok=True)
         self.copies[path] = copy
-
-    def wait_for_rank_0(self) -> None:
-        """Until it has moved on."""
-        while not self.is_chief and not self._has_moved_on():
-            self._listen(_POLL_SECONDS)
 
     def do(
         self, deed: str, work: Callable[[], Any], instead: Callable[[Done], Any], alone: Callable[[], Any]

@@ -84,6 +84,12 @@ def current() -> Cluster | None:
     return _cluster
 
 
+def act_as(cluster: Cluster) -> None:
+    """From now on, `connect` gives this in the place of the job's cluster."""
+    global _cluster
+    _cluster = cluster
+
+
 def join(threads: int | None = None) -> Cluster:
     """Meet the other ranks and start the watchdog. Under MPI this does not import TensorFlow."""
     global _cluster
@@ -147,6 +153,8 @@ def connect(backend: str | None = "auto", threads: int | None = None) -> Cluster
     """The cluster, with TensorFlow started and the gradient backend chosen, unless that is None."""
     global _has_tensorflow
     cluster = join(threads)
+    if cluster.job is not cluster:  # The lead has made these choices with its helpers.
+        return cluster
     with _bounded():
         if not _has_tensorflow:
             threads = threads or _core_share(cluster.control, cluster.local_size)

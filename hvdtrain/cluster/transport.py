@@ -33,6 +33,10 @@ class Transport:
         """Rank 0's bytes. Every rank passes as many."""
         return self._piece_by_piece(self._broadcast, content)
 
+    def broadcast_when_ready(self, content: np.ndarray) -> np.ndarray:
+        """Is like `broadcast` for a few bytes, but takes no core while it waits for rank 0."""
+        return self.broadcast(content)
+
     def broadcast_variables(self, variables: Sequence[Any]) -> None:
         """Gives Keras's or TensorFlow's variables the values that they have on rank 0."""
         for variable in variables:

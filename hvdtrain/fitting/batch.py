@@ -176,6 +176,11 @@ class BatchLayout:
         leaves = tf.nest.pack_sequence_as(specs, list(arguments[1:]), expand_composites=True)
         return self.nested(list(map(_with_known_sizes, leaves, specs)))
 
+    def leaves_in(self, rows: Rows) -> Leaves:
+        """Undoes `rows`."""
+        arrays = list(rows.values())
+        return self.leaves(self.as_batch(arrays)) if any(self._specs) else arrays[1:]
+
     def joined(self, pieces: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
         """Returns the arrays of one batch, from those of its pieces."""
         by_leaf = zip(*(self.leaves(self.as_batch(arrays)) for arrays in pieces), strict=True)

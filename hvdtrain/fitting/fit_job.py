@@ -12,6 +12,7 @@ from typing import Any
 import keras
 
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.lead import Lead
 from hvdtrain.config.schedule import ScheduleConfig
 from hvdtrain.config.settings import Config
 from hvdtrain.data.progress import Progress
@@ -23,6 +24,8 @@ from hvdtrain.fitting.fit_scoring import ScoredInput
 from hvdtrain.fitting.fit_state import FitState
 from hvdtrain.fitting.fit_step import made_step
 from hvdtrain.fitting.input_feed import EpochFeed
+from hvdtrain.fitting.leading.helpers import Helpers
+from hvdtrain.fitting.leading.sent_step import SentStep
 from hvdtrain.fitting.record import Background, record_fit
 from hvdtrain.fitting.saved_generators import GlobalGenerators
 from hvdtrain.runs.checkpoints.run_state import RunState
@@ -68,6 +71,12 @@ def _xla_setting(config: Config, model: keras.Model, step: Stepper) -> str | boo
     return config.xla
 
 
+def _acts_within_epochs(config: Config) -> bool:
+    """Returns whether a setting may assign to variables, or end the fit, between the steps of an epoch."""
+    has_schedule = config.schedule != ScheduleConfig()
+    return bool(has_schedule or config.validation.every or config.tester or config.steps)
+
+
 class FitFrontEnd:
     """`earlier` is the record of an attempt that this process has made on the same objects."""
 
@@ -109,10 +118,10 @@ class FitFrontEnd:
             data.length or self._arguments.steps_per_epoch
         ):
             raise InputError("schedule: the length of an epoch is not known. Count in steps, and give `end`.")
-        if cluster.size > data.batch_size and cluster.rank == 0:
+        if cluster.job.size > data.batch_size and cluster.rank == 0:
             warnings.warn(
-                f"The global batch has {data.batch_size} samples, so some of the {cluster.size} ranks have "
-                "nothing to train on.",
+                f"The global batch has {data.batch_size} samples, so some of the {cluster.job.size} ranks "
+                "have nothing to train on.",
                 stacklevel=1,
             )
 
@@ -126,10 +135,13 @@ class FitFrontEnd:
             freeze(model, config.init_from.freeze)
         own_hooks = plugins(config.hooks, Hook, "hooks")
         draws = _draws_since_compile.setdefault(compile_mark(model), DrawCounters.new(config.seed))
-        division = division_for(data, config, model, cluster)
+        helpers = None
+        if isinstance(cluster, Lead) and not model.run_eagerly:
+            helpers = Helpers(cluster, partial(reporter.note, warning=True))
+        division = division_for(data, config, model, cluster.job if helpers else cluster)
         self._feed = feed = EpochFeed(data, division, self._arguments.steps_per_epoch, cluster.rank)
 
-        config, traced = made_step(model, feed, draws, own_hooks, occasion)
+        config, traced = made_step(model, feed, draws, own_hooks, occasion, helpers)
         state = (
             FitState.of_trace(model, traced.trace) if traced else FitState.of_eager_model(model, data.layout)
         )
@@ -137,7 +149,7 @@ class FitFrontEnd:
             cluster.from_chief(lambda: load_initial_weights(init_from, model, reporter))
         model.reset_metrics()
         recorded = self._record(config, state, own_hooks, cluster)
-        self._open_scoring(config, draws, cluster)
+        self._open_scoring(config, draws, cluster, helpers)
         scoring_traces = [trace for own in self._scored.values() if (trace := own.scoring.trace)]
         variables = state.variables(scoring_traces, draws.variable)
         step = traced or EagerStep(state.optimizers, variables, data.signature(cluster), feed, cluster)
@@ -151,21 +163,25 @@ class FitFrontEnd:
             step,
             default_rates,
             recorded,
-            partial(self._hooks, occasion._replace(config=config), state, variables, own_hooks),
+            partial(self._hooks, occasion._replace(config=config), state, variables, step, own_hooks),
             RunState(Progress(epoch=self._arguments.initial_epoch)),
             _xla_setting(config, model, step),
         )
 
-    def _open_scoring(self, config: Config, draws: DrawCounters, cluster: Cluster) -> None:
+    def _open_scoring(
+        self, config: Config, draws: DrawCounters, cluster: Cluster, helpers: Helpers | None
+    ) -> None:
         inputs, steps = self._inputs, self._arguments.validation_steps
         if inputs.valid is None:
             require_no_validation_settings(config, "validation_data or validation_split")
         else:
             self._scored["valid"] = ScoredInput(
-                self._model, inputs.valid, steps, config, draws, cluster, inputs.own_evaluate
+                self._model, inputs.valid, steps, config, draws, cluster, inputs.own_evaluate, helpers
             )
         if inputs.test is not None:
-            self._scored["test"] = ScoredInput(self._model, inputs.test, None, config, draws, cluster)
+            self._scored["test"] = ScoredInput(
+                self._model, inputs.test, None, config, draws, cluster, None, helpers
+            )
         elif config.tester:
             raise InputError("tester: it needs data.test.")
 
@@ -203,6 +219,7 @@ class FitFrontEnd:
         occasion: Occasion,
         state: FitState,
         variables: Variables,
+        step: Stepper,
         own_hooks: list[Hook],
         run_state: RunState,
     ) -> list[Hook]:
@@ -210,6 +227,8 @@ class FitFrontEnd:
         logs = MetricLogs(self._model)
         self._events = events = self._callbacks(config, state, variables, logs, cluster)
         occasion.cleanup.enter_context(closing(events))
+        if isinstance(step, SentStep):
+            step.is_left_alone = not (events.caller.wants_train_batches or _acts_within_epochs(config))
         has_users_code = bool(own_hooks) or any(map(runs_users_code, self._given_callbacks))
         self._generators.expect(has_users_code or self._model.run_eagerly, self._inputs.train.is_replayed)
         for split, scored in self._scored.items():

@@ -1,7 +1,8 @@
 """Keras's `evaluate` over the ranks, for any kind of data that `fit` takes."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import keras
@@ -12,10 +13,12 @@ from hvdtrain.data.feeding.feed import StepData
 from hvdtrain.fitting.division import division_for
 from hvdtrain.fitting.input_feed import EpochFeed
 from hvdtrain.fitting.inputs.base import Input, Span
+from hvdtrain.fitting.leading.helpers import Helpers
 from hvdtrain.fitting.own_evaluate import OwnEvaluate
 from hvdtrain.train.scoring.evaluation import Evaluator
-from hvdtrain.train.scoring.keras_scoring import KerasScoring
+from hvdtrain.train.scoring.keras_scoring import KerasScoring, on_own_ranks
 from hvdtrain.train.step.draws import DrawCounters
+from hvdtrain.train.step.tracing import Trace, Tracer
 
 
 class ScoredInput:
@@ -30,15 +33,28 @@ class ScoredInput:
         draws: DrawCounters,
         cluster: Cluster,
         own_evaluate: OwnEvaluate | None = None,
+        helpers: Helpers | None = None,
     ) -> None:
         self.data = data
         self.place: dict[str, Any] = {}
         self._steps = steps
         self._feed = EpochFeed(data, division_for(data, config, None, cluster), steps, cluster.rank)
-        self.scoring = KerasScoring(model, data.signature(cluster), self._feed, draws, cluster)
+        runner = partial(self._runner, config, cluster, helpers)
+        self.scoring = KerasScoring(model, data.signature(cluster), runner, draws, cluster)
         self.evaluator = Evaluator(
             self.scoring, self._one_pass, cluster, own_evaluate.around if own_evaluate else None
         )
+
+    def _runner(
+        self, config: Config, cluster: Cluster, helpers: Helpers | None, tracer: Tracer
+    ) -> tuple[Trace, Callable[[StepData], Any]]:
+        feed = self._feed
+        if helpers:
+            feed.divide(division_for(self.data, config, None, cluster.job))
+            if helpers.can_share(tracer, feed):
+                return on_own_ranks(feed, cluster.job, tracer)[0], helpers.scoring(tracer, feed)
+            feed.divide(division_for(self.data, config, None, cluster))
+        return on_own_ranks(feed, cluster, tracer)
 
     def _span(self) -> Span:
         done = self.place.get("done", 0)
@@ -49,7 +65,7 @@ class ScoredInput:
     def _one_pass(self) -> Generator[StepData, None, None]:
         span = self._span()
         try:
-            with closing(self.data.shares(span, self._feed.division)) as shares:
+            with closing(self._feed.shares(span)) as shares:
                 for share in shares:
                     yield StepData(share.samples, iter(share.micro_batches))
         finally:

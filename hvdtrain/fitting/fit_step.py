@@ -11,8 +11,10 @@ from hvdtrain.errors import InputError
 from hvdtrain.fitting.batch import samples_of
 from hvdtrain.fitting.division import division_for
 from hvdtrain.fitting.input_feed import EpochFeed
+from hvdtrain.fitting.leading.helpers import Helpers
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.job import Occasion
+from hvdtrain.train.step.copies import Copies
 from hvdtrain.train.step.draws import DrawCounters
 from hvdtrain.train.step.keras_steps import keras_train_step, overridden_methods
 from hvdtrain.train.step.making import statistics_for, update_settings, with_pass_size
@@ -43,7 +45,12 @@ def _require_no_need_of_a_trace(config: Config, settings: UpdateSettings) -> Non
 
 
 def made_step(
-    model: keras.Model, feed: EpochFeed, draws: DrawCounters, own_hooks: list[Hook], occasion: Occasion
+    model: keras.Model,
+    feed: EpochFeed,
+    draws: DrawCounters,
+    own_hooks: list[Hook],
+    occasion: Occasion,
+    helpers: Helpers | None,
 ) -> tuple[Config, Step | None]:
     """Returns no step for `run_eagerly`. The config has a number in the place of `micro_batch_size: auto`."""
     config, cluster, data = occasion.config, occasion.cluster, feed.data
@@ -69,9 +76,14 @@ def made_step(
     tracer = Tracer(computation)
     if config.micro_batch_size == "auto":
         most = min(
-            math.ceil(data.batch_size / cluster.size), *cluster.gather(samples_of(data.layout.example))
+            math.ceil(data.batch_size / cluster.job.size), *cluster.gather(samples_of(data.layout.example))
         )
         config = with_pass_size(config, fitting_size(tracer, feed, most, 0, cluster), occasion.reporter)
-    step = Step(tracer, feed, cluster, settings, statistics_for(config, data.batch_size))
+    statistics = statistics_for(config, data.batch_size)
+    if helpers and helpers.can_share(tracer, feed, statistics):
+        feed.divide(division_for(data, config, model, cluster.job))  # The trace has built the model's layers.
+        return config, helpers.step(tracer, feed, settings, statistics)
+    feed.divide(division_for(data, config, model, cluster))
+    step = Step(tracer, feed, Copies(cluster), settings, statistics)
     feed.divide(division_for(data, config, model, cluster))  # The trace has built the model's layers.
     return config, step

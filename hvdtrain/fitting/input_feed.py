@@ -87,9 +87,13 @@ class EpochFeed(Feed):
             place.get("has_own_order", False),
         )
 
+    def shares(self, span: Span) -> Generator[Share, None, None]:
+        """Yields this rank's part of each batch."""
+        return self.data.shares(span, self.division)
+
     def next_step(self) -> StepData:
         if self._shares is None:
-            self._shares = self.data.shares(self._span(), self.division)
+            self._shares = self.shares(self._span())
         share = next(self._shares, None)
         if share is None:
             raise InputError(

@@ -1,4 +1,7 @@
-"""Running a Keras script on every rank, as `python SCRIPT` would, with `model.fit` replaced."""
+"""Running a Keras script as `python SCRIPT` would, with `model.fit` replaced.
+
+Rank 0 alone runs it, and the other ranks help with its fits. A script that knows of ranks runs on all.
+"""
 
 import builtins
 import os
@@ -17,14 +20,16 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.lead import Lead, help_lead
 from hvdtrain.cluster.once import once_on
+from hvdtrain.cluster.startup import act_as
 from hvdtrain.cluster.stop_request import ENDING_SIGNALS, stop_reason
 from hvdtrain.config.settings import Config
 from hvdtrain.errors import EXIT_FINISHED, EXIT_RESUMABLE, InputError, RunError, Stopped
 from hvdtrain.fitting.call import Script
 from hvdtrain.fitting.fit_sequence import has_fitted
 from hvdtrain.fitting.replacement import fits_replaced
-from hvdtrain.train.callbacks.writing_once import files_written_once, models_written_once
+from hvdtrain.train.callbacks.writing_once import models_written_once
 from hvdtrain.train.resuming.code.capture import is_library_module
 from hvdtrain.train.step.precision import precision
 from hvdtrain.upstream.patching import wrapped
@@ -53,31 +58,14 @@ def _stop_now(number: int, frame: FrameType | None) -> None:
     raise Stopped
 
 
-class _SharedFiles:
-    """A script's files are written once, and rank 0 prepares the data before the others start.
+class _Imports:
+    """Watches what the user's code imports. `lead` is None once all ranks run the script."""
 
-    A script that knows of ranks may wait for them in its own way, so it is left to itself.
-    """
+    def __init__(self, lead: Lead | None, on_knowing_ranks: Callable[[], None]) -> None:
+        self.lead = lead
+        self._on_knowing_ranks = on_knowing_ranks
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._once = once_on(cluster)
-        self._is_on = cluster.size > 1
-        self._patches = ExitStack()
-        self.was_stopped = False
-
-    def begin(self) -> None:
-        self._once.wait_for_rank_0()
-        self._patch()
-
-    def _patch(self) -> None:
-        if self._is_on:
-            self._patches.enter_context(files_written_once(self._once))
-
-    def close(self) -> None:
-        self._patches.close()
-        self._once.move_on()
-
-    def note_import(self, original: Callable[..., Any], name: str, *more: Any, **keywords: Any) -> Any:
+    def note(self, original: Callable[..., Any], name: str, *more: Any, **keywords: Any) -> Any:
         package = name.partition(".")[0]
         if package in (*_KNOW_OF_RANKS, "tf_keras") and more and more[0]:
             importer = more[0].get("__name__") or ""
@@ -88,9 +76,21 @@ class _SharedFiles:
     def _note_users_import(self, package: str) -> None:
         if package == "tf_keras":
             raise InputError(_KERAS_2)
-        if self._is_on:
-            self._is_on = False
-            self.close()
+        if self.lead and not self.lead.has_given_orders:
+            self.lead.dismiss(None)
+            act_as(self.lead.job)
+            self.lead = None
+            self._on_knowing_ranks()
+        elif self.lead and package != "hvdtrain":
+            raise InputError(
+                f"The script imports {package} after a fit, when it is too late for the other ranks to run "
+                "it too. Move that import to its top."
+            )
+
+
+class _Fits:
+    def __init__(self) -> None:
+        self.was_stopped = False
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
@@ -98,14 +98,11 @@ class _SharedFiles:
             raise Stopped
         if (backend := os.environ.get("KERAS_BACKEND", "tensorflow")) != "tensorflow":
             warnings.warn(f"The script asks for Keras on {backend}, but runs on TensorFlow.", stacklevel=1)
-        self._patches.close()
         try:
             yield
         except Stopped:
             self.was_stopped = True
             raise
-        finally:
-            self._patch()
 
 
 _KERAS_2 = (
@@ -124,13 +121,49 @@ def _silenced() -> Iterator[None]:
 
 
 def _exit_status(leaving: SystemExit, cluster: Cluster) -> int:
-    if leaving.code in (None, EXIT_FINISHED, EXIT_RESUMABLE) or cluster.size == 1:
+    if leaving.code in (None, EXIT_FINISHED, EXIT_RESUMABLE):
+        return leaving.code or EXIT_FINISHED
+    if cluster.size == 1:
         raise leaving
     if cluster.rank != 0:  # Rank 0 has likely met the same fault, and is the one that can be heard.
         time.sleep(_RANK_0_MAY_LAG_SECONDS)
     error = RunError(f"the script ended with {leaving.code!r}.")
     error.exit_status = leaving.code if isinstance(leaving.code, int) else error.exit_status
     raise error
+
+
+def _end_on_signals() -> None:
+    """Between fits there is nothing to save. The signals of `stop.signals` wait for the next one."""
+    for number in map(signal.Signals.__getitem__, ENDING_SIGNALS):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _stop_now)
+    if stop_reason() in ENDING_SIGNALS:
+        raise Stopped
+
+
+def _run(script: Script, config: Config, cluster: Cluster, imports: _Imports) -> int:
+    fits = _Fits()
+    with ExitStack() as patches:
+        if cluster.rank != 0:
+            patches.enter_context(_silenced())
+        if "precision" in script.settings:
+            patches.enter_context(precision(config.precision))
+        for owner, name in _DEVICE_SETTERS:
+            patches.enter_context(wrapped(owner, name, _leave_devices))
+        patches.enter_context(wrapped(builtins, "__import__", imports.note))
+        patches.enter_context(fits_replaced(script, fits.around_fit))
+        try:
+            _end_on_signals()
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        except SystemExit as leaving:
+            return _exit_status(leaving, cluster)
+    if not has_fitted():
+        warnings.warn(
+            f"{sys.argv[0]} never called model.fit, so there is no run, and no work was shared out. A "
+            "training loop of your own needs Horovod's DistributedGradientTape.",
+            stacklevel=1,
+        )
+    return EXIT_RESUMABLE if fits.was_stopped else EXIT_FINISHED
 
 
 def run_script(
@@ -144,39 +177,26 @@ def run_script(
     """`config` holds the settings, checked."""
     if os.environ.get("TF_USE_LEGACY_KERAS", "0").lower() in ("1", "true"):
         raise InputError(_KERAS_2)
-    files = _SharedFiles(cluster)
     sys.argv = [str(path), *arguments]
     sys.path[0] = str(path.resolve().parent)
+    script = Script(path.absolute(), arguments, settings, started)
+    lead = None
+    if cluster.size > 1 and not config.hooks:
+        if cluster.rank == 0:
+            act_as(lead := Lead(cluster))
+        elif (status := help_lead(cluster)) is not None:
+            return status
     keras.utils.set_random_seed(config.seed)
-    # Between fits there is nothing to save. The signals of `stop.signals` wait for the next one.
-    for number in map(signal.Signals.__getitem__, ENDING_SIGNALS):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _stop_now)
-    if stop_reason() in ENDING_SIGNALS:
-        raise Stopped
-
     with ExitStack() as patches:
-        if cluster.rank != 0:
-            patches.enter_context(_silenced())
-        if "precision" in settings:
-            patches.enter_context(precision(config.precision))
-        for owner, name in _DEVICE_SETTERS:
-            patches.enter_context(wrapped(owner, name, _leave_devices))
-        patches.enter_context(wrapped(builtins, "__import__", files.note_import))
-        patches.enter_context(models_written_once(once_on(cluster)))
-        patches.enter_context(
-            fits_replaced(Script(path.absolute(), arguments, settings, started), files.around_fit)
-        )
-        patches.callback(files.close)
-        try:
-            files.begin()
-            runpy.run_path(str(path), run_name="__main__")
-        except SystemExit as leaving:
-            return _exit_status(leaving, cluster)
-    if not has_fitted():
-        warnings.warn(
-            f"{path} never called model.fit, so there is no run, and each rank worked alone. A training loop "
-            "of your own needs Horovod's DistributedGradientTape.",
-            stacklevel=1,
-        )
-    return EXIT_RESUMABLE if files.was_stopped else EXIT_FINISHED
+        patches.callback(once_on(cluster).move_on)
+
+        def save_models_once() -> None:
+            patches.enter_context(models_written_once(once_on(cluster)))
+
+        if not lead:
+            save_models_once()
+        imports = _Imports(lead, save_models_once)
+        status = _run(script, config, cluster, imports)
+    if imports.lead:
+        imports.lead.dismiss(status)
+    return status

@@ -59,6 +59,7 @@ from hvdtrain.train.plugins import plugins
 from hvdtrain.train.resuming import definition, resume
 from hvdtrain.train.resuming.fine_tuning import freeze, load_initial_weights
 from hvdtrain.train.step.batch_signature import guard_with, signature_of_fields
+from hvdtrain.train.step.copies import Copies
 from hvdtrain.train.step.draws import DrawCounters, Reseeding, model_seed
 from hvdtrain.train.step.gpu import copied_to, own_gpu
 from hvdtrain.train.step.making import (
@@ -216,7 +217,7 @@ def _fitted_to_memory(occasion: Occasion, parts: Parts, tracer: Tracer) -> tuple
 def _step(config: Config, parts: Parts, tracer: Tracer, own_hooks: list[Hook], cluster: Cluster) -> Step:
     is_one_pass = parts.feed.share.largest_piece * cluster.size >= config.batch_size
     settings = update_settings(config, own_hooks, is_one_pass)
-    step = Step(tracer, parts.feed, cluster, settings, statistics_for(config, config.batch_size))
+    step = Step(tracer, parts.feed, Copies(cluster), settings, statistics_for(config, config.batch_size))
     if isinstance(function := tracer.computation.function, TaskStep):
         function.require_known_state(step.trace)
     step.steered = steered_optimizers(parts.optimizer)

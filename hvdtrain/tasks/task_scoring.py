@@ -18,7 +18,7 @@ from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.tasks.keras_loop import KerasLoop, follows_keras_loop
 from hvdtrain.tasks.task_step import losses_of
 from hvdtrain.train.scoring.evaluation import Direction, Evaluator, scalars
-from hvdtrain.train.scoring.keras_scoring import KerasScoring
+from hvdtrain.train.scoring.keras_scoring import KerasScoring, on_own_ranks
 from hvdtrain.train.step.batch_signature import BatchSignature, guard_with, signature_of_fields
 from hvdtrain.train.step.draws import DrawCounters, Reseeding
 from hvdtrain.train.step.marks import Marks
@@ -106,7 +106,13 @@ def evaluator_of(
     feed = ScoringFeed(data, replace(share, has_fixed_groups=False))
     scoring: TaskScoring | KerasScoring
     if follows_keras_loop(task):
-        scoring = KerasScoring(task.model, KerasLoop(task).signature(signature), feed, draws, cluster)
+        scoring = KerasScoring(
+            task.model,
+            KerasLoop(task).signature(signature),
+            partial(on_own_ranks, feed, cluster),
+            draws,
+            cluster,
+        )
     else:
         scoring = TaskScoring(task, signature, feed, draws, cluster)
     reseed = Reseeding(task, scoring.trace.written if scoring.trace else (), draws)

@@ -52,6 +52,17 @@ from hvdtrain.train.run import Run
 _LARGE_MODEL = 1 << 20  # Weights.
 
 
+def _require_granted_gpus(cluster: Cluster, allow_cpu: bool) -> None:
+    cluster.from_all(lambda: require_granted_gpus(allow_cpu))
+
+
+def _clear_mirrors(cluster: Cluster, run_dir: str) -> None:
+    """It returns once all hosts have done so."""
+    if (token := lifeline.launch_token()) and cluster.local_rank == 0:
+        clear_mirrors(mirrors_of(token, Path(run_dir)))
+    cluster.sum(0)
+
+
 class Attempt:
     """Every rank calls it alike, and rank 0 alone writes. As a context, it records an error as a failure."""
 
@@ -81,7 +92,7 @@ class Attempt:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         if error is not None:
             failure = Failure.of(error, self._cluster.rank)
-            if self._cluster.watchdog and self._run:  # The other ranks may be waiting for this one.
+            if self._cluster.watchdog and self._cluster.is_waited_for and self._run:
                 self._cluster.watchdog.fail(failure)
             self.record_failure(failure)
         self._writer.close()
@@ -96,17 +107,20 @@ class Attempt:
         return self._earlier_seconds + time.monotonic() - self._started
 
     def _backend(self) -> str:
-        name = self._cluster.backend.name
+        name = self._cluster.job.backend.name
         return "mpi" if name == "single" and self._config.backend == "mpi" else name
 
     # Before training
 
     def open_folder(self) -> Saved | None:
         """Take the folder, and find the checkpoint to resume from."""
-        self._cluster.from_all(lambda: require_granted_gpus(self._config.allow_cpu))
+        cluster = self._cluster
+        cluster.on_all_ranks(_require_granted_gpus, cluster, self._config.allow_cpu)
         self._cluster.from_chief(self._take_on_rank_0)
         if token := lifeline.launch_token():
-            self._recovered_step = recover(token, self._folder, self._owner.lock.verify, self._cluster)
+            self._recovered_step = cluster.on_all_ranks(
+                recover, cluster, token, str(self._folder.path), verify_lock=self._owner.lock.verify
+            )
         content = self._cluster.from_chief(self._find_on_rank_0)
         if content is None:
             return None
@@ -166,7 +180,7 @@ class Attempt:
         self._run = run
 
     def _record_start(self, run: Run) -> None:
-        cluster, progress = self._cluster, run.progress
+        cluster, progress = self._cluster.job, run.progress
         settings = self._config.plain()
         total_steps = run.total_steps if run.order.knows_length or self._config.steps else 0
         facts = {
@@ -239,7 +253,6 @@ class Attempt:
     def roll_back(self, divergence: DivergedError, config: RollbackConfig) -> None:
         """The record comes last. A run that is cut off before it diverges again, at the same step."""
         self._clear_mirrors()
-        self._cluster.sum(0)
         if refusal := self._cluster.from_chief(lambda: self._roll_back_on_rank_0(divergence, config)):
             raise RunError(f"{divergence.cause}, at step {divergence.last}. {refusal}")
         self._run = None
@@ -261,15 +274,14 @@ class Attempt:
         return None
 
     def _clear_mirrors(self) -> None:
-        if (token := lifeline.launch_token()) and self._cluster.local_rank == 0:
-            clear_mirrors(mirrors_of(token, self._folder.path))
+        self._cluster.on_all_ranks(_clear_mirrors, self._cluster, str(self._folder.path))
 
     def _result(self, run: Run, status: Ending) -> Result:
         return Result(
             status=status,
             step=run.progress.step,
             epoch=run.progress.epoch_number,
-            world_size=self._cluster.size,
+            world_size=self._cluster.job.size,
             backend=self._backend(),
             metrics={key: value for key, value in run.metrics.items() if not key.endswith("_samples")},
             valid_samples=run.metrics.get("valid_samples", 0),
@@ -310,11 +322,11 @@ class Attempt:
         keeping_seconds = self._mirroring.seconds if self._mirroring else 0
         advice = bottleneck(
             rank_seconds,
-            self._cluster.hosts,
+            self._cluster.job.hosts,
             has_transform=self._config.data.transform is not None,
             saves_at_epoch_ends=self._config.checkpoint.every is None,
             mostly_keeps_steps=keeping_seconds > run.step.clock.seconds["checkpoint"] / 2,
-            lacks_cores=self._cluster.local_size > (os.cpu_count() or math.inf),
+            lacks_cores=self._cluster.job.local_size > (os.cpu_count() or math.inf),
         )
         if advice.startswith("Bottleneck: checkpoint") and self._saving and self._saving.mostly_held_bests:
             advice += " Most of that time went into keeping each new best, so first set validation.every."

@@ -25,6 +25,3 @@ class Clock:
     def skip(self) -> None:
         """Leave out the time since the last charge, as for start-up and compilation."""
         self._last = time.perf_counter()
-
-    def since(self, earlier: dict[str, float]) -> dict[str, float]:
-        return {part: self.seconds[part] - earlier.get(part, 0) for part in PARTS}

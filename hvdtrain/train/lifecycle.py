@@ -24,7 +24,7 @@ def ready_to_run(job: Job, state: RunState, cluster: Cluster, reporter: Reporter
     job.variables.broadcast(cluster)
     if isinstance(job.step, Step):
         with blamed_on("The optimizer cannot apply the model's gradients"):
-            tune(job.step, job.xla, job.loss_scale, state, cluster, reporter)
+            tune(job.step, job.xla, job.loss_scale, state, reporter)
     return Run(job.config, job.task, job.optimizer, cluster, job.step, reporter, state)
 
 

@@ -19,7 +19,7 @@ def rescue(run_dir: Path, token: str) -> None:
     lock = FolderLock(folder.path)
     cluster.from_chief(lock.acquire)
     try:
-        step = recover(token, folder, lock.verify, cluster)
+        step = recover(cluster, token, str(folder.path), lock.verify)
     finally:
         if cluster.rank == 0:
             lock.release()

@@ -277,8 +277,11 @@ def stored(variable: Any) -> tf.Variable:
     return variable._value if isinstance(variable, keras.Variable) else variable
 
 
+SEED_VARIABLE = "seed_generator_state"  # It is part of the name.
+
+
 def is_seed_variable(variable: tf.Variable) -> bool:
-    return "seed_generator_state" in variable.name
+    return SEED_VARIABLE in variable.name
 
 
 def is_metric_variable(variable: tf.Variable) -> bool:

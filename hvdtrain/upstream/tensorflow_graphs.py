@@ -45,7 +45,7 @@ def captured(handle: tf.Tensor) -> tf.Tensor:
 def called_graph(op: tf.Operation, name: str) -> Any:
     """Returns the graph of a function that the op calls."""
     function = op.graph._get_function(name)
-    if function.graph is not None:
+    if getattr(function, "graph", None) is not None:  # One that was read from a definition has none.
         return function.graph
     with op.graph.as_default():
         return function_def_to_graph(function.cached_definition)

@@ -1,12 +1,15 @@
 """The private parts of TensorFlow that we rely on. tests/upstream/test_internals.py holds their contracts."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDefLibrary
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
@@ -36,10 +39,10 @@ class Compiled:
         self, function: Callable[..., Any], specs: Sequence[tf.TensorSpec], xla: bool = False
     ) -> None:
         self.concrete = tf.function(function, jit_compile=xla, autograph=False).get_concrete_function(*specs)
-        self._captured = self.concrete.captured_inputs
+        self.captured = self.concrete.captured_inputs
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.concrete._call_flat([as_tensor(value) for value in arguments], self._captured)
+        return self.concrete._call_flat([as_tensor(value) for value in arguments], self.captured)
 
     def op_types(self) -> set[str]:
         """The kinds of op in the graph and in the functions that it calls."""
@@ -52,7 +55,50 @@ class Compiled:
     def variables(self) -> list[tf.Variable]:
         """In the order of their first use. TensorFlow's own list differs from process to process."""
         by_handle = {id(variable.handle): variable for variable in self.concrete.variables}
-        return [by_handle[id(handle)] for handle in self._captured if id(handle) in by_handle]
+        return [by_handle[id(handle)] for handle in self.captured if id(handle) in by_handle]
+
+    def definition(self) -> bytes:
+        """Returns the functions that it calls, and last its own."""
+        library = self.concrete.graph.as_graph_def().library
+        library.function.append(self.concrete.function_def)
+        return library.SerializeToString()
+
+
+def variable_behind(handle: tf.Tensor) -> tf.Variable | None:
+    """Returns None for any other tensor. A trace does not list a variable that only raw ops have used."""
+    if handle.dtype != tf.resource or handle._handle_data is None:
+        return None
+    held = handle._handle_data.shape_and_type[0]
+    shape, dtype = tf.TensorShape(held.shape), tf.as_dtype(held.dtype)
+    return resource_variable_ops.BaseResourceVariable(False, shape, dtype, handle, handle_name="raw")
+
+
+def _rename(function: Any, names: Mapping[str, str]) -> None:
+    function.signature.name = names[function.signature.name]
+    for node in function.node_def:
+        node.op = names.get(node.op, node.op)
+        for held in node.attr.values():
+            for called in [held.func] if held.HasField("func") else held.list.func:
+                called.name = names[called.name]
+
+
+class LoadedFunction:
+    """Another process's `Compiled` that gives one tensor, with this process's variables."""
+
+    def __init__(self, definition: bytes, captured: list[tf.Tensor]) -> None:
+        self._captured = captured
+        functions = FunctionDefLibrary.FromString(definition).function
+        suffix = uuid.uuid4().hex  # This process numbers its own functions just as the other does.
+        names = {own.signature.name: f"{own.signature.name}_{suffix}" for own in functions}
+        for function in functions:
+            _rename(function, names)
+            context.context().add_function_def(function)
+            weakref.finalize(self, context.remove_function, function.signature.name).atexit = False
+        self._name = functions[-1].signature.name.encode()
+
+    def __call__(self, *arguments: Any) -> tf.Tensor:
+        inputs = [*map(as_tensor, arguments), *self._captured]
+        return context.context().call_function(self._name, inputs, 1)[0]
 
 
 TracedFunction = tf.__internal__.function.Function  # The class of what `tf.function` returns.

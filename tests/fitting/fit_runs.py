@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from contextlib import contextmanager
+from functools import partial
 
 import hvdtrain  # isort: skip
 import keras
@@ -10,10 +11,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.fitting import cases_across_samples  # noqa: F401  (It adds to the cases.)
+from tests.fitting import cases_across_samples, cases_of_one_process  # noqa: F401  (They add cases.)
 from tests.fitting.fit_cases import CASES
+from tests.helpers.leading import led
 
-_OURS_ALONE = ("for_keras", "data", "stop_at")
+_SETTINGS = ("data", "shared_update")
+_OURS_ALONE = ("for_keras", "stop_at", *_SETTINGS)
 
 
 def made(name, folder):
@@ -50,13 +53,16 @@ def by_keras(name, folder):
 
 def by_us(name, folder, run, **settings):
     model, arguments = made(name, folder)
-    own = {key: value for key, value in arguments.items() if key == "data" or key not in _OURS_ALONE}
+    own = {key: value for key, value in arguments.items() if key in _SETTINGS or key not in _OURS_ALONE}
     history = hvdtrain.fit(model, **own, run_dir=folder / run, tensorboard=False, **settings)
     return outcome(model, history)
 
 
-def findings(name, folder, backend, is_stopped, is_repeated):
-    """Of an unbroken fit, of one that was stopped in its second epoch, and of a call after its end."""
+def findings(name, folder, backend, is_stopped, is_repeated, is_led=False):
+    """Of an unbroken fit, of one that was stopped in its second epoch, and of a call after its end.
+
+    With `is_led`, rank 0 alone makes the call that resumes, or else one more that is unbroken.
+    """
     cluster = hvdtrain.init("auto" if backend == "gloo" else backend)
     settings = {"backend": cluster.backend.name}
     with warnings.catch_warnings(record=True) as caught:
@@ -67,7 +73,10 @@ def findings(name, folder, backend, is_stopped, is_repeated):
             stop = {"step": made(name, folder)[1].get("stop_at", 6)}
             with pytest.raises(hvdtrain.Stopped):
                 by_us(name, folder, "stopped", stop=stop, **settings)
-            fits["resumed"] = by_us(name, folder, "stopped", **settings)
+            resume = partial(by_us, name, folder, "stopped", **settings)
+            fits["resumed"] = led(resume) if is_led else resume()
+        elif is_led:
+            fits["led"] = led(by_us, name, folder, "led", **settings)
         if is_repeated:
             fits["again"] = by_us(name, folder, "stopped", **settings)
     found = {"fits": fits, "warnings": sorted({str(warning.message) for warning in caught})}

@@ -23,6 +23,8 @@ NEVER_STOPPED = {
     *("nests_with_two_outputs", "ragged_and_sparse_tensors", "an_object_that_gives_batches"),
     *("a_decorated_step_that_clips", "its_own_compute_loss", "a_batch_size_that_is_a_constant"),
 }
+# Here every rank makes the call that resumes, as in a script that knows of ranks. Elsewhere rank 0 leads.
+RESUMED_BY_ALL_RANKS = {"parts_that_end_unevenly"}
 # A finished fit hands back weights, history and what callbacks did, whatever its data was.
 REPEATED = {
     "data_frames",
@@ -47,9 +49,12 @@ def test_three_ranks_give_what_keras_gives_and_a_resume_gives_the_same_bits(pool
         "a_generator",
         "a_py_dataset",
     )
-    ranks = pool.run(fit_runs.findings, name, tmp_path, backend, is_stopped, is_stopped and name in REPEATED)
+    is_led = name not in RESUMED_BY_ALL_RANKS and (backend == "horovod" or not is_stopped)
+    ranks = pool.run(
+        fit_runs.findings, name, tmp_path, backend, is_stopped, is_stopped and name in REPEATED, is_led
+    )
     ours = ranks[0]["fits"]["unbroken"]
-    assert all(fit == ours for rank in ranks for fit in rank["fits"].values())
+    assert all(fit == ours for rank in ranks for fit in rank["fits"].values() if fit or rank is ranks[0])
     expected = EXPECTED_WARNINGS.get(name)
     assert [expected in text for text in ranks[0]["warnings"] if expected] == [True] * len(
         ranks[0]["warnings"]
@@ -69,6 +74,6 @@ ACROSS_SAMPLES = [name for name, case in CASES.items() if case.__module__.endswi
 @pytest.mark.parametrize("name", [*ACROSS_SAMPLES, "a_metric_that_is_a_maximum", "random_arrays"])
 @pytest.mark.parametrize("size", [1, 4])
 def test_other_numbers_of_ranks_give_it_too(pools, tmp_path, size, name):
-    found, *_ = pools.of(size).run(fit_runs.findings, name, tmp_path, "horovod", True, False)
+    found, *_ = pools.of(size).run(fit_runs.findings, name, tmp_path, "horovod", True, False, True)
     assert found["fits"]["resumed"] == found["fits"]["unbroken"]
     assert_like_keras(found["fits"]["resumed"], found["keras"])

@@ -13,6 +13,7 @@ import numpy as np
 from hvdtrain.cli.checking.picture import draw_samples
 from hvdtrain.cli.checking.sample_checks import offer_to_task, survey
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.free_memory import peak_memory
 from hvdtrain.config.references import blamed_on
 from hvdtrain.config.settings import Config
 from hvdtrain.config.units import counted, format_size
@@ -29,7 +30,6 @@ from hvdtrain.runs.reporter import Reporter
 from hvdtrain.tasks import build
 from hvdtrain.tasks.parts import Parts
 from hvdtrain.tasks.task_scoring import evaluator_of
-from hvdtrain.train.hooks.history import peak_memory
 from hvdtrain.train.hooks.validation import Validation
 from hvdtrain.train.job import Job, Occasion
 from hvdtrain.train.lifecycle import ready_to_run

@@ -82,11 +82,9 @@ class Input(ABC):
     def example_share(self, division: Division, rank: int) -> Share:
         """Returns this rank's part of the first batch."""
         pieces = division.pieces(self.batch_size, rank)
-        return Share(self.batch_size, self._micro_batches(self.layout.example, pieces), ends_pass=False)
+        return Share(self.batch_size, self.micro_batches(self.layout.example, pieces), ends_pass=False)
 
-    def _micro_batches(
-        self, leaves: Leaves, pieces: Sequence[range], first_slot: int = 0
-    ) -> list[MicroBatch]:
+    def micro_batches(self, leaves: Leaves, pieces: Sequence[range], first_slot: int = 0) -> list[MicroBatch]:
         layout = self.layout
         return [
             MicroBatch(layout.rows(layout.cut(leaves, piece)), first_slot + piece.start) for piece in pieces

@@ -4,12 +4,11 @@ So it does not matter how the other ranks' copies would shuffle, or where they w
 """
 
 import warnings
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from contextlib import closing
 
 import numpy as np
 
-from hvdtrain.cluster import array_messages
 from hvdtrain.data.feeding.feed import MicroBatch
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.batch import BatchLayout, samples_of, standardized
@@ -18,22 +17,7 @@ from hvdtrain.fitting.inputs.base import Input, Share, Span, quick_digests
 from hvdtrain.fitting.inputs.comparison import require_same_samples
 from hvdtrain.fitting.inputs.readers import Reader, StreamReader
 from hvdtrain.fitting.inputs.reading import Reading
-
-
-def _encoded(micro_batches: Sequence[MicroBatch]) -> list[np.ndarray]:
-    return array_messages.encoded(
-        [own for rows, start in micro_batches for own in (np.array(start), *rows.values())]
-    )
-
-
-def _decoded(content: np.ndarray, layout: BatchLayout) -> list[MicroBatch]:
-    arrays, count = array_messages.decoded(content), 1 + len(layout.names)
-    return [
-        MicroBatch(
-            dict(zip(layout.names, arrays[first + 1 : first + count], strict=True)), int(arrays[first])
-        )
-        for first in range(0, len(arrays), count)
-    ]
+from hvdtrain.fitting.inputs.scattering import scattered
 
 
 class FromReader(Input):
@@ -85,7 +69,9 @@ class PipelineInput(FromReader):
         """Its shapes decide how steps are traced, which must be alike on all ranks."""
         layout = self.layout
         first = [MicroBatch(layout.rows(layout.example), 0)]
-        _, (received,) = self._scatter([], [first] * self._cluster.size if self._cluster.rank == 0 else [])
+        _, (received,) = scattered(
+            self._cluster, self.layout, [], [first] * self._cluster.size if self._cluster.rank == 0 else []
+        )
         self.layout = BatchLayout(
             standardized(layout.as_batch(list(received.rows.values()))), self._reading.key
         )
@@ -95,22 +81,10 @@ class PipelineInput(FromReader):
             return f"{'endless ' if self.is_endless else ''}batches of {self.layout}"
         return f"{self.length:,} batches of {self.layout}"
 
-    def _scatter(
-        self, header: Sequence[int], by_rank: Sequence[list[MicroBatch]]
-    ) -> tuple[Sequence[int], list[MicroBatch]]:
-        """Rank 0 gives the micro-batches of every rank."""
-        if self._cluster.size == 1:
-            return header, by_rank[0]
-        if self._cluster.rank == 0:
-            self._cluster.scatter(header, [[], *map(_encoded, by_rank[1:])])
-            return header, by_rank[0]
-        header, content = self._cluster.scatter(header, [])
-        return header, _decoded(content, self.layout)
-
     def shares(self, span: Span, division: Division) -> Generator[Share, None, None]:
         self._reader.begin_epoch(span)
         while self._cluster.rank != 0:
-            (samples, ends_pass), own = self._scatter([0, 0], [])
+            (samples, ends_pass), own = scattered(self._cluster, self.layout, [0, 0], [])
             if samples < 0:
                 return
             yield Share(samples, own, bool(ends_pass))
@@ -123,10 +97,10 @@ class PipelineInput(FromReader):
                         f"{self._reading.key} has a batch without samples. Is its length too great?"
                     )
                 ranks = range(self._cluster.size)
-                by_rank = [self._micro_batches(leaves, division.pieces(samples, rank)) for rank in ranks]
-                _, own = self._scatter([samples, ends_pass], by_rank)
+                by_rank = [self.micro_batches(leaves, division.pieces(samples, rank)) for rank in ranks]
+                _, own = scattered(self._cluster, self.layout, [samples, ends_pass], by_rank)
                 yield Share(samples, own, ends_pass, quick_digests(leaves))
-        self._scatter([-1, 0], [[]] * self._cluster.size)
+        scattered(self._cluster, self.layout, [-1, 0], [[]] * self._cluster.size)
 
 
 class ShardedInput(FromReader):
@@ -155,7 +129,7 @@ class ShardedInput(FromReader):
 
     def example_share(self, division: Division, rank: int) -> Share:
         pieces = self._pieces(self._first_sizes[rank], division)
-        own = self._micro_batches(self.layout.example, pieces, sum(self._first_sizes[:rank]))
+        own = self.micro_batches(self.layout.example, pieces, sum(self._first_sizes[:rank]))
         return Share(self.batch_size, own, ends_pass=False)
 
     def shares(self, span: Span, division: Division) -> Generator[Share, None, None]:
@@ -173,7 +147,7 @@ class ShardedInput(FromReader):
                     return
                 own = samples[cluster.rank]
                 pieces = self._pieces(own, division) if own else []
-                micro_batches = self._micro_batches(leaves, pieces, sum(samples[: cluster.rank]))
+                micro_batches = self.micro_batches(leaves, pieces, sum(samples[: cluster.rank]))
                 # A checkpoint holds rank 0's digests, which say nothing of the others' batches.
                 digests = quick_digests(leaves) if cluster.rank == 0 else None
                 yield Share(sum(samples), micro_batches, not going_on, digests)

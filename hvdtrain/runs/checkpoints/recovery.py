@@ -48,8 +48,11 @@ class _Kept(NamedTuple):
             raise InputError(f"Saving step {manifest.step} in {store.path} failed ({error}).") from None
 
 
-def recover(token: str, folder: RunFolder, verify_lock: Callable[[], None], cluster: Cluster) -> int | None:
+def recover(
+    cluster: Cluster, token: str, run_dir: str, verify_lock: Callable[[], None] = lambda: None
+) -> int | None:
     """On all ranks, once rank 0 has the folder. Returns the newest step that a host has kept."""
+    folder = RunFolder(Path(run_dir))
     store = Store(folder.checkpoints)
     attempt, saved = cluster.from_chief(lambda: (len(folder.attempts()), store.steps()))
     mirrors = mirrors_of(token, folder.path)

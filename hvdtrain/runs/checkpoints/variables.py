@@ -41,6 +41,13 @@ def weights_sha256(model: keras.Model) -> str:
     return digest.hexdigest()
 
 
+def checksum_of(variables: Sequence[tf.Variable]) -> int:
+    checksum = 0
+    for variable in variables:
+        checksum = zlib.crc32(_bytes_of(variable).data, checksum)
+    return checksum
+
+
 class Variables:
     """Listed by us, since tf.train.Checkpoint(model=...) silently omits layers that are kept in a list."""
 
@@ -150,9 +157,3 @@ class Variables:
         with tf.device("CPU"):
             values = {name: tf.identity(variable) for name, variable in self.by_name.items()}
             return values | {name: tf.constant(array) for name, array in self.beside_variables().items()}
-
-    def checksum(self) -> int:
-        checksum = 0
-        for weight in self.weights.values():
-            checksum = zlib.crc32(_bytes_of(weight.value).data, checksum)
-        return checksum

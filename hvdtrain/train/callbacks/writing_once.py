@@ -111,13 +111,10 @@ def _open(once: Once, original: Call, file: Any, mode: str = "r", *more: Any, **
         return work()
 
     def open_copy(done: Done) -> Any:
-        is_there = os.path.lexists(path)
-        if done.phase == 0 and not is_there:  # Rank 0 ran first, and has deleted it or has another disk.
-            return _as_own(once, path, work)
         if "a" in mode and path in once.copies:
             return open_at(once.copies[path])
         descriptor, name = tempfile.mkstemp()
-        if done.phase == 0 or "a" in mode:
+        if "a" in mode:
             Path(name).unlink()
         else:  # To be read back, since rank 0's may not be whole yet, or be gone again.
             once.keep_copy(path, name)

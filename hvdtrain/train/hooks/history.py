@@ -1,31 +1,29 @@
 """Training rows of `metrics.jsonl`, and the summary of each epoch."""
 
-import resource
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hvdtrain.data.progress import Tally
-from hvdtrain.runs.timing import PARTS, Seconds, busy_seconds
+from hvdtrain.runs.timing import PARTS, Seconds, busy_seconds, mean_split
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.run import Run
 
 
-def peak_memory() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 class _Mark(NamedTuple):
-    """A point of the run, from which time and samples are counted."""
+    """A point of the run, from which time and samples are counted. All ranks make it together."""
 
-    seconds: Seconds
+    usage: np.ndarray
     step: int
     samples: int
 
     @classmethod
     def now(cls, run: Run) -> "_Mark":
-        return cls(dict(run.step.clock.seconds), run.progress.step, run.progress.samples)
+        return cls(run.step.usage_of_ranks(run.cluster), run.progress.step, run.progress.samples)
+
+    def seconds_since(self, earlier: "_Mark") -> list[Seconds]:
+        """Returns each rank's."""
+        return [dict(zip(PARTS, row, strict=False)) for row in (self.usage - earlier.usage).tolist()]
 
 
 class _Interval(Hook):
@@ -38,25 +36,24 @@ class _Interval(Hook):
     def _is_due(self, run: Run) -> bool:
         raise NotImplementedError
 
-    def _report(self, run: Run, values: dict[str, Any], own_seconds: Seconds) -> None:
+    def _report(self, run: Run, values: dict[str, Any], now: _Mark) -> None:
         raise NotImplementedError
 
     def _scores(self, run: Run) -> dict[str, Any]:
         return {"train_loss": None} | {f"train_{name}": mean for name, mean in self._tally.means().items()}
 
     def _flush(self, run: Run) -> None:
-        own_seconds = run.step.clock.since(self._since.seconds)
-        means = run.cluster.sum([own_seconds[part] for part in PARTS]) / run.cluster.size
-        seconds = dict(zip(PARTS, means.tolist(), strict=True))
+        now = _Mark.now(run)
+        seconds = mean_split(now.seconds_since(self._since))
         training_seconds = sum(seconds.values()) - seconds["evaluation"]
         values = {"lr": run.outcome.rate} | self._scores(run)
         values["samples_per_second"] = (run.progress.samples - self._since.samples) / training_seconds
         values |= {f"{part}_seconds": round(seconds[part], 6) for part in PARTS}
-        self._report(run, values, own_seconds)
+        self._report(run, values, now)
         # After a closing report the sums stay, so a lengthened run reports as an unbroken one would.
         if self._is_due(run):
             self._tally.pairs.clear()
-        self._since = _Mark.now(run)
+        self._since = now
 
     def after_step(self, run: Run) -> None:
         if run.outcome.applied:
@@ -82,12 +79,9 @@ class TrainingRows(_Interval):
     def _is_due(self, run: Run) -> bool:
         return run.progress.step % self._every == 0
 
-    def _report(self, run: Run, values: dict[str, Any], own_seconds: Seconds) -> None:
-        cluster, progress = run.cluster, run.progress
-        # The rank rides in the low digits of the microseconds, so one maximum names the slowest.
-        own_mark = round(busy_seconds(own_seconds) * 1e6) * cluster.size + cluster.rank
-        slowest_mark, memory = cluster.max([own_mark, peak_memory()]).astype(np.int64).tolist()
-        slowest_rank = slowest_mark % cluster.size
+    def _report(self, run: Run, values: dict[str, Any], now: _Mark) -> None:
+        progress = run.progress
+        slowest_rank = int(np.argmax(list(map(busy_seconds, now.seconds_since(self._since)))))
         run.metrics |= {
             key: value for key, value in values.items() if key == "lr" or key.startswith("train_")
         }
@@ -98,9 +92,9 @@ class TrainingRows(_Interval):
             "samples": progress.samples,
             "tokens": progress.tokens,
             "skipped": progress.skipped,
-            "peak_memory_bytes": memory,
+            "peak_memory_bytes": int(now.usage[:, -1].max()),
             "slowest_rank": slowest_rank,
-            "slowest_host": cluster.hosts[slowest_rank],
+            "slowest_host": run.cluster.job.hosts[slowest_rank],
         }
         run.log(values)
 
@@ -109,7 +103,7 @@ class EpochSummary(_Interval):
     def _is_due(self, run: Run) -> bool:
         return run.progress.epoch_ended
 
-    def _report(self, run: Run, values: dict[str, Any], own_seconds: Seconds) -> None:
+    def _report(self, run: Run, values: dict[str, Any], now: _Mark) -> None:
         summary = {"step": run.progress.step, "epoch": run.progress.epoch_number} | values
         if run.validated_step > self._since.step:
             summary |= {key: value for key, value in run.metrics.items() if key.startswith("valid_")}
@@ -130,4 +124,4 @@ class SteadyState(Hook):
         """Every rank's seconds, and the samples that were trained on in them."""
         has_more_steps = run.progress.step > self._after_first_step.step
         since = self._after_first_step if has_more_steps else self._start
-        return run.cluster.gather(run.step.clock.since(since.seconds)), run.progress.samples - since.samples
+        return _Mark.now(run).seconds_since(since), run.progress.samples - since.samples

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hvdtrain.cluster import lifeline
-from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.runs.checkpoints.manifest import Manifest
 from hvdtrain.runs.checkpoints.mirror import MirrorWriter, clear_mirrors, clear_stale_mirrors, mirrors_of
 from hvdtrain.runs.checkpoints.packing import Packing
@@ -22,65 +22,51 @@ from hvdtrain.train.hook import Hook
 from hvdtrain.train.hooks.saving import is_permanent
 from hvdtrain.train.resuming.definition import Recorded
 from hvdtrain.train.run import Run
+from hvdtrain.train.step.copies import Copies
 
 _CONSEQUENCE = ", so a loss may take the run back to its last checkpoint"
 
 
-class Mirroring(Hook):
-    """After all hooks but the saving. Every rank has the whole state, but only rank 0 has the hooks'."""
+class _Keeper:
+    """Every rank has one. Each has the whole state, but only rank 0 has the hooks'."""
 
     def __init__(
         self,
+        copies: Copies,
         token: str,
-        folder: RunFolder,
-        lock: FolderLock,
-        variables: Variables,
-        recorded: Recorded,
-        manifest: Callable[[Run, bool], Manifest],
+        run_dir: str,
+        variables: Any = None,
+        recorded: Any = None,
+        lock: FolderLock | None = None,
     ) -> None:
+        self._cluster = cluster = copies.cluster
+        folder = RunFolder(Path(run_dir))
         self._mirrors = mirrors_of(token, folder.path)
-        self._folder = folder
-        self._lock = lock  # Only rank 0 has acquired it.
         self._variables = variables
-        self._recorded = recorded
-        self._manifest = manifest
-        self._keeps_steps = lifeline.keeps_steps()
         self._writer: MirrorWriter | None = None
-        self.seconds = 0.0  # Spent on keeping steps.
         self._has_failed = False
-        self._last_permanent: list[int] = []
         self._array_names: set[str] = set()
-        self._last_step_ended: float | None = None
-
-    def start(self, run: Run) -> None:
-        cluster, recorded = run.cluster, self._recorded
-        has_fixed_shapes = all(found.shape.is_fully_defined() for found in self._variables.by_name.values())
-        if self._keeps_steps and not has_fixed_shapes:
-            self._keeps_steps = False
-            lifeline.tell(warning=f"steps cannot be kept, since a variable has no fixed shape{_CONSEQUENCE}.")
-        if not self._keeps_steps:
-            return
 
         def what_rank_0_knows() -> list[Any]:
             code = base64.b64encode(recorded.code).decode()
-            return [len(self._folder.attempts()), recorded.definition.model_dump_json(), code]
+            return [len(folder.attempts()), recorded.definition.model_dump_json(), code, [*variables.by_name]]
 
-        attempt, definition, code = cluster.from_chief(what_rank_0_knows)
+        attempt, definition, code, names = cluster.from_chief(what_rank_0_knows)
+        by_name = dict(zip(names, copies.variables(lambda: variables.by_name.values()), strict=True))
         keepers = list(dict.fromkeys(cluster.hosts))[: lifeline.KEEPING_HOSTS]
         self._has_second_keeper = len(keepers) > 1
         host = cluster.hosts[cluster.rank]
-        if host in keepers:
-            rank_on_host = cluster.hosts[: cluster.rank].count(host)
-            packing = Packing(self._variables.by_name, rank_on_host, cluster.hosts.count(host))
-            self._writer = MirrorWriter(self._mirrors / str(attempt), packing, rank_on_host == 0)
-            if rank_on_host == 0:
-                clear_stale_mirrors()
-            with self._noting_failure():
-                self._writer.open(definition, base64.b64decode(code))
-            if rank_on_host == 0:
-                lifeline.set_last_resort(
-                    partial(save_without_launch, self._mirrors, attempt, self._folder, self._lock)
-                )
+        if host not in keepers:
+            return
+        rank_on_host = cluster.hosts[: cluster.rank].count(host)
+        packing = Packing(by_name, rank_on_host, cluster.hosts.count(host))
+        self._writer = MirrorWriter(self._mirrors / str(attempt), packing, rank_on_host == 0)
+        if rank_on_host == 0:
+            clear_stale_mirrors()
+            lock = lock or FolderLock(folder.path)
+            lifeline.set_last_resort(partial(save_without_launch, self._mirrors, attempt, folder, lock))
+        with self._noting_failure():
+            self._writer.open(definition, base64.b64decode(code))
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:
@@ -92,6 +78,72 @@ class Mirroring(Hook):
                 warning=f"steps cannot be kept in {self._mirrors.parents[1]} ({error.strerror})"
                 f"{_CONSEQUENCE}. Give that folder room for four copies of the state."
             )
+
+    def _new_arrays(self, kinds: dict[str, Any]) -> dict[str, np.ndarray]:
+        """Those of rank 0 that the step before lacked."""
+        cluster = self._cluster
+        names = [name for name in kinds if name not in self._array_names]
+        self._array_names = set(kinds)
+        own = self._variables.beside_variables() if cluster.rank == 0 else {}
+        if not self._has_second_keeper:
+            return {name: own[name] for name in names if name in own}
+        arrays = {}
+        for name in names:
+            dtype, shape = kinds[name]
+            arrays[name] = cluster.broadcast_array(own[name] if name in own else np.empty(shape, dtype))
+        return arrays
+
+    def keep(self, describe: Callable[[], dict[str, Any]] = dict) -> bool:
+        """Keeps the step that has just ended, and returns whether that has worked."""
+        cluster = self._cluster
+        if self._writer:
+            with self._noting_failure():
+                self._writer.copy_share()
+        described = describe() if cluster.rank == 0 else {}
+        if cluster.max(self._has_failed):  # Also the sign that all shares are there.
+            self._writer = None
+            clear_mirrors(self._mirrors)
+            return False
+        described = cluster.broadcast(described)
+        arrays = self._new_arrays(described["arrays"])
+        if self._writer:
+            with self._noting_failure():
+                self._writer.commit(described, arrays)
+        return True
+
+
+class Mirroring(Hook):
+    """After all hooks but the saving."""
+
+    def __init__(
+        self,
+        token: str,
+        folder: RunFolder,
+        lock: FolderLock,
+        variables: Variables,
+        recorded: Recorded,
+        manifest: Callable[[Run, bool], Manifest],
+    ) -> None:
+        self._token = token
+        self._folder = folder
+        self._lock = lock  # Only rank 0 has acquired it.
+        self._variables = variables
+        self._recorded = recorded
+        self._manifest = manifest
+        self._keeper: _Keeper | None = None
+        self.seconds = 0.0  # Spent on keeping steps.
+        self._last_permanent: list[int] = []
+        self._last_step_ended: float | None = None
+
+    def start(self, run: Run) -> None:
+        if not lifeline.keeps_steps():
+            return
+        if not all(found.shape.is_fully_defined() for found in self._variables.by_name.values()):
+            lifeline.tell(warning=f"steps cannot be kept, since a variable has no fixed shape{_CONSEQUENCE}.")
+            return
+        copies = run.step.copies
+        own = {"variables": self._variables, "recorded": self._recorded, "lock": self._lock}
+        self._keeper = copies.made_on_all_ranks(_Keeper, copies, self._token, str(self._folder.path), **own)
 
     def _described(self, run: Run) -> dict[str, Any]:
         """The pinned steps may not be on disk yet."""
@@ -106,40 +158,13 @@ class Mirroring(Hook):
             "arrays": {name: [array.dtype.name, array.shape] for name, array in arrays.items()},
         }
 
-    def _new_arrays(self, kinds: dict[str, Any], cluster: Cluster) -> dict[str, np.ndarray]:
-        """Those of rank 0 that the step before lacked."""
-        names = [name for name in kinds if name not in self._array_names]
-        self._array_names = set(kinds)
-        own = self._variables.beside_variables() if cluster.rank == 0 else {}
-        if not self._has_second_keeper:
-            return {name: own[name] for name in names if name in own}
-        arrays = {}
-        for name in names:
-            dtype, shape = kinds[name]
-            arrays[name] = cluster.broadcast_array(own[name] if name in own else np.empty(shape, dtype))
-        return arrays
-
-    def _keep(self, run: Run) -> None:
-        cluster = run.cluster
-        if self._writer:
-            with self._noting_failure():
-                self._writer.copy_share()
-        described = self._described(run) if cluster.rank == 0 else {}
-        if cluster.max(self._has_failed):  # Also the sign that all shares are there.
-            self._keeps_steps, self._writer = False, None
-            clear_mirrors(self._mirrors)
-            return
-        described = cluster.broadcast(described)
-        arrays = self._new_arrays(described["arrays"], cluster)
-        if self._writer:
-            with self._noting_failure():
-                self._writer.commit(described, arrays)
-
     def after_step(self, run: Run) -> None:
         # A run that is cut off while it ends takes its last step again, and so ends as an unbroken one.
-        if self._keeps_steps and not run.is_finished:
+        if self._keeper and not run.is_finished:
             run.step.clock.charge("other")
-            self._keep(run)
+            describe = partial(self._described, run)
+            if not run.step.copies.on_all_ranks(_Keeper.keep, self._keeper, describe=describe):
+                self._keeper = None
             self.seconds += run.step.clock.charge("checkpoint")
         if run.cluster.rank == 0:
             now = time.monotonic()

@@ -4,10 +4,16 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.horovod_transport import HorovodTransport
 from hvdtrain.config.settings import ProfileConfig
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.run import Run
+
+
+def _switch_timeline(cluster: Cluster, path: str | None) -> bool:
+    """Returns False if Horovod has been started in a way that allows none."""
+    return not isinstance(cluster.backend, HorovodTransport) or cluster.backend.switch_timeline(path)
 
 
 class Profiling(Hook):
@@ -27,7 +33,7 @@ class Profiling(Hook):
         if on == self._is_on:
             return
         self._is_on = on
-        folder, backend = self._folder, run.cluster.backend
+        folder = self._folder
         if run.cluster.rank == 0 and on:
             folder.mkdir(exist_ok=True)
             tf.profiler.experimental.start(str(folder))
@@ -35,7 +41,7 @@ class Profiling(Hook):
             tf.profiler.experimental.stop()
             run.reporter.note(f"The profile is in {folder}.")
         timeline = str(folder / "horovod-timeline.json") if on else None
-        if isinstance(backend, HorovodTransport) and not backend.switch_timeline(timeline) and on:
+        if not run.cluster.on_all_ranks(_switch_timeline, run.cluster, timeline) and on:
             run.reporter.note(
                 "After hvdtrain.init(), a timeline needs HOROVOD_TIMELINE=DYNAMIC.", warning=True
             )

@@ -13,7 +13,7 @@ from hvdtrain.train.hooks.profiling import Profiling
 def watching_hooks(config: Config, variables: Variables, cluster: Cluster) -> list[Hook]:
     drift_every = config.watchdog.drift_every
     chosen = [
-        DriftCheck(variables, drift_every) if drift_every and cluster.size > 1 else None,
+        DriftCheck(variables, drift_every) if drift_every and cluster.job.size > 1 else None,
         Profiling(config.profile, Path(config.run_dir, "profile")) if config.profile else None,
     ]
     return [hook for hook in chosen if hook is not None]

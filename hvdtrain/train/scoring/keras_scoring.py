@@ -23,12 +23,22 @@ from hvdtrain.train.step.whole_batches import WholeBatches
 from hvdtrain.upstream.keras_internals import compiled_metrics, is_metric_variable, metric_direction, stored
 
 
+def on_own_ranks(
+    batching: Batching, cluster: Cluster, tracer: Tracer
+) -> tuple[Trace, Callable[[StepData], Any]]:
+    """The runner for ranks that each have the model."""
+    batches = WholeBatches(tracer, batching, cluster)
+    return batches.usual_trace(), partial(batches, controls=Controls())
+
+
 class KerasScoring:
+    """`runner` returns what takes a traced step on a batch."""
+
     def __init__(
         self,
         model: keras.Model,
         signature: BatchSignature,
-        batching: Batching,
+        runner: Callable[[Tracer], tuple[Trace, Callable[[StepData], Any]]],
         draws: DrawCounters,
         cluster: Cluster,
     ) -> None:
@@ -44,9 +54,7 @@ class KerasScoring:
         computation = Computation(
             model, function, signature, draws.for_scoring(), False, is_users_code=is_own
         )
-        batches = WholeBatches(Tracer(computation), batching, cluster)
-        self.trace = batches.usual_trace()
-        self._run = partial(batches, controls=Controls())
+        self.trace, self._run = runner(Tracer(computation))
 
     @property
     def metric_variables(self) -> list[tf.Variable]:

@@ -15,6 +15,8 @@ UPDATE = "HvdtrainUpdate"  # An optimizer applies gradients here. The op gives n
 GROUP_SUM = "HvdtrainGroupSum"  # Each sample's row becomes the sum of the rows in its piece of the batch.
 GATE = "HvdtrainGate"  # It gives nothing, and holds back the ops that wait for it.
 
+UNSENDABLE = (tf.variant, tf.resource)  # Such a tensor means something only in its own process.
+
 
 def update_name(number: int) -> str:
     return f"{UPDATE}_{number}_"  # TensorFlow may add a number of its own.
@@ -56,7 +58,7 @@ class Op:
     attrs: dict[str, Any] = field(default_factory=dict)  # TensorFlow's AttrValue messages.
     device: str = ""
     bodies: list["Graph"] = field(default_factory=list)  # Of a loop, a branch or a compiled call.
-    # Where it is set, it makes the op's tensors in the place of a TensorFlow op of this type.
+    # Where it is set, it takes the op and its inputs, and stands in for a TensorFlow op of this type.
     function: Callable[..., Sequence[tf.Tensor]] | None = None
     has_effects: bool = False  # It reads or changes state, so it runs once in a step and keeps its turn.
     is_unpredictable: bool = False  # Two ranks may get different results from the same inputs.

@@ -51,35 +51,49 @@ def _is_marked(op: tf.Operation, mark: str) -> bool:
     return op.name.rpartition("/")[2].startswith(mark)
 
 
-def _read_of(handle: Value, like: Value, name: str) -> Op:
-    def read(resource: tf.Tensor) -> list[tf.Tensor]:
-        return [tf.raw_ops.ReadVariableOp(resource=resource, dtype=like.dtype)]
+def _read(op: Op, resource: tf.Tensor) -> list[tf.Tensor]:
+    return [tf.raw_ops.ReadVariableOp(resource=resource, dtype=op.outputs[0].dtype)]
 
-    op = Op("ReadVariableOp", name, [handle], function=read, has_effects=True)
+
+def _read_of(handle: Value, like: Value, name: str) -> Op:
+    op = Op("ReadVariableOp", name, [handle], function=_read, has_effects=True)
     op.gives(Value(like.dtype, like.shape))
     return op
 
 
-def _constant(number: int, name: str) -> Op:
-    op = Op("Const", name, [], function=lambda: [tf.constant(number)])
-    op.gives(Value(tf.int32, (), numbers=np.array(float(number))))
-    return op
+def _number(op: Op) -> list[tf.Tensor]:
+    return [tf.constant(op.outputs[0].integers, shape=[])]
+
+
+def _gather(op: Op, values: tf.Tensor, indices: tf.Tensor, axis: tf.Tensor) -> list[tf.Tensor]:
+    return [tf.gather(values, indices, axis=axis, batch_dims=op.attr("batch_dims"))]
+
+
+def _gather_nd(op: Op, values: tf.Tensor, indices: tf.Tensor) -> list[tf.Tensor]:
+    return [tf.gather_nd(values, indices)]
+
+
+def _same(op: Op, value: tf.Tensor) -> list[tf.Tensor]:
+    return [value]
+
+
+def _sum_in_each_row(op: Op, rows: tf.Tensor) -> list[tf.Tensor]:
+    return [tf.broadcast_to(tf.reduce_sum(rows, 0), tf.shape(rows))]
 
 
 def _as_read_and_gather(op: Op) -> list[Op]:
     handle, indices = op.inputs
     read = _read_of(handle, Value(op.outputs[0].dtype, handle.shape), op.name)
     if op.type == "ResourceGatherNd":
-        gather = Op(
-            "GatherNd", op.name, [read.outputs[0], indices], function=lambda *own: [tf.gather_nd(*own)]
-        )
+        gather = Op("GatherNd", op.name, [read.outputs[0], indices], function=_gather_nd)
         gather.gives(*op.outputs)
         return [read, gather]
-    axis = _constant(op.attr("batch_dims"), op.name)
-    gather = Op("GatherV2", op.name, [read.outputs[0], indices, axis.outputs[0]], [], op.attrs)
-    gather.function = lambda *own: [tf.gather(*own[:2], axis=own[2], batch_dims=op.attr("batch_dims"))]
+    axis = Op("Const", op.name, [], function=_number)
+    axis.gives(Value(tf.int32, (), numbers=np.array(float(op.attr("batch_dims")))))
+    inputs = [read.outputs[0], indices, axis.outputs[0]]
+    gather = Op("GatherV2", op.name, inputs, [], op.attrs, function=_gather)
     gather.gives(*op.outputs)
-    return [read, gather]
+    return [read, axis, gather]
 
 
 def _with_values_for_handles(op: Op) -> list[Op]:
@@ -96,12 +110,7 @@ def _with_values_for_handles(op: Op) -> list[Op]:
             place = body.inputs.index(read.inputs[0]) - len(body.inputs)
             if place not in outer:
                 outer[place] = _read_of(op.inputs[place], read.outputs[0], op.name)
-            read.type, read.function, read.has_effects, read.after = (
-                "Identity",
-                lambda value: [value],
-                False,
-                [],
-            )
+            read.type, read.function, read.has_effects, read.after = "Identity", _same, False, []
     for place, read in outer.items():
         (value,) = read.outputs
         op.inputs[place] = value
@@ -196,7 +205,7 @@ class Importer:
         if kind == "Const":
             _note_numbers(source, outputs[0])
         elif kind == GROUP_SUM:
-            op.function = lambda rows: [tf.broadcast_to(tf.reduce_sum(rows, 0), tf.shape(rows))]
+            op.function = _sum_in_each_row
         elif kind in ("ResourceGather", "ResourceGatherNd"):
             ops += _as_read_and_gather(op)
             return outputs
@@ -205,7 +214,7 @@ class Importer:
             self.seeds.append((op.attr("seed"), op.attr("seed2")))
             return outputs
         elif any(held.HasField("func") for held in attrs.values()):
-            op.function = partial(_with_its_functions, source, attrs)
+            op.function = partial(_with_its_functions, source)
         work_out(op)
         ops.append(op)
         return outputs
@@ -248,7 +257,7 @@ def _note_numbers(source: tf.Operation, value: Value) -> None:
         note_numbers(value, tf.make_ndarray(source.get_attr("value")))
 
 
-def _with_its_functions(source: tf.Operation, attrs: dict[str, Any], *inputs: tf.Tensor) -> list[tf.Tensor]:
+def _with_its_functions(source: tf.Operation, op: Op, *inputs: tf.Tensor) -> list[tf.Tensor]:
     """For an op whose functions we do not look into, such as one that reduces a dataset."""
     lend_functions(source.graph)
-    return make_op(source.type, inputs, [output.dtype for output in source.outputs], attrs)
+    return make_op(source.type, inputs, [output.dtype for output in source.outputs], op.attrs)

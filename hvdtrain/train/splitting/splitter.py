@@ -16,7 +16,7 @@ from hvdtrain.kernels.batch_normalization import WITHIN_PIECE
 from hvdtrain.kernels.library import OP_TYPE
 from hvdtrain.train.splitting import conversions
 from hvdtrain.train.splitting.effects import is_write
-from hvdtrain.train.splitting.graph import GATE, GROUP_SUM, UPDATE, Graph, Op, Value, in_order
+from hvdtrain.train.splitting.graph import GATE, GROUP_SUM, UNSENDABLE, UPDATE, Graph, Op, Value, in_order
 from hvdtrain.train.splitting.labels import (
     OWN,
     PARTIAL,
@@ -36,7 +36,6 @@ from hvdtrain.train.splitting.rules.sliced_draws import is_draw
 from hvdtrain.train.splitting.rules.table import run_as_it_is
 
 _DEEPEST_RESPLIT = 40
-_UNSENDABLE = (tf.variant, tf.resource)
 # Ops that are worth splitting even if their input is whole, as a generator's noise is, and that input.
 _COSTLY = {
     **dict.fromkeys(("Conv", "Conv2D", "Conv3D", "DepthwiseConv2dNative", OP_TYPE), 0),
@@ -240,7 +239,7 @@ class Splitter:
             assert result is not None
             value = result[0]
             self._labels[value] = WHOLE
-            is_sent = self._terms.is_outermost and value.dtype not in _UNSENDABLE
+            is_sent = self._terms.is_outermost and value.dtype not in UNSENDABLE
             self._ports[value, WHOLE] = self._exchanged(port, value, Exchange.FIRST) if is_sent else port
 
     def _about_shapes(self, op: Op) -> Node:
@@ -290,7 +289,7 @@ class Splitter:
             return self._changed(self._ports[value, OWN], value, PARTIAL, conversions.part_of_average)
         if needed == OWN or (needed == PARTIAL and self._terms.samples is None):
             return self.port(value, WHOLE)
-        if value.dtype in _UNSENDABLE:
+        if value.dtype in UNSENDABLE:
             raise MustRunWholeError(value.op if label != WHOLE else self._current)
         if needed == PARTIAL:
             return self._changed(self.port(value, WHOLE), value, PARTIAL, conversions.in_first_piece)
@@ -330,7 +329,7 @@ class Splitter:
             and not self._terms.is_outermost
         ):
             raise MustBeSplitError(value, split)
-        if value.dtype in _UNSENDABLE:
+        if value.dtype in UNSENDABLE:
             raise MustRunWholeError(self._current)
         return self._changed(self.port(value, WHOLE), value, split, partial(conversions.own_slice, split))
 

@@ -6,13 +6,13 @@ be saved, and be sliced among ranks.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from hvdtrain.train.splitting.graph import Op, Value
 
+_AttrValue = tf.compat.v1.AttrValue
 _PHILOX = 1
 _COUNTS_PER_VALUE = 256
 
@@ -63,25 +63,25 @@ _LIKE_TWINS: dict[str, Callable[..., tf.Tensor]] = {
 STATEFUL_DRAWS = {*_EQUAL_TWINS, *_LIKE_TWINS}
 
 
-def _advance(
-    number: int, counts: Callable[..., tf.Tensor], counters: tf.Tensor, *inputs: tf.Tensor
-) -> list[tf.Tensor]:
+def _advance(op: Op, counters: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
     """Returns the op's row, of its counter and its two seeds, and moves the counter past this draw."""
     before = tf.raw_ops.ReadVariableOp(resource=counters, dtype=tf.int64)
-    place = number % tf.shape(before)[0]
+    twin = _EQUAL_TWINS.get(op.attr("draw"))
+    counts = twin.counts if twin else _one_count
+    place = op.attr("number") % tf.shape(before)[0]
     after = tf.tensor_scatter_nd_add(before, [[place, 0]], [counts(*inputs)])
     tf.raw_ops.AssignVariableOp(resource=counters, value=after)
     return [tf.ensure_shape(before[place], [3])]
 
 
-def _philox_state(row: tf.Tensor) -> list[tf.Tensor]:
+def _philox_state(op: Op, row: tf.Tensor) -> list[tf.Tensor]:
     count, key, high = tf.unstack(tf.bitcast(row, tf.uint64))
     return [tf.stack([key]), tf.stack([count, high]), tf.constant(_PHILOX)]
 
 
 def _like_draw(op: Op, row: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
     seed = tf.stack([row[0], row[1] * 2**32 + row[2]])
-    return [_LIKE_TWINS[op.type](op.outputs[0].dtype, seed, *inputs)]
+    return [_LIKE_TWINS[op.type.removeprefix("Stateless")](op.outputs[0].dtype, seed, *inputs)]
 
 
 def _attrs_of_twin(op: Op) -> dict[str, Any]:
@@ -94,12 +94,12 @@ def without_hidden_state(op: Op, number: int, counters: Value) -> list[Op]:
     """Returns the ops that stand in for the step's draw of this number. The last gives its outputs."""
     twin = _EQUAL_TWINS.get(op.type)
     advance = Op("AdvanceCounter", op.name, [counters, *(op.inputs[:1] if twin else ())], has_effects=True)
-    advance.function = partial(_advance, number, twin.counts if twin else _one_count)
+    advance.attrs = {"number": _AttrValue(i=number), "draw": _AttrValue(s=op.type.encode())}
+    advance.function = _advance
     (row,) = advance.gives(Value(tf.int64, (3,)))
     before = [advance]
     if twin is None:
-        draw = Op(f"Stateless{op.type}", op.name, [row, *op.inputs])
-        draw.function = partial(_like_draw, op)
+        draw = Op(f"Stateless{op.type}", op.name, [row, *op.inputs], function=_like_draw)
     else:
         state = Op("PhiloxState", op.name, [row], function=_philox_state)
         key_and_counter = state.gives(Value(tf.uint64, (1,)), Value(tf.uint64, (2,)), Value(tf.int32, ()))

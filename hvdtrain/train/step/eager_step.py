@@ -13,6 +13,7 @@ from hvdtrain.errors import RunError
 from hvdtrain.runs.checkpoints.variables import Variables
 from hvdtrain.train.optimizers import rated_optimizers, set_rates
 from hvdtrain.train.step.batch_signature import BatchSignature
+from hvdtrain.train.step.copies import Copies
 from hvdtrain.train.step.keras_steps import flat_logs
 from hvdtrain.train.step.step import Outcome, Stepper
 from hvdtrain.train.step.whole_batches import whole_batch
@@ -37,7 +38,7 @@ class EagerStep(Stepper):
         feed: Feed,
         cluster: Cluster,
     ) -> None:
-        super().__init__(feed, [])
+        super().__init__(feed, Copies(cluster))
         self._optimizers = optimizers
         self._variables = variables
         self._signature = signature

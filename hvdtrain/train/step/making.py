@@ -72,7 +72,7 @@ def _uses_xla(
         return False
     if isinstance(setting, bool):
         return setting
-    if step.batches.tracer.computation.recomputes:
+    if step.batches.tracer.recomputes:
         return False
     if earlier is not None:
         return earlier
@@ -86,12 +86,15 @@ def _uses_xla(
     return wins
 
 
-def tune(
-    step: Step, xla: str | bool, loss_scale: LossScale, state: RunState, cluster: Cluster, reporter: Reporter
-) -> None:
-    """Chooses XLA and a dynamic loss scale, or goes on with the choices that `state` holds."""
-    step.batches.xla = state.xla = _uses_xla(xla, state.xla, step, cluster, reporter)
+def _prepare(step: Step, setting: str | bool, earlier: bool | None, reporter: Reporter | None = None) -> bool:
+    step.batches.xla = _uses_xla(setting, earlier, step, step.copies.cluster, reporter or Reporter())
     step.prepare()
+    return step.batches.xla
+
+
+def tune(step: Step, xla: str | bool, loss_scale: LossScale, state: RunState, reporter: Reporter) -> None:
+    """Chooses XLA and a dynamic loss scale, or goes on with the choices that `state` holds."""
+    state.xla = step.copies.on_all_ranks(_prepare, step, xla, state.xla, reporter=reporter)
     if loss_scale.is_dynamic and state.loss_scale and state.loss_scale.is_dynamic:
         loss_scale = state.loss_scale
     elif loss_scale.is_dynamic:

@@ -87,11 +87,11 @@ def fitting_size(tracer: Tracer, feed: Feed, most: int, for_data: int, cluster: 
         del held_back
     else:
         # No rank tries a pass until all have looked.
-        free = min(cluster.gather(free_bytes() / cluster.local_size))
+        free = min(cluster.gather(free_bytes() / cluster.job.local_size))
         room = _USABLE * free - later - for_data
         meter = PeakMeter()
         size = largest_within(room, most, lambda size: meter.bytes_after(pass_of(size)))
         release_freed_memory()
     size = min(cluster.gather(size))
     # If each rank's share fits, there is no reason to keep samples from seeing each other.
-    return feed.share.batch_size if size * cluster.size >= feed.share.batch_size else evened(size, most)
+    return feed.share.batch_size if size * cluster.job.size >= feed.share.batch_size else evened(size, most)

@@ -12,14 +12,17 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.free_memory import peak_memory
 from hvdtrain.data.feeding.feed import Feed, MicroBatch, StepData
 from hvdtrain.errors import InputError
 from hvdtrain.runs.checkpoints.loss_scale import LossScale
+from hvdtrain.runs.timing import PARTS
 from hvdtrain.train.clock import Clock
 from hvdtrain.train.optimizers import rated_optimizers, set_rates
 from hvdtrain.train.splitting.waves import UpdateRequest
 from hvdtrain.train.step.batchnorm import Statistics
-from hvdtrain.train.step.tracing import Controls, Trace, Tracer
+from hvdtrain.train.step.copies import Copies
+from hvdtrain.train.step.tracing import Controls, Trace, Traces
 from hvdtrain.train.step.update import Turn, Updating
 from hvdtrain.train.step.whole_batches import WholeBatches
 from hvdtrain.train.updaters.layout import Layout
@@ -50,12 +53,13 @@ class Outcome(NamedTuple):
 class Stepper:
     """What the loop and the hooks know of a step. `steered` are the optimizers whose rates the run sets."""
 
-    def __init__(self, feed: Feed, steered: Sequence[keras.Optimizer]) -> None:
+    def __init__(self, feed: Feed, copies: Copies) -> None:
         self.feed = feed
-        self.steered = steered
+        self.copies = copies
+        self.steered: Sequence[keras.Optimizer] = []
         self.clock = Clock()
         self.loss_scale = LossScale()
-        self.route = "none, since each rank takes the whole batch"  # How the gradients travel.
+        self.route = "none, since the batch is not cut"  # How the gradients travel.
         self.before_update: Callable[[], None] = lambda: None  # The weights are still unchanged then.
         self.logs: Mapping[str, Any] = {}  # What the last `train_step` returned.
 
@@ -65,6 +69,11 @@ class Stepper:
 
     def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Outcome:
         raise NotImplementedError
+
+    def usage_of_ranks(self, cluster: Cluster) -> np.ndarray:
+        """Returns a row for each rank: its seconds so far in each of the `PARTS`, and its peak memory."""
+        own = np.array([[*(self.clock.seconds[part] for part in PARTS), peak_memory()]], np.float64)
+        return cluster.concatenate(own, np.ones(cluster.size, np.int64))
 
     def _rate(self, optimizers: Sequence[keras.Optimizer], rates: Sequence[float]) -> float | None:
         """Returns the first optimizer's, if the run has set it or there is none."""
@@ -78,13 +87,14 @@ class Step(Stepper):
 
     def __init__(
         self,
-        tracer: Tracer,
+        tracer: Traces,
         feed: Feed,
-        cluster: Cluster,
+        copies: Copies,
         settings: UpdateSettings,
         statistics: Statistics,
     ) -> None:
-        super().__init__(feed, [])
+        super().__init__(feed, copies)
+        cluster = copies.cluster
         self.batches = WholeBatches(tracer, feed, cluster, statistics, self._update_for, self._note_exchange)
         self.trace = self.batches.usual_trace()
         self.op_types = self.trace.op_types
@@ -102,9 +112,7 @@ class Step(Stepper):
         self.assigned = [
             own
             for own in self.trace.written
-            if not (
-                is_seed_variable(own) or is_metric_variable(own) or own is tracer.computation.draws.variable
-            )
+            if not (is_seed_variable(own) or is_metric_variable(own) or own is self.trace.counters)
         ]
         self._snapshot = Compiled(lambda: [tf.identity(variable) for variable in self.assigned], [])
 
@@ -134,7 +142,7 @@ class Step(Stepper):
                     writers[id(stored(own))] == 1 for own in (*layout.trained, *layout.by_rows)
                 ),
             )
-            updater = make_updater(layout, application.optimizer, settings, self._cluster, self.feed.share)
+            updater = make_updater(layout, application.optimizer, settings, self.copies, self.feed.share)
             self.updates[application.key] = Updating(
                 application, updater, self._cluster, self._turn, self.clock
             )

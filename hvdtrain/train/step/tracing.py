@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
@@ -73,8 +73,18 @@ class Trace:
     has_unmarked_updates: bool
     variables: list[tf.Variable]  # All that it uses, in the order of their first use.
     written: list[tf.Variable]  # By anything but a marked update.
+    counters: tf.Variable  # Of the draws of `tf.random`. It is captured last.
     op_types: set[str]
-    source: Compiled  # It keeps alive the Python functions that the graph calls.
+    source: Compiled | None  # It keeps alive the Python functions that the graph calls.
+
+
+class Traces(Protocol):
+    """Gives the trace for each size of batch that occurs."""
+
+    signature: BatchSignature
+    recomputes: bool
+
+    def __call__(self, key: ShapeKey, manner: Manner) -> Trace: ...
 
 
 @contextmanager
@@ -96,6 +106,7 @@ class Tracer:
 
     def __init__(self, computation: Computation) -> None:
         self.computation = computation
+        self.signature, self.recomputes = computation.signature, computation.recomputes
         self._traces: dict[tuple[ShapeKey, Manner], Trace] = {}
         self._uses_kernels = library() is not None and computation.is_training
         self._may_fuse = True  # BatchNorm into one op.
@@ -220,6 +231,7 @@ def _imported(source: Compiled, results: Any, marks: Marks, draws: DrawCounters)
         marks.has_unmarked,
         variables[:-1],
         written,
+        draws.variable,
         {op.type for op in graph.all_ops()},
         source,
     )

@@ -19,7 +19,7 @@ from hvdtrain.train.splitting.segments import OwnPiece, Setting, UpdateStandIn
 from hvdtrain.train.splitting.waves import Plan, UpdateRequest, let_sums_ride, plan_for
 from hvdtrain.train.step.batch_signature import BatchSignature, ShapeKey, fitted, padded_end_to_end
 from hvdtrain.train.step.batchnorm import Statistics
-from hvdtrain.train.step.tracing import Controls, Manner, Trace, Tracer
+from hvdtrain.train.step.tracing import Controls, Manner, Trace, Traces
 from hvdtrain.upstream.tensorflow_graphs import captured
 
 # It returns what does the update, and how many values may ride along.
@@ -71,7 +71,7 @@ class WholeBatches:
 
     def __init__(
         self,
-        tracer: Tracer,
+        tracer: Traces,
         batching: Batching,
         cluster: Cluster,
         statistics: Statistics = Statistics.BATCH,
@@ -79,7 +79,7 @@ class WholeBatches:
         on_exchange: Callable[[float], None] = lambda seconds: None,
     ) -> None:
         self.tracer = tracer
-        self.signature = tracer.computation.signature
+        self.signature = tracer.signature
         self.statistics = statistics
         self.xla = False
         self.ranks = cluster.size

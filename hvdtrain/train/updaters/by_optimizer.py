@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.train.optimizers import apply_gradients, rated_optimizers
+from hvdtrain.train.step.copies import Copies
 from hvdtrain.train.step.gpu import own_gpu
 from hvdtrain.train.updaters.fused_adam import fused_adam, suits_kernel
 from hvdtrain.train.updaters.layout import TOTALS_SIZE, Layout, Totals, flattened, shaped_like
@@ -21,6 +22,22 @@ def _summed_by_row(numbers: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
 
 
 class ByOptimizer:
+    def __init__(
+        self, layout: Layout, optimizer: keras.Optimizer, settings: UpdateSettings, copies: Copies
+    ) -> None:
+        self.layout = layout
+        self._compiled_update = copies.compiled(lambda: _TracedUpdate(layout, optimizer, settings).compiled)
+
+    def apply(self, summed: Any, rows: Sequence[Any], loss_scale: float, is_dry: bool) -> Update:
+        if isinstance(summed, list):
+            summed = flattened(summed, self.layout.dtype)
+        numbers = np.array([loss_scale, is_dry], self.layout.dtype.as_numpy_dtype)
+        found = self._compiled_update(summed, numbers, *rows).numpy()
+        stop_votes, rate, norm, applied = found[-4:].tolist()
+        return Update(found[: self.layout.rider_size], rate, norm, bool(applied), stop_votes > 0)
+
+
+class _TracedUpdate:
     def __init__(self, layout: Layout, optimizer: keras.Optimizer, settings: UpdateSettings) -> None:
         self.layout = layout
         self.settings = settings
@@ -39,15 +56,7 @@ class ByOptimizer:
         for weight in layout.by_rows:
             specs += [tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, *weight.shape[1:]], layout.dtype)]
         with fused_adam(self._rated, settings.as_keras):
-            self._compiled_update = Compiled(self._update, specs)
-
-    def apply(self, summed: Any, rows: Sequence[Any], loss_scale: float, is_dry: bool) -> Update:
-        if isinstance(summed, list):
-            summed = flattened(summed, self.layout.dtype)
-        numbers = np.array([loss_scale, is_dry], self.layout.dtype.as_numpy_dtype)
-        found = self._compiled_update(summed, numbers, *rows).numpy()
-        stop_votes, rate, norm, applied = found[-4:].tolist()
-        return Update(found[: self.layout.rider_size], rate, norm, bool(applied), stop_votes > 0)
+            self.compiled = Compiled(self._update, specs)
 
     def _update(self, summed: tf.Tensor, numbers: tf.Tensor, *rows: tf.Tensor) -> tf.Tensor:
         """Divide, let hooks edit, clip, and apply if all is finite."""

@@ -2,21 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.host import Host
 from hvdtrain.kernels.blocks import Blocks, addresses_of, run_kernel
 from hvdtrain.kernels.library import library
+from hvdtrain.train.step.copies import Copies
 from hvdtrain.train.updaters.fused_adam import suits_kernel
 from hvdtrain.train.updaters.layout import TOTALS_SIZE, Layout, Totals
 from hvdtrain.train.updaters.shared_variables import SharedVariables
 from hvdtrain.train.updaters.update_settings import Update, UpdateSettings
-from hvdtrain.upstream.keras_internals import adam_slots, is_decayed
+from hvdtrain.upstream.keras_internals import adam_slots, is_decayed, stored
 from hvdtrain.upstream.tensorflow_internals import Compiled, on_host
 
 _GRADIENT_FIELDS = 5  # Of `Gradient` in adam.cc.
@@ -65,25 +66,52 @@ def _cut(norm: Any, limit: float | None) -> Any:
     return limit / np.maximum(norm, limit) if limit else 1.0
 
 
+class _Numbers(NamedTuple):
+    """The optimizer's settings, under its names for them."""
+
+    beta_1: float
+    beta_2: float
+    epsilon: float
+    clipnorm: float | None
+    global_clipnorm: float | None
+    clipvalue: float | None
+
+
+def _numbers_of(optimizer: keras.optimizers.Adam) -> list[Any]:
+    return [(value := getattr(optimizer, name)) and float(value) for name in _Numbers._fields]
+
+
+def _counted_step(optimizer: keras.optimizers.Adam, steps: tf.Tensor) -> tf.Tensor:
+    """Returns the rate and the count of earlier steps, and then adds to that count."""
+    iterations = optimizer.iterations
+    found = [tf.cast(tf.identity(value), tf.float64) for value in (optimizer.learning_rate, iterations)]
+    iterations.assign_add(tf.cast(steps, iterations.dtype))
+    return tf.stack(found)
+
+
 class SharedAdam:
     def __init__(
-        self, layout: Layout, optimizer: keras.optimizers.Adam, settings: UpdateSettings, cluster: Cluster
+        self, layout: Layout, optimizer: keras.optimizers.Adam, settings: UpdateSettings, copies: Copies
     ) -> None:
+        self._cluster = cluster = copies.cluster
         self.host = Host(cluster)
         self._layout = layout
-        self._optimizer = optimizer
+        self._numbers = _Numbers(*copies.value(partial(_numbers_of, optimizer)))
         self._settings = settings
-        self._cluster = cluster
 
         weights = [*layout.trained, *layout.by_rows]
         self._blocks = Blocks([math.prod(weight.shape) for weight in weights], self.host.rank, self.host.size)
-        momenta, velocities = zip(*(adam_slots(optimizer, weight) for weight in weights), strict=True)
-        groups = [[variable.value for variable in group] for group in (weights, momenta, velocities)]
+        slots = copies.variables(lambda: [slot for own in weights for slot in adam_slots(optimizer, own)])
+        groups = [list(map(stored, weights)), slots[::2], slots[1::2]]
         self._variables = SharedVariables(groups, self._blocks, self.host, cluster)
-        self._decays = np.array([(optimizer.weight_decay or 0) * is_decayed(optimizer, w) for w in weights])
+        self._decays = np.array(
+            copies.value(lambda: [(optimizer.weight_decay or 0) * is_decayed(optimizer, w) for w in weights])
+        )
         self._squares = self.host.zeros(self._blocks.count)
         self._barrier = self.host.zeros(2)
-        self._count_step = Compiled(self._counted_step, [tf.TensorSpec([], tf.int64)])
+        self._count_step = copies.compiled(
+            lambda: Compiled(partial(_counted_step, optimizer), [tf.TensorSpec([], tf.int64)])
+        )
         # Now, so that no rank holds its own copy of the state beside its first gradients.
         self._variables.claim()
         self._wait_for_host()
@@ -140,22 +168,13 @@ class SharedAdam:
     def _clipping(self, norms: np.ndarray, norm: float) -> np.ndarray:
         """Each gradient's factor, by `clip_norm` and then by the optimizer's own settings."""
         cuts = np.full(len(norms), _cut(norm, self._settings.clip_norm))
-        cuts *= _cut(cuts * norms, self._optimizer.clipnorm)
-        return cuts * _cut(cuts * norm, self._optimizer.global_clipnorm)
+        cuts *= _cut(cuts * norms, self._numbers.clipnorm)
+        return cuts * _cut(cuts * norm, self._numbers.global_clipnorm)
 
     def _numbers_of_step(self, rate: float, step: int) -> np.ndarray:
-        optimizer = self._optimizer
+        optimizer = self._numbers
         # Keras raises the betas to their powers once they are rounded.
         beta_1, beta_2 = (float(np.float32(beta)) for beta in (optimizer.beta_1, optimizer.beta_2))
         alpha = rate * math.sqrt(1 - beta_2**step) / (1 - beta_1**step)
         numbers = [alpha, 1 - optimizer.beta_1, 1 - optimizer.beta_2, optimizer.epsilon]
         return np.array([*numbers, optimizer.clipvalue or math.inf], np.float32)
-
-    def _counted_step(self, steps: tf.Tensor) -> tf.Tensor:
-        """Returns the rate and the count of earlier steps, and then adds to that count."""
-        iterations = self._optimizer.iterations
-        found = [
-            tf.cast(tf.identity(value), tf.float64) for value in (self._optimizer.learning_rate, iterations)
-        ]
-        iterations.assign_add(tf.cast(steps, iterations.dtype))
-        return tf.stack(found)

@@ -9,6 +9,7 @@ import keras
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.errors import InputError
+from hvdtrain.train.step.copies import Copies
 from hvdtrain.train.step.gpu import own_gpu
 from hvdtrain.train.updaters.by_optimizer import ByOptimizer
 from hvdtrain.train.updaters.compressed import CompressedUpdater
@@ -46,15 +47,13 @@ def _is_chosen(key: str, setting: str | bool, pays: bool, obstacle: str | None) 
     return not obstacle and (pays if setting == "auto" else bool(setting))
 
 
-def _applier(
-    layout: Layout, optimizer: keras.Optimizer, settings: UpdateSettings, cluster: Cluster
-) -> Applier:
+def _applier(layout: Layout, optimizer: keras.Optimizer, settings: UpdateSettings, copies: Copies) -> Applier:
     size = layout.gradient_size + sum(math.prod(weight.shape) for weight in layout.by_rows)
-    obstacles = cluster.gather(obstacle_to_sharing(layout, optimizer, settings))
-    obstacle = next(filter(None, obstacles), None)
+    own = copies.value(lambda: obstacle_to_sharing(layout, optimizer, settings))
+    obstacle = next(filter(None, copies.cluster.gather(own)), None)
     if _is_chosen("shared_update", settings.shared_update, size >= _LARGE_MODEL, obstacle):
-        return SharedAdam(layout, optimizer, settings, cluster)
-    return ByOptimizer(layout, optimizer, settings)
+        return SharedAdam(layout, optimizer, settings, copies)
+    return ByOptimizer(layout, optimizer, settings, copies)
 
 
 def _overlaps(layout: Layout, settings: UpdateSettings, cluster: Cluster) -> bool:
@@ -80,11 +79,11 @@ def make_updater(
     layout: Layout,
     optimizer: keras.Optimizer,
     settings: UpdateSettings,
-    cluster: Cluster,
+    copies: Copies,
     share: BatchShare,
 ) -> Updater:
     """All ranks call it together."""
-    applier = _applier(layout, optimizer, settings, cluster)
+    cluster, applier = copies.cluster, _applier(layout, optimizer, settings, copies)
     shares_all = isinstance(applier, SharedAdam) and applier.host.size == cluster.size
     situation = Situation(settings, cluster.size, _overlaps(layout, settings, cluster), shares_all)
     kind = next(kind for kind, applies in UPDATERS.items() if applies(situation))

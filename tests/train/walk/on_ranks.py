@@ -34,9 +34,10 @@ def _made(part, name):
     if part == "optimizers":
         return _problem("real", "mse", getattr(keras.optimizers, name)(**scores.OPTIMIZERS[name]))
     if part == "metrics":
-        metrics = [
-            getattr(keras.metrics, own)(**given, name=own) for own, given in scores.METRICS[name].items()
-        ]
+        given = dict(scores.METRICS[name])
+        if "R2Score" in given:  # Keras's own fit cannot trace the adjusted score.
+            given["R2Score"] = given["R2Score"] | {"num_regressors": 0}
+        metrics = [getattr(keras.metrics, own)(**given[own], name=own) for own in given]
         return _problem(
             name, "sparse_categorical_crossentropy" if name == "labels" else "mse", metrics=metrics
         )

@@ -107,5 +107,5 @@ def by_sample(op: Op, anchor: Anchor, pattern: str, emit: Emit | None = None) ->
 
 def run_as_it_is(op: Op, *inputs: tf.Tensor) -> Sequence[tf.Tensor]:
     if op.function:
-        return op.function(*inputs)
+        return op.function(op, *inputs)
     return make_op(op.type, inputs, [output.dtype for output in op.outputs], op.attrs)

@@ -1,0 +1,47 @@
+"""What the lead asks of its helpers during one fit."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+
+from hvdtrain.cluster.lead import Lead
+from hvdtrain.fitting.input_feed import EpochFeed
+from hvdtrain.fitting.leading.inbox import Inbox
+from hvdtrain.fitting.leading.sent_step import SentPass, SentStep
+from hvdtrain.train.sending.replicas import Replicas
+from hvdtrain.train.sending.sent_traces import obstacle_to_sending
+from hvdtrain.train.step.batchnorm import Statistics
+from hvdtrain.train.step.tracing import Tracer
+from hvdtrain.train.step.whole_batches import WholeBatches
+from hvdtrain.train.updaters.update_settings import UpdateSettings
+
+
+class Helpers:
+    """The feeds that it is given must be divided for all ranks. `note` tells the user something."""
+
+    def __init__(self, lead: Lead, note: Callable[[str], None]) -> None:
+        self._lead = lead
+        self._note = note
+        self._replicas = lead.made_on_all_ranks(Replicas, lead, lead=lead)
+
+    def can_share(self, tracer: Tracer, feed: EpochFeed, statistics: Statistics = Statistics.BATCH) -> bool:
+        """It traces before any order is given, so that the script can catch what its model raises."""
+        obstacle = obstacle_to_sending(WholeBatches(tracer, feed, self._lead.job, statistics).usual_trace())
+        if obstacle:
+            work = "training" if tracer.computation.is_training else "scoring"
+            self._note(f"Rank 0 alone computes the {work} step, since {obstacle}.")
+        return not obstacle
+
+    def _inbox(self, feed: EpochFeed) -> Inbox:
+        return self._lead.made_on_all_ranks(Inbox, self._lead, lead=self._lead, feed=feed)
+
+    def step(
+        self, tracer: Tracer, feed: EpochFeed, settings: UpdateSettings, statistics: Statistics
+    ) -> SentStep:
+        replicas = self._replicas
+        return replicas.made_on_all_ranks(
+            SentStep, replicas, self._inbox(feed), asdict(settings), statistics.name, tracer=tracer
+        )
+
+    def scoring(self, tracer: Tracer, feed: EpochFeed) -> SentPass:
+        replicas = self._replicas
+        return replicas.made_on_all_ranks(SentPass, replicas, self._inbox(feed), tracer=tracer)

@@ -1,0 +1,85 @@
+"""A training step, and a step without an update, that the lead has traced and all ranks take."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.stop_request import request_stop, stop_reason
+from hvdtrain.data.feeding.feed import StepData
+from hvdtrain.fitting.leading.inbox import Inbox
+from hvdtrain.runs.timing import PARTS
+from hvdtrain.train.optimizers import set_rates
+from hvdtrain.train.sending.replicas import Replicas
+from hvdtrain.train.sending.sent_traces import SentTracer
+from hvdtrain.train.step.batchnorm import Statistics
+from hvdtrain.train.step.step import Outcome, Step
+from hvdtrain.train.step.tracing import Controls, Tracer
+from hvdtrain.train.step.whole_batches import WholeBatches
+from hvdtrain.train.updaters.update_settings import UpdateSettings
+
+_COMPUTE, _COMMUNICATION = PARTS.index("compute"), PARTS.index("communication")
+
+
+class SentStep(Step):
+    """The lead's loop calls it like any other step. `tracer` is the lead's."""
+
+    def __init__(
+        self,
+        replicas: Replicas,
+        inbox: Inbox,
+        settings: dict[str, Any],
+        statistics: str,
+        tracer: Tracer | None = None,
+    ) -> None:
+        self.is_left_alone = False  # Whether nothing assigns to a variable between the steps of an epoch.
+        self._replicas = replicas
+        self._inbox = inbox
+        self._tracer = SentTracer(replicas, inbox.signature, tracer)
+        super().__init__(
+            self._tracer, inbox.feed, replicas, UpdateSettings(**settings), Statistics[statistics]
+        )
+
+    def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Outcome:
+        set_rates(self.steered, rates)  # Now, so that the helpers get them.
+        self._replicas.expects_assignments = data.ends_epoch or not self.is_left_alone
+        return self._replicas.on_all_ranks(SentStep.take, self, number, data.samples, data=data, rates=rates)
+
+    def take(
+        self, number: int, samples: int, data: StepData | None = None, rates: Sequence[float] = ()
+    ) -> Outcome:
+        if data is None:
+            self.clock.skip()
+            data = self._inbox.take(samples)
+        with self._tracer.noticing_python():
+            outcome = super().__call__(number, data, rates, stop_reason() is not None)
+        if outcome.stop:
+            request_stop(next(filter(None, self._replicas.cluster.gather(stop_reason()))))
+        return outcome
+
+    def usage_of_ranks(self, cluster: Cluster) -> np.ndarray:
+        """A helper waits while the lead does anything else, so only its time for computing is its own."""
+        usage = cluster.on_all_ranks(Step.usage_of_ranks, self, cluster)
+        computing = usage[:, _COMPUTE].copy()
+        usage[:, : len(PARTS)] = usage[0, : len(PARTS)]
+        usage[:, _COMMUNICATION] += computing[0] - computing
+        usage[:, _COMPUTE] = computing
+        return usage
+
+
+class SentPass:
+    """The lead calls it with its share of a batch, and gets the results for the whole batch."""
+
+    def __init__(self, replicas: Replicas, inbox: Inbox, tracer: Tracer | None = None) -> None:
+        self._replicas = replicas
+        self._inbox = inbox
+        self._tracer = SentTracer(replicas, inbox.signature, tracer)
+        self._batches = WholeBatches(self._tracer, inbox.feed, replicas.cluster)
+
+    def __call__(self, data: StepData) -> Any:
+        return self._replicas.on_all_ranks(SentPass.take, self, data.samples, data=data)
+
+    def take(self, samples: int, data: StepData | None = None) -> Any:
+        with self._tracer.noticing_python():
+            return self._batches(data or self._inbox.take(samples), Controls())

@@ -1,0 +1,1 @@
+"""What the helpers need of a script that only the lead runs: its variables and its traces."""

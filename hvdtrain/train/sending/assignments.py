@@ -1,0 +1,47 @@
+"""Noticing which variables have been assigned, whoever did it and however.
+
+TensorFlow never writes into memory that a tensor still refers to. So a variable that still lies where a
+tensor that was read from it lies has not changed.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.train.step.gpu import own_gpu
+from hvdtrain.upstream.tensorflow_internals import Compiled, on_host
+
+
+def _differs(before: tf.Tensor, now: tf.Tensor) -> bool:
+    if before.dtype == tf.string:
+        return not np.array_equal(before.numpy(), now.numpy())
+    old, new = on_host(before), on_host(now)
+    if old.shape != new.shape:
+        return True
+    is_same_memory = old.ctypes.data == new.ctypes.data
+    return not (is_same_memory or np.array_equal(old.ravel().view(np.uint8), new.ravel().view(np.uint8)))
+
+
+class Assignments:
+    def __init__(self, variables: Sequence[tf.Variable]) -> None:
+        self._variables = list(variables)
+        self.read = Compiled(lambda: [variable.read_value() for variable in self._variables], [])
+        self._on_gpu: Compiled | None = None
+        if own_gpu() and self._variables:
+            specs = [tf.TensorSpec(variable.shape, variable.dtype) for variable in self._variables]
+            self._on_gpu = Compiled(self._compare_values, specs)
+
+    def _compare_values(self, *before: tf.Tensor) -> tf.Tensor:
+        """A GPU does not show its addresses, but it compares quickly."""
+        unequal = (
+            tf.raw_ops.NotEqual(x=old, y=variable, incompatible_shape_error=False)
+            for old, variable in zip(before, self._variables, strict=True)
+        )
+        return tf.stack(list(map(tf.reduce_any, unequal)))
+
+    def since(self, before: Sequence[tf.Tensor]) -> list[int]:
+        """Returns the places of the variables that have changed since `read` gave these tensors."""
+        if self._on_gpu:
+            return np.flatnonzero(self._on_gpu(*before)).tolist()
+        return [place for place, pair in enumerate(zip(before, self.read(), strict=True)) if _differs(*pair)]

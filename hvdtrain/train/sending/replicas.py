@@ -1,0 +1,163 @@
+"""The helpers' replicas of the lead's variables.
+
+A step changes them alike on all ranks. Whatever else is assigned on the lead is sent before the next order.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.lead import Lead, by_lead
+from hvdtrain.train.sending.assignments import Assignments
+from hvdtrain.train.splitting.graph import UNSENDABLE
+from hvdtrain.train.step.copies import Copies
+from hvdtrain.upstream.keras_internals import SEED_VARIABLE, is_seed_variable, stored
+from hvdtrain.upstream.tensorflow_internals import Compiled, LoadedFunction, variable_behind
+
+T = TypeVar("T")
+
+PYTHON_CALLS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+_MESSAGE_BYTES = 64 << 20
+
+
+def as_array(tensor: Any) -> np.ndarray:
+    return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
+
+
+def as_constant(array: np.ndarray) -> tf.Tensor:
+    return tf.constant(array, tf.as_dtype(array.dtype))
+
+
+def _description(variable: tf.Variable) -> dict[str, Any]:
+    return {
+        "name": SEED_VARIABLE if is_seed_variable(variable) else None,
+        "dtype": variable.dtype.name,
+        "shape": None if variable.shape.rank is None else variable.shape.as_list(),
+        "synchronization": variable.synchronization.value,
+        "device": variable.device,
+    }
+
+
+def _replica(value: np.ndarray, shape: Any, synchronization: int, device: str, **more: Any) -> tf.Variable:
+    with tf.device(device):
+        return tf.Variable(
+            value,
+            trainable=False,
+            shape=tf.TensorShape(shape),
+            synchronization=tf.VariableSynchronization(synchronization),
+            **more,
+        )
+
+
+class Replicas(Copies):
+    def __init__(self, cluster: Cluster, lead: Lead | None = None) -> None:
+        super().__init__(cluster)
+        self.expects_assignments = True  # If not, only our own code runs until the next order.
+        self.all: list[tf.Variable] = []  # On the lead, these are the script's own.
+        self._lead = lead
+        self._places: dict[int, int] = {}  # By the id of a variable's handle.
+        self._assignments = Assignments([])
+        self._before: list[tf.Tensor] = []
+        self._assigned: set[int] = set()
+
+    # On all ranks, inside an order
+
+    def value(self, own: Callable[[], T]) -> T:
+        return self.cluster.broadcast(by_lead(self.cluster, own))
+
+    def _sent_values(self, variables: Sequence[tf.Variable], count: int) -> Iterator[np.ndarray]:
+        """Yields the values of the lead's variables. They go in few messages, yet are never all copied."""
+        done = 0
+        while done < count:
+            arrays: list[np.ndarray] = []
+            size = 0
+            while self._lead and done + len(arrays) < count and size < _MESSAGE_BYTES:
+                arrays.append(as_array(variables[done + len(arrays)]))
+                size += arrays[-1].nbytes
+            arrays = self.cluster.broadcast_arrays(arrays)
+            done += len(arrays)
+            yield from arrays
+
+    def variables(self, own: Callable[[], Iterable[Any]]) -> list[tf.Variable]:
+        given = list(map(stored, own())) if self._lead else []
+        new = list({id(one.handle): one for one in given if id(one.handle) not in self._places}.values())
+        descriptions = self.cluster.broadcast(list(map(_description, new)))
+        values = self._sent_values(new, len(descriptions))
+        for index, value in enumerate(values):
+            self.all.append(new[index] if self._lead else _replica(value, **descriptions[index]))
+            self._places[id(self.all[-1].handle)] = len(self.all) - 1
+        return [self.all[place] for place in self.cluster.broadcast(list(map(self.place_of, given)))]
+
+    def send(self, places: Sequence[int]) -> None:
+        variables = [self.all[place] for place in places]
+        for variable, value in zip(variables, self._sent_values(variables, len(places)), strict=True):
+            if not self._lead:
+                variable.assign(value, read_value=False)
+
+    def place_of(self, variable: tf.Variable) -> int:
+        return self._places[id(variable.handle)]
+
+    def compiled(self, own: Callable[[], Compiled]) -> Callable[..., tf.Tensor]:
+        function: Any = by_lead(self.cluster, own)
+        captured = function.captured if function else []
+        behind = list(map(variable_behind, captured))
+        variables = self.variables(lambda: [variable for variable in behind if variable is not None])
+        constants = [tensor for tensor, variable in zip(captured, behind, strict=True) if variable is None]
+        holds_more = any(tensor.dtype in UNSENDABLE for tensor in constants)
+        if self.value(lambda: holds_more or bool(function.op_types() & PYTHON_CALLS)):
+            return partial(self._call_on_lead, function, list(map(self.place_of, variables)))
+        are_variables = self.cluster.broadcast([variable is not None for variable in behind])
+        definition = np.frombuffer(function.definition() if function else b"", np.uint8)
+        definition, *arrays = self.cluster.broadcast_arrays([definition, *map(as_array, constants)])
+        if function:
+            return function
+        handles, values = (variable.handle for variable in variables), map(as_constant, arrays)
+        captured = [next(handles if is_variable else values) for is_variable in are_variables]
+        return LoadedFunction(definition.tobytes(), captured)
+
+    def _call_on_lead(self, function: Compiled | None, places: list[int], *arguments: Any) -> tf.Tensor:
+        (result,) = self.cluster.broadcast_arrays([function(*arguments).numpy()] if function else [])
+        self.send(places)
+        return tf.constant(result)
+
+    # On the lead
+
+    @contextmanager
+    def noticing(self, variables: Sequence[tf.Variable]) -> Iterator[None]:
+        """For variables that an order leaves alone, unless it calls the script's Python."""
+        before = self._assignments.read()
+        places = {self.place_of(variable) for variable in variables}
+        kept = {place: value for place, value in enumerate(before) if place in places}
+        del before  # The step would have to copy the others.
+        yield
+        now = self._assignments.read()
+        self._assigned.update(self._assignments.since([kept.get(*own) for own in enumerate(now)]))
+
+    @contextmanager
+    def _kept_equal(self) -> Iterator[Lead]:
+        assert self._lead is not None
+        assigned = self._assigned.union(self._assignments.since(self._before) if self._before else ())
+        self._before, self._assigned = [], set()
+        if assigned:
+            self._lead.on_all_ranks(Replicas.send, self, sorted(assigned))
+        count = len(self.all)
+        try:
+            yield self._lead
+        finally:
+            if len(self.all) > count:
+                self._assignments = Assignments(self.all)
+            if self.expects_assignments:
+                self._before = self._assignments.read()
+
+    def on_all_ranks(self, function: Callable[..., T], *arguments: Any, **own: Any) -> T:
+        with self._kept_equal() as lead:
+            return lead.on_all_ranks(function, *arguments, **own)
+
+    def made_on_all_ranks(self, make: Callable[..., T], *arguments: Any, **own: Any) -> T:
+        with self._kept_equal() as lead:
+            return lead.made_on_all_ranks(make, *arguments, **own)

@@ -1,0 +1,185 @@
+"""The lead traces a step, and the helpers get the trace."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.cluster.lead import by_lead
+from hvdtrain.errors import InputError
+from hvdtrain.kernels.library import library
+from hvdtrain.train.sending import graph_messages
+from hvdtrain.train.sending.left_to_lead import for_helpers, leave_to_lead, op_in_the_way
+from hvdtrain.train.sending.replicas import PYTHON_CALLS, Replicas, as_array, as_constant
+from hvdtrain.train.splitting.graph import UNSENDABLE, Op, Value
+from hvdtrain.train.step.batch_signature import BatchSignature, ShapeKey
+from hvdtrain.train.step.marks import Application
+from hvdtrain.train.step.step import Results
+from hvdtrain.train.step.tracing import Manner, Trace, Tracer
+from hvdtrain.upstream.keras_internals import stored
+from hvdtrain.upstream.tensorflow_internals import variable_behind
+
+
+def _fixed_table(handle: tf.Tensor, value: Value, trace: Trace) -> list[np.ndarray] | None:
+    """Returns the keys and values, if this is a lookup table that nobody can change."""
+    finds = [op for op in trace.graph.ops if op.type == "LookupTableFindV2" and op.inputs[0] is value]
+    if not finds:
+        return None
+    keys, values = finds[0].inputs[1].dtype, finds[0].outputs[0].dtype
+    try:
+        tf.raw_ops.LookupTableRemoveV2(table_handle=handle, keys=tf.zeros([0], keys))
+    except tf.errors.UnimplementedError:
+        return list(
+            map(as_array, tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=keys, Tvalues=values))
+        )
+    return None
+
+
+@dataclass
+class _Captures:
+    """What a trace holds on to. Each is a variable, a constant, a table, or stays with the lead."""
+
+    kinds: list[str] = field(default_factory=list)
+    variables: list[tf.Variable] = field(default_factory=list)
+    arrays: list[np.ndarray] = field(default_factory=list)
+    unsent: set[Value] = field(default_factory=set)
+
+
+def _captures_of(trace: Trace) -> _Captures:
+    captures = _Captures()
+    by_handle = {id(variable.handle): variable for variable in (*trace.variables, trace.counters)}
+    for tensor, value in zip(trace.captured, trace.graph.inputs[-len(trace.captured) :], strict=True):
+        if (variable := by_handle.get(id(tensor), variable_behind(tensor))) is not None:
+            captures.kinds.append("variable")
+            captures.variables.append(variable)
+        elif tensor.dtype not in UNSENDABLE:
+            captures.kinds.append("constant")
+            captures.arrays.append(as_array(tensor))
+        elif table := _fixed_table(tensor, value, trace):
+            captures.kinds.append("table")
+            captures.arrays += table
+        else:
+            captures.kinds.append("unsent")
+            captures.unsent.add(value)
+    return captures
+
+
+def _in_the_way(trace: Trace, captures: _Captures) -> Op | None:
+    leave_to_lead(trace.graph, captures.unsent)
+    return op_in_the_way(trace.graph, captures.unsent)
+
+
+def obstacle_to_sending(trace: Trace) -> str | None:
+    """Returns the end of a sentence about the step, if the helpers cannot take part in it."""
+    if (op := _in_the_way(trace, _captures_of(trace))) is None:
+        return None
+    return (
+        f"its op {op.name} needs the script's process, and also changes variables or fills a list. Move "
+        "tf.print and calls of Python out of loops and branches"
+    )
+
+
+def _table_handle(keys: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    handle = tf.raw_ops.AnonymousHashTable(key_dtype=keys.dtype, value_dtype=values.dtype)
+    tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=values)
+    return handle
+
+
+class SentTracer:
+    """All ranks call it together. `tracer` is the lead's."""
+
+    def __init__(self, replicas: Replicas, signature: BatchSignature, tracer: Tracer | None) -> None:
+        self.signature = signature
+        self.recomputes = replicas.value(lambda: bool(tracer and tracer.recomputes))
+        library()  # A helper meets our kernels only in the traces.
+        self._replicas = replicas
+        self._tracer: Any = tracer
+        self._traces: dict[tuple[ShapeKey, Manner], Trace] = {}
+        self._optimizers: dict[int, Any] = {}  # A helper needs only to tell them apart.
+
+    def __call__(self, key: ShapeKey, manner: Manner) -> Trace:
+        if (key, manner) not in self._traces:
+            self._traces[key, manner] = self._sent(key, manner)
+        return self._traces[key, manner]
+
+    def _traced(self, key: ShapeKey, manner: Manner) -> tuple[Trace, _Captures]:
+        trace = self._tracer(key, manner)
+        if obstacle := obstacle_to_sending(trace):
+            raise InputError(f"model: the step for batches of {key[1:]} cannot be shared out: {obstacle}.")
+        return trace, _captures_of(trace)
+
+    def _sent(self, key: ShapeKey, manner: Manner) -> Trace:
+        replicas, cluster = self._replicas, self._replicas.cluster
+        trace: Any
+        trace, captures = by_lead(cluster, lambda: self._traced(key, manner)) or (None, _Captures())
+        attributes: list[bytes] = []
+        message = cluster.broadcast(trace and _message_of(trace, captures, attributes))
+        packed, *arrays = cluster.broadcast_arrays([np.array(attributes, object), *captures.arrays])
+        variables = replicas.variables(lambda: captures.variables)
+        replicas.send([replicas.place_of(variables[-1])])  # Tracing has noted the seeds of its draws there.
+        written = replicas.variables(lambda: trace.written)
+        applications = [
+            Application(
+                self._optimizers.setdefault(optimizer, object()),
+                replicas.variables(lambda number=number: trace.applications[number].dense),  # type: ignore[misc]
+                replicas.variables(lambda number=number: trace.applications[number].looked_up),  # type: ignore[misc]
+            )
+            for number, optimizer in enumerate(message["optimizers"])
+        ]
+        if trace:
+            return trace
+        graph = graph_messages.read(message["graph"], iter(packed))
+        return Trace(
+            graph,
+            _captured(message["captured"], variables, arrays),
+            Results(*message["results"]) if message["is_training"] else message["results"],
+            applications,
+            [],
+            message["has_unmarked_updates"],
+            variables[:-1],
+            written,
+            variables[-1],
+            set(message["op_types"]),
+            None,
+        )
+
+    @property
+    def calls_python(self) -> bool:
+        return any(trace.op_types & PYTHON_CALLS for trace in self._traces.values())
+
+    def noticing_python(self) -> AbstractContextManager[None]:
+        """Returns a context for a step, after which the helpers learn what its Python has assigned."""
+        if not (self._tracer and self.calls_python):
+            return nullcontext()
+        changed = {
+            id(stored(variable).handle)
+            for trace in self._traces.values()
+            for variables in (trace.written, *(own.variables for own in trace.applications))
+            for variable in variables
+        }
+        return self._replicas.noticing([own for own in self._replicas.all if id(own.handle) not in changed])
+
+
+def _message_of(trace: Trace, captures: _Captures, attributes: list[bytes]) -> dict[str, Any]:
+    return {
+        "graph": graph_messages.written(trace.graph, attributes, for_helpers),
+        "captured": captures.kinds,
+        "results": tf.nest.map_structure(lambda tensor: 0, trace.results),
+        "is_training": isinstance(trace.results, Results),
+        "optimizers": [id(application.optimizer) for application in trace.applications],
+        "has_unmarked_updates": trace.has_unmarked_updates,
+        "op_types": sorted(trace.op_types),
+    }
+
+
+def _captured(kinds: list[str], variables: list[tf.Variable], arrays: list[np.ndarray]) -> list[tf.Tensor]:
+    handles, given = (variable.handle for variable in variables), map(as_constant, arrays)
+    makers = {
+        "variable": lambda: next(handles),
+        "constant": lambda: next(given),
+        "table": lambda: _table_handle(next(given), next(given)),
+        "unsent": lambda: variables[-1].handle,  # Only stand-ins take it.
+    }
+    return [makers[kind]() for kind in kinds]
