@@ -21,6 +21,10 @@ class InputError(RunError):
     exit_status = EXIT_BAD_INPUT
 
 
+class ChangedError(InputError):
+    """A folder holds a run that differs from the one that is asked for."""
+
+
 class Stopped(SystemExit):
     """`fit` has saved and stopped, so the script must not go on. Uncaught, it ends Python with status 75."""
 

@@ -62,6 +62,11 @@ class _Watching:
         lifeline.limit_silence(None)
 
 
+def _drop(made: list[Any], first: int) -> None:
+    while len(made) > first:
+        getattr(made.pop(), "close", lambda: None)()
+
+
 class Lead(Cluster):
     def __init__(self, job: Cluster) -> None:
         super().__init__(Transport())
@@ -104,14 +109,14 @@ class Lead(Cluster):
 
     @contextmanager
     def making(self) -> Iterator[None]:
-        """At its end, the helpers close and drop what has been made on all ranks inside it."""
+        """At its end, all ranks close and drop what has been made on them inside it."""
         count = len(self._made)
         try:
             yield
         finally:
             if self._error is None and len(self._made) > count:
                 self._send(drop_from=count)
-            del self._made[count:]
+            _drop(self._made, count)
 
     @contextmanager
     def watched(
@@ -145,6 +150,6 @@ def help_lead(cluster: Cluster) -> int | None:
     while "status" not in (order := cluster.broadcast_when_ready(None)):
         if "function" in order:
             _obey(order, made)
-        while len(made) > order.get("drop_from", len(made)):
-            getattr(made.pop(), "close", lambda: None)()
+        else:
+            _drop(made, order["drop_from"])
     return order["status"]

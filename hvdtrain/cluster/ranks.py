@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from hvdtrain.errors import InputError
+from hvdtrain.errors import ChangedError, InputError
 
 T = TypeVar("T")
 
@@ -38,12 +38,12 @@ def _attempt(work: Callable[[], Any]) -> dict[str, Any]:
     try:
         return {"value": work()}
     except InputError as error:
-        return {"error": str(error)}
+        return {"error": str(error), "is_change": isinstance(error, ChangedError)}
 
 
 def _value(outcome: dict[str, Any]) -> Any:
     if "error" in outcome:
-        raise InputError(outcome["error"])
+        raise (ChangedError if outcome["is_change"] else InputError)(outcome["error"])
     return outcome["value"]
 
 

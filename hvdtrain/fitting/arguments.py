@@ -17,7 +17,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.fitting.inputs.arrays import ArrayInput, are_arrays, split_off_end, whole_batch
 from hvdtrain.fitting.inputs.base import Input
 from hvdtrain.fitting.inputs.input_choice import open_input
-from hvdtrain.fitting.inputs.own_files import FileInput, are_files
+from hvdtrain.fitting.inputs.own_files import FileInput, SplitPlace, are_files
 from hvdtrain.fitting.inputs.reading import Reading
 from hvdtrain.fitting.own_evaluate import OwnEvaluate
 from hvdtrain.tasks.supervised.model_inputs import has_preprocessor
@@ -149,14 +149,15 @@ def open_inputs(
     def for_scores(split: str, how: Reading) -> tuple[Input | None, OwnEvaluate | None]:
         is_in_files = files[split] or (split == "valid" and file_config.valid_fraction)
         if is_in_files and (dataset := splits.dataset(split)) is not None:
-            return FileInput(dataset, how), None
+            return FileInput(dataset, how, SplitPlace(file_config, split, splits.schema)), None
         return (None, None) if given[split] is None else open_for_scores(model, given[split], how)
 
     train: Input
     if files["train"]:
         if y is not None or weight is not None:
             raise InputError("y: files bring their own targets. Name them with data={'y': NAME}.")
-        train = FileInput(splits.training_samples(), training)
+        samples = splits.training_samples()
+        train = FileInput(samples, training, SplitPlace(file_config, "train", splits.schema))
     elif fraction:
         if not are_arrays(x):
             raise InputError(f"validation_split needs arrays or files, not a {type(x).__name__}.")

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from hvdtrain.config.fit_settings import checked_settings, default_run_dir, merg
 from hvdtrain.config.section import PYTHON_OBJECT
 from hvdtrain.config.settings import Config
 from hvdtrain.data.seeds import Purpose, derive
-from hvdtrain.errors import InputError, Stopped
-from hvdtrain.fitting.arguments import FitArguments, open_inputs
+from hvdtrain.errors import ChangedError, InputError, Stopped
+from hvdtrain.fitting import script_record
+from hvdtrain.fitting.arguments import FitArguments, Inputs, open_inputs
 from hvdtrain.fitting.call_sites import Site, current_site, is_of_another_call
 from hvdtrain.fitting.fit_job import FitFrontEnd
 from hvdtrain.fitting.fit_sequence import FitSequence, Unfinished, sequence_in
@@ -46,6 +48,8 @@ class Script:
     arguments: list[str]
     settings: dict[str, Any]
     started: float
+    seed: int  # Of the global generators, when it starts.
+    digest: str  # Of its text, its arguments and the settings.
 
 
 def _callbacks(arguments: FitArguments, config: Config) -> list[Callback]:
@@ -120,64 +124,129 @@ def _pass_over_fits_left_out(
         sequence.pass_over(digest)
 
 
+def _is_script_itself_elsewhere(fit: RunFolder, script: Script) -> bool:
+    """Of a saved fit that differs from this call, returns whether that comes from the script's own course.
+
+    So it does in a search that goes on with other trials. A stopped fit is given up only if it was one of
+    a loop, since a script whose data differs in each run would otherwise never get on.
+    """
+    if [attempt.get(script_record.DIGEST) for attempt in fit.attempts()[-1:]] != [script.digest]:
+        return False
+    if (result := fit.last_result()) and (result.status == "finished" or result.failure == "error"):
+        return True
+    earlier = fit.first_fit.fits()[: fit.fit_number - 1]
+    return any(other.saved_call_site() == fit.saved_call_site() for other in earlier)
+
+
+class _Call:
+    """Its place is `sequence.number`, among the fits under `folder`."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        arguments: FitArguments,
+        own_settings: Mapping[str, Any],
+        script: Script | None,
+    ) -> None:
+        overrides = script.settings if script else {}
+        self._settings = settings = merged(own_settings, overrides)
+        self._given = given = checked_settings(settings)
+        self._model, self._script = model, script
+        self._arguments = replace(
+            arguments, **{name: getattr(given, name) for name in _ARGUMENTS if name in settings}
+        )
+        self.cluster = connect(given.backend, given.thread_count)
+        default = default_run_dir(script.path if script else None)
+        path = Path(given.run_dir) if "run_dir" in settings else default
+        self.folder = RunFolder(path)
+        is_named = "run_dir" in own_settings and "run_dir" not in overrides
+        self.sequence = sequence_in(path, model, is_named)
+        self.site = current_site(script.path) if script else []
+        self.replayed_inputs: Inputs | None = None  # Opening them again would move them on.
+
+    def _seed(self) -> int:
+        number = self.sequence.number
+        seed = self.cluster.broadcast(self._given.seed if "seed" in self._settings else global_seed() % 2**32)
+        return seed if number == 1 else derive(seed, Purpose.FIT, number) % 2**32
+
+    def _background(self) -> Background:
+        if (script := self._script) is None:
+            return Background(earlier_weights=self.sequence.last_weights)
+        facts = {script_record.SEED: script.seed, script_record.DIGEST: script.digest}
+        return Background(script.path, script.arguments, self.site, facts, self.sequence.last_weights)
+
+    def _inputs(self, seed: int) -> Inputs:
+        earlier = self.sequence.unfinished
+        inputs = self.replayed_inputs or (earlier and earlier.inputs_for(self._arguments))
+        inputs = inputs or open_inputs(self._model, self._arguments, self._given.data, seed, self.cluster)
+        if any(own and own.is_replayed for own in (inputs.train, inputs.valid)):
+            self.replayed_inputs = inputs
+        return inputs
+
+    def run(self) -> None:
+        model, arguments, script = self._model, self._arguments, self._script
+        sequence, cluster, seed = self.sequence, self.cluster, self._seed()
+        generators = GlobalGenerators(cluster)
+        inputs = self._inputs(seed)
+        own = {"run_dir": self.folder.fit(sequence.number).path, "seed": seed}
+        settings = self._settings | own | {"batch_size": inputs.train.batch_size}
+        config = _config(model, arguments, settings, sequence.number)
+        callbacks = _callbacks(arguments, config)
+        model.history = next(found for found in callbacks if isinstance(found, keras.callbacks.History))
+        recorded = sequence.unfinished.record_for(model) if sequence.unfinished else None
+        front_end = FitFrontEnd(model, arguments, inputs, callbacks, generators, self._background(), recorded)
+
+        sequence.unfinished = unfinished = Unfinished(model, model.optimizer, arguments, inputs, recorded)
+        try:
+            result = train(config, front_end, script.started if script else None, shows_model=False)
+        except Exception:
+            if script and front_end.has_begun:  # The script may catch it, and go on to its next fit.
+                sequence.pass_over(None)
+            raise
+        finally:
+            if script is None:  # A request that comes too late for one fit of a script holds for the next.
+                clear_stop()
+            if front_end.has_begun:
+                unfinished.recorded = front_end.recorded
+        if result["status"] != "finished":
+            raise _stop(result, config, cluster.rank == 0, script)
+        if cluster.rank == 0 and config.verbosity == "quiet" and not front_end.has_begun:
+            text = f"{config.run_dir} has already finished, so fit gives its weights and history."
+            print(text, file=sys.stderr)
+        front_end.hand_back()
+        sequence.finish(model, result["weights_sha256"])
+
+
+def _run_in_script(call: _Call, script: Script) -> None:
+    cluster, sequence = call.cluster, call.sequence
+    _pass_over_fits_left_out(sequence, call.folder, call.site, script.path, cluster)
+    while True:
+        fit = call.folder.fit(sequence.number)
+        try:
+            return call.run()
+        except ChangedError:
+            if not cluster.from_chief(partial(_is_script_itself_elsewhere, fit, script)):
+                raise
+        if cluster.rank == 0:
+            print(f"{fit.path} holds another fit than this call's, and stays as it is.", file=sys.stderr)
+        sequence.pass_over(cluster.from_chief(partial(_final_weights, fit)))
+
+
+def _final_weights(fit: RunFolder) -> str | None:
+    result = fit.last_result()
+    return result.weights_sha256 if result and result.status == "finished" else None
+
+
 def run_fit(
     model: keras.Model, arguments: FitArguments, own_settings: Mapping[str, Any], script: Script | None
 ) -> keras.callbacks.History:
-    overrides = script.settings if script else {}
-    settings = merged(own_settings, overrides)
-    given = checked_settings(settings)
-    arguments = replace(arguments, **{name: getattr(given, name) for name in _ARGUMENTS if name in settings})
-    cluster = connect(given.backend, given.thread_count)
-    once_on(cluster).move_on()
-
-    # Its place among the fits of this process.
-    folder = (
-        Path(given.run_dir) if "run_dir" in settings else default_run_dir(script.path if script else None)
-    )
-    sequence = sequence_in(folder, model, is_named="run_dir" in own_settings and "run_dir" not in overrides)
-    site = current_site(script.path) if script else []
+    call = _Call(model, arguments, own_settings, script)
+    once_on(call.cluster).move_on()
     if script:
-        _pass_over_fits_left_out(sequence, RunFolder(folder), site, script.path, cluster)
-    number, earlier = sequence.number, sequence.unfinished
-    seed = cluster.broadcast(given.seed if "seed" in settings else global_seed() % 2**32)
-    seed = seed if number == 1 else derive(seed, Purpose.FIT, number) % 2**32
-    background = Background(earlier_weights=sequence.last_weights)
-    if script:
-        background = replace(background, script=script.path, script_arguments=script.arguments, site=site)
-
-    # Its parts.
-    generators = GlobalGenerators(cluster)
-    inputs = earlier.inputs_for(arguments) if earlier else None
-    inputs = inputs or open_inputs(model, arguments, given.data, seed, cluster)
-    settings |= {
-        "run_dir": RunFolder(folder).fit(number).path,
-        "seed": seed,
-        "batch_size": inputs.train.batch_size,
-    }
-    config = _config(model, arguments, settings, number)
-    callbacks = _callbacks(arguments, config)
-    model.history = next(found for found in callbacks if isinstance(found, keras.callbacks.History))
-    recorded = earlier.record_for(model) if earlier else None
-    front_end = FitFrontEnd(model, arguments, inputs, callbacks, generators, background, recorded)
-
-    # Its run.
-    sequence.unfinished = Unfinished(model, model.optimizer, arguments, inputs, recorded)
-    try:
-        result = train(config, front_end, script.started if script else None, shows_model=False)
-    finally:
-        if script is None:  # A request that comes too late for one fit of a script holds for the next.
-            clear_stop()
-        if front_end.has_begun:
-            sequence.unfinished.recorded = front_end.recorded
-    if result["status"] != "finished":
-        raise _stop(result, config, cluster.rank == 0, script)
-    if cluster.rank == 0 and config.verbosity == "quiet" and not front_end.has_begun:
-        print(
-            f"{config.run_dir} has already finished, so fit gives its weights and history.", file=sys.stderr
-        )
-    front_end.hand_back()
-    once_on(cluster).move_on()
-    sequence.finish(model, result["weights_sha256"])
-    if script and cluster.max(stop_reason() in ENDING_SIGNALS):  # It came after the last step.
+        _run_in_script(call, script)
+    else:
+        call.run()
+    once_on(call.cluster).move_on()
+    if script and call.cluster.max(stop_reason() in ENDING_SIGNALS):  # It came after the last step.
         raise Stopped
     return model.history

@@ -1,5 +1,6 @@
 """The hooks in which a fit differs from a config's run."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -11,6 +12,7 @@ import numpy as np
 from hvdtrain.config.settings import Config
 from hvdtrain.train.callbacks.events import Callbacks
 from hvdtrain.train.callbacks.logs import Logs, TrainingLogs, with_arrays
+from hvdtrain.train.hook import Hook
 from hvdtrain.train.hooks.history import EpochSummary, TrainingRows
 from hvdtrain.train.hooks.validation import Validation
 from hvdtrain.train.run import Run
@@ -73,6 +75,23 @@ class RunningRows(TrainingRows):
 
     def _scores(self, run: Run) -> dict[str, Any]:
         return self._logs.scores() | {"first_step": self._logs.state["first_step"]}
+
+
+class NonFiniteWarning(Hook):
+    """Keras trains on in silence, and so would use up a job's hours."""
+
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    def after_step(self, run: Run) -> None:
+        total, _ = run.outcome.pairs.get("loss", (0, 0))
+        if run.outcome.applied and math.isnan(total) and not self._has_warned:
+            self._has_warned = True
+            run.reporter.note(
+                f"The loss is nan at step {run.progress.step:,}. As in Keras, training goes on. To end it, "
+                "use keras.callbacks.TerminateOnNaN; to skip such updates, set max_skipped.",
+                warning=True,
+            )
 
 
 class KerasSummary(EpochSummary):

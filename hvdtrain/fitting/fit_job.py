@@ -19,7 +19,13 @@ from hvdtrain.data.progress import Progress
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.arguments import FitArguments, Inputs
 from hvdtrain.fitting.division import division_for
-from hvdtrain.fitting.epoch_hooks import KerasSummary, KerasValidation, MetricLogs, RunningRows
+from hvdtrain.fitting.epoch_hooks import (
+    KerasSummary,
+    KerasValidation,
+    MetricLogs,
+    NonFiniteWarning,
+    RunningRows,
+)
 from hvdtrain.fitting.fit_scoring import ScoredInput
 from hvdtrain.fitting.fit_state import FitState
 from hvdtrain.fitting.fit_step import made_step
@@ -166,6 +172,7 @@ class FitFrontEnd:
             partial(self._hooks, occasion._replace(config=config), state, variables, step, own_hooks),
             RunState(Progress(epoch=self._arguments.initial_epoch)),
             _xla_setting(config, model, step),
+            facts=self._background.facts,
         )
 
     def _open_scoring(
@@ -245,6 +252,7 @@ class FitFrontEnd:
             )
         chosen = [
             Divergence(config.rollback) if config.rollback else None,
+            NonFiniteWarning(),
             FinalWeights(variables),
             logs,
             events.batch_ends,

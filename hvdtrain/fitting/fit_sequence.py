@@ -53,7 +53,7 @@ class FitSequence:
             return False
         return self.last_model() is model or weights_sha256(model) == self.last_weights
 
-    def pass_over(self, digest: str) -> None:
+    def pass_over(self, digest: str | None) -> None:
         self.number += 1
         self.last_weights = digest
         self.unfinished = None

@@ -54,7 +54,11 @@ def made_step(
 ) -> tuple[Config, Step | None]:
     """Returns no step for `run_eagerly`. The config has a number in the place of `micro_batch_size: auto`."""
     config, cluster, data = occasion.config, occasion.cluster, feed.data
-    settings = replace(update_settings(config, own_hooks, config.micro_batch_size is None), as_keras=True)
+    settings = replace(
+        update_settings(config, own_hooks, config.micro_batch_size is None),
+        as_keras=True,
+        skips_non_finite=bool(config.rollback) or "max_skipped" in config.model_fields_set,
+    )
     if model.run_eagerly:
         _require_no_need_of_a_trace(config, settings)
         return config, None

@@ -34,6 +34,7 @@ class Background:
     script: Path | None = None
     script_arguments: Sequence[str] = field(default_factory=list)
     site: Site = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)  # Of the script, for run.json.
     earlier_weights: str | None = None  # The digest with which the fit before it ended.
 
 

@@ -1,5 +1,6 @@
 """Our `fit` in the place of Keras's, for one call or for a whole script."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -26,9 +27,14 @@ class _Process:
     script: Script | None = None
     around_fit: Callable[[], AbstractContextManager[None]] = nullcontext
     is_fitting: bool = False
+    is_forked: bool = False
 
 
 _process = _Process()
+
+
+def is_fitting() -> bool:
+    return _process.is_fitting
 
 
 def _require_trainable_here(model: Any) -> None:
@@ -53,7 +59,8 @@ def _instead_of_keras(
 ) -> keras.callbacks.History:
     arguments = FitArguments(*given, **named)
     has_no_epochs = arguments.epochs <= arguments.initial_epoch and "steps" not in settings
-    if _process.is_fitting or has_no_epochs:  # A callback's own fit, such as of a probe, is each rank's own.
+    # A callback's own fit, such as of a probe, is Keras's. So is one in a process that the script has forked.
+    if _process.is_fitting or has_no_epochs or _process.is_forked:
         return _KERAS_FIT(model, *given, **named)
     _require_trainable_here(model)
     _process.is_fitting = True
@@ -80,6 +87,7 @@ def fit_model(
 @contextmanager
 def fits_replaced(script: Script, around_fit: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
     _process.script, _process.around_fit = script, around_fit
+    os.register_at_fork(after_in_child=lambda: setattr(_process, "is_forked", True))
     try:
         with wrapped(class_with_fit(), "fit", partial(_instead_of_keras, {})):
             yield

@@ -12,23 +12,27 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.lead import Lead, help_lead
 from hvdtrain.cluster.once import once_on
 from hvdtrain.cluster.startup import act_as
 from hvdtrain.cluster.stop_request import ENDING_SIGNALS, stop_reason
+from hvdtrain.config.fit_settings import default_run_dir
 from hvdtrain.config.settings import Config
 from hvdtrain.errors import EXIT_FINISHED, EXIT_RESUMABLE, InputError, RunError, Stopped
+from hvdtrain.fitting import script_record
 from hvdtrain.fitting.call import Script
 from hvdtrain.fitting.fit_sequence import has_fitted
-from hvdtrain.fitting.replacement import fits_replaced
+from hvdtrain.fitting.replacement import fits_replaced, is_fitting
+from hvdtrain.fitting.script_devices import devices_left_to_ranks
+from hvdtrain.runs.folder import RunFolder
 from hvdtrain.train.callbacks.writing_once import models_written_once
 from hvdtrain.train.resuming.code.capture import is_library_module
 from hvdtrain.train.step.precision import precision
@@ -36,22 +40,6 @@ from hvdtrain.upstream.patching import wrapped
 
 _KNOW_OF_RANKS = ("horovod", "mpi4py", "hvdtrain")
 _RANK_0_MAY_LAG_SECONDS = 20
-# TensorFlow takes them only before it starts, and each rank has been given its GPU and cores by then.
-_DEVICE_SETTERS = [
-    (tf.config, "set_visible_devices"),
-    (tf.config.experimental, "set_visible_devices"),
-    (tf.config.experimental, "set_memory_growth"),
-    (tf.config.threading, "set_intra_op_parallelism_threads"),
-    (tf.config.threading, "set_inter_op_parallelism_threads"),
-]
-
-
-def _leave_devices(original: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
-    warnings.warn(
-        f"The script's call of {original.__name__} is left out: each rank already has its GPU and its cores. "
-        "Use the setting `threads`, or CUDA_VISIBLE_DEVICES.",
-        stacklevel=1,
-    )
 
 
 def _stop_now(number: int, frame: FrameType | None) -> None:
@@ -91,6 +79,17 @@ class _Imports:
 class _Fits:
     def __init__(self) -> None:
         self.was_stopped = False
+        self.has_own_updates = False
+
+    def note_update(self, imports: _Imports, apply: Callable[..., Any], *arguments: Any, **more: Any) -> Any:
+        if imports.lead and not (is_fitting() or self.has_own_updates):
+            self.has_own_updates = True
+            warnings.warn(
+                "The script updates weights outside model.fit. Rank 0 alone computes that, and no checkpoint "
+                "holds it. To share it out, move the loop's body into the model's train_step, and call fit.",
+                stacklevel=1,
+            )
+        return apply(*arguments, **more)
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
@@ -148,8 +147,8 @@ def _run(script: Script, config: Config, cluster: Cluster, imports: _Imports) ->
             patches.enter_context(_silenced())
         if "precision" in script.settings:
             patches.enter_context(precision(config.precision))
-        for owner, name in _DEVICE_SETTERS:
-            patches.enter_context(wrapped(owner, name, _leave_devices))
+        patches.enter_context(devices_left_to_ranks())
+        patches.enter_context(wrapped(keras.Optimizer, "apply", partial(fits.note_update, imports)))
         patches.enter_context(wrapped(builtins, "__import__", imports.note))
         patches.enter_context(fits_replaced(script, fits.around_fit))
         try:
@@ -157,10 +156,9 @@ def _run(script: Script, config: Config, cluster: Cluster, imports: _Imports) ->
             runpy.run_path(sys.argv[0], run_name="__main__")
         except SystemExit as leaving:
             return _exit_status(leaving, cluster)
-    if not has_fitted():
+    if not (has_fitted() or fits.has_own_updates):
         warnings.warn(
-            f"{sys.argv[0]} never called model.fit, so there is no run, and no work was shared out. A "
-            "training loop of your own needs Horovod's DistributedGradientTape.",
+            f"{sys.argv[0]} never called model.fit, so there is no run, and no work was shared out.",
             stacklevel=1,
         )
     return EXIT_RESUMABLE if fits.was_stopped else EXIT_FINISHED
@@ -179,14 +177,17 @@ def run_script(
         raise InputError(_KERAS_2)
     sys.argv = [str(path), *arguments]
     sys.path[0] = str(path.resolve().parent)
-    script = Script(path.absolute(), arguments, settings, started)
+    folder = RunFolder(Path(config.run_dir) if "run_dir" in settings else default_run_dir(path))
+    seed = config.seed if "seed" in settings else cluster.from_chief(partial(script_record.seed_for, folder))
+    digest = script_record.digest_of(path, arguments, settings)
+    script = Script(path.absolute(), arguments, settings, started, seed, digest)
     lead = None
     if cluster.size > 1 and not config.hooks:
         if cluster.rank == 0:
             act_as(lead := Lead(cluster))
         elif (status := help_lead(cluster)) is not None:
             return status
-    keras.utils.set_random_seed(config.seed)
+    keras.utils.set_random_seed(seed)
     with ExitStack() as patches:
         patches.callback(once_on(cluster).move_on)
 

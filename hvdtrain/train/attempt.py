@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from types import TracebackType
@@ -167,19 +168,19 @@ class Attempt:
             self.reporter.note(f"{text}. Raise `{length}` to train it further.")
         return result.to_json()
 
-    def begin(self, run: Run) -> None:
+    def begin(self, run: Run, facts: Mapping[str, Any]) -> None:
         """The first write to the run's records. Until now, a refusal leaves them as they were."""
         if self._cluster.rank == 0:
             self._store.tidy(run.progress.step)
             self._writer.archive_earlier()
-            self._record_start(run)
+            self._record_start(run, facts)
             source = "checkpoint" if self._checkpoint else "start"
             if self._recovered_step == run.progress.step:
                 source = "memory"
             lifeline.tell(began=run.progress.step, source=source, fit=self._folder.fit_number)
         self._run = run
 
-    def _record_start(self, run: Run) -> None:
+    def _record_start(self, run: Run, more_facts: Mapping[str, Any]) -> None:
         cluster, progress = self._cluster.job, run.progress
         settings = self._config.plain()
         total_steps = run.total_steps if run.order.knows_length or self._config.steps else 0
@@ -194,6 +195,7 @@ class Attempt:
             "xla": run.step.xla,
             "gradients": run.step.route,
             "kernels": instruction_set() if library() else None,
+            **more_facts,
         }
         self._owner.record_attempt(settings, facts)
         self.reporter.essential.insert(0, MetricsFile())

@@ -1,9 +1,9 @@
 """What a front end makes of a config or of a call of `fit`. Nothing below it knows which it was."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 
@@ -45,6 +45,7 @@ class Job:
     first_state: RunState = field(default_factory=RunState)
     xla: str | bool = "auto"  # The setting, or "as compiled" for a model with jit_compile.
     loss_scale: LossScale = field(default_factory=LossScale)
+    facts: Mapping[str, Any] = field(default_factory=dict)  # For the attempt's entry in run.json.
 
 
 FrontEnd = Callable[[Occasion], Job]

@@ -15,6 +15,7 @@ from hvdtrain.train.learning_rate import LearningRates
 from hvdtrain.train.loop import DivergedError, train_until_end
 from hvdtrain.train.resuming import resume
 from hvdtrain.train.run import Run
+from hvdtrain.train.sending.same_traces import require_same_trace
 from hvdtrain.train.step.making import remark_on_cutting, tune
 from hvdtrain.train.step.step import Step
 
@@ -23,6 +24,7 @@ def ready_to_run(job: Job, state: RunState, cluster: Cluster, reporter: Reporter
     """Gives all ranks the variables of rank 0, and compiles the step."""
     job.variables.broadcast(cluster)
     if isinstance(job.step, Step):
+        require_same_trace(job.step.trace, cluster)
         with blamed_on("The optimizer cannot apply the model's gradients"):
             tune(job.step, job.xla, job.loss_scale, state, reporter)
     return Run(job.config, job.task, job.optimizer, cluster, job.step, reporter, state)
@@ -74,7 +76,7 @@ def attempt_job(
 
         # Loop.
         rates = _learning_rates(job, run)
-        attempt.begin(run)
+        attempt.begin(run, job.facts)
         if isinstance(job.step, Step):
             remark_on_cutting(job.step, run.model, reporter)
         hooks += attempt.closing_hooks(job.variables, job.recorded, hooks, cleanup)

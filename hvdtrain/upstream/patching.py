@@ -9,15 +9,9 @@ Wrapper = Callable[..., Any]  # It gets the original function, and then that fun
 
 
 @contextmanager
-def wrapped(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
-    """A module's function or a class's method goes through `wrapper`."""
+def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
     original = getattr(owner, name)
     is_inherited = isinstance(owner, type) and name not in vars(owner)
-
-    @wraps(original)
-    def replacement(*arguments: Any, **keywords: Any) -> Any:
-        return wrapper(original, *arguments, **keywords)
-
     setattr(owner, name, replacement)
     try:
         yield
@@ -26,6 +20,19 @@ def wrapped(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, original)
+
+
+@contextmanager
+def wrapped(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
+    """A module's function or a class's method goes through `wrapper`."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def replacement(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(original, *arguments, **keywords)
+
+    with replaced(owner, name, replacement):
+        yield
 
 
 def _with_descendants(base: type) -> set[type]:

@@ -76,7 +76,8 @@ def a_branch_that_calls_python_and_counts():
     class Counting(keras.Sequential):
         def train_step(self, data):
             def count():
-                self.weights[1].assign_add(tf.numpy_function(np.median, [data[0]], tf.float32) * tf.ones(6))
+                median = tf.ensure_shape(tf.numpy_function(np.median, [data[0]], tf.float32), [])
+                self.weights[1].assign_add(tf.fill([6], median))
 
             tf.cond(self.optimizer.iterations % 2 == 0, count, lambda: None)
             return super().train_step(data)

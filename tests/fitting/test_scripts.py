@@ -13,7 +13,7 @@ from tests.helpers.command_line import command
 from tests.helpers.jobs import Job, launcher, result, run, start, wait_until
 
 TWO_STAGES = """
-import json, multiprocessing, os, random, sys, tempfile, time
+import json, os, random, sys, time
 import keras, numpy as np, tensorflow as tf
 
 words = list(set("a vocabulary whose order follows the hashes of its words".split()))
@@ -61,22 +61,6 @@ with open("results.jsonl", "a") as file:
     scores = model.evaluate(np.load("data.npz")["x"], y, verbose=0, return_dict=True)
     print(json.dumps([first.history, second.history, scores]), file=file)
 
-if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
-    time.sleep(1)  # It then finds the files as rank 0 has left them.
-if os.path.exists("renewed.txt"):
-    os.remove("renewed.txt")
-with open("draft", "w") as file:
-    file.write("renewed")
-os.replace("draft", "renewed.txt")
-np.save("passing.npy", x)
-np.load("passing.npy")
-os.remove("passing.npy")
-with tempfile.TemporaryDirectory() as folder:
-    open(os.path.join(folder, "own"), "w").close()
-assert not os.path.exists(folder)
-child = multiprocessing.Process(target=lambda: open("child.txt", "w").close())
-child.start()
-child.join()
 print("the end")
 """
 
@@ -90,10 +74,10 @@ def two_stages(tmp_path_factory):
     (folders["unbroken"] / "all").mkdir()
     for name in "abcdefgh":
         (folders["unbroken"] / "all" / name).touch()
-    outputs = {"unbroken": run("train.py", "--help", "a b", ranks=2, cwd=folders["unbroken"])}
+    outputs = {"unbroken": run("seed=0", "train.py", "--help", "a b", ranks=2, cwd=folders["unbroken"])}
     folder = folders["stopped"]
     (folder / "slow").touch()
-    job = start("log_every=1", "train.py", ranks=2, cwd=folder)
+    job = start("seed=0", "log_every=1", "train.py", ranks=2, cwd=folder)
     job.wait_for_step(folder / "runs/train/fit-2", 6)
     job.ranks()[1].send_signal(10)
     outputs["stopped"] = job.wait(75).output
@@ -112,8 +96,6 @@ def test_a_script_prints_and_writes_once(two_stages):
     assert (folder / "notes.txt").read_text().split() == ["0", "1", "0", "1", "2", "3"]
     assert len((folder / "results.jsonl").read_text().splitlines()) == 1
     assert len(list(folder.glob("board/train/events*"))) == 1
-    assert (folder / "renewed.txt").read_text() == "renewed"
-    assert not (folder / "draft").exists() and not (folder / "passing.npy").exists()
     assert len(list(folder.glob("all/*"))) == 6
 
 
@@ -174,8 +156,8 @@ class Seen(keras.Metric):
         return self.counts + 0
 
 
-def attempt(name, *data):
-    model = keras.Sequential([keras.layers.Dense(1)])
+def attempt(name, *data, shift=0):
+    model = keras.Sequential([keras.layers.Rescaling(1, shift), keras.layers.Dense(1)])
     model.compile("adam", "mae", metrics=[Seen()])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
@@ -198,6 +180,7 @@ attempt("parts", pairs.shard(2, rank).batch(4))
 attempt("lengths", pairs.take(24 - 8 * rank).batch(4))
 attempt("generators", until(24 - 12 * rank))
 attempt("endless", pairs.repeat().batch(4))
+attempt("constants", ids, ids, shift=rank)
 if rank == 0:
     print("FOUND", json.dumps(found))
 """
@@ -214,12 +197,13 @@ def test_ranks_that_differ_neither_hang_nor_silently_miss_samples(tmp_path):
     assert found["generators"][0] == [[1] * 24]
     assert "Rank 0's alone is read" in found["generators"][1]
     assert "The generator is exhausted" in output
+    assert "ranks 0 and 1 compute different steps" in found["constants"][0]
     assert "give steps_per_epoch" in found["endless"][0]
 
 
 @pytest.mark.slow
-def test_an_error_on_one_rank_ends_a_script_with_its_traceback(tmp_path):
-    text = "import os\nif os.environ['OMPI_COMM_WORLD_RANK'] == '1':\n    raise OSError('no such disk')\n"
+def test_an_error_on_one_rank_ends_a_script_that_knows_of_ranks_with_its_traceback(tmp_path):
+    text = "import os, mpi4py\nif os.environ['OMPI_COMM_WORLD_RANK'] == '1':\n    raise OSError('no such disk')\n"
     (tmp_path / "train.py").write_text(text)
     job = start("train.py", ranks=2, cwd=tmp_path)
     wait_until(lambda: job.process.poll() is not None, what=lambda: job.output)

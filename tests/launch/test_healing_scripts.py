@@ -92,7 +92,7 @@ print("The end", model.get_weights()[0].sum(), random.random(), tf.random.normal
 def launched(folder, script, *arguments):
     folder.mkdir(exist_ok=True)
     (folder / "train.py").write_text(f"{OPENING}\nos.chdir({str(folder)!r})\n{script}")
-    return start("launch", folder / "train.py", "-np", "1", "--", *arguments)
+    return start("launch", folder / "train.py", "seed=0", "-np", "1", "--", *arguments)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Whether the ranks' pipelines hold the same samples, when they do not begin with the same batch."""
 
-import time
 import warnings
 
 import numpy as np
@@ -10,19 +9,19 @@ from hvdtrain.fitting.inputs.base import digest
 from hvdtrain.fitting.inputs.readers import Reader
 from hvdtrain.fitting.inputs.reading import Reading
 
-_MOST_SECONDS = 10.0
-_MOST_SAMPLES = 100_000
+_MOST_SAMPLES, _MOST_BYTES = 100_000, 1 << 30
 _NEARLY_ALL = 0.9  # Not all, since a pipeline that drops a short last batch drops other samples each time.
 
 
 def _sample_digests(reader: Reader, layout: BatchLayout) -> set[int] | None:
     """Of a whole pass, or None if that is too long."""
     found: list[int] = []
-    deadline = time.monotonic() + _MOST_SECONDS
+    size = 0
     for batch in reader.extra_pass():
         leaves = layout.leaves(batch)
         found += [digest(layout.cut(leaves, range(row, row + 1))) for row in range(samples_of(leaves))]
-        if len(found) > _MOST_SAMPLES or time.monotonic() > deadline:
+        size += sum(getattr(leaf, "nbytes", 0) for leaf in leaves)
+        if len(found) > _MOST_SAMPLES or size > _MOST_BYTES:
             return None
     return set(found)
 

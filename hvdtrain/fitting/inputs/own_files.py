@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
+from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.feeding.dataset_feeds import TrainFeed
 from hvdtrain.data.feeding.feed import MicroBatch
@@ -28,8 +29,17 @@ def are_files(given: Any) -> bool:
     return all(isinstance(item, str | os.PathLike | Source) for item in items)
 
 
+class SplitPlace(NamedTuple):
+    """Where a data set was opened from."""
+
+    config: DataConfig
+    split: str
+    schema: dict[str, Any]
+
+
 class FileInput(BySample):
-    def __init__(self, dataset: Dataset, reading: Reading) -> None:
+    def __init__(self, dataset: Dataset, reading: Reading, place: SplitPlace | None = None) -> None:
+        self.reading, self.place = reading, place
         config = reading.data.model_copy(update={"shuffle": reading.shuffle is True})
         self._loader = Loader(dataset, config, reading.seed, reading.is_training)
         self.has_fixed_shapes = reading.preprocess is None

@@ -1,4 +1,4 @@
-"""The batches that the lead reads, and deals out among the ranks."""
+"""How each rank gets its share of a batch. It reads files itself, and the lead deals out all else."""
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -18,6 +18,7 @@ from hvdtrain.fitting.division import Division
 from hvdtrain.fitting.input_feed import EpochFeed
 from hvdtrain.fitting.inputs.base import Input, Share, Span
 from hvdtrain.fitting.inputs.scattering import scattered
+from hvdtrain.fitting.leading import own_reading
 
 
 def _kind(leaf: Any) -> list[Any]:
@@ -78,7 +79,32 @@ class Inbox:
         self._cluster = cluster
         self._lead: Any = lead
         self._micro_batches: list[MicroBatch] = []
-        self.feed.shares = self._dealt  # type: ignore[method-assign]
+        self._own: Input | None = None
+        self._shares: Generator[Share, None, None] | None = None
+        recipe, surroundings = cluster.broadcast(
+            [own_reading.recipe_for(feed.data), own_reading.surroundings()] if feed else None
+        )
+        if recipe:
+            own_reading.adopt(**surroundings)
+            self._own = own_reading.opened(recipe, cluster)
+        self.feed.shares = self._read_by_each if recipe else self._dealt  # type: ignore[method-assign]
+
+    def _read_by_each(self, span: Span) -> Generator[Share, None, None]:
+        self._lead.on_all_ranks(Inbox.open, self, span)
+        while share := self._lead.on_all_ranks(Inbox.read, self):
+            yield share
+
+    def open(self, span: Sequence[Any]) -> None:
+        assert self._own is not None
+        if self._shares:
+            self._shares.close()
+        self._shares = self._own.shares(Span(*span), self.feed.division)
+
+    def read(self) -> Share | None:
+        assert self._shares is not None
+        share = next(self._shares, None)
+        self._micro_batches = share.micro_batches if share and not self._lead else []
+        return share
 
     def _dealt(self, span: Span) -> Generator[Share, None, None]:
         """The lead reads before it gives the order, so an error in the script's code can be caught."""
@@ -100,3 +126,8 @@ class Inbox:
         """Returns a helper's share of the batch that came last."""
         micro_batches, self._micro_batches = self._micro_batches, []
         return StepData(samples, iter(micro_batches))
+
+    def close(self) -> None:
+        for own in (self._shares, self._own):
+            if own:
+                own.close()

@@ -60,7 +60,7 @@ class SentStep(Step):
 
     def usage_of_ranks(self, cluster: Cluster) -> np.ndarray:
         """A helper waits while the lead does anything else, so only its time for computing is its own."""
-        usage = cluster.on_all_ranks(Step.usage_of_ranks, self, cluster)
+        usage = cluster.on_all_ranks(Step.usage_of_ranks, self, cluster).copy()
         computing = usage[:, _COMPUTE].copy()
         usage[:, : len(PARTS)] = usage[0, : len(PARTS)]
         usage[:, _COMMUNICATION] += computing[0] - computing

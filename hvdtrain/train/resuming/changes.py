@@ -11,7 +11,7 @@ import keras
 
 from hvdtrain.config.references import is_code_key, is_reference
 from hvdtrain.config.settings import flatten
-from hvdtrain.errors import InputError
+from hvdtrain.errors import ChangedError
 from hvdtrain.runs.checkpoints.manifest import Identity
 from hvdtrain.runs.migrations.format_1_layers import UNSTABLE_SETTINGS, describe_layers
 from hvdtrain.train.resuming.code.describe import BYTECODE, SOURCE
@@ -171,7 +171,7 @@ class Changes:
         else:
             return
         lines = "\n  ".join(_without_echoes(self.refused))
-        raise InputError(f"{run_dir} holds a run with other settings:\n  {lines}\n{remedy}")
+        raise ChangedError(f"{run_dir} holds a run with other settings:\n  {lines}\n{remedy}")
 
     def warning(self) -> str | None:
         if not (self.refused or self.remarked):

@@ -112,7 +112,8 @@ class Marks:
 
     def _note(self, optimizer: keras.Optimizer, weights: list[Any]) -> None:
         if not optimizer.built:
-            with tf.init_scope():
+            # Keras never runs the trace in which it builds one, so what `build` assigns is lost there too.
+            with tf.__internal__.FuncGraph("never_run").as_default():
                 optimizer.build(weights)
             optimizer.built = self.has_built = True
         if not any(optimizer is known for known in self.optimizers):

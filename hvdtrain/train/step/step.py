@@ -162,7 +162,7 @@ class Step(Stepper):
         rate = self._rate(self.trace.optimizers, rates)
         if rate is None and not self.trace.applications:
             rate = float(rated_optimizers(self.trace.optimizers[0])[0].learning_rate)
-        before = self._snapshot() if self.assigned else []
+        before = self._snapshot() if self.assigned and self._settings.skips_non_finite else []
         outcome = self._run(data, stop, rate)
         if not outcome.applied:
             for variable, value in zip(self.assigned, before, strict=True):

@@ -87,9 +87,10 @@ class _TracedUpdate:
 
         rate = tf.cast(self._rated[0].learning_rate, layout.dtype)
         # Every rank holds the same sums, so all skip or none does.
-        is_finite = tf.math.is_finite(norm + totals.loss) | self._skips_itself
-        tf.cond(is_finite & tf.equal(is_dry, 0), commit, lambda: None)
-        return tf.concat([rest, [rate, norm, tf.cast(is_finite, layout.dtype)]], axis=0)
+        never_skips = self._skips_itself or not self.settings.skips_non_finite
+        applies = tf.math.is_finite(norm + totals.loss) | never_skips
+        tf.cond(applies & tf.equal(is_dry, 0), commit, lambda: None)
+        return tf.concat([rest, [rate, norm, tf.cast(applies, layout.dtype)]], axis=0)
 
     def _has_own_scale(self) -> bool:
         return self._skips_itself or bool(self._optimizer.loss_scale_factor)

@@ -135,7 +135,8 @@ class SharedAdam:
         norm = math.sqrt(math.fsum(norms**2))
 
         is_finite = bool(norm < np.finfo(np.float32).max) and math.isfinite(totals.loss)
-        applies = is_finite and not is_dry
+        is_taken = is_finite or not self._settings.skips_non_finite
+        applies = is_taken and not is_dry
         rate, earlier_steps = self._count_step(np.array(applies, np.int64)).numpy().tolist()
         self._variables.claim()
         if applies:
@@ -144,7 +145,7 @@ class SharedAdam:
             inputs = (gradients, for_weights.astype(np.float32), for_step, self._variables.group_addresses)
             run_kernel("adam_on_blocks", *self._blocks.for_kernel, *inputs)
         self._wait_for_host()
-        return Update(riders, rate, norm, is_finite, totals.stop_votes > 0)
+        return Update(riders, rate, norm, is_taken, totals.stop_votes > 0)
 
     def _table_of(self, dense: list[np.ndarray], sparse: list[_Rows]) -> np.ndarray:
         table = np.zeros((len(dense) + len(sparse), _GRADIENT_FIELDS), np.int64)

@@ -23,6 +23,7 @@ class UpdateSettings:
     is_sole_writer: bool = True  # Whether nothing else in the step changes the weights.
     # For `fit`: Adam rounds as Keras's does, and each lookup of an embedding's row is squared by itself.
     as_keras: bool = False
+    skips_non_finite: bool = True  # Keras applies them.
 
 
 class Update(NamedTuple):
