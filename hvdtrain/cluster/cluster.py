@@ -154,16 +154,17 @@ class Cluster(Ranks):
         return np.split(joined, np.cumsum(counts)[:-1])
 
     def scatter(
-        self, header: Sequence[int], messages: Sequence[Sequence[np.ndarray]]
+        self, header: Sequence[int], messages: Sequence[Sequence[np.ndarray]], sender: int = 0
     ) -> tuple[list[int], np.ndarray]:
-        """Rank 0's numbers, and its pieces of bytes for this rank, joined.
+        """The sender's numbers, and its pieces of bytes for this rank, joined.
 
         The other ranks pass as many numbers, and no messages.
         """
         sizes = [sum(map(len, pieces)) for pieces in messages] or [0] * self.size
-        numbers = self.broadcast_array(np.array([*header, *sizes], np.int64)).tolist()
+        own = np.array([*header, *sizes], np.int64) * (self.rank == sender)
+        numbers = (self.sum(own).astype(np.int64) if sender else self.broadcast_array(own)).tolist()
         content = np.concatenate([np.empty(0, np.uint8), *itertools.chain(*messages)])
-        received = [numbers[len(header) + self.rank]] + [0] * (self.size - 1)
+        received = [numbers[len(header) + self.rank] * (rank == sender) for rank in range(self.size)]
         total = sum(numbers[len(header) :])
         with self.waiting():
             return numbers[: len(header)], self.control.all_to_all(content, sizes, received, total)

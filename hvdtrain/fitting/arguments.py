@@ -114,7 +114,12 @@ def _either(argument: Any, setting: Any, names: str) -> Any:
 
 
 def open_inputs(
-    model: keras.Model, arguments: FitArguments, data: DataConfig, seed: int, cluster: Cluster
+    model: keras.Model,
+    arguments: FitArguments,
+    data: DataConfig,
+    seed: int,
+    cluster: Cluster,
+    cuts_pipelines: bool,
 ) -> Inputs:
     x, y, weight = _either(arguments.x, data.train, "x and data.train"), arguments.y, arguments.sample_weight
     if x is None:
@@ -124,7 +129,9 @@ def open_inputs(
     valid = _either(arguments.validation_data, data.valid, "validation_data and data.valid")
     fraction = (arguments.validation_split or data.valid_fraction) if valid is None else None
 
-    reading = partial(dataclasses.replace, reading_for(model, "x", cluster, data, seed))
+    reading = partial(
+        dataclasses.replace, reading_for(model, "x", cluster, data, seed), cuts_pipelines=cuts_pipelines
+    )
     training = reading(
         batch_size=arguments.batch_size,
         steps=arguments.steps_per_epoch,

@@ -178,7 +178,10 @@ class _Call:
     def _inputs(self, seed: int) -> Inputs:
         earlier = self.sequence.unfinished
         inputs = self.replayed_inputs or (earlier and earlier.inputs_for(self._arguments))
-        inputs = inputs or open_inputs(self._model, self._arguments, self._given.data, seed, self.cluster)
+        runs_once = self._script is not None and self.cluster.size == 1
+        inputs = inputs or open_inputs(
+            self._model, self._arguments, self._given.data, seed, self.cluster, runs_once
+        )
         if any(own and own.is_replayed for own in (inputs.train, inputs.valid)):
             self.replayed_inputs = inputs
         return inputs

@@ -1,7 +1,7 @@
 """An Input's passes, cut into epochs as Keras cuts them."""
 
 import warnings
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ class EpochFeed(Feed):
 
     def __init__(self, data: Input, division: Division, steps: int | None, rank: int) -> None:
         self.data = data
+        self.reader: Callable[[Span], Generator[Share, None, None]] | None = None  # In the data's place.
         self._steps = steps
         self._rank = rank
         self._done = 0  # Steps of the epoch under way.
@@ -89,7 +90,11 @@ class EpochFeed(Feed):
 
     def shares(self, span: Span) -> Generator[Share, None, None]:
         """Yields this rank's part of each batch."""
-        return self.data.shares(span, self.division)
+        return self.reader(span) if self.reader else self.data.shares(span, self.division)
+
+    @property
+    def slow_reading(self) -> str | None:
+        return self.data.slow_reading if self.share.ranks > 1 else None
 
     def next_step(self) -> StepData:
         if self._shares is None:

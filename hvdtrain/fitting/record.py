@@ -15,6 +15,7 @@ from hvdtrain.fitting.batch import BatchLayout
 from hvdtrain.fitting.call_sites import Site
 from hvdtrain.fitting.fit_state import FitState
 from hvdtrain.fitting.inputs.base import digest
+from hvdtrain.fitting.inputs.decoding.cut_input import CutInput
 from hvdtrain.fitting.inputs.pipelines import FromReader
 from hvdtrain.fitting.inputs.samples import SampleInput
 from hvdtrain.runs.checkpoints.manifest import Definition, Identity
@@ -113,7 +114,7 @@ def record_fit(
     def complete_on_rank_0() -> None:
         known.data["train"] = inputs.train.describe()
         # No more than a remark, since a pipeline may well shuffle or augment at random.
-        if isinstance(inputs.train, FromReader | SampleInput):
+        if isinstance(inputs.train, FromReader | CutInput | SampleInput):
             known.remarks["the checksum of x's first batch"] = f"{digest(inputs.train.layout.example):08x}"
         code.append(
             definition.kept_or_warned(

@@ -85,7 +85,9 @@ def fit_model(
 
 
 @contextmanager
-def fits_replaced(script: Script, around_fit: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+def fits_replaced(
+    script: Script, around_fit: Callable[[], AbstractContextManager[None]] = nullcontext
+) -> Iterator[None]:
     _process.script, _process.around_fit = script, around_fit
     os.register_at_fork(after_in_child=lambda: setattr(_process, "is_forked", True))
     try:

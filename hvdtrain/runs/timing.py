@@ -65,6 +65,7 @@ def bottleneck(
     ranks: list[Seconds],
     hosts: list[str],
     *,
+    slow_reading: str | None = None,
     has_transform: bool = False,
     saves_at_epoch_ends: bool = False,
     mostly_keeps_steps: bool = False,
@@ -77,6 +78,10 @@ def bottleneck(
     """
     mean = mean_split(ranks)
     total = sum(mean.values()) or 1
+    if slow_reading and ranks[0]["data"] / total > _TOLERATED_SHARES["data"]:
+        return (
+            f"Bottleneck: data, with {ranks[0]['data'] / total:.0%} of the time spent waiting. {slow_reading}"
+        )
     if sentence := _slow_rank(ranks, hosts, total, has_transform):
         return sentence
     part = max(_TOLERATED_SHARES, key=lambda part: mean[part] / _TOLERATED_SHARES[part])

@@ -325,6 +325,7 @@ class Attempt:
         advice = bottleneck(
             rank_seconds,
             self._cluster.job.hosts,
+            slow_reading=run.step.feed.slow_reading,
             has_transform=self._config.data.transform is not None,
             saves_at_epoch_ends=self._config.checkpoint.every is None,
             mostly_keeps_steps=keeping_seconds > run.step.clock.seconds["checkpoint"] / 2,

@@ -73,6 +73,15 @@ def variable_behind(handle: tf.Tensor) -> tf.Variable | None:
     return resource_variable_ops.BaseResourceVariable(False, shape, dtype, handle, handle_name="raw")
 
 
+def fresh_variable_handle(value: tf.Tensor) -> tf.Tensor:
+    """In a trace, returns the handle of a variable that each call of the function makes for itself."""
+    handle = tf.raw_ops.VarHandleOp(
+        dtype=value.dtype, shape=value.shape, shared_name=context.anonymous_name()
+    )
+    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    return handle
+
+
 def _rename(function: Any, names: Mapping[str, str]) -> None:
     function.signature.name = names[function.signature.name]
     for node in function.node_def:

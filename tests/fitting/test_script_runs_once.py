@@ -70,13 +70,15 @@ strategy = tf.distribute.MirroredStrategy()
 with strategy.scope():
     model = made()
 model.compile("sgd", "mse")
-cached = tf.data.Dataset.from_tensor_slices((x, y)).cache("out/cache").batch(7 * strategy.num_replicas_in_sync)
+pairs = tf.data.Dataset.from_tensor_slices((x, y))
+cached = pairs.cache("out/cache").batch(7 * strategy.num_replicas_in_sync)
 found["mirrored"] = model.fit(cached, epochs=2, verbose=0).history["loss"]
 
 model = made()
 found["on a batch"] = float(model.train_on_batch(x, y))
 model.compile("sgd", printing)
-found["unseeded split"] = len(model.fit(x[np.random.default_rng().permutation(20)[:9]], y[:9], verbose=0).epoch)
+chosen = np.random.default_rng().permutation(20)[:9]
+found["unseeded split"] = model.fit(x[chosen], y[chosen], verbose=0).epoch
 with h5py.File("out/weights.h5", "w") as file:
     file["kernel"] = model.get_weights()[0]
 with h5py.File("out/weights.h5") as file:

@@ -202,8 +202,8 @@ def test_ranks_that_differ_neither_hang_nor_silently_miss_samples(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_error_on_one_rank_ends_a_script_that_knows_of_ranks_with_its_traceback(tmp_path):
-    text = "import os, mpi4py\nif os.environ['OMPI_COMM_WORLD_RANK'] == '1':\n    raise OSError('no such disk')\n"
+def test_an_error_on_one_rank_ends_a_script_that_runs_on_all(tmp_path):
+    text = "from mpi4py import MPI\nif MPI.COMM_WORLD.rank == 1:\n    raise OSError('no such disk')\n"
     (tmp_path / "train.py").write_text(text)
     job = start("train.py", ranks=2, cwd=tmp_path)
     wait_until(lambda: job.process.poll() is not None, what=lambda: job.output)

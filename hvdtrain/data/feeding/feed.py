@@ -37,6 +37,11 @@ class Feed(ABC):
     knows_length = True  # If not, `steps_per_epoch` is only the least that there will be.
 
     @property
+    def slow_reading(self) -> str | None:
+        """What to tell the user if the run mostly waits for data, where the feed knows better than usual."""
+        return None
+
+    @property
     @abstractmethod
     def fields(self) -> Mapping[str, Field]:
         """What a sample holds when it reaches the task."""

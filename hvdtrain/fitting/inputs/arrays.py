@@ -111,13 +111,13 @@ class ArrayInput(BySample):
         reading.require_same_on_all_ranks(self._description)
 
     def _order(self, span: Span) -> np.ndarray:
-        if span.has_own_order or not self._reading.shuffle:
+        if span.has_own_order or not self.reading.shuffle:
             return super()._order(span)
         return self._keras_order
 
     @cached_property
     def _keras_order(self) -> np.ndarray:
-        return order_of_arrays(self._samples, self.batch_size, self._reading.shuffle)
+        return order_of_arrays(self._samples, self.batch_size, self.reading.shuffle)
 
     def _leaves(self, samples: np.ndarray, pass_number: int) -> Leaves:
         return [_taken(leaf, samples) for leaf in self._stored]

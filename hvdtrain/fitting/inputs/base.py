@@ -14,6 +14,7 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.feeding.feed import MicroBatch
 from hvdtrain.fitting.batch import BatchLayout, Leaves
 from hvdtrain.fitting.division import Division
+from hvdtrain.fitting.inputs.reading import Reading
 from hvdtrain.train.step.batch_signature import BatchSignature
 
 T = TypeVar("T")
@@ -47,6 +48,7 @@ class Share(NamedTuple):
 class Input(ABC):
     """Every rank calls its methods alike, and draws its iterators to their end."""
 
+    reading: Reading
     layout: BatchLayout
     batch_size: int
     length: int | None = None  # The batches of a pass, where that is known.
@@ -55,6 +57,7 @@ class Input(ABC):
     is_replayed = False  # Whether a resume reads past the earlier batches.
     has_fixed_shapes = True
     parts = 1  # More where each rank reads its own.
+    slow_reading: str | None = None  # Why one rank reads for all, as a sentence.
 
     @abstractmethod
     def describe(self) -> str:

@@ -29,7 +29,7 @@ class BySample(Input):
         if samples == 0:
             raise InputError(f"{reading.key} holds no samples.")
         self._samples = samples
-        self._reading = reading
+        self.reading = reading
         usual = math.ceil(samples / reading.steps) if reading.steps else _KERAS_BATCH_SIZE
         self.batch_size = min(reading.batch_size or usual, samples)
         self.length = math.ceil(samples / self.batch_size)
@@ -43,21 +43,19 @@ class BySample(Input):
 
     def _order(self, span: Span) -> np.ndarray:
         stored = np.arange(self._samples)
-        if self._reading.shuffle is not True:
+        if self.reading.shuffle is not True:
             return stored
-        return np.argsort(scramble(derive(self._reading.seed, Purpose.BLOCKS, span.number), stored))
+        return np.argsort(scramble(derive(self.reading.seed, Purpose.BLOCKS, span.number), stored))
 
     def _results(self, jobs: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
-        if not (self.is_slow and self._reading.data.prefetch):
+        if not (self.is_slow and self.reading.data.prefetch):
             yield from (job() for job in jobs)
         else:
             yield from read_ahead(jobs)
 
     def shares(self, span: Span, division: Division) -> Generator[Share, None, None]:
-        order, size, rank = self._order(span), self.batch_size, self._reading.cluster.rank
-        pass_number = (
-            span.number if self._reading.is_training else 0
-        )  # Each validation sees the same samples.
+        order, size, rank = self._order(span), self.batch_size, self.reading.cluster.rank
+        pass_number = span.number if self.reading.is_training else 0  # Each validation sees the same samples.
 
         def read(step: int) -> Share:
             batch = order[step * size : (step + 1) * size]

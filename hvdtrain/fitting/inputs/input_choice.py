@@ -10,6 +10,8 @@ from hvdtrain.data.sharded import Sharded
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.inputs.arrays import ArrayInput, are_arrays, whole_batch
 from hvdtrain.fitting.inputs.base import Input
+from hvdtrain.fitting.inputs.decoding.cut_input import CutInput
+from hvdtrain.fitting.inputs.decoding.cutting_pipelines import cut_pipeline
 from hvdtrain.fitting.inputs.pipelines import PipelineInput, ShardedInput
 from hvdtrain.fitting.inputs.readers import (
     DatasetReader,
@@ -74,7 +76,15 @@ def _opened(x: Any, y: Any, weight: Any, reading: Reading) -> Input:
         return ShardedInput(_reader(part, reading), reading)
     if _gives_samples(x, reading):
         return SampleInput(x, reading)
-    return PipelineInput(_reader(x, reading), reading)
+    cut = cut_pipeline(x) if isinstance(x, tf.data.Dataset) and reading.cuts_pipelines else None
+    if cut and cut.maps:
+        return CutInput(x, cut, reading)
+    opened = PipelineInput(_reader(x, reading), reading)
+    if cut and cut.in_the_way:
+        opened.slow_reading = f"Rank 0 alone reads {reading.key}: {cut.in_the_way}."
+    elif isinstance(opened.reader, GeneratorReader | IterableReader):
+        opened.slow_reading = f"Rank 0 alone reads {reading.key}. Make it a PyDataset or a tf.data pipeline."
+    return opened
 
 
 def open_input(x: Any, y: Any, weight: Any, reading: Reading) -> Input:

@@ -39,7 +39,7 @@ class SplitPlace(NamedTuple):
 
 class FileInput(BySample):
     def __init__(self, dataset: Dataset, reading: Reading, place: SplitPlace | None = None) -> None:
-        self.reading, self.place = reading, place
+        self.place = place
         config = reading.data.model_copy(update={"shuffle": reading.shuffle is True})
         self._loader = Loader(dataset, config, reading.seed, reading.is_training)
         self.has_fixed_shapes = reading.preprocess is None
@@ -56,12 +56,12 @@ class FileInput(BySample):
         sample = nest(rows)
         if "x" not in sample:
             raise InputError(
-                f'{self._reading.key}: samples need an "x", but hold {", ".join(rows)}. Set data.x.'
+                f'{self.reading.key}: samples need an "x", but hold {", ".join(rows)}. Set data.x.'
             )
         parts = (sample["x"], sample.get("y"), sample.get("weight"))
-        if self._reading.preprocess:
-            return self._reading.prepared(self._reading.preprocess(*parts))
-        return self._reading.prepared(keras.utils.pack_x_y_sample_weight(*parts))
+        if self.reading.preprocess:
+            return self.reading.prepared(self.reading.preprocess(*parts))
+        return self.reading.prepared(keras.utils.pack_x_y_sample_weight(*parts))
 
     def _batch(self, samples: np.ndarray, pass_number: int) -> Batch:
         return self._as_batch(self._loader.read(samples))
@@ -76,10 +76,10 @@ class FileInput(BySample):
         return self._feed
 
     def shares(self, span: Span, division: Division) -> Generator[Share, None, None]:
-        if not self._reading.is_training:
+        if not self.reading.is_training:
             yield from super().shares(span, division)
             return
-        is_idle = division.is_whole and self._reading.cluster.rank != 0
+        is_idle = division.is_whole and self.reading.cluster.rank != 0
         feed = None if is_idle else self._feed_at(span, division)
         for step in range(span.first, span.stop(self.length)):
             micro_batches = [

@@ -3,7 +3,6 @@
 So it does not matter how the other ranks' copies would shuffle, or where they would end.
 """
 
-import warnings
 from collections.abc import Generator
 from contextlib import closing
 
@@ -20,6 +19,12 @@ from hvdtrain.fitting.inputs.reading import Reading
 from hvdtrain.fitting.inputs.scattering import scattered
 
 
+def batches_described(data: Input) -> str:
+    if data.length is None:
+        return f"{'endless ' if data.is_endless else ''}batches of {data.layout}"
+    return f"{data.length:,} batches of {data.layout}"
+
+
 class FromReader(Input):
     def __init__(self, reader: Reader, reading: Reading) -> None:
         empty = [
@@ -28,8 +33,8 @@ class FromReader(Input):
         if empty:
             where = f" on rank {empty[0]}" if reading.cluster.size > 1 else ""
             raise InputError(f"{reading.key} gives no batches{where}.")
-        self._reader = reader
-        self._reading = reading
+        self.reader = reader
+        self.reading = reading
         self._cluster = reading.cluster
         self.layout = BatchLayout(reader.first, reading.key)
         self.is_endless = reader.is_endless
@@ -38,10 +43,10 @@ class FromReader(Input):
         self.has_fixed_shapes = reader.has_fixed_shapes
 
     def end_epoch(self, span: Span) -> None:
-        self._reader.end_epoch(span)
+        self.reader.end_epoch(span)
 
     def end_fit(self, span: Span) -> None:
-        self._reader.end_fit(span)
+        self.reader.end_fit(span)
 
 
 class PipelineInput(FromReader):
@@ -54,16 +59,7 @@ class PipelineInput(FromReader):
         if self._cluster.rank != 0:
             reader.stand_by()
         self.batch_size = samples_of(self.layout.example)
-        if (
-            reading.batch_size not in (None, self.batch_size)
-            and reading.is_training
-            and not self._cluster.rank
-        ):
-            warnings.warn(
-                f"batch_size={reading.batch_size} is not used, as in Keras: the batches of {reading.key} are "
-                f"taken as they come, and the first has {self.batch_size} samples.",
-                stacklevel=1,
-            )
+        reading.warn_of_unused_batch_size(self.batch_size)
 
     def _adopt_first_batch_of_rank_0(self) -> None:
         """Its shapes decide how steps are traced, which must be alike on all ranks."""
@@ -73,28 +69,26 @@ class PipelineInput(FromReader):
             self._cluster, self.layout, [], [first] * self._cluster.size if self._cluster.rank == 0 else []
         )
         self.layout = BatchLayout(
-            standardized(layout.as_batch(list(received.rows.values()))), self._reading.key
+            standardized(layout.as_batch(list(received.rows.values()))), self.reading.key
         )
 
     def describe(self) -> str:
-        if self.length is None:
-            return f"{'endless ' if self.is_endless else ''}batches of {self.layout}"
-        return f"{self.length:,} batches of {self.layout}"
+        return batches_described(self)
 
     def shares(self, span: Span, division: Division) -> Generator[Share, None, None]:
-        self._reader.begin_epoch(span)
+        self.reader.begin_epoch(span)
         while self._cluster.rank != 0:
             (samples, ends_pass), own = scattered(self._cluster, self.layout, [0, 0], [])
             if samples < 0:
                 return
             yield Share(samples, own, bool(ends_pass))
-        with closing(self._reader.read(span)) as batches:
+        with closing(self.reader.read(span)) as batches:
             for batch, ends_pass in batches:
                 leaves = self.layout.leaves(batch)
                 samples = samples_of(leaves)
                 if samples == 0:
                     raise InputError(
-                        f"{self._reading.key} has a batch without samples. Is its length too great?"
+                        f"{self.reading.key} has a batch without samples. Is its length too great?"
                     )
                 ranks = range(self._cluster.size)
                 by_rank = [self.micro_batches(leaves, division.pieces(samples, rank)) for rank in ranks]
@@ -134,8 +128,8 @@ class ShardedInput(FromReader):
 
     def shares(self, span: Span, division: Division) -> Generator[Share, None, None]:
         cluster = self._cluster
-        self._reader.begin_epoch(span)
-        with closing(self._reader.read(span)) as batches:
+        self.reader.begin_epoch(span)
+        with closing(self.reader.read(span)) as batches:
             while True:
                 batch, ends_pass = next(batches, (None, True))
                 leaves = [] if batch is None else self.layout.leaves(batch)

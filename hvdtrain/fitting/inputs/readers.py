@@ -4,11 +4,12 @@ import copy
 import itertools
 import math
 import threading
+import time
 import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import lru_cache, partial
 from typing import Any
 
@@ -19,7 +20,7 @@ import tensorflow as tf
 from hvdtrain.cluster.placement import usable_cores
 from hvdtrain.data.seeds import Purpose, derive, scramble
 from hvdtrain.errors import InputError
-from hvdtrain.fitting.batch import Batch
+from hvdtrain.fitting.batch import Batch, standardized
 from hvdtrain.fitting.inputs.base import (
     Span,
     quick_digests,
@@ -76,33 +77,40 @@ def _seeded(key: int) -> Iterator[None]:
         yield
 
 
+def item_of(data: Any, seed: int, pass_number: int, index: int, workers: int) -> Batch:
+    """Several workers would have to take turns with the global generators, so those are not seeded."""
+    with _seeded(derive(seed, Purpose.TRANSFORM, pass_number, index)) if workers == 1 else nullcontext():
+        return _own_copy(standardized(data[index]))
+
+
 class IndexedReader(Reader):
     """A PyDataset, or any object whose `__getitem__` gives a batch."""
 
     def __init__(self, data: Any, reading: Reading) -> None:
-        self._data = data
+        self.data = data
         self._reading = reading
         self._hooks_called = 0
         self._looks = 0
         self.length = self._current_length()
         self.is_endless = self.length is None
-        self._workers = max(1, data.workers) if isinstance(data, keras.utils.PyDataset) else 1
+        self.workers = max(1, data.workers) if isinstance(data, keras.utils.PyDataset) else 1
+        start = time.perf_counter()
         self.first = self._batch(0, 0) if self.length != 0 else None
+        self.first_seconds = time.perf_counter() - start
 
     def _current_length(self) -> int | None:
-        return self._data.num_batches if hasattr(self._data, "num_batches") else len(self._data)
+        return self.data.num_batches if hasattr(self.data, "num_batches") else len(self.data)
 
     def _batch(self, pass_number: int, index: int) -> Batch:
-        if self._workers > 1:  # They would have to take turns with the generators.
-            return _own_copy(self._reading.prepared(self._data[index]))
-        with _seeded(derive(self._reading.seed, Purpose.TRANSFORM, pass_number, index)):
-            return _own_copy(self._reading.prepared(self._data[index]))
+        return self._reading.prepared(
+            item_of(self.data, self._reading.seed, pass_number, index, self.workers)
+        )
 
     def _call_hooks(self, count: int) -> None:
         """Up to so many of them. Keras calls `on_epoch_end` first, and from then on the two in turn."""
         for number in range(self._hooks_called, count):
             with _seeded(derive(self._reading.seed, Purpose.EPOCH_HOOK, number)):
-                getattr(self._data, "on_epoch_begin" if number % 2 else "on_epoch_end", lambda: None)()
+                getattr(self.data, "on_epoch_begin" if number % 2 else "on_epoch_end", lambda: None)()
             self._hooks_called = number + 1
 
     def begin_epoch(self, span: Span) -> None:
@@ -114,7 +122,8 @@ class IndexedReader(Reader):
     def end_fit(self, span: Span) -> None:
         self._call_hooks(2 * span.epoch + 1)
 
-    def read(self, span: Span) -> Generator[tuple[Batch, bool], None, None]:
+    def indices(self, span: Span) -> tuple[list[int], int | None]:
+        """Returns those of the span's batches, and the length of the whole pass."""
         length = self._current_length()
         if length is None:
             assert span.limit is not None
@@ -127,11 +136,14 @@ class IndexedReader(Reader):
             order = np.argsort(keys).tolist()
         else:
             order = range(length)
-        steps = range(span.first, span.stop(len(order)))
-        jobs = (partial(self._batch, span.number, order[step]) for step in steps)
-        batches = read_ahead(jobs, self._workers) if self._reading.data.prefetch else (job() for job in jobs)
+        return list(order[span.first : span.stop(len(order))]), length
+
+    def read(self, span: Span) -> Generator[tuple[Batch, bool], None, None]:
+        indices, length = self.indices(span)
+        jobs = (partial(self._batch, span.number, index) for index in indices)
+        batches = read_ahead(jobs, self.workers) if self._reading.data.prefetch else (job() for job in jobs)
         with closing(batches):
-            for step, batch in zip(steps, batches, strict=True):
+            for step, batch in enumerate(batches, span.first):
                 yield batch, step + 1 == length
 
     def extra_pass(self) -> Iterable[Batch]:
@@ -276,12 +288,16 @@ def _is_fixed(spec: Any) -> bool:
     return isinstance(spec, tf.TensorSpec) and bool(spec.shape.rank) and spec.shape[1:].is_fully_defined()
 
 
+def has_fixed_samples(dataset: tf.data.Dataset) -> bool:
+    return all(map(_is_fixed, tf.nest.flatten(dataset.element_spec)))
+
+
 def _let_go(held: list[Any]) -> None:
     """An iterator that is dropped before its end waits for its autotuner to wake, for up to a minute."""
     threading.Thread(target=held.clear, name="dropping an iterator", daemon=True).start()
 
 
-class _DatasetPass(Iterator[Batch]):
+class DatasetPass(Iterator[Batch]):
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self._held = [iter(dataset)]
         weakref.finalize(self, _let_go, self._held)
@@ -295,14 +311,14 @@ class DatasetReader(StreamReader):
         cardinality = int(dataset.cardinality())
         self.length = cardinality if cardinality >= 0 else None
         self.is_endless = cardinality == tf.data.INFINITE_CARDINALITY
-        self.has_fixed_shapes = all(map(_is_fixed, tf.nest.flatten(dataset.element_spec)))
+        self.has_fixed_shapes = has_fixed_samples(dataset)
         if not dataset.options().threading.private_threadpool_size:
             # It would otherwise share the one thread on which the step's ops take turns.
             options = tf.data.Options()
             options.threading.private_threadpool_size = len(usable_cores())
             dataset = dataset.with_options(options)
         super().__init__(
-            partial(_DatasetPass, dataset.prefetch(2) if reading.data.prefetch else dataset), reading
+            partial(DatasetPass, dataset.prefetch(2) if reading.data.prefetch else dataset), reading
         )
 
     def stand_by(self) -> None:

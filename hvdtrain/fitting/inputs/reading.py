@@ -1,5 +1,6 @@
 """The arguments of `fit` that say how one of its data sets is read."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ class Reading:
     is_training: bool = False
     input_axes: int | None = None  # Of a batch of the model's first input, where it declares that.
     preprocess: Callable[..., Batch] | None = None  # For data that a model's own `fit` cannot take.
+    cuts_pipelines: bool = False  # Whether the maps of a tf.data pipeline may run apart from it.
 
     def prepared(self, batch: Batch) -> Batch:
         batch = standardized(batch)
@@ -37,6 +39,14 @@ class Reading:
         if not isinstance(y, np.ndarray):
             raise InputError("class_weight needs one array of labels as y.")
         return x, y, _weights_of(y, self.class_weight)
+
+    def warn_of_unused_batch_size(self, first_samples: int) -> None:
+        if self.batch_size not in (None, first_samples) and self.is_training and not self.cluster.rank:
+            warnings.warn(
+                f"batch_size={self.batch_size} is not used, as in Keras: the batches of {self.key} are "
+                f"taken as they come, and the first has {first_samples} samples.",
+                stacklevel=1,
+            )
 
     def require_same_on_all_ranks(self, description: str) -> None:
         descriptions = self.cluster.gather(description)

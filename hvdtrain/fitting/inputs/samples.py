@@ -47,14 +47,14 @@ class SampleInput(BySample):
                 raise reading.different_data("Their first samples differ.")
 
     def _sample(self, number: int, pass_number: int) -> Batch:
-        seed_globally(derive(self._reading.seed, Purpose.TRANSFORM, pass_number, number))
+        seed_globally(derive(self.reading.seed, Purpose.TRANSFORM, pass_number, number))
         # A copy, since the object may fill the same array again.
         return tf.nest.map_structure(np.array, standardized(self._data[number]))
 
     def _stacked(self, *values: np.ndarray) -> np.ndarray:
         if len(shapes := {value.shape for value in values}) > 1:
             raise InputError(
-                f"{self._reading.key}: the samples of a batch differ in shape, such as {min(shapes)} and "
+                f"{self.reading.key}: the samples of a batch differ in shape, such as {min(shapes)} and "
                 f"{max(shapes)}. Pad them to one, or give padded batches from a keras.utils.PyDataset."
             )
         return np.stack(values)
@@ -62,7 +62,7 @@ class SampleInput(BySample):
     def _batch(self, samples: np.ndarray, pass_number: int) -> Batch:
         with global_generators_borrowed():
             items = [self._sample(number, pass_number) for number in samples.tolist()]
-        return self._reading.prepared(tf.nest.map_structure(self._stacked, *items))
+        return self.reading.prepared(tf.nest.map_structure(self._stacked, *items))
 
     def describe(self) -> str:
         return f"{self._samples:,} samples of {self.layout}"

@@ -1,4 +1,4 @@
-"""Sending each rank its micro-batches of a batch that rank 0 has read."""
+"""Sending each rank its micro-batches of a batch that one rank has read."""
 
 from collections.abc import Sequence
 
@@ -27,13 +27,18 @@ def _decoded(content: np.ndarray, layout: BatchLayout) -> list[MicroBatch]:
 
 
 def scattered(
-    cluster: Cluster, layout: BatchLayout, header: Sequence[int], by_rank: Sequence[list[MicroBatch]]
+    cluster: Cluster,
+    layout: BatchLayout,
+    header: Sequence[int],
+    by_rank: Sequence[list[MicroBatch]],
+    sender: int = 0,
 ) -> tuple[Sequence[int], list[MicroBatch]]:
-    """Returns rank 0's header and this rank's micro-batches. Only rank 0 gives `by_rank`."""
+    """Returns the sender's header and this rank's micro-batches. Only the sender's `by_rank` counts."""
     if cluster.size == 1:
         return header, by_rank[0]
-    if cluster.rank == 0:
-        cluster.scatter(header, [[], *map(_encoded, by_rank[1:])])
-        return header, by_rank[0]
-    header, content = cluster.scatter(header, [])
+    if cluster.rank == sender:
+        messages = [[] if rank == sender else _encoded(own) for rank, own in enumerate(by_rank)]
+        cluster.scatter(header, messages, sender)
+        return header, by_rank[sender]
+    header, content = cluster.scatter(header, [], sender)
     return header, _decoded(content, layout)

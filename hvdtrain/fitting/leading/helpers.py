@@ -5,7 +5,14 @@ from dataclasses import asdict
 
 from hvdtrain.cluster.lead import Lead
 from hvdtrain.fitting.input_feed import EpochFeed
+from hvdtrain.fitting.inputs.base import Input
+from hvdtrain.fitting.inputs.decoding.cut_input import CutInput
+from hvdtrain.fitting.inputs.pipelines import PipelineInput
+from hvdtrain.fitting.inputs.readers import IndexedReader
+from hvdtrain.fitting.leading.decoding_inbox import DecodingInbox
+from hvdtrain.fitting.leading.file_inbox import FileInbox, recipe_for
 from hvdtrain.fitting.leading.inbox import Inbox
+from hvdtrain.fitting.leading.item_inbox import ItemInbox
 from hvdtrain.fitting.leading.sent_step import SentPass, SentStep
 from hvdtrain.train.sending.replicas import Replicas
 from hvdtrain.train.sending.sent_traces import obstacle_to_sending
@@ -13,6 +20,14 @@ from hvdtrain.train.step.batchnorm import Statistics
 from hvdtrain.train.step.tracing import Tracer
 from hvdtrain.train.step.whole_batches import WholeBatches
 from hvdtrain.train.updaters.update_settings import UpdateSettings
+
+
+def _inbox_for(data: Input) -> type[Inbox]:
+    if isinstance(data, CutInput):
+        return DecodingInbox
+    if isinstance(data, PipelineInput) and isinstance(data.reader, IndexedReader):
+        return ItemInbox
+    return FileInbox if recipe_for(data) else Inbox
 
 
 class Helpers:
@@ -32,7 +47,7 @@ class Helpers:
         return not obstacle
 
     def _inbox(self, feed: EpochFeed) -> Inbox:
-        return self._lead.made_on_all_ranks(Inbox, self._lead, lead=self._lead, feed=feed)
+        return self._lead.made_on_all_ranks(_inbox_for(feed.data), self._lead, lead=self._lead, feed=feed)
 
     def step(
         self, tracer: Tracer, feed: EpochFeed, settings: UpdateSettings, statistics: Statistics

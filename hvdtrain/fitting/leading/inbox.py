@@ -1,9 +1,9 @@
-"""How each rank gets its share of a batch. It reads files itself, and the lead deals out all else."""
+"""How each rank gets its share of a batch, when only the lead has the data that the script has given."""
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -11,14 +11,23 @@ import tensorflow as tf
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.lead import Lead
 from hvdtrain.cluster.transport import Transport
+from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.config.settings import plain
 from hvdtrain.data.feeding.feed import MicroBatch, StepData
 from hvdtrain.data.feeding.shares import BatchShare
-from hvdtrain.fitting.batch import BatchLayout
+from hvdtrain.fitting.batch import Batch, BatchLayout, Leaves, samples_of
 from hvdtrain.fitting.division import Division
 from hvdtrain.fitting.input_feed import EpochFeed
 from hvdtrain.fitting.inputs.base import Input, Share, Span
+from hvdtrain.fitting.inputs.reading import Reading
 from hvdtrain.fitting.inputs.scattering import scattered
-from hvdtrain.fitting.leading import own_reading
+
+_OF_READING = ("key", "seed", "class_weight")
+
+
+class CutBatch(NamedTuple):
+    samples: int
+    by_rank: list[list[MicroBatch]]
 
 
 def _kind(leaf: Any) -> list[Any]:
@@ -71,63 +80,52 @@ def _as_on_lead(cluster: Cluster, feed: EpochFeed | None) -> EpochFeed:
 
 
 class Inbox:
-    """Every rank has one. `feed` is the lead's, which from now on gives the lead's share of each batch."""
+    """Every rank has one. Here the lead reads whole batches and deals them out; subclasses share that work.
+
+    `feed` is the lead's, which from now on gets its batches from here.
+    """
 
     def __init__(self, cluster: Cluster, lead: Lead | None = None, feed: EpochFeed | None = None) -> None:
+        alone = Cluster(Transport())
         self.feed = _as_on_lead(cluster, feed)
-        self.signature = self.feed.data.signature(Cluster(Transport()))
+        self.feed.reader = self.shares
+        self.signature = self.feed.data.signature(alone)
         self._cluster = cluster
         self._lead: Any = lead
         self._micro_batches: list[MicroBatch] = []
-        self._own: Input | None = None
-        self._shares: Generator[Share, None, None] | None = None
-        recipe, surroundings = cluster.broadcast(
-            [own_reading.recipe_for(feed.data), own_reading.surroundings()] if feed else None
-        )
-        if recipe:
-            own_reading.adopt(**surroundings)
-            self._own = own_reading.opened(recipe, cluster)
-        self.feed.shares = self._read_by_each if recipe else self._dealt  # type: ignore[method-assign]
+        facts = feed and plain({name: getattr(feed.data.reading, name) for name in _OF_READING})
+        self._reading = Reading(cluster=alone, data=DataConfig(), **cluster.broadcast(facts))
 
-    def _read_by_each(self, span: Span) -> Generator[Share, None, None]:
-        self._lead.on_all_ranks(Inbox.open, self, span)
-        while share := self._lead.on_all_ranks(Inbox.read, self):
-            yield share
-
-    def open(self, span: Sequence[Any]) -> None:
-        assert self._own is not None
-        if self._shares:
-            self._shares.close()
-        self._shares = self._own.shares(Span(*span), self.feed.division)
-
-    def read(self) -> Share | None:
-        assert self._shares is not None
-        share = next(self._shares, None)
-        self._micro_batches = share.micro_batches if share and not self._lead else []
-        return share
-
-    def _dealt(self, span: Span) -> Generator[Share, None, None]:
+    def shares(self, span: Span) -> Generator[Share, None, None]:
         """The lead reads before it gives the order, so an error in the script's code can be caught."""
-        data, division = self.feed.data, self.feed.division
+        data = self.feed.data
         with closing(data.shares(span, Division(BatchShare(data.batch_size), is_whole=True))) as batches:
             for batch in batches:
                 ((rows, _),) = batch.micro_batches
-                leaves = data.layout.leaves_in(rows)
-                ranks = range(self._cluster.size)
-                by_rank = [data.micro_batches(leaves, division.pieces(batch.samples, rank)) for rank in ranks]
-                self._lead.on_all_ranks(Inbox.receive, self, by_rank=by_rank)
-                yield batch._replace(micro_batches=by_rank[0])
+                made = self._cut_for_all(data.layout.leaves_in(rows))
+                _, own = self._lead.on_all_ranks(Inbox.spread, self, 0, made=made)
+                yield batch._replace(micro_batches=own)
 
-    def receive(self, by_rank: Sequence[list[MicroBatch]] = ()) -> None:
-        _, own = scattered(self._cluster, self.feed.data.layout, [], by_rank)
-        self._micro_batches = [] if self._lead else own
+    def _leaves_of(self, batch: Batch) -> Leaves:
+        return [leaf for leaf in tf.nest.flatten(self._reading.prepared(batch)) if leaf is not None]
+
+    def _cut_for_all(self, leaves: Leaves) -> CutBatch:
+        samples, division = samples_of(leaves), self.feed.division
+        pieces = (division.pieces(samples, rank) for rank in range(self._cluster.size))
+        return CutBatch(samples, [self.feed.data.micro_batches(leaves, own) for own in pieces])
+
+    def _keep(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        """The lead's go to its step through its feed."""
+        self._micro_batches = [] if self._lead else micro_batches
+        return micro_batches
+
+    def spread(self, maker: int, made: CutBatch | None = None) -> tuple[int, list[MicroBatch]]:
+        """Returns the samples of the batch that one rank has made, and this rank's share. Without one, 0."""
+        samples, by_rank = made or (0, [[]] * self._cluster.size)
+        (samples,), own = scattered(self._cluster, self.feed.data.layout, [samples], by_rank, maker)
+        return samples, self._keep(own)
 
     def take(self, samples: int) -> StepData:
         """Returns a helper's share of the batch that came last."""
         micro_batches, self._micro_batches = self._micro_batches, []
         return StepData(samples, iter(micro_batches))
-
-    def close(self) -> None:
-        for own in (self._shares, self._own):
-            if own:
-                own.close()

@@ -15,7 +15,7 @@ from hvdtrain.train.splitting.effects import written_handles
 from hvdtrain.train.splitting.graph import GATE, UNSENDABLE, UPDATE, Graph, Op, Value
 
 
-def _runs_anywhere(op: Op) -> bool:
+def runs_anywhere(op: Op) -> bool:
     """An op of another library is known only where the script has imported that."""
     if op.function:
         return not isinstance(op.function, partial)
@@ -27,7 +27,7 @@ def leave_to_lead(graph: Graph, unsent: Collection[Value]) -> None:
     """Marks those ops as unpredictable. `unsent` are the graph's inputs that the helpers lack."""
     for op in graph.ops:
         inside = (inner for body in op.bodies for inner in body.all_ops())
-        if any(value in unsent for value in op.inputs) or not all(map(_runs_anywhere, (op, *inside))):
+        if any(value in unsent for value in op.inputs) or not all(map(runs_anywhere, (op, *inside))):
             op.has_effects = op.is_unpredictable = True
 
 

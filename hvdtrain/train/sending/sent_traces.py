@@ -1,7 +1,6 @@
 """The lead traces a step, and the helpers get the trace."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,62 +10,23 @@ from hvdtrain.cluster.lead import by_lead
 from hvdtrain.errors import InputError
 from hvdtrain.kernels.library import library
 from hvdtrain.train.sending import graph_messages
+from hvdtrain.train.sending.captures import Captures, captured_anew, captures_of
 from hvdtrain.train.sending.left_to_lead import for_helpers, leave_to_lead, op_in_the_way
-from hvdtrain.train.sending.replicas import PYTHON_CALLS, Replicas, as_array, as_constant
-from hvdtrain.train.splitting.graph import UNSENDABLE, Op, Value
+from hvdtrain.train.sending.replicas import PYTHON_CALLS, Replicas
+from hvdtrain.train.splitting.graph import Op
 from hvdtrain.train.step.batch_signature import BatchSignature, ShapeKey
 from hvdtrain.train.step.marks import Application
 from hvdtrain.train.step.step import Results
 from hvdtrain.train.step.tracing import Manner, Trace, Tracer
 from hvdtrain.upstream.keras_internals import stored
-from hvdtrain.upstream.tensorflow_internals import variable_behind
 
 
-def _fixed_table(handle: tf.Tensor, value: Value, trace: Trace) -> list[np.ndarray] | None:
-    """Returns the keys and values, if this is a lookup table that nobody can change."""
-    finds = [op for op in trace.graph.ops if op.type == "LookupTableFindV2" and op.inputs[0] is value]
-    if not finds:
-        return None
-    keys, values = finds[0].inputs[1].dtype, finds[0].outputs[0].dtype
-    try:
-        tf.raw_ops.LookupTableRemoveV2(table_handle=handle, keys=tf.zeros([0], keys))
-    except tf.errors.UnimplementedError:
-        return list(
-            map(as_array, tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=keys, Tvalues=values))
-        )
-    return None
+def _captures_of(trace: Trace) -> Captures:
+    captured = zip(trace.captured, trace.graph.inputs[-len(trace.captured) :], strict=True)
+    return captures_of(trace.graph, captured, [*trace.variables, trace.counters])
 
 
-@dataclass
-class _Captures:
-    """What a trace holds on to. Each is a variable, a constant, a table, or stays with the lead."""
-
-    kinds: list[str] = field(default_factory=list)
-    variables: list[tf.Variable] = field(default_factory=list)
-    arrays: list[np.ndarray] = field(default_factory=list)
-    unsent: set[Value] = field(default_factory=set)
-
-
-def _captures_of(trace: Trace) -> _Captures:
-    captures = _Captures()
-    by_handle = {id(variable.handle): variable for variable in (*trace.variables, trace.counters)}
-    for tensor, value in zip(trace.captured, trace.graph.inputs[-len(trace.captured) :], strict=True):
-        if (variable := by_handle.get(id(tensor), variable_behind(tensor))) is not None:
-            captures.kinds.append("variable")
-            captures.variables.append(variable)
-        elif tensor.dtype not in UNSENDABLE:
-            captures.kinds.append("constant")
-            captures.arrays.append(as_array(tensor))
-        elif table := _fixed_table(tensor, value, trace):
-            captures.kinds.append("table")
-            captures.arrays += table
-        else:
-            captures.kinds.append("unsent")
-            captures.unsent.add(value)
-    return captures
-
-
-def _in_the_way(trace: Trace, captures: _Captures) -> Op | None:
+def _in_the_way(trace: Trace, captures: Captures) -> Op | None:
     leave_to_lead(trace.graph, captures.unsent)
     return op_in_the_way(trace.graph, captures.unsent)
 
@@ -79,12 +39,6 @@ def obstacle_to_sending(trace: Trace) -> str | None:
         f"its op {op.name} needs the script's process, and also changes variables or fills a list. Move "
         "tf.print and calls of Python out of loops and branches"
     )
-
-
-def _table_handle(keys: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    handle = tf.raw_ops.AnonymousHashTable(key_dtype=keys.dtype, value_dtype=values.dtype)
-    tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=values)
-    return handle
 
 
 class SentTracer:
@@ -104,7 +58,7 @@ class SentTracer:
             self._traces[key, manner] = self._sent(key, manner)
         return self._traces[key, manner]
 
-    def _traced(self, key: ShapeKey, manner: Manner) -> tuple[Trace, _Captures]:
+    def _traced(self, key: ShapeKey, manner: Manner) -> tuple[Trace, Captures]:
         trace = self._tracer(key, manner)
         if obstacle := obstacle_to_sending(trace):
             raise InputError(f"model: the step for batches of {key[1:]} cannot be shared out: {obstacle}.")
@@ -113,7 +67,7 @@ class SentTracer:
     def _sent(self, key: ShapeKey, manner: Manner) -> Trace:
         replicas, cluster = self._replicas, self._replicas.cluster
         trace: Any
-        trace, captures = by_lead(cluster, lambda: self._traced(key, manner)) or (None, _Captures())
+        trace, captures = by_lead(cluster, lambda: self._traced(key, manner)) or (None, Captures())
         attributes: list[bytes] = []
         message = cluster.broadcast(trace and _message_of(trace, captures, attributes))
         packed, *arrays = cluster.broadcast_arrays([np.array(attributes, object), *captures.arrays])
@@ -162,7 +116,7 @@ class SentTracer:
         return self._replicas.noticing([own for own in self._replicas.all if id(own.handle) not in changed])
 
 
-def _message_of(trace: Trace, captures: _Captures, attributes: list[bytes]) -> dict[str, Any]:
+def _message_of(trace: Trace, captures: Captures, attributes: list[bytes]) -> dict[str, Any]:
     return {
         "graph": graph_messages.written(trace.graph, attributes, for_helpers),
         "captured": captures.kinds,
@@ -175,11 +129,5 @@ def _message_of(trace: Trace, captures: _Captures, attributes: list[bytes]) -> d
 
 
 def _captured(kinds: list[str], variables: list[tf.Variable], arrays: list[np.ndarray]) -> list[tf.Tensor]:
-    handles, given = (variable.handle for variable in variables), map(as_constant, arrays)
-    makers = {
-        "variable": lambda: next(handles),
-        "constant": lambda: next(given),
-        "table": lambda: _table_handle(next(given), next(given)),
-        "unsent": lambda: variables[-1].handle,  # Only stand-ins take it.
-    }
-    return [makers[kind]() for kind in kinds]
+    handles = (variable.handle for variable in variables)
+    return [next(handles) if own is None else own for own in captured_anew(kinds, arrays)]

@@ -83,14 +83,28 @@ def way_for_bodies(op: Op, labels: Sequence[Label], terms: Terms) -> Way:
     return way(op, [WHOLE] * len(labels), replace(inside, samples=None))
 
 
+def _added(body: _Body, piece: Piece, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    known = {node.ports[0]: tensor for node, tensor in zip(body.arguments, arguments, strict=False)}
+    emitter = Emitter(known, piece)
+    emitter.add(node for node in body.nodes if not node.is_constant)
+    return emitter.tensors(body.outputs)
+
+
+def add_whole(graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Adds a graph's ops, as they are, to the function that is being traced. Returns its outputs."""
+    draft = _Draft(graph, [WHOLE] * len(inputs), Terms(None, way_for_bodies, is_outermost=False))
+    for tensor, value in zip(inputs, graph.inputs, strict=True):
+        if tensor.dtype != tf.resource:
+            tensor.set_shape(value.shape)
+    return _added(draft.giving([WHOLE] * len(graph.outputs)), Piece(1, 1, tf.constant(0)), inputs)
+
+
 def _traced(body: _Body, piece: Piece, passes_start_on: bool = False, xla: bool = False) -> Any:
     """Returns a function that takes the piece's start after the body's own arguments."""
 
     def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
-        known = {node.ports[0]: tensor for node, tensor in zip(body.arguments, arguments, strict=False)}
-        emitter = Emitter(known, piece._replace(start=arguments[-1]))
-        emitter.add(node for node in body.nodes if not node.is_constant)
-        return [*emitter.tensors(body.outputs), *(arguments[-1:] if passes_start_on else ())]
+        outputs = _added(body, piece._replace(start=arguments[-1]), arguments)
+        return [*outputs, *(arguments[-1:] if passes_start_on else ())]
 
     specs = [spec_of(*result, piece) for node in body.arguments for result in node.results if result]
     function = tf.function(run, autograph=False, jit_compile=xla)

@@ -1,0 +1,72 @@
+"""The private parts of `tf.data`, by which a pipeline is taken apart. tests/fitting holds their contracts."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+from tensorflow.python.data.ops.dataset_ops import _VariantDataset
+
+Dataset: TypeAlias = tf.data.Dataset
+
+
+def stage_of(dataset: Dataset) -> str:
+    """Returns the kind of its last stage, such as "Shuffle"."""
+    return type(dataset).__name__.strip("_").removesuffix("V2").removesuffix("Dataset")
+
+
+def inputs_of(dataset: Dataset) -> list[Dataset]:
+    return dataset._inputs()
+
+
+def function_of(dataset: Dataset) -> Any:
+    """Returns a map's trace, which takes and gives flat lists of tensors."""
+    return dataset._map_func.function
+
+
+def function_name(dataset: Dataset) -> str:
+    return getattr(dataset._map_func._func, "__name__", "function")
+
+
+def _shuffled_like(original: Dataset, other: Dataset) -> Dataset | None:
+    """Each pass moves a shuffle's generator on. The two share it, so it ends up as Keras leaves it."""
+    try:
+        content = original._as_serialized_graph(
+            external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE
+        )
+    except tf.errors.OpError:  # It holds gigabytes, or something that has no written form.
+        return None
+    nodes = {node.name: node for node in tf.compat.v1.GraphDef.FromString(content.numpy()).node}
+    (shuffle,) = [nodes[node.input[0]] for node in nodes.values() if node.op == "_Retval"]
+    generator = nodes[shuffle.input[4]].attr["value"].tensor.SerializeToString()
+    variant = tf.raw_ops.ShuffleDatasetV3(
+        input_dataset=other._variant_tensor,
+        buffer_size=original._buffer_size,
+        seed=original._seed,
+        seed2=original._seed2,
+        seed_generator=tf.io.parse_tensor(generator, tf.resource),
+        reshuffle_each_iteration=original._reshuffle_each_iteration,
+        **other._flat_structure,
+    )
+    shuffled = _VariantDataset(variant, other.element_spec)
+    shuffled.built_on = (original, other)  # They own the generator, and the functions of earlier stages.
+    return shuffled
+
+
+def _batched_like(original: Dataset, other: Dataset) -> Dataset:
+    return other.batch(original._batch_size, original._drop_remainder)
+
+
+# These stages do not look at the elements. Each function does the same as `original` to `other`.
+REPEATABLE_STAGES: dict[str, Callable[[Dataset, Dataset], Dataset | None]] = {
+    "Prefetch": lambda original, other: other,
+    "Options": lambda original, other: other,
+    "Repeat": lambda original, other: other.repeat(original._count),
+    "Take": lambda original, other: other.take(original._count),
+    "Skip": lambda original, other: other.skip(original._count),
+    "AssertCardinality": lambda original, other: other.apply(
+        tf.data.experimental.assert_cardinality(original._expected_cardinality)
+    ),
+    "Shuffle": _shuffled_like,
+    "Batch": _batched_like,
+    "ParallelBatch": _batched_like,
+}
