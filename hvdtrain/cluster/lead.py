@@ -6,7 +6,9 @@ helpers sleep, so the script may take its time, raise and catch.
 """
 
 import math
+import os
 import pkgutil
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -74,6 +76,9 @@ class Lead(Cluster):
         self.has_given_orders = False
         self._made: list[Any] = [self]  # Each helper has its counterpart at the same place.
         self._error: BaseException | None = None  # It has left the helpers inside an order.
+        self._process = os.getpid()
+        self._turn = threading.RLock()  # One of the script's threads has the helpers at a time.
+        self._is_in_order = False
 
     @property
     def is_waited_for(self) -> bool:
@@ -90,6 +95,7 @@ class Lead(Cluster):
         sent = [{"made": places[id(one)]} if id(one) in places else {"value": one} for one in arguments]
         self.has_given_orders = True
         self._send(function=import_name(function), arguments=sent, keeps=keeps)
+        self._is_in_order = True
         try:
             return function(*(self.job if one is self else one for one in arguments), **own)
         except _CalledOffError as called_off:
@@ -97,6 +103,8 @@ class Lead(Cluster):
         except BaseException as error:
             self._error = error
             raise
+        finally:
+            self._is_in_order = False
         assert cause is not None
         raise cause
 
@@ -110,13 +118,24 @@ class Lead(Cluster):
     @contextmanager
     def making(self) -> Iterator[None]:
         """At its end, all ranks close and drop what has been made on them inside it."""
-        count = len(self._made)
+        with self._turn:
+            count = len(self._made)
+            try:
+                yield
+            finally:
+                if self._error is None and len(self._made) > count:
+                    self._send(drop_from=count)
+                _drop(self._made, count)
+
+    @contextmanager
+    def if_free(self) -> Iterator[bool]:
+        """Yields whether this thread may give orders, for work that the lead could also do alone."""
+        has_turn = os.getpid() == self._process and self._turn.acquire(blocking=False)
         try:
-            yield
+            yield has_turn and not self._is_in_order
         finally:
-            if self._error is None and len(self._made) > count:
-                self._send(drop_from=count)
-            _drop(self._made, count)
+            if has_turn:
+                self._turn.release()
 
     @contextmanager
     def watched(

@@ -30,6 +30,7 @@ from hvdtrain.errors import EXIT_FINISHED, EXIT_RESUMABLE, InputError, RunError,
 from hvdtrain.fitting import script_record
 from hvdtrain.fitting.call import Script
 from hvdtrain.fitting.fit_sequence import has_fitted
+from hvdtrain.fitting.leading.shared_passes import passes_shared
 from hvdtrain.fitting.replacement import fits_replaced, is_fitting
 from hvdtrain.fitting.script_devices import devices_left_to_ranks
 from hvdtrain.runs.folder import RunFolder
@@ -150,6 +151,7 @@ def _run(script: Script, config: Config, cluster: Cluster, imports: _Imports) ->
         patches.enter_context(devices_left_to_ranks())
         patches.enter_context(wrapped(keras.Optimizer, "apply", partial(fits.note_update, imports)))
         patches.enter_context(wrapped(builtins, "__import__", imports.note))
+        patches.enter_context(passes_shared(config))
         patches.enter_context(fits_replaced(script, fits.around_fit))
         try:
             _end_on_signals()
@@ -158,7 +160,7 @@ def _run(script: Script, config: Config, cluster: Cluster, imports: _Imports) ->
             return _exit_status(leaving, cluster)
     if not (has_fitted() or fits.has_own_updates):
         warnings.warn(
-            f"{sys.argv[0]} never called model.fit, so there is no run, and no work was shared out.",
+            f"{sys.argv[0]} never called model.fit, so there is no run.",
             stacklevel=1,
         )
     return EXIT_RESUMABLE if fits.was_stopped else EXIT_FINISHED

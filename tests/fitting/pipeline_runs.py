@@ -3,6 +3,7 @@
 import os
 import time
 import warnings
+from contextlib import ExitStack
 
 import hvdtrain  # isort: skip
 import keras
@@ -12,9 +13,13 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+from hvdtrain.config.fit_settings import checked_settings
 from hvdtrain.fitting.call import Script
 from hvdtrain.fitting.fit_sequence import _sequences
+from hvdtrain.fitting.leading import worth_sharing
+from hvdtrain.fitting.leading.shared_passes import passes_shared
 from hvdtrain.fitting.replacement import fits_replaced
+from hvdtrain.upstream.patching import replaced
 from tests.fitting.fit_runs import outcome
 from tests.helpers.leading import led
 
@@ -163,6 +168,40 @@ def findings(name, folder):
         with warnings.catch_warnings(action="ignore"):
             found["keras"] = _trained(make, folder)
     return found
+
+
+def _predicted_and_evaluated(folder, is_shared):
+    keras.utils.set_random_seed(3)
+    images = keras.Input((SIDE, SIDE, 3))
+    hidden = layers.Dropout(0.3)(layers.Flatten()(images / 255), training=True)
+    model = keras.Model(images, layers.Dense(2, "softmax")(hidden))
+    model.compile(loss="sparse_categorical_crossentropy", metrics=["accuracy"])
+    data, heard = from_files(folder).shuffle(4).batch(7), []
+    unsized, arrays = data.unbatch().batch(5), np.random.random((9, SIDE, SIDE, 3))
+    listening = keras.callbacks.LambdaCallback(
+        on_test_batch_end=lambda batch, logs: heard.append(logs["loss"])
+    )
+    with ExitStack() as patches:
+        if is_shared:
+            patches.enter_context(passes_shared(checked_settings({})))
+            for name in ("LEAST_FOR_A_BATCH", "LEAST_FOR_A_CALL"):
+                patches.enter_context(replaced(worth_sharing, name, 0))
+        found = [
+            model.predict(data, verbose=0),
+            model.evaluate(data, verbose=0, callbacks=[listening]),
+            heard,
+        ]
+        read = _bytes_read()
+        found += [model.predict(unsized, verbose=0), model.predict(data, steps=2, verbose=0)]
+        found += [model.predict(arrays, 4, 0), next(iter(data))[1]]
+    return [np.array(own, float).tolist() for own in found], read
+
+
+def passes(folder):
+    before = _bytes_read()
+    ours, read = led(_predicted_and_evaluated, folder, True) or (None, _bytes_read())
+    theirs = ours and _predicted_and_evaluated(folder, False)[0]
+    return ours, theirs, (read - before) // PADDING
 
 
 def augmented(folder):

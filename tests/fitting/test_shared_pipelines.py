@@ -43,6 +43,13 @@ def test_draws_in_a_parallel_map_are_independent_and_the_same_on_any_ranks_throu
     assert np.array_equal(of_image, of_mask) and 0.3 < np.mean(of_image > 0) < 0.7
 
 
+def test_predict_and_evaluate_are_shared_out_and_give_what_keras_gives(pools, folder):
+    (ours, theirs, _), *_ = ranks = pools.of(3).run(pipeline_runs.passes, folder)
+    for one, other in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(one, other, 1e-5, 1e-6)
+    assert all(0.5 * IMAGES <= read <= 1.25 * IMAGES for *_, read in ranks)  # Of two passes.
+
+
 def test_a_pipeline_that_cannot_be_cut_names_the_stage_in_the_way(folder):
     import tensorflow as tf
 
