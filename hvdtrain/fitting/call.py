@@ -3,30 +3,29 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.once import once_on
 from hvdtrain.cluster.startup import connect
-from hvdtrain.cluster.stop_request import ENDING_SIGNALS, clear_stop, stop_reason
+from hvdtrain.cluster.stop_request import clear_stop
 from hvdtrain.config.fit_settings import checked_settings, default_run_dir, merged
 from hvdtrain.config.section import PYTHON_OBJECT
 from hvdtrain.config.settings import Config
 from hvdtrain.data.seeds import Purpose, derive
-from hvdtrain.errors import ChangedError, InputError, Stopped
+from hvdtrain.errors import InputError, Stopped
 from hvdtrain.fitting import script_record
 from hvdtrain.fitting.arguments import FitArguments, Inputs, open_inputs
-from hvdtrain.fitting.call_sites import Site, current_site, is_of_another_call
+from hvdtrain.fitting.call_sites import current_site
 from hvdtrain.fitting.fit_job import FitFrontEnd
-from hvdtrain.fitting.fit_sequence import FitSequence, Unfinished, sequence_in
+from hvdtrain.fitting.fit_sequence import Unfinished, sequence_in
 from hvdtrain.fitting.inputs.own_files import are_files
 from hvdtrain.fitting.record import Background
 from hvdtrain.fitting.saved_generators import GlobalGenerators
+from hvdtrain.fitting.stale_caches import clear_stale_cache_locks
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.report.wording import result_text
 from hvdtrain.runs.result import Result
@@ -101,44 +100,7 @@ def _stop(result: dict[str, Any], config: Config, speaks: bool, script: Script |
     return KeyboardInterrupt() if result["reason"] == "SIGINT" and not script else Stopped()
 
 
-def _pass_over_fits_left_out(
-    sequence: FitSequence, folder: RunFolder, site: Site, script: Path, cluster: Cluster
-) -> None:
-    first = sequence.number
-
-    def weights_if_left_out() -> str | None:
-        number, fit = sequence.number, folder.fit(sequence.number)
-        if not is_of_another_call(fit, site, script):
-            return None
-        if (result := fit.last_result()) and result.status == "finished":
-            print(f"Fit {number} has finished, and the script has left it out this time.", file=sys.stderr)
-            return result.weights_sha256
-        if number > first:
-            raise InputError(
-                f"{fit.path} holds an unfinished fit of another call than {site[0].text}. Make the calls in "
-                "their earlier order, or use a new run_dir."
-            )
-        return None
-
-    while digest := cluster.from_chief(weights_if_left_out):
-        sequence.pass_over(digest)
-
-
-def _is_script_itself_elsewhere(fit: RunFolder, script: Script) -> bool:
-    """Of a saved fit that differs from this call, returns whether that comes from the script's own course.
-
-    So it does in a search that goes on with other trials. A stopped fit is given up only if it was one of
-    a loop, since a script whose data differs in each run would otherwise never get on.
-    """
-    if [attempt.get(script_record.DIGEST) for attempt in fit.attempts()[-1:]] != [script.digest]:
-        return False
-    if (result := fit.last_result()) and (result.status == "finished" or result.failure == "error"):
-        return True
-    earlier = fit.first_fit.fits()[: fit.fit_number - 1]
-    return any(other.saved_call_site() == fit.saved_call_site() for other in earlier)
-
-
-class _Call:
+class FitCall:
     """Its place is `sequence.number`, among the fits under `folder`."""
 
     def __init__(
@@ -189,6 +151,11 @@ class _Call:
     def run(self) -> None:
         model, arguments, script = self._model, self._arguments, self._script
         sequence, cluster, seed = self.sequence, self.cluster, self._seed()
+        once_on(cluster).move_on()
+        if script and cluster.size == 1:
+            clear_stale_cache_locks(
+                [arguments.x, arguments.validation_data], self.folder.fit(sequence.number)
+            )
         generators = GlobalGenerators(cluster)
         inputs = self._inputs(seed)
         own = {"run_dir": self.folder.fit(sequence.number).path, "seed": seed}
@@ -217,39 +184,5 @@ class _Call:
             text = f"{config.run_dir} has already finished, so fit gives its weights and history."
             print(text, file=sys.stderr)
         front_end.hand_back()
+        once_on(cluster).move_on()
         sequence.finish(model, result["weights_sha256"])
-
-
-def _run_in_script(call: _Call, script: Script) -> None:
-    cluster, sequence = call.cluster, call.sequence
-    _pass_over_fits_left_out(sequence, call.folder, call.site, script.path, cluster)
-    while True:
-        fit = call.folder.fit(sequence.number)
-        try:
-            return call.run()
-        except ChangedError:
-            if not cluster.from_chief(partial(_is_script_itself_elsewhere, fit, script)):
-                raise
-        if cluster.rank == 0:
-            print(f"{fit.path} holds another fit than this call's, and stays as it is.", file=sys.stderr)
-        sequence.pass_over(cluster.from_chief(partial(_final_weights, fit)))
-
-
-def _final_weights(fit: RunFolder) -> str | None:
-    result = fit.last_result()
-    return result.weights_sha256 if result and result.status == "finished" else None
-
-
-def run_fit(
-    model: keras.Model, arguments: FitArguments, own_settings: Mapping[str, Any], script: Script | None
-) -> keras.callbacks.History:
-    call = _Call(model, arguments, own_settings, script)
-    once_on(call.cluster).move_on()
-    if script:
-        _run_in_script(call, script)
-    else:
-        call.run()
-    once_on(call.cluster).move_on()
-    if script and call.cluster.max(stop_reason() in ENDING_SIGNALS):  # It came after the last step.
-        raise Stopped
-    return model.history

@@ -18,6 +18,7 @@ from hvdtrain.config.settings import Config
 from hvdtrain.data.progress import Progress
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.arguments import FitArguments, Inputs
+from hvdtrain.fitting.dataset_hooks import DatasetHooks
 from hvdtrain.fitting.division import division_for
 from hvdtrain.fitting.epoch_hooks import (
     KerasSummary,
@@ -30,6 +31,7 @@ from hvdtrain.fitting.fit_scoring import ScoredInput
 from hvdtrain.fitting.fit_state import FitState
 from hvdtrain.fitting.fit_step import made_step
 from hvdtrain.fitting.input_feed import EpochFeed
+from hvdtrain.fitting.inputs.readers import IndexedReader
 from hvdtrain.fitting.leading.helpers import Helpers
 from hvdtrain.fitting.leading.sent_step import SentStep
 from hvdtrain.fitting.record import Background, record_fit
@@ -60,6 +62,12 @@ from hvdtrain.upstream.keras_internals import compile_mark
 
 # In Keras, `tf.random` goes on from fit to fit until the model is compiled again.
 _draws_since_compile: weakref.WeakKeyDictionary[Any, DrawCounters] = weakref.WeakKeyDictionary()
+
+
+def has_drawn_since_compile(model: keras.Model) -> bool:
+    """Returns whether the steps of our fits have drawn from `tf.random`."""
+    draws = _draws_since_compile.get(compile_mark(model))
+    return draws is not None and bool(draws.variable.numpy().any())
 
 
 def _default_rates(schedule: ScheduleConfig, optimizers: Sequence[keras.Optimizer]) -> list[float]:
@@ -104,6 +112,10 @@ class FitFrontEnd:
         self._generators = generators
         self._background = background
         self._events: Callbacks | None = None
+        given = {"t": inputs.train, "v": inputs.valid, "s": inputs.test}
+        readers = {letter: getattr(own, "reader", None) for letter, own in given.items()}
+        indexed = {letter: own for letter, own in readers.items() if isinstance(own, IndexedReader)}
+        self._dataset_hooks = DatasetHooks(indexed) if indexed else None
         self._scored: dict[str, ScoredInput] = {}
 
     @property
@@ -236,7 +248,9 @@ class FitFrontEnd:
         occasion.cleanup.enter_context(closing(events))
         if isinstance(step, SentStep):
             step.is_left_alone = not (events.caller.wants_train_batches or _acts_within_epochs(config))
-        has_users_code = bool(own_hooks) or any(map(runs_users_code, self._given_callbacks))
+        has_users_code = bool(own_hooks or self._dataset_hooks) or any(
+            map(runs_users_code, self._given_callbacks)
+        )
         self._generators.expect(has_users_code or self._model.run_eagerly, self._inputs.train.is_replayed)
         for split, scored in self._scored.items():
             scored.place = run_state.places.setdefault(split, {})
@@ -265,6 +279,7 @@ class FitFrontEnd:
             KerasSummary(),
             tester,
             *own_hooks,
+            self._dataset_hooks,
             self._generators,
             *watching_hooks(config, variables, cluster),
         ]
@@ -273,6 +288,8 @@ class FitFrontEnd:
     def hand_back(self) -> None:
         """Leaves the script's objects as a finished fit does, also if an earlier attempt finished it."""
         assert self._events is not None
+        if self._dataset_hooks and not self.has_begun:
+            self._dataset_hooks.call_again()
         self._events.recall_if_never_started()
         self._feed.end_fit()
         if valid := self._scored.get("valid"):

@@ -10,12 +10,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from hvdtrain.cluster.startup import current
 from hvdtrain.data.sharded import Sharded
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.arguments import FitArguments
-from hvdtrain.fitting.call import Script, run_fit
+from hvdtrain.fitting.call import FitCall, Script
 from hvdtrain.fitting.freezing import frozen_as_at_first_fit
 from hvdtrain.fitting.inputs.own_files import are_files
+from hvdtrain.fitting.script_fits import fit_in_script
+from hvdtrain.fitting.short_fits import ShortFits, current_line
 from hvdtrain.upstream.keras_internals import class_with_fit
 from hvdtrain.upstream.patching import wrapped
 
@@ -26,6 +29,7 @@ _KERAS_FIT = class_with_fit().fit
 class _Process:
     script: Script | None = None
     around_fit: Callable[[], AbstractContextManager[None]] = nullcontext
+    short_fits: ShortFits | None = None
     is_fitting: bool = False
     is_forked: bool = False
 
@@ -54,6 +58,20 @@ def _require_trainable_here(model: Any) -> None:
         )
 
 
+def _fit(model: keras.Model, arguments: FitArguments, settings: Mapping[str, Any]) -> keras.callbacks.History:
+    script, short_fits, cluster = _process.script, _process.short_fits, current()
+    if script is None:
+        FitCall(model, arguments, settings, None).run()
+    elif not short_fits or settings or (cluster and cluster.size > 1):
+        fit_in_script(model, arguments, settings, script)
+    elif short_fits.is_short(line := current_line(), model, arguments):
+        short_fits.before_fit()
+        return _KERAS_FIT(model, **arguments.given())
+    else:
+        short_fits.note(line, model, arguments, fit_in_script(model, arguments, settings, script))
+    return model.history
+
+
 def _instead_of_keras(
     settings: Mapping[str, Any], original: Any, model: keras.Model, /, *given: Any, **named: Any
 ) -> keras.callbacks.History:
@@ -66,7 +84,7 @@ def _instead_of_keras(
     _process.is_fitting = True
     try:
         with _process.around_fit(), frozen_as_at_first_fit(model):
-            return run_fit(model, arguments, settings, _process.script)
+            return _fit(model, arguments, settings)
     finally:
         _process.is_fitting = False
 
@@ -86,9 +104,11 @@ def fit_model(
 
 @contextmanager
 def fits_replaced(
-    script: Script, around_fit: Callable[[], AbstractContextManager[None]] = nullcontext
+    script: Script,
+    around_fit: Callable[[], AbstractContextManager[None]] = nullcontext,
+    short_fits: ShortFits | None = None,
 ) -> Iterator[None]:
-    _process.script, _process.around_fit = script, around_fit
+    _process.script, _process.around_fit, _process.short_fits = script, around_fit, short_fits
     os.register_at_fork(after_in_child=lambda: setattr(_process, "is_forked", True))
     try:
         with wrapped(class_with_fit(), "fit", partial(_instead_of_keras, {})):

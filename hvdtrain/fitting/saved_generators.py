@@ -52,7 +52,8 @@ def _put_back_numpy(state: list[Any]) -> None:
     np.random.set_state((kind, _as_words(words), place, has_spare, spare))
 
 
-def _generators() -> dict[str, _Generator]:
+def global_generators() -> dict[str, _Generator]:
+    """Returns Python's, NumPy's, and the one that seeds TensorFlow's eager draws."""
     found = {"numpy": _Generator(_read_numpy, _put_back_numpy)}
     for name, source in (("python", random), ("tensorflow", source_of_op_seeds())):
         if source is not None:
@@ -83,7 +84,7 @@ class GlobalGenerators(Hook):
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._before_fit = {name: found.read() for name, found in _generators().items()}
+        self._before_fit = {name: found.read() for name, found in global_generators().items()}
         own = {name: zlib.crc32(repr(state).encode()) for name, state in self._before_fit.items()}
         all_ranks = cluster.gather(own)
         self._alike = {name for name in own if all(other.get(name) == own[name] for other in all_ranks)}
@@ -98,7 +99,7 @@ class GlobalGenerators(Hook):
             self._alike.discard("keras")
 
     def _followed(self) -> dict[str, _Generator]:
-        generators = _generators() | {"keras": _KERAS}
+        generators = global_generators() | {"keras": _KERAS}
         return {name: found for name, found in generators.items() if name in self._alike}
 
     def _read(self) -> dict[str, Any]:

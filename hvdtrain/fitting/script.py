@@ -33,6 +33,7 @@ from hvdtrain.fitting.fit_sequence import has_fitted
 from hvdtrain.fitting.leading.shared_passes import passes_shared
 from hvdtrain.fitting.replacement import fits_replaced, is_fitting
 from hvdtrain.fitting.script_devices import devices_left_to_ranks
+from hvdtrain.fitting.short_fits import ShortFits
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.train.callbacks.writing_once import models_written_once
 from hvdtrain.train.resuming.code.capture import is_library_module
@@ -141,8 +142,8 @@ def _end_on_signals() -> None:
         raise Stopped
 
 
-def _run(script: Script, config: Config, cluster: Cluster, imports: _Imports) -> int:
-    fits = _Fits()
+def _run(script: Script, config: Config, folder: RunFolder, cluster: Cluster, imports: _Imports) -> int:
+    fits, short_fits = _Fits(), ShortFits(script.settings, config, folder, script.started)
     with ExitStack() as patches:
         if cluster.rank != 0:
             patches.enter_context(_silenced())
@@ -152,7 +153,7 @@ def _run(script: Script, config: Config, cluster: Cluster, imports: _Imports) ->
         patches.enter_context(wrapped(keras.Optimizer, "apply", partial(fits.note_update, imports)))
         patches.enter_context(wrapped(builtins, "__import__", imports.note))
         patches.enter_context(passes_shared(config))
-        patches.enter_context(fits_replaced(script, fits.around_fit))
+        patches.enter_context(fits_replaced(script, fits.around_fit, short_fits))
         try:
             _end_on_signals()
             runpy.run_path(sys.argv[0], run_name="__main__")
@@ -199,7 +200,7 @@ def run_script(
         if not lead:
             save_models_once()
         imports = _Imports(lead, save_models_once)
-        status = _run(script, config, cluster, imports)
+        status = _run(script, config, folder, cluster, imports)
     if imports.lead:
         imports.lead.dismiss(status)
     return status

@@ -27,6 +27,12 @@ def function_name(dataset: Dataset) -> str:
     return getattr(dataset._map_func._func, "__name__", "function")
 
 
+def cache_files_of(dataset: Dataset) -> list[str]:
+    """Returns the names that its stages of `cache` were given."""
+    own = [dataset._filename.numpy().decode()] if stage_of(dataset) == "Cache" else []
+    return [*filter(None, own), *(name for earlier in inputs_of(dataset) for name in cache_files_of(earlier))]
+
+
 def _shuffled_like(original: Dataset, other: Dataset) -> Dataset | None:
     """Each pass moves a shuffle's generator on. The two share it, so it ends up as Keras leaves it."""
     try:

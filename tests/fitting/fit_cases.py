@@ -511,6 +511,22 @@ class Augmenting(Rolling):
         self.x, self.y = self.x[order], self.y[order]
 
 
+class Reshuffled(Rolling):
+    def on_epoch_end(self):
+        order = np.random.permutation(30)
+        self.x, self.y = self.x[order], self.y[order]
+
+
+@case
+def py_datasets_and_a_callback_that_draw_between_epochs():
+    def draw(epoch, logs):
+        logs["drawn"] = np.random.random()
+
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=draw)]
+    arguments = {"validation_data": Reshuffled(), "callbacks": callbacks, "stop_at": 12}
+    return classifier(keras.optimizers.Nadam(0.02)), {"x": Reshuffled(), **arguments}
+
+
 def noisy_classifier():
     noise = layers.Lambda(lambda hidden: hidden + tf.random.uniform(tf.shape(hidden)), lambda shape: shape)
     return classifier(between=[layers.Dropout(0.3), noise, layers.BatchNormalization()])

@@ -152,6 +152,48 @@ def test_a_search_that_skips_its_finished_trials_resumes_with_its_own_seed(tmp_p
     assert [start.step for start in RunFolder(stopped / "runs/train/fit-2").history()] == [0, 4]
 
 
+MANY_FITS = """
+import psutil
+keras.utils.set_random_seed(1)
+model, process = made(), psutil.Process()
+for number in range(30):
+    x = np.random.random((12, 3))
+    found[number] = model.fit(x, model.predict(x, verbose=0) + 1, 5, verbose=0).history["loss"]
+    if number == 9:
+        descriptors = process.num_fds()
+found["leaked"] = process.num_fds() - descriptors
+json.dump(found, open("found.json", "w"))
+"""
+
+
+def test_many_short_fits_are_kerass_own_and_leave_no_heap_of_folders(tmp_path):
+    plain, ours = (with_script(tmp_path / name, MANY_FITS) for name in ("plain", "ours"))
+    jobs = Job([sys.executable, "train.py"], cwd=plain), start("train.py", ranks=2, cwd=ours)
+    assert [job.wait(0).output.count("many short fits") for job in jobs] == [0, 1]
+    expected, found = (json.loads((folder / "found.json").read_text()) for folder in (plain, ours))
+    assert found == {key: pytest.approx(value, rel=1e-5) for key, value in expected.items()}
+    assert len(RunFolder(ours / "runs/train").fits()) == 2
+
+
+CACHED = """
+def die(batch, logs):
+    if batch == 2 and not os.path.exists("died"):
+        os.mkdir("died")
+        os.kill(os.getpid(), 9)
+
+x = np.random.random((400, 3))
+data = tf.data.Dataset.from_tensor_slices((x, x.sum(1))).cache("cache").batch(4)
+made().fit(data, epochs=2, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=die)])
+"""
+
+
+def test_a_cache_file_that_a_kill_has_left_locked_does_not_keep_the_script_from_resuming(tmp_path):
+    run("train.py", cwd=with_script(tmp_path, CACHED), status=-9)
+    assert list(tmp_path.glob("cache*.lockfile"))
+    run("train.py", cwd=tmp_path)
+    assert result(tmp_path / "runs/train")["step"] == 200
+
+
 def test_a_script_that_imports_mpi4py_too_late_is_told_so(tmp_path):
     with_script(tmp_path, "made().fit(np.ones((4, 3)), np.ones(4))\nimport mpi4py")
     assert "Move that import to its top" in run("train.py", ranks=2, cwd=tmp_path, status=2)

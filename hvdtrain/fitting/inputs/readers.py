@@ -89,6 +89,10 @@ class IndexedReader(Reader):
     def __init__(self, data: Any, reading: Reading) -> None:
         self.data = data
         self._reading = reading
+        self.seeds_hooks = False
+        self.around_hook: Callable[[Callable[[], None]], None] | None = None
+        # Keras calls `on_epoch_end` first: once in training, and otherwise before every pass.
+        self._cycle = 2 if reading.is_training else 3
         self._hooks_called = 0
         self._looks = 0
         self.length = self._current_length()
@@ -106,21 +110,28 @@ class IndexedReader(Reader):
             item_of(self.data, self._reading.seed, pass_number, index, self.workers)
         )
 
-    def _call_hooks(self, count: int) -> None:
-        """Up to so many of them. Keras calls `on_epoch_end` first, and from then on the two in turn."""
+    def _call_hook(self, number: int) -> None:
+        hook = getattr(self.data, "on_epoch_begin" if number % self._cycle == 1 else "on_epoch_end", None)
+        seed = derive(self._reading.seed, Purpose.EPOCH_HOOK, number)
+        with _seeded(seed) if self.seeds_hooks else nullcontext():
+            if hook:
+                hook()
+
+    def call_hooks(self, count: int) -> None:
+        """Makes the calls that are missing up to so many."""
         for number in range(self._hooks_called, count):
-            with _seeded(derive(self._reading.seed, Purpose.EPOCH_HOOK, number)):
-                getattr(self.data, "on_epoch_begin" if number % 2 else "on_epoch_end", lambda: None)()
+            call = partial(self._call_hook, number)
+            self.around_hook(call) if self.around_hook else call()
             self._hooks_called = number + 1
 
     def begin_epoch(self, span: Span) -> None:
-        self._call_hooks(2 * span.epoch + 2)
+        self.call_hooks(self._cycle * span.epoch + 2)
 
     def end_epoch(self, span: Span) -> None:
-        self._call_hooks(2 * span.epoch + 3)
+        self.call_hooks(self._cycle * span.epoch + 3)
 
     def end_fit(self, span: Span) -> None:
-        self._call_hooks(2 * span.epoch + 1)
+        self.call_hooks(self._cycle * span.epoch + self._reading.is_training)
 
     def indices(self, span: Span) -> tuple[list[int], int | None]:
         """Returns those of the span's batches, and the length of the whole pass."""

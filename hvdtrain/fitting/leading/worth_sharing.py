@@ -14,7 +14,7 @@ from hvdtrain.fitting.inputs.arrays import are_arrays
 from hvdtrain.fitting.inputs.decoding.cutting_pipelines import cut_pipeline
 from hvdtrain.upstream.keras_internals import all_layers, output_shapes, own_weights
 
-_USUAL_BATCH_SIZE = 32
+USUAL_BATCH_SIZE = 32
 # In products of two numbers. A batch must outweigh its messages, and a call its trace.
 LEAST_FOR_A_BATCH, LEAST_FOR_A_CALL = 2e8, 5e10
 LEAST_BATCHES_TO_READ = 50
@@ -30,19 +30,21 @@ def _work_for_a_sample(model: keras.Model) -> int:
     return total
 
 
-def _batches_in(x: Any, batch_size: int) -> float:
-    """Returns 0 for data that only Keras is to read."""
+def batches_in(x: Any, batch_size: int | None) -> float:
+    """Returns 0 for other data than arrays, a pipeline or a PyDataset, and infinity for an unknown length."""
     if isinstance(x, tf.data.Dataset):
         return count if (count := int(x.cardinality())) >= 0 else math.inf
     if isinstance(x, keras.utils.PyDataset):
         return x.num_batches or math.inf
     first = tf.nest.flatten(x)[0] if are_arrays(x) else None
-    return math.ceil((rows_in(first) or 0) / batch_size) if hasattr(first, "shape") else 0
+    return (
+        math.ceil((rows_in(first) or 0) / (batch_size or USUAL_BATCH_SIZE)) if hasattr(first, "shape") else 0
+    )
 
 
 def is_worth_sharing(model: keras.Model, x: Any, batch_size: int | None, steps: int | None) -> bool:
-    batch_size = batch_size or _USUAL_BATCH_SIZE
-    batches = min(_batches_in(x, batch_size), steps or math.inf)
+    batch_size = batch_size or USUAL_BATCH_SIZE
+    batches = min(batches_in(x, batch_size), steps or math.inf)
     if not batches:
         return False
     work = batch_size * _work_for_a_sample(model)

@@ -72,6 +72,22 @@ def never_by_rows(gradient: tf.IndexedSlices, weight: keras.Variable) -> bool:
 RowChoice = Callable[[tf.IndexedSlices, keras.Variable], bool]
 
 
+def _build_as_keras_does(optimizer: keras.Optimizer, weights: list[Any]) -> None:
+    """Keras never runs the trace in which it builds one, so what `build` assigns to its variables is lost."""
+    made: list[tuple[tf.Variable, tf.Tensor]] = []
+
+    def note(make: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+        variable = make(**arguments)
+        made.append((variable, variable.read_value()))
+        return variable
+
+    with tf.init_scope():
+        with tf.variable_creator_scope(note):
+            optimizer.build(weights)
+        for variable, first_value in made:
+            variable.assign(first_value, read_value=False)
+
+
 @dataclass
 class Marks:
     """The marks of one trace. `stop` is the tensor by which a rank votes to stop."""
@@ -112,9 +128,7 @@ class Marks:
 
     def _note(self, optimizer: keras.Optimizer, weights: list[Any]) -> None:
         if not optimizer.built:
-            # Keras never runs the trace in which it builds one, so what `build` assigns is lost there too.
-            with tf.__internal__.FuncGraph("never_run").as_default():
-                optimizer.build(weights)
+            _build_as_keras_does(optimizer, weights)
             optimizer.built = self.has_built = True
         if not any(optimizer is known for known in self.optimizers):
             self.optimizers.append(optimizer)
