@@ -17,6 +17,7 @@ from hvdtrain.fitting.arguments import FitArguments
 from hvdtrain.fitting.call import FitCall, Script
 from hvdtrain.fitting.freezing import frozen_as_at_first_fit
 from hvdtrain.fitting.inputs.own_files import are_files
+from hvdtrain.fitting.script_devices import peek_as_under_a_strategy
 from hvdtrain.fitting.script_fits import fit_in_script
 from hvdtrain.fitting.short_fits import ShortFits, current_line
 from hvdtrain.upstream.keras_internals import class_with_fit
@@ -60,6 +61,7 @@ def _require_trainable_here(model: Any) -> None:
 
 def _fit(model: keras.Model, arguments: FitArguments, settings: Mapping[str, Any]) -> keras.callbacks.History:
     script, short_fits, cluster = _process.script, _process.short_fits, current()
+    peek_as_under_a_strategy(model, arguments.x)
     if script is None:
         FitCall(model, arguments, settings, None).run()
     elif not short_fits or settings or (cluster and cluster.size > 1):

@@ -1,12 +1,15 @@
 """A script's own ways to choose devices. Each rank has its GPU and its cores before the script starts."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+import keras
 import tensorflow as tf
 
+from hvdtrain.upstream.keras_internals import class_with_fit
 from hvdtrain.upstream.patching import replaced, wrapped
 
 _SETTERS = [
@@ -22,6 +25,7 @@ _STRATEGIES = [
     (tf.distribute, "OneDeviceStrategy"),
     (tf.distribute.experimental, "MultiWorkerMirroredStrategy"),
 ]
+_made_in_scope: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 
 def _leave_devices(original: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
@@ -33,10 +37,26 @@ def _leave_devices(original: Callable[..., None], *arguments: Any, **keywords: A
 
 
 class _OneReplica:
-    """A script gets TensorFlow's default strategy, which is that of one device. Ranks share out its fits."""
+    """It is TensorFlow's default strategy, which is that of one device. Ranks share out its fits."""
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
-        return tf.distribute.get_strategy()
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self._default = tf.distribute.get_strategy()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._default, name)
+
+    def scope(self) -> AbstractContextManager[None]:
+        def note(make: Callable[..., None], model: keras.Model, *arguments: Any, **keywords: Any) -> None:
+            make(model, *arguments, **keywords)
+            _made_in_scope.add(model)
+
+        return wrapped(class_with_fit(), "__init__", note)
+
+
+def peek_as_under_a_strategy(model: keras.Model, x: Any) -> None:
+    """There Keras opens a pipeline once more before a fit, and that moves its shuffling on."""
+    if model in _made_in_scope and isinstance(x, tf.data.Dataset):
+        iter(x)
 
 
 @contextmanager

@@ -42,6 +42,11 @@ def captured(handle: tf.Tensor) -> tf.Tensor:
     return tf.compat.v1.get_default_graph().capture(handle)
 
 
+def is_direct_call(op: tf.Operation) -> bool:
+    """Returns whether its type is the name of a function, as in TensorFlow's oldest way to call one."""
+    return bool(op.graph._is_function(op.type))
+
+
 def called_graph(op: tf.Operation, name: str) -> Any:
     """Returns the graph of a function that the op calls."""
     function = op.graph._get_function(name)

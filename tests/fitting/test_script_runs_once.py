@@ -71,7 +71,7 @@ with strategy.scope():
     model = made()
 model.compile("sgd", "mse")
 pairs = tf.data.Dataset.from_tensor_slices((x, y))
-cached = pairs.cache("out/cache").batch(7 * strategy.num_replicas_in_sync)
+cached = pairs.cache("out/cache").shuffle(20).batch(7 * strategy.num_replicas_in_sync)
 found["mirrored"] = model.fit(cached, epochs=2, verbose=0).history["loss"]
 
 model = made()

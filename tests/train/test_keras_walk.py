@@ -180,7 +180,7 @@ def check_loss(run_dir, name, kind, arguments, **settings):
     )
 
 
-@walk("name", list(scores.LOSSES), ["CategoricalCrossentropy", "SparseCategoricalCrossentropy"])
+@walk("name", list(scores.LOSSES), ["CategoricalCrossentropy", "SparseCategoricalCrossentropy", "CTC"])
 def test_a_loss_trains_and_evaluates_as_in_keras(tmp_path, name):
     check_loss(tmp_path, name, *scores.LOSSES[name])
 
@@ -254,7 +254,7 @@ ON_RANKS += [("metrics", kind) for kind in scores.METRICS]
 ON_RANKS += [("optimizers", name) for name in scores.OPTIMIZERS]
 
 
-@walk("case", ON_RANKS, [("layers", tuple(layers.ON_WHOLE_BATCHES))])
+@walk("case", ON_RANKS, [("layers", tuple(layers.ON_WHOLE_BATCHES)), ("optimizers", "ScheduleFreeAdamW")])
 def test_fit_on_three_ranks_gives_what_keras_gives(pools, tmp_path, case):
     (ours, theirs), *_ = pools.of(3).run(on_ranks.ours_and_keras, *case, tmp_path, seconds=900)
     assert ours.keys() == theirs.keys()

@@ -25,7 +25,14 @@ from hvdtrain.train.splitting.graph import (
 )
 from hvdtrain.train.splitting.shape_arithmetic import MOST_NUMBERS, note_numbers, work_out
 from hvdtrain.train.splitting.stateful_draws import STATEFUL_DRAWS, without_hidden_state
-from hvdtrain.upstream.tensorflow_graphs import called_graph, has_effects, lend_functions, make_op, sizes_in
+from hvdtrain.upstream.tensorflow_graphs import (
+    called_graph,
+    has_effects,
+    is_direct_call,
+    lend_functions,
+    make_op,
+    sizes_in,
+)
 
 LOOPS = ("While", "StatelessWhile")
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -185,6 +192,9 @@ class Importer:
                 if value.op and (value.shape is None or None in value.shape) and value.dtype != tf.resource:
                     value.shape = _merged(value.shape, output.shape)
             return inputs
+        if is_direct_call(source):
+            called_directly = called_graph(source, kind)
+            return self._read(called_directly, inputs, called_directly.outputs, counters, ops)
         definition = source.node_def
         attrs = {name: held for name, held in definition.attr.items() if name not in _DROPPED_ATTRS}
         called = [
