@@ -147,7 +147,8 @@ class Lead(Cluster):
 
     def dismiss(self, status: int | None) -> None:
         """The helpers end with this status. Without one, they go on to run the script themselves."""
-        self._send(status=status)
+        if os.getpid() == self._process:  # A forked copy of the script has no helpers.
+            self._send(status=status)
 
 
 def _obey(order: dict[str, Any], made: list[Any]) -> None:

@@ -8,6 +8,8 @@ from tensorflow.python.data.ops.dataset_ops import _VariantDataset
 
 Dataset: TypeAlias = tf.data.Dataset
 
+_MOST_BYTES_WRITTEN = 256 << 20
+
 
 def stage_of(dataset: Dataset) -> str:
     """Returns the kind of its last stage, such as "Shuffle"."""
@@ -33,13 +35,20 @@ def cache_files_of(dataset: Dataset) -> list[str]:
     return [*filter(None, own), *(name for earlier in inputs_of(dataset) for name in cache_files_of(earlier))]
 
 
+def _bytes_held(dataset: Dataset) -> int:
+    own = sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in getattr(dataset, "_tensors", ()))
+    return own + sum(map(_bytes_held, inputs_of(dataset)))
+
+
 def _shuffled_like(original: Dataset, other: Dataset) -> Dataset | None:
     """Each pass moves a shuffle's generator on. The two share it, so it ends up as Keras leaves it."""
+    if _bytes_held(original) > _MOST_BYTES_WRITTEN:  # Only its written form shows the generator.
+        return None
     try:
         content = original._as_serialized_graph(
             external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE
         )
-    except tf.errors.OpError:  # It holds gigabytes, or something that has no written form.
+    except tf.errors.OpError:  # It holds something that has no written form.
         return None
     nodes = {node.name: node for node in tf.compat.v1.GraphDef.FromString(content.numpy()).node}
     (shuffle,) = [nodes[node.input[0]] for node in nodes.values() if node.op == "_Retval"]

@@ -56,6 +56,7 @@ class Input(ABC):
     can_restart = True
     is_replayed = False  # Whether a resume reads past the earlier batches.
     has_fixed_shapes = True
+    runs_users_code = False  # Whether reading calls the user's Python.
     parts = 1  # More where each rank reads its own.
     slow_reading: str | None = None  # Why one rank reads for all, as a sentence.
 

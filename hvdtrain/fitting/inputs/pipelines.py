@@ -14,7 +14,7 @@ from hvdtrain.fitting.batch import BatchLayout, samples_of, standardized
 from hvdtrain.fitting.division import Division
 from hvdtrain.fitting.inputs.base import Input, Share, Span, quick_digests
 from hvdtrain.fitting.inputs.comparison import require_same_samples
-from hvdtrain.fitting.inputs.readers import Reader, StreamReader
+from hvdtrain.fitting.inputs.readers import DatasetReader, Reader, StreamReader
 from hvdtrain.fitting.inputs.reading import Reading
 from hvdtrain.fitting.inputs.scattering import scattered
 
@@ -40,6 +40,7 @@ class FromReader(Input):
         self.is_endless = reader.is_endless
         self.can_restart = reader.can_restart
         self.is_replayed = isinstance(reader, StreamReader)
+        self.runs_users_code = not isinstance(reader, DatasetReader)
         self.has_fixed_shapes = reader.has_fixed_shapes
 
     def end_epoch(self, span: Span) -> None:

@@ -35,6 +35,7 @@ def gives_samples(data: Any, reading: Reading) -> bool:
 
 class SampleInput(BySample):
     has_fixed_shapes = False  # Only the samples of one batch must be alike.
+    runs_users_code = True
 
     def __init__(self, data: Any, reading: Reading) -> None:
         self._data = data

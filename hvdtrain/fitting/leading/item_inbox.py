@@ -32,6 +32,7 @@ from hvdtrain.train.resuming.code.capture import is_library_module
 from hvdtrain.upstream.tensorflow_internals import global_seed
 
 _MOST_BYTES = 16 << 20  # An object that holds the samples themselves is to lie in memory once.
+_TOO_LARGE = f"it holds more than {_MOST_BYTES >> 20} MiB"
 _LEAST_SECONDS = 0.002  # For making a batch. Below it, taking turns costs more than it gains.
 _PACKING = threading.Lock()
 _is_library = cache(is_library_module)
@@ -40,7 +41,7 @@ _is_library = cache(is_library_module)
 class _Buffer(io.BytesIO):
     def write(self, content: Any) -> int:
         if self.tell() + memoryview(content).nbytes > _MOST_BYTES:
-            raise ValueError(f"it holds more than {_MOST_BYTES >> 20} MiB")
+            raise ValueError(_TOO_LARGE)
         return super().write(content)
 
 
@@ -54,6 +55,8 @@ class _Packer(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, keras.Layer | keras.Variable | tf.Variable):
             raise ValueError("it holds a layer or a variable, which training may change")
+        if isinstance(value, np.ndarray) and value.nbytes > _MOST_BYTES:  # A mapped file would be read whole.
+            raise ValueError(_TOO_LARGE)
         if isinstance(value, type | FunctionType | ModuleType):
             name = value.__name__ if isinstance(value, ModuleType) else value.__module__
             is_new = name in sys.modules and name not in cloudpickle.list_registry_pickle_by_value()
@@ -73,7 +76,7 @@ class ItemInbox(Inbox):
     def __init__(self, cluster: Cluster, lead: Lead | None = None, feed: EpochFeed | None = None) -> None:
         super().__init__(cluster, lead, feed)
         self._reader: Any = feed and getattr(feed.data, "reader", None)
-        self._is_shared = True
+        self._is_shared = bool(feed) and self._reader.first_seconds > _LEAST_SECONDS
         self._made: Generator[CutBatch | None, None, None] | None = None
         share_surroundings(cluster)
         seed = cluster.broadcast(global_seed())

@@ -33,7 +33,8 @@ class SentStep(Step):
         statistics: str,
         tracer: Tracer | None = None,
     ) -> None:
-        self.is_left_alone = False  # Whether nothing assigns to a variable between the steps of an epoch.
+        self.is_left_alone = False  # Whether no callback or setting assigns between the steps of an epoch.
+        self._has_threads = inbox.feed.data.runs_users_code
         self._replicas = replicas
         self._inbox = inbox
         self._tracer = SentTracer(replicas, inbox.signature, tracer)
@@ -43,7 +44,7 @@ class SentStep(Step):
 
     def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Outcome:
         set_rates(self.steered, rates)  # Now, so that the helpers get them.
-        self._replicas.expects_assignments = data.ends_epoch or not self.is_left_alone
+        self._replicas.expects_assignments = data.ends_epoch or self._has_threads or not self.is_left_alone
         return self._replicas.on_all_ranks(SentStep.take, self, number, data.samples, data=data, rates=rates)
 
     def take(
@@ -52,7 +53,7 @@ class SentStep(Step):
         if data is None:
             self.clock.skip()
             data = self._inbox.take(samples)
-        with self._tracer.noticing_python():
+        with self._tracer.noticing_python(self._has_threads):
             outcome = super().__call__(number, data, rates, stop_reason() is not None)
         if outcome.stop:
             request_stop(next(filter(None, self._replicas.cluster.gather(stop_reason()))))

@@ -99,13 +99,13 @@ class SentTracer:
             None,
         )
 
-    @property
-    def calls_python(self) -> bool:
-        return any(trace.op_types & PYTHON_CALLS for trace in self._traces.values())
+    def noticing_python(self, has_threads: bool = False) -> AbstractContextManager[None]:
+        """Returns a context for a step, after which the helpers learn what the script has assigned meanwhile.
 
-    def noticing_python(self) -> AbstractContextManager[None]:
-        """Returns a context for a step, after which the helpers learn what its Python has assigned."""
-        if not (self._tracer and self.calls_python):
+        That may be Python which the step calls, or with `has_threads` one of the script's readers.
+        """
+        calls_python = any(trace.op_types & PYTHON_CALLS for trace in self._traces.values())
+        if not (self._tracer and (calls_python or has_threads)):
             return nullcontext()
         changed = {
             id(stored(variable).handle)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from hvdtrain.errors import one_line
 from hvdtrain.fitting.inputs.decoding.map_functions import Packed, StaysWithLeadError, packed
 from hvdtrain.upstream.tensorflow_datasets import (
     REPEATABLE_STAGES,
@@ -55,6 +56,8 @@ def _at_map(dataset: tf.data.Dataset) -> Cut:
             raise StaysWithLeadError("draws one series of numbers. Give that map num_parallel_calls")
     except StaysWithLeadError as error:
         return Cut(dataset, in_the_way=f"its map of {function_name(dataset)} {error}")
+    except Exception as error:  # The pipeline can still run as it is.
+        return Cut(dataset, in_the_way=f"its map of {function_name(dataset)} is unusual ({one_line(error)})")
     inner = _cut(inputs_of(dataset)[0])
     if not is_dense(inner.head.element_spec):
         return Cut(dataset, in_the_way=f"its map of {function_name(dataset)} takes ragged or sparse tensors")
