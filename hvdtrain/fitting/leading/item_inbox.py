@@ -75,8 +75,8 @@ def _packed(data: Any) -> bytes:
 class ItemInbox(Inbox):
     def __init__(self, cluster: Cluster, lead: Lead | None = None, feed: EpochFeed | None = None) -> None:
         super().__init__(cluster, lead, feed)
-        self._reader: Any = feed and getattr(feed.data, "reader", None)
-        self._is_shared = bool(feed) and self._reader.first_seconds > _LEAST_SECONDS
+        self._reader: Any = getattr(feed.data, "reader", None) if feed else None
+        self._is_shared = getattr(self._reader, "first_seconds", 0) > _LEAST_SECONDS
         self._made: Generator[CutBatch | None, None, None] | None = None
         share_surroundings(cluster)
         seed = cluster.broadcast(global_seed())
