@@ -17,7 +17,7 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
     from hvdtrain.cluster.placement import detect_launch
 
     if detect_launch().rank == 0:
-        sys.stderr.write(f"warning: {message}\n")
+        sys.stderr.write(f"warning: {str(message).strip()}\n")
 
 
 def _fail(error: BaseException) -> int:

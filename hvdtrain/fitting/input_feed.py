@@ -10,6 +10,7 @@ from hvdtrain.data.progress import Progress
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.division import Division
 from hvdtrain.fitting.inputs.base import Input, Share, Span
+from hvdtrain.fitting.inputs.own_files import FileInput
 from hvdtrain.formats.source import Field, Rows
 
 
@@ -94,7 +95,13 @@ class EpochFeed(Feed):
 
     @property
     def slow_reading(self) -> str | None:
-        return self.data.slow_reading if self.share.ranks > 1 else None
+        if self.data.slow_reading and self.share.ranks > 1:
+            return self.data.slow_reading
+        return (
+            None
+            if isinstance(self.data, FileInput)
+            else "Make the code that reads x faster, or give it more cores."
+        )
 
     def next_step(self) -> StepData:
         if self._shares is None:

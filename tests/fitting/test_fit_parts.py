@@ -17,7 +17,7 @@ from hvdtrain.data.progress import Progress
 from hvdtrain.fitting.batch import BatchLayout, standardized
 from hvdtrain.fitting.division import Division
 from hvdtrain.fitting.input_feed import EpochFeed
-from hvdtrain.fitting.inputs import pipelines
+from hvdtrain.fitting.inputs import scattering
 from hvdtrain.fitting.inputs.input_choice import open_input
 from hvdtrain.fitting.inputs.reading import Reading
 from hvdtrain.train.callbacks.attributes import Memory
@@ -46,7 +46,7 @@ def test_micro_batches_survive_the_way_to_another_rank(texts, width):
         MicroBatch(layout.rows(layout.cut(layout.example, range(start, len(texts)))), start)
         for start in (0, len(texts) // 2)
     ]
-    received = pipelines._decoded(np.concatenate(pipelines._encoded(sent)), layout)
+    received = scattering._decoded(np.concatenate(scattering._encoded(sent)), layout)
     for (rows, slot), (expected, expected_slot) in zip(received, sent, strict=True):
         assert slot == expected_slot
         assert [(array.tolist(), array.dtype) for array in rows.values()] == [

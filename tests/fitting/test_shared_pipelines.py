@@ -60,8 +60,8 @@ def test_a_pipeline_that_cannot_be_cut_names_the_stage_in_the_way(folder):
 
     images, strength = from_files(folder), tf.Variable(1.0)
     expected = {
-        "its Cache stage comes after a map": images.cache(),
-        "its Filter stage comes after a map": images.filter(lambda image, label: label > 0),
+        "its Cache stage cannot be shared out": images.cache(),
+        "its Filter stage cannot be shared out": images.filter(lambda image, label: label > 0),
         "its map of in_python needs the script's process": images.map(in_python, AUTO),
         "uses variables or tables that may change": images.map(lambda x, y: (x * strength, y)),
         "Give that map num_parallel_calls": images.map(lambda x, y: (x * tf.random.uniform([]), y)),

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import json
+import logging
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -23,6 +24,11 @@ from hvdtrain.upstream.tensorflow_internals import listed_variable_key
 
 MANIFEST = "checkpoint.json"
 CODE = "code.zip"
+
+# TensorFlow logs this at each save, which would fill the log of a script that has switched logging on.
+logging.getLogger("absl").addFilter(
+    lambda record: not str(record.msg).startswith("Sharding callback duration")
+)
 
 
 class DamagedError(Exception):

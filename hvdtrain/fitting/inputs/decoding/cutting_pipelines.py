@@ -45,7 +45,7 @@ def _has_maps(dataset: tf.data.Dataset) -> bool:
 
 
 def _whole(dataset: tf.data.Dataset) -> Cut:
-    text = f"its {stage_of(dataset)} stage comes after a map" if _has_maps(dataset) else None
+    text = f"its {stage_of(dataset)} stage cannot be shared out" if _has_maps(dataset) else None
     return Cut(dataset, in_the_way=text)
 
 
