@@ -25,6 +25,11 @@ def has_effects(op: tf.Operation) -> bool:
     return bool(op._is_stateful)
 
 
+def sources_of(op: tf.Operation) -> list[tf.Operation]:
+    """Returns the ops that it waits for. TensorFlow lists control inputs in another order in each process."""
+    return [*(tensor.op for tensor in op.inputs), *sorted(op.control_inputs, key=lambda other: other._id)]
+
+
 def wait_for(op: tf.Operation, other: tf.Operation) -> None:
     op._add_control_input(other)
 

@@ -13,9 +13,10 @@ from hvdtrain.train.step.tracing import Trace
 _MOST_SHOWN = 60
 
 
-def _is_own_name(name: str, held: tf.compat.v1.AttrValue) -> bool:
-    """Each process names its functions, and its calls into Python, as it comes to them."""
-    return name == "token" or name.startswith("_") or held.HasField("func") or bool(held.list.func)
+def _may_differ(name: str, held: tf.compat.v1.AttrValue) -> bool:
+    """Each process names its functions and its calls into Python itself. Of seeds, rank 0's count."""
+    is_function = held.HasField("func") or bool(held.list.func)
+    return is_function or name in ("token", "seed", "seed2") or name.startswith("_")
 
 
 def _digests(graph: Graph, of_inputs: list[bytes]) -> list[tuple[Op, str]]:
@@ -26,7 +27,7 @@ def _digests(graph: Graph, of_inputs: list[bytes]) -> list[tuple[Op, str]]:
         digest = hashlib.sha256(repr([op.type, [places[value] for value in op.inputs]]).encode())
         digest.update(repr([(value.dtype.name, value.shape) for value in op.outputs]).encode())
         for name, held in sorted(op.attrs.items()):
-            if not (_is_own_name(name, held) or held.tensor.dtype == tf.string.as_datatype_enum):
+            if not (_may_differ(name, held) or held.tensor.dtype == tf.string.as_datatype_enum):
                 digest.update(held.SerializeToString(deterministic=True))
         for body in op.bodies:
             digests += _digests(body, [b""] * len(body.inputs))

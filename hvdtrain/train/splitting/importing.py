@@ -32,6 +32,7 @@ from hvdtrain.upstream.tensorflow_graphs import (
     lend_functions,
     make_op,
     sizes_in,
+    sources_of,
 )
 
 LOOPS = ("While", "StatelessWhile")
@@ -48,10 +49,6 @@ _DROPPED_ATTRS = ("_class", "_gradient_op_type", "_output_shapes", "_has_manual_
 _PURE = ("CudnnRNNV3", "CudnnRNNBackpropV3")
 _TABLE_WRITES = {"LookupTableInsertV2", "LookupTableRemoveV2", "LookupTableImportV2"}
 _PREDICTABLE_WITHOUT_HANDLES = ("Assert", "PrintV2", "CheckNumerics", "CheckNumericsV2")
-
-
-def _sources(op: tf.Operation) -> list[tf.Operation]:
-    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
 
 
 def _is_marked(op: tf.Operation, mark: str) -> bool:
@@ -164,7 +161,7 @@ class Importer:
         made: dict[tf.Operation, Op] = {}
         effects = [op for op in traced.get_operations() if has_effects(op) or _is_marked(op, UPDATE)]
         placeholders = {tensor.op for tensor in traced.inputs}
-        for source in in_order([*effects, *(tensor.op for tensor in outputs)], _sources):
+        for source in in_order([*effects, *(tensor.op for tensor in outputs)], sources_of):
             if source in placeholders or (source.type == "NoOp" and not _is_marked(source, GATE)):
                 continue
             inputs = [values[id(tensor)] for tensor in source.inputs]
@@ -172,7 +169,7 @@ class Importer:
                 handles = [self._arguments[place] for place in self._updated[update_number(source.name)]]
                 ops.append(Op(UPDATE, source.name, [*inputs, *handles], has_effects=True))
                 continue
-            waits_for = [made[other] for other in source.control_inputs if other in made]
+            waits_for = [made[other] for other in sources_of(source)[len(inputs) :] if other in made]
             if source.type == "NoOp":
                 made[source] = Op(GATE, source.name, [], after=waits_for)
                 ops.append(made[source])

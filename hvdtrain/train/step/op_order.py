@@ -4,11 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
-from hvdtrain.upstream.tensorflow_graphs import has_effects, wait_for
-
-
-def sources_of(op: tf.Operation) -> list[tf.Operation]:
-    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+from hvdtrain.upstream.tensorflow_graphs import has_effects, sources_of, wait_for
 
 
 def _needed_beyond(known: set[tf.Operation], last: Iterable[tf.Operation]) -> set[tf.Operation]:

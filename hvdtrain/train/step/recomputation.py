@@ -12,8 +12,7 @@ from graphlib import TopologicalSorter
 import tensorflow as tf
 
 from hvdtrain.train.splitting.graph import GATE
-from hvdtrain.train.step.op_order import sources_of
-from hvdtrain.upstream.tensorflow_graphs import has_effects, read_instead
+from hvdtrain.upstream.tensorflow_graphs import has_effects, read_instead, sources_of
 
 _FEWEST_VALUES = 1024  # Smaller tensors are kept.
 _READ_NO_VALUES = ("Shape", "ShapeN", "Size", "Rank")
