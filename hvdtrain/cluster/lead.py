@@ -5,6 +5,7 @@ gives an order: it names one of our functions, and all ranks call that together.
 helpers sleep, so the script may take its time, raise and catch.
 """
 
+import gc
 import math
 import os
 import pkgutil
@@ -172,4 +173,5 @@ def help_lead(cluster: Cluster) -> int | None:
             _obey(order, made)
         else:
             _drop(made, order["drop_from"])
+            gc.collect()  # Cycles hold the replicas, and an idle rank would not collect them by itself.
     return order["status"]

@@ -1,5 +1,6 @@
 """Our `fit` in the place of Keras's, for one call or for a whole script."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -24,6 +25,7 @@ from hvdtrain.upstream.keras_internals import class_with_fit
 from hvdtrain.upstream.patching import wrapped
 
 _KERAS_FIT = class_with_fit().fit
+_LARGE_MODEL = 1 << 20  # Weights.
 
 
 @dataclass
@@ -71,6 +73,8 @@ def _fit(model: keras.Model, arguments: FitArguments, settings: Mapping[str, Any
         return _KERAS_FIT(model, **arguments.given())
     else:
         short_fits.note(line, model, arguments, fit_in_script(model, arguments, settings, script))
+    if model.built and model.count_params() >= _LARGE_MODEL:
+        gc.collect()  # Cycles hold the step's shared memory, and the next fit would make its own beside it.
     return model.history
 
 
