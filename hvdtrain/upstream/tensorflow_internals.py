@@ -82,6 +82,15 @@ def fresh_variable_handle(value: tf.Tensor) -> tf.Tensor:
     return handle
 
 
+def weakly(function: Callable[..., Any]) -> Callable[..., Any]:
+    """TensorFlow keeps a Python function that a graph calls for ever, with all that it holds.
+
+    The caller must keep the function alive. It must not be a method that is bound anew on each access.
+    """
+    proxy = weakref.proxy(function)
+    return lambda *arguments: proxy(*arguments)
+
+
 def _rename(function: Any, names: Mapping[str, str]) -> None:
     function.signature.name = names[function.signature.name]
     for node in function.node_def:

@@ -25,6 +25,7 @@ from hvdtrain.train.splitting.segments import (
     whole_lookups_of,
 )
 from hvdtrain.train.splitting.waves import Plan, Wave
+from hvdtrain.upstream.tensorflow_internals import weakly
 
 
 class _Stage:
@@ -52,6 +53,7 @@ class OnePiece:
         for number, stage in enumerate(self._stages):
             stage.needed_later = {port for later in self._stages[number + 1 :] for port in later.inputs}
             stage.kept = [port for node in stage.nodes for port in node.ports if port in stage.needed_later]
+        self._called_by_graphs: list[Any] = []
         self._segments: dict[tuple[int, bool], list[Segment]] = {}
 
     def prepare(self, piece: Piece) -> list[Segment]:
@@ -101,7 +103,8 @@ class OnePiece:
                 sent.append(node)
         if not sent:
             return token
-        exchange = partial(self._exchange, sent, emitter.piece.counts)
+        self._called_by_graphs.append(partial(self._exchange, sent, emitter.piece.counts))
+        exchange = weakly(self._called_by_graphs[-1])
         inputs = [emitter[node.inputs[0]] for node in sent]
         dtypes = [tf.int32, *(value_of(node).dtype for node in sent)]
         token, *outputs = tf.nest.flatten(

@@ -18,7 +18,7 @@ from hvdtrain.train.updaters.layout import Layout, flattened
 from hvdtrain.train.updaters.plain import Updater
 from hvdtrain.train.updaters.shared_adam import SharedAdam
 from hvdtrain.train.updaters.update_settings import Applier, UpdateSettings
-from hvdtrain.upstream.tensorflow_internals import on_host
+from hvdtrain.upstream.tensorflow_internals import on_host, weakly
 
 _BUCKET = 1 << 20  # Values. A bucket is large beside a link's latency, and small beside a model.
 _PER_RANK = 1 << 16  # The least that each rank's part of a bucket should have.
@@ -48,6 +48,7 @@ class OverlappedUpdater(Updater):
         self._stays_on_gpu = bool(own_gpu()) and cluster.backend.gpu_link is not None
         can_stream = isinstance(cluster.control, MpiTransport) and not self._stays_on_gpu
         self._sums = (StreamedSums if can_stream else BackgroundSums)(cluster)
+        self._called_by_graphs = self._start_sum
 
     def pack(self, contribution: Contribution) -> Any:
         return self.layout.pack_apart(contribution)
@@ -55,7 +56,7 @@ class OverlappedUpdater(Updater):
     def send(self, packed: Any) -> Any:
         *gradients, rest = packed
         buckets = [flattened(gradients[bucket], self.layout.dtype) for bucket in self._buckets]
-        run_in_turn(self._start_sum, buckets)
+        run_in_turn(weakly(self._called_by_graphs), buckets)
         return rest
 
     def _start_sum(self, bucket: tf.Tensor) -> None:
