@@ -146,6 +146,8 @@ class FitCall:
         )
         if any(own and own.is_replayed for own in (inputs.train, inputs.valid)):
             self.replayed_inputs = inputs
+            for own in filter(None, (inputs.train, inputs.valid)):
+                own.reseed(seed)
         return inputs
 
     def run(self) -> None:

@@ -247,7 +247,7 @@ class FitFrontEnd:
         self._events = events = self._callbacks(config, state, variables, logs, cluster)
         occasion.cleanup.enter_context(closing(events))
         if isinstance(step, SentStep):
-            step.is_left_alone = not (events.caller.wants_train_batches or _acts_within_epochs(config))
+            step.inbox.is_left_alone = not (events.caller.wants_train_batches or _acts_within_epochs(config))
         has_users_code = bool(own_hooks or self._dataset_hooks) or any(
             map(runs_users_code, self._given_callbacks)
         )

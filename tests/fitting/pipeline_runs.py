@@ -4,6 +4,7 @@ import os
 import time
 import warnings
 from contextlib import ExitStack
+from pathlib import Path
 
 import hvdtrain  # isort: skip
 import keras
@@ -75,6 +76,12 @@ def mixed_within_batches(folder):
     return {"x": from_files(folder).repeat().batch(8).map(mixed), "steps_per_epoch": 6}
 
 
+def files_that_only_the_lead_has(folder):
+    """The name leads to a descriptor of the process that opens it."""
+    own = f"/proc/self/fd/{os.dup2(os.open(folder, os.O_RDONLY), 999)}"
+    return {"x": from_files(Path(own)).batch(7)}
+
+
 def records(folder):
     features = {"image": tf.io.FixedLenFeature([], tf.string), "label": tf.io.FixedLenFeature([], tf.int64)}
     names = tf.data.Dataset.from_tensors(str(folder / "all.tfrecord"))
@@ -111,8 +118,13 @@ def a_py_dataset(folder):
     class Labelled(Files):
         def __getitem__(self, index):
             images, labels = super().__getitem__(index)
-            return images, np.array(labels)
+            return images * shared["scale"], np.array(labels)
 
+        def on_epoch_end(self):
+            super().on_epoch_end()
+            shared["scale"] *= 0.9
+
+    shared = {"scale": 1.0}
     return {"x": Labelled(folder)}
 
 
@@ -147,6 +159,8 @@ def _trained(make, folder, run=None, **settings):
         with fits_replaced(Script(folder / "all.tfrecord", [], settings, 0.0, 3, "")):
             history = model.fit(**arguments, epochs=3, verbose=0)
     afterwards = next(iter(arguments["x"]))[1] if isinstance(arguments["x"], tf.data.Dataset) else []
+    if hasattr(arguments["x"], "paths"):  # The script's own object must still have its own methods.
+        assert type(arguments["x"]).__getitem__.__globals__ is globals()
     return outcome(model, history) | {"afterwards": np.ravel(afterwards).tolist()}
 
 
@@ -194,6 +208,9 @@ def _predicted_and_evaluated(folder, is_shared):
         read = _bytes_read()
         found += [model.predict(unsized, verbose=0), model.predict(data, steps=2, verbose=0)]
         found += [model.predict(arrays, 4, 0), next(iter(data))[1]]
+        noise, same = layers.GaussianNoise(1), keras.Model(images, layers.Dense(1)(images))
+        noisy = from_files(folder).map(lambda x, y: noise(x, training=True), AUTO).batch(7)
+        found.append(np.array_equal(*(same.predict(noisy, steps=1, verbose=0) for _ in range(2))))
     return [np.array(own, float).tolist() for own in found], read
 
 
@@ -211,16 +228,21 @@ def augmented(folder):
     def augment(image, label):
         sloped = image * 0 + tf.range(float(SIDE))[:, None]
         image, mask = (flip(sloped) for flip in flips)
-        return tf.stack([tf.random.uniform([]), image[0, 0, 0], mask[0, 0, 0]]), label
+        return tf.stack([tf.random.uniform([]), image[0, 0, 0], mask[0, 0, 0]])
 
-    return from_files(folder).map(augment, AUTO).batch(7)
+    def again(drawn):
+        return tf.concat(
+            [drawn, flips[0](tf.ones([1, SIDE, 1]) * tf.range(float(SIDE))[:, None])[0, 0]], 0
+        ), 0
+
+    return from_files(folder).map(augment, AUTO).map(again, AUTO).batch(7)
 
 
 def draws_seen(folder, run, stop_at=None):
     class Noting(keras.Model):
         def __init__(self):
             super().__init__()
-            self.seen = self.add_weight(shape=(2 * IMAGES, 3), initializer="zeros", trainable=False)
+            self.seen = self.add_weight(shape=(2 * IMAGES, 4), initializer="zeros", trainable=False)
 
         def train_step(self, data):
             self.seen.assign(tf.concat([self.seen, data[0]], 0)[-2 * IMAGES :])

@@ -19,7 +19,14 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [*SHARED, "records", "one_series_of_draws", "a_py_dataset_that_changes_itself"]
+    "name",
+    [
+        *SHARED,
+        "records",
+        "one_series_of_draws",
+        "files_that_only_the_lead_has",
+        "a_py_dataset_that_changes_itself",
+    ],
 )
 def test_a_pipeline_gives_kerass_batches_and_is_left_as_keras_leaves_it(pools, folder, name):
     lead, *helpers = ranks = pools.of(3).run(pipeline_runs.findings, name, folder)
@@ -38,7 +45,8 @@ def test_draws_in_a_parallel_map_are_independent_and_the_same_on_any_ranks_throu
     shared, *_ = pools.of(3).run(pipeline_runs.draws_seen_on_all_ranks, folder)
     (alone,) = pools.of(1).run(pipeline_runs.draws_seen, folder, "alone")
     assert shared == alone
-    uniform, of_image, of_mask = np.transpose(shared)
+    uniform, of_image, of_mask, of_second_use = np.transpose(shared)
+    assert 0.3 < np.mean(of_image == of_second_use) < 0.7
     assert len(set(uniform)) == 2 * IMAGES and 0.4 < uniform.mean() < 0.6
     assert np.array_equal(of_image, of_mask) and 0.3 < np.mean(of_image > 0) < 0.7
 

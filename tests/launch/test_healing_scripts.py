@@ -89,17 +89,20 @@ print("The end", model.get_weights()[0].sum(), random.random(), tf.random.normal
 """
 
 
-def launched(folder, script, *arguments):
+def launched(folder, script, *arguments, ranks=1):
     folder.mkdir(exist_ok=True)
     (folder / "train.py").write_text(f"{OPENING}\nos.chdir({str(folder)!r})\n{script}")
-    return start("launch", folder / "train.py", "seed=0", "-np", "1", "--", *arguments)
+    return start("launch", folder / "train.py", "seed=0", "-np", ranks, "--", *arguments)
 
 
 @pytest.mark.parametrize(
-    ("script", "step"), [(WITH_CALLBACKS, 8 + 5), (WITH_A_CACHED_STAGE, 10 + 5)], ids=["callbacks", "cached"]
+    ("script", "step", "ranks"),
+    [(WITH_CALLBACKS, 8 + 5, 2), (WITH_A_CACHED_STAGE, 10 + 5, 1)],
+    ids=["callbacks", "cached"],
 )
-def test_a_script_heals_in_its_second_fit_and_ends_as_the_unbroken_one(tmp_path, script, step):
-    plain, healed = launched(tmp_path / "plain", script), launched(tmp_path, script, "has died")
+def test_a_script_heals_in_its_second_fit_and_ends_as_the_unbroken_one(tmp_path, script, step, ranks):
+    plain = launched(tmp_path / "plain", script, ranks=ranks)
+    healed = launched(tmp_path, script, "has died", ranks=ranks)
     plain_end, healed_end = (job.wait(0).output.partition("The end")[2] for job in (plain, healed))
     assert healed_end == plain_end != ""
     (incident,) = incidents_of(tmp_path / "runs/train")

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -93,6 +94,10 @@ class Input(ABC):
         return [
             MicroBatch(layout.rows(layout.cut(leaves, piece)), first_slot + piece.start) for piece in pieces
         ]
+
+    def reseed(self, seed: int) -> None:
+        """For data that was opened for one fit, and is used for another."""
+        self.reading = replace(self.reading, seed=seed)
 
     def end_epoch(self, span: Span) -> None:  # noqa: B027
         """After the last batch of a span that was read to its end."""

@@ -43,6 +43,10 @@ class FromReader(Input):
         self.runs_users_code = not isinstance(reader, DatasetReader)
         self.has_fixed_shapes = reader.has_fixed_shapes
 
+    def reseed(self, seed: int) -> None:
+        super().reseed(seed)
+        self.reader.reading = self.reading
+
     def end_epoch(self, span: Span) -> None:
         self.reader.end_epoch(span)
 

@@ -36,6 +36,7 @@ _NOTABLE_REPLAY = 10_000
 
 
 class Reader(ABC):
+    reading: Reading
     first: Batch  # None if there is none.
     length: int | None = None
     is_endless = False
@@ -88,7 +89,7 @@ class IndexedReader(Reader):
 
     def __init__(self, data: Any, reading: Reading) -> None:
         self.data = data
-        self._reading = reading
+        self.reading = reading
         self.seeds_hooks = False
         self.around_hook: Callable[[Callable[[], None]], None] | None = None
         # Keras calls `on_epoch_end` first: once in training, and otherwise before every pass.
@@ -106,13 +107,11 @@ class IndexedReader(Reader):
         return self.data.num_batches if hasattr(self.data, "num_batches") else len(self.data)
 
     def _batch(self, pass_number: int, index: int) -> Batch:
-        return self._reading.prepared(
-            item_of(self.data, self._reading.seed, pass_number, index, self.workers)
-        )
+        return self.reading.prepared(item_of(self.data, self.reading.seed, pass_number, index, self.workers))
 
     def _call_hook(self, number: int) -> None:
         hook = getattr(self.data, "on_epoch_begin" if number % self._cycle == 1 else "on_epoch_end", None)
-        seed = derive(self._reading.seed, Purpose.EPOCH_HOOK, number)
+        seed = derive(self.reading.seed, Purpose.EPOCH_HOOK, number)
         with _seeded(seed) if self.seeds_hooks else nullcontext():
             if hook:
                 hook()
@@ -131,7 +130,7 @@ class IndexedReader(Reader):
         self.call_hooks(self._cycle * span.epoch + 3)
 
     def end_fit(self, span: Span) -> None:
-        self.call_hooks(self._cycle * span.epoch + self._reading.is_training)
+        self.call_hooks(self._cycle * span.epoch + self.reading.is_training)
 
     def indices(self, span: Span) -> tuple[list[int], int | None]:
         """Returns those of the span's batches, and the length of the whole pass."""
@@ -139,11 +138,11 @@ class IndexedReader(Reader):
         if length is None:
             assert span.limit is not None
             order: Any = range(span.first + span.limit)
-        elif self._reading.shuffle and not span.has_own_order:
-            epochs_per_pass = math.ceil(length / (self._reading.steps or length))
+        elif self.reading.shuffle and not span.has_own_order:
+            epochs_per_pass = math.ceil(length / (self.reading.steps or length))
             order = order_of_batches(length, span.number * epochs_per_pass)
-        elif self._reading.shuffle is True:
-            keys = scramble(derive(self._reading.seed, Purpose.BLOCKS, span.number), np.arange(length))
+        elif self.reading.shuffle is True:
+            keys = scramble(derive(self.reading.seed, Purpose.BLOCKS, span.number), np.arange(length))
             order = np.argsort(keys).tolist()
         else:
             order = range(length)
@@ -152,7 +151,7 @@ class IndexedReader(Reader):
     def read(self, span: Span) -> Generator[tuple[Batch, bool], None, None]:
         indices, length = self.indices(span)
         jobs = (partial(self._batch, span.number, index) for index in indices)
-        batches = read_ahead(jobs, self.workers) if self._reading.data.prefetch else (job() for job in jobs)
+        batches = read_ahead(jobs, self.workers) if self.reading.data.prefetch else (job() for job in jobs)
         with closing(batches):
             for step, batch in enumerate(batches, span.first):
                 yield batch, step + 1 == length
@@ -203,7 +202,7 @@ class StreamReader(Reader):
 
     def __init__(self, open_pass: Callable[[], Iterator[Batch]], reading: Reading) -> None:
         self._open_pass = open_pass
-        self._reading = reading
+        self.reading = reading
         self._number = 0
         self._cursor = self._first_cursor()
         first = self._cursor.peek()
@@ -224,7 +223,7 @@ class StreamReader(Reader):
             self._number = span.number
 
     def _read_past(self, span: Span) -> None:
-        cursor, reading = self._cursor, self._reading
+        cursor, reading = self._cursor, self.reading
         target = cursor.origin + span.first
         if cursor.position >= target or not reading.data.replay:
             cursor.position = target
@@ -256,7 +255,7 @@ class StreamReader(Reader):
         for _ in itertools.repeat(None) if span.limit is None else range(span.limit):
             if cursor.peek() is _END:
                 return
-            batch = self._reading.prepared(cursor.take())
+            batch = self.reading.prepared(cursor.take())
             if self.length is None and not self.is_endless:
                 yield batch, cursor.peek() is _END
             else:
@@ -264,7 +263,7 @@ class StreamReader(Reader):
 
     def extra_pass(self) -> Iterable[Batch]:
         return map(
-            self._reading.prepared, itertools.takewhile(lambda batch: batch is not _END, self._open_pass())
+            self.reading.prepared, itertools.takewhile(lambda batch: batch is not _END, self._open_pass())
         )
 
     def end_fit(self, span: Span) -> None:
@@ -281,7 +280,7 @@ class GeneratorReader(StreamReader):
         super().__init__(lambda: generator, reading)
 
     def _first_cursor(self) -> _Cursor:
-        return _cursor_of(self._generator, self._reading.data.prefetch)
+        return _cursor_of(self._generator, self.reading.data.prefetch)
 
     def end_fit(self, span: Span) -> None:
         self._cursor.origin += span.first
@@ -337,14 +336,14 @@ class DatasetReader(StreamReader):
 
     def _after_pass(self) -> None:
         """Keras makes an iterator at the end of a pass that it never uses, and each changes the shuffling."""
-        steps = self._reading.steps
-        if self.length and (not steps or (not self._reading.is_training and steps >= self.length)):
+        steps = self.reading.steps
+        if self.length and (not steps or (not self.reading.is_training and steps >= self.length)):
             self._open_pass()
 
     def end_fit(self, span: Span) -> None:
         super().end_fit(span)
         if span.number and not span.first:
-            is_opened_for_more = self._reading.is_training and self._reading.steps and self.length
+            is_opened_for_more = self.reading.is_training and self.reading.steps and self.length
             if is_opened_for_more:
                 self._open_pass()
             else:

@@ -6,13 +6,15 @@ from contextlib import closing
 from typing import cast
 
 import numpy as np
+import tensorflow as tf
 
 from hvdtrain.cluster import array_messages
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.lead import Lead
 from hvdtrain.data.feeding.feed import MicroBatch
+from hvdtrain.fitting.batch import samples_of
 from hvdtrain.fitting.input_feed import EpochFeed
-from hvdtrain.fitting.inputs.base import Share, Span
+from hvdtrain.fitting.inputs.base import Share, Span, digest
 from hvdtrain.fitting.inputs.decoding.cut_input import BATCHES_AHEAD, CutInput, HeadBatch, started_ahead
 from hvdtrain.fitting.inputs.decoding.decoder import Decoder
 from hvdtrain.fitting.leading.inbox import Inbox
@@ -30,6 +32,21 @@ class DecodingInbox(Inbox):
         recipe, self._goes_by_sample = cluster.broadcast(data and [data.recipe, data.goes_by_sample])
         arrays = cluster.broadcast_arrays(data.arrays if data else [])
         self._decoder = Decoder(recipe, arrays, cluster.threads)
+        self._is_shared = len(set(cluster.gather(self._digest_of_a_trial()))) == 1
+        if not self._is_shared:
+            self.feed.data.slow_reading = (
+                f"Rank 0 alone reads {self._reading.key}: other ranks lack its files."
+            )
+
+    def _digest_of_a_trial(self) -> int | None:
+        """The script may have put its files on a disk that only the lead's host has."""
+        own = self._data.first_of_head if self._lead else []
+        leaves = self._cluster.broadcast_arrays([leaf[:1] for leaf in own] if self._goes_by_sample else own)
+        self._decoder.submit(0, range(samples_of(leaves)), leaves)
+        try:
+            return digest(self._leaves_of(self._decoder.result()))
+        except tf.errors.OpError:
+            return None
 
     def _slots(self, samples: int, turn: int, rank: int) -> range:
         """Returns the samples of a batch that a rank decodes."""
@@ -45,6 +62,9 @@ class DecodingInbox(Inbox):
                 DecodingInbox.submit, self, batch.key, batch.share.samples, turn, leaves=batch.leaves
             )
 
+        if not self._is_shared:
+            yield from super().shares(span)
+            return
         ranks = self._cluster.size
         self._lead.on_all_ranks(DecodingInbox.discard, self)
         with closing(self._data.head_batches(span)) as batches:

@@ -89,6 +89,7 @@ class Inbox:
         alone = Cluster(Transport())
         self.feed = _as_on_lead(cluster, feed)
         self.feed.reader = self.shares
+        self.is_left_alone = True  # Whether no callback or setting acts between the steps of an epoch.
         self.signature = self.feed.data.signature(alone)
         self._cluster = cluster
         self._lead: Any = lead

@@ -29,6 +29,7 @@ from hvdtrain.fitting.inputs.readers import IndexedReader, item_of
 from hvdtrain.fitting.leading.inbox import CutBatch, Inbox
 from hvdtrain.fitting.leading.surroundings import share_surroundings
 from hvdtrain.train.resuming.code.capture import is_library_module
+from hvdtrain.upstream.cloudpickle_classes import as_new_class
 from hvdtrain.upstream.tensorflow_internals import global_seed
 
 _MOST_BYTES = 16 << 20  # An object that holds the samples themselves is to lie in memory once.
@@ -63,7 +64,8 @@ class _Packer(cloudpickle.Pickler):
             if is_new and not _is_library(name):
                 cloudpickle.register_pickle_by_value(sys.modules[name])
                 self._cleanup.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        return as_new_class(reduced) if isinstance(value, type) else reduced
 
 
 def _packed(data: Any) -> bytes:
@@ -109,6 +111,11 @@ class ItemInbox(Inbox):
             if not self._lead.on_all_ranks(ItemInbox.start, self, span.number, reader.workers, **own):
                 self._leave_to_lead("a copy of the object gives other batches on another rank")
             while self._is_shared and done < len(indices):
+                if not self.is_left_alone and self._copy_for_all(reader) != content:
+                    self._leave_to_lead(
+                        "a callback changes the object within an epoch, or it is slow to compare"
+                    )
+                    break
                 samples, micro_batches = self._lead.on_all_ranks(ItemInbox.collect, self, done)
                 if samples:
                     done += 1

@@ -33,10 +33,8 @@ class SentStep(Step):
         statistics: str,
         tracer: Tracer | None = None,
     ) -> None:
-        self.is_left_alone = False  # Whether no callback or setting assigns between the steps of an epoch.
-        self._has_threads = inbox.feed.data.runs_users_code
         self._replicas = replicas
-        self._inbox = inbox
+        self.inbox = inbox
         self._tracer = SentTracer(replicas, inbox.signature, tracer)
         super().__init__(
             self._tracer, inbox.feed, replicas, UpdateSettings(**settings), Statistics[statistics]
@@ -44,7 +42,9 @@ class SentStep(Step):
 
     def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Outcome:
         set_rates(self.steered, rates)  # Now, so that the helpers get them.
-        self._replicas.expects_assignments = data.ends_epoch or self._has_threads or not self.is_left_alone
+        runs_python = self._tracer.calls_python or self.inbox.feed.data.runs_users_code
+        self._replicas.expects_assignments = data.ends_epoch or runs_python or not self.inbox.is_left_alone
+        self._replicas.watched_throughout = self._tracer.left_alone() if runs_python else []
         return self._replicas.on_all_ranks(SentStep.take, self, number, data.samples, data=data, rates=rates)
 
     def take(
@@ -52,9 +52,8 @@ class SentStep(Step):
     ) -> Outcome:
         if data is None:
             self.clock.skip()
-            data = self._inbox.take(samples)
-        with self._tracer.noticing_python(self._has_threads):
-            outcome = super().__call__(number, data, rates, stop_reason() is not None)
+            data = self.inbox.take(samples)
+        outcome = super().__call__(number, data, rates, stop_reason() is not None)
         if outcome.stop:
             request_stop(next(filter(None, self._replicas.cluster.gather(stop_reason()))))
         return outcome
@@ -77,10 +76,11 @@ class SentPass:
         self._inbox = inbox
         self._tracer = SentTracer(replicas, inbox.signature, tracer)
         self._batches = WholeBatches(self._tracer, inbox.feed, replicas.cluster)
+        self._batches.usual_trace()  # Now, so that the first batch knows whether it calls Python.
 
     def __call__(self, data: StepData) -> Any:
+        self._replicas.watched_throughout = self._tracer.left_alone() if self._tracer.calls_python else []
         return self._replicas.on_all_ranks(SentPass.take, self, data.samples, data=data)
 
     def take(self, samples: int, data: StepData | None = None) -> Any:
-        with self._tracer.noticing_python():
-            return self._batches(data or self._inbox.take(samples), Controls())
+        return self._batches(data or self._inbox.take(samples), Controls())

@@ -5,6 +5,7 @@ which the ranks read and compute together.
 """
 
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -20,6 +21,7 @@ from hvdtrain.cluster.startup import current
 from hvdtrain.cluster.stop_request import ENDING_SIGNALS, catch_signals, stop_reason
 from hvdtrain.config.settings import Config
 from hvdtrain.data.feeding.feed import StepData
+from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.errors import Stopped
 from hvdtrain.fitting.arguments import reading_for
 from hvdtrain.fitting.division import division_for
@@ -37,6 +39,7 @@ from hvdtrain.upstream.tensorflow_internals import global_seed
 
 _STEP_OF = {"predict": "predict", "evaluate": "test"}
 _DATA = ("x", "y", "sample_weight")
+_calls = itertools.count()  # Each gets other draws in its pipeline, as for augmentation at test time.
 # In Keras, `tf.random` goes on from call to call.
 _draws: dict[str, weakref.WeakKeyDictionary[keras.Model, DrawCounters]] = {
     kind: weakref.WeakKeyDictionary() for kind in _STEP_OF.values()
@@ -50,7 +53,7 @@ class _Pass:
         self, model: keras.Model, kind: str, given: dict[str, Any], config: Config, lead: Lead
     ) -> None:
         reading = replace(
-            reading_for(model, "x", lead, config.data, global_seed()),
+            reading_for(model, "x", lead, config.data, derive(global_seed(), Purpose.FIT, 0, next(_calls))),
             batch_size=given["batch_size"],
             steps=given["steps"],
             cuts_pipelines=True,

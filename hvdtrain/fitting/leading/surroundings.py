@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from hvdtrain.cluster.cluster import Cluster
@@ -14,6 +15,7 @@ def share_surroundings(cluster: Cluster) -> None:
     changes = {name: value for name, value in os.environ.items() if _ENVIRONMENT_AT_START.get(name) != value}
     folder, modules, changes = cluster.broadcast([str(Path.cwd()), list(map(str, sys.path)), changes])
     if cluster.rank != 0:
-        os.chdir(folder)
+        with suppress(OSError):  # The folder may be on the lead's own disk. Who needs it finds that out.
+            os.chdir(folder)
         sys.path[:] = modules
         os.environ.update(changes)

@@ -40,8 +40,8 @@ class Assignments:
         )
         return tf.stack(list(map(tf.reduce_any, unequal)))
 
-    def since(self, before: Sequence[tf.Tensor]) -> list[int]:
-        """Returns the places of the variables that have changed since `read` gave these tensors."""
+    def between(self, before: Sequence[tf.Tensor], now: Sequence[tf.Tensor]) -> list[int]:
+        """Takes what `read` gave at two times, and returns the places of the variables that have changed."""
         if self._on_gpu:
             return np.flatnonzero(self._on_gpu(*before)).tolist()
-        return [place for place, pair in enumerate(zip(before, self.read(), strict=True)) if _differs(*pair)]
+        return [place for place, pair in enumerate(zip(before, now, strict=True)) if _differs(*pair)]

@@ -58,12 +58,13 @@ class Replicas(Copies):
     def __init__(self, cluster: Cluster, lead: Lead | None = None) -> None:
         super().__init__(cluster)
         self.expects_assignments = True  # If not, only our own code runs until the next order.
+        # The places of those that the script may assign during an order, from a thread or a call of Python.
+        self.watched_throughout: Sequence[int] = ()
         self.all: list[tf.Variable] = []  # On the lead, these are the script's own.
         self._lead = lead
         self._places: dict[int, int] = {}  # By the id of a variable's handle.
         self._assignments = Assignments([])
         self._before: list[tf.Tensor] = []
-        self._assigned: set[int] = set()
 
     # On all ranks, inside an order
 
@@ -127,32 +128,27 @@ class Replicas(Copies):
 
     # On the lead
 
-    @contextmanager
-    def noticing(self, variables: Sequence[tf.Variable]) -> Iterator[None]:
-        """For variables that an order leaves alone, unless it calls the script's Python."""
-        before = self._assignments.read()
-        places = {self.place_of(variable) for variable in variables}
-        kept = {place: value for place, value in enumerate(before) if place in places}
-        del before  # The step would have to copy the others.
-        yield
+    def _send_assignments(self, lead: Lead) -> dict[int, tf.Tensor]:
+        """Returns the values of those that are watched throughout. The step would have to copy any other."""
+        before, self._before = self._before, []
+        if not before:
+            return {}
         now = self._assignments.read()
-        self._assigned.update(self._assignments.since([kept.get(*own) for own in enumerate(now)]))
+        if assigned := self._assignments.between(before, now):
+            lead.on_all_ranks(Replicas.send, self, assigned)
+        return {place: now[place] for place in self.watched_throughout}
 
     @contextmanager
     def _kept_equal(self) -> Iterator[Lead]:
         assert self._lead is not None
-        assigned = self._assigned.union(self._assignments.since(self._before) if self._before else ())
-        self._before, self._assigned = [], set()
-        if assigned:
-            self._lead.on_all_ranks(Replicas.send, self, sorted(assigned))
-        count = len(self.all)
+        kept, count = self._send_assignments(self._lead), len(self.all)
         try:
             yield self._lead
         finally:
             if len(self.all) > count:
                 self._assignments = Assignments(self.all)
             if self.expects_assignments:
-                self._before = self._assignments.read()
+                self._before = [kept.get(*own) for own in enumerate(self._assignments.read())]
 
     def on_all_ranks(self, function: Callable[..., T], *arguments: Any, **own: Any) -> T:
         with self._kept_equal() as lead:

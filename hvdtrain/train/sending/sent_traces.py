@@ -1,6 +1,5 @@
 """The lead traces a step, and the helpers get the trace."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -99,21 +98,19 @@ class SentTracer:
             None,
         )
 
-    def noticing_python(self, has_threads: bool = False) -> AbstractContextManager[None]:
-        """Returns a context for a step, after which the helpers learn what the script has assigned meanwhile.
+    @property
+    def calls_python(self) -> bool:
+        return any(trace.op_types & PYTHON_CALLS for trace in self._traces.values())
 
-        That may be Python which the step calls, or with `has_threads` one of the script's readers.
-        """
-        calls_python = any(trace.op_types & PYTHON_CALLS for trace in self._traces.values())
-        if not (self._tracer and (calls_python or has_threads)):
-            return nullcontext()
+    def left_alone(self) -> list[int]:
+        """Returns the places of the replicas that the traces themselves never change."""
         changed = {
             id(stored(variable).handle)
             for trace in self._traces.values()
             for variables in (trace.written, *(own.variables for own in trace.applications))
             for variable in variables
         }
-        return self._replicas.noticing([own for own in self._replicas.all if id(own.handle) not in changed])
+        return [place for place, own in enumerate(self._replicas.all) if id(own.handle) not in changed]
 
 
 def _message_of(trace: Trace, captures: Captures, attributes: list[bytes]) -> dict[str, Any]:

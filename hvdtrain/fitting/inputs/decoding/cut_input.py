@@ -56,6 +56,7 @@ class CutInput(Input):
         self._dataset = dataset  # The head shares its generators and its Python functions.
         of_head = replace(reading, class_weight=None, batch_size=None)
         self._head = head = PipelineInput(DatasetReader(cut.head, of_head), of_head)
+        self.first_of_head = head.layout.example
         self.length, self.is_endless = head.length, head.is_endless
         self.slow_reading = (
             cut.in_the_way and f"Rank 0 alone runs the start of {reading.key}: {cut.in_the_way}."

@@ -2,6 +2,7 @@
 
 import queue
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 from hvdtrain.data.seeds import scramble
 from hvdtrain.fitting.batch import Batch
-from hvdtrain.fitting.inputs.decoding.cutting_pipelines import Cut
+from hvdtrain.fitting.inputs.decoding.cutting_pipelines import Cut, Map
 from hvdtrain.fitting.inputs.decoding.map_functions import MapFunction
 from hvdtrain.fitting.inputs.readers import DatasetPass
 
@@ -20,9 +21,16 @@ _BATCH_SLOT = 2**40  # It stands for the batch as a whole, where a sample has it
 
 def recipe_of(cut: Cut, element_spec: Any) -> tuple[dict[str, Any], list[np.ndarray]]:
     """Returns what a `Decoder` is made from, on any rank."""
+    uses: Counter[int] = Counter()
+
+    def entry(own: Map) -> list[Any]:
+        earlier = [uses[generator] for generator in own.function.generators]
+        uses.update(own.function.generators)
+        return [own.function.message, earlier, own.start]
+
     recipe = {
-        "of_samples": [[own.function.message, own.start] for own in cut.of_samples],
-        "of_batches": [[own.function.message, own.start] for own in cut.of_batches],
+        "of_samples": list(map(entry, cut.of_samples)),
+        "of_batches": list(map(entry, cut.of_batches)),
         "inputs": [own.dtype.name for own in tf.nest.flatten(cut.head.element_spec)],
         "nest": tf.nest.map_structure(lambda spec: 0, element_spec),
     }
@@ -64,7 +72,7 @@ class Decoder:
     def __init__(self, recipe: dict[str, Any], arrays: Sequence[np.ndarray], threads: int) -> None:
         given = iter(arrays)
         maps = [
-            [(MapFunction(message, given), start) for message, start in recipe[part]]
+            [(MapFunction(message, uses, given), start) for message, uses, start in recipe[part]]
             for part in ("of_samples", "of_batches")
         ]
         self._nest = recipe["nest"]

@@ -22,6 +22,7 @@ from hvdtrain.upstream.tensorflow_graphs import captured
 from hvdtrain.upstream.tensorflow_internals import fresh_variable_handle
 
 _COSTLY = re.compile("ReadFile|Decode(?!Raw)|Parse|Resize|ImageProjective|Adjust|Conv|FFT")
+_DRAWS_OF_A_USE = 1 << 20
 _HARMLESS_EFFECTS = ("ReadFile", "Assert", "CheckNumerics")
 
 
@@ -37,6 +38,7 @@ class Packed:
     arrays: list[np.ndarray]
     is_costly: bool
     draws: bool
+    generators: list[int]  # The id of each one's handle.
 
 
 def packed(function: Any) -> Packed:
@@ -62,24 +64,28 @@ def packed(function: Any) -> Packed:
     }
     draws = bool(captures.variables or importer.seeds)
     is_costly = draws or any(_COSTLY.match(op.type) for op in graph.all_ops())
-    return Packed(message, [np.array(attributes, object), *captures.arrays], is_costly, draws)
+    generators = [id(variable.handle) for variable in captures.variables]
+    return Packed(message, [np.array(attributes, object), *captures.arrays], is_costly, draws, generators)
 
 
 class MapFunction:
-    """It takes its arrays from the iterator."""
+    """It takes its arrays from the iterator. `uses` counts the earlier maps with each of its generators."""
 
-    def __init__(self, message: dict[str, Any], arrays: Iterator[np.ndarray]) -> None:
+    def __init__(self, message: dict[str, Any], uses: list[int], arrays: Iterator[np.ndarray]) -> None:
         self._graph = graph_messages.read(message["graph"], iter(next(arrays)))
         self._captured = captured_anew(message["captured"], arrays)
-        self._generators = message["generators"]
+        self._generators = [
+            (dtype, seed, use * _DRAWS_OF_A_USE)
+            for (dtype, seed), use in zip(message["generators"], uses, strict=True)
+        ]
         self._seeds = message["seeds"] or [[0, 0]]
         self.input_count = len(self._graph.inputs) - len(self._captured) - 1
 
     def __call__(self, key: tf.Tensor, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         """Generators and ops that were given one seed still draw alike, which keeps a mask with its image."""
         states = (
-            tf.cast([tf.bitwise.bitwise_xor(key // 2**31, seed), key % 2**30], dtype)
-            for dtype, seed in self._generators
+            tf.cast([tf.bitwise.bitwise_xor(key // 2**31, seed), key % 2**30 + first], dtype)
+            for dtype, seed, first in self._generators
         )
         held = [
             fresh_variable_handle(next(states)) if own is None else captured(own) for own in self._captured
