@@ -160,10 +160,7 @@ def _run(script: Script, config: Config, folder: RunFolder, cluster: Cluster, im
         except SystemExit as leaving:
             return _exit_status(leaving, cluster)
     if not (has_fitted() or fits.has_own_updates):
-        warnings.warn(
-            f"{sys.argv[0]} never called model.fit, so there is no run.",
-            stacklevel=1,
-        )
+        warnings.warn(f"{sys.argv[0]} never called model.fit, so there is no run.", stacklevel=1)
     return EXIT_RESUMABLE if fits.was_stopped else EXIT_FINISHED
 
 

@@ -23,6 +23,7 @@ import tensorflow as tf
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.lead import Lead
 from hvdtrain.data.feeding.feed import MicroBatch
+from hvdtrain.data.seeds import derive
 from hvdtrain.fitting.input_feed import EpochFeed
 from hvdtrain.fitting.inputs.base import Share, Span, digest, read_ahead
 from hvdtrain.fitting.inputs.readers import IndexedReader, item_of
@@ -30,7 +31,7 @@ from hvdtrain.fitting.leading.inbox import CutBatch, Inbox
 from hvdtrain.fitting.leading.surroundings import share_surroundings
 from hvdtrain.train.resuming.code.capture import is_library_module
 from hvdtrain.upstream.cloudpickle_classes import as_new_class
-from hvdtrain.upstream.tensorflow_internals import global_seed
+from hvdtrain.upstream.tensorflow_internals import global_seed, source_of_op_seeds
 
 _MOST_BYTES = 16 << 20  # An object that holds the samples themselves is to lie in memory once.
 _TOO_LARGE = f"it holds more than {_MOST_BYTES >> 20} MiB"
@@ -84,6 +85,8 @@ class ItemInbox(Inbox):
         seed = cluster.broadcast(global_seed())
         if not lead:
             tf.random.set_seed(seed)
+            if op_seeds := source_of_op_seeds():  # For items that are not seeded one by one.
+                op_seeds.seed(derive(self._reading.seed, cluster.rank))
 
     def _leave_to_lead(self, reason: str) -> None:
         self._is_shared = False
@@ -121,7 +124,9 @@ class ItemInbox(Inbox):
                     done += 1
                     yield Share(samples, micro_batches, span.first + done == length)
                 else:
-                    self._leave_to_lead("making a batch changes the object. Draw from np.random, not its own")
+                    self._leave_to_lead(
+                        "making a batch changes the object. Keep no counter or generator in it"
+                    )
             if self._is_shared:
                 return
         yield from super().shares(
