@@ -104,7 +104,7 @@ class Files(keras.utils.PyDataset):
         return IMAGES // 8
 
     def __getitem__(self, index):
-        time.sleep(0.05)
+        time.sleep(0.5 * (index == 0))  # The first batch tells whether sharing pays.
         paths = self.paths[8 * index : 8 * index + 8]
         return np.stack([decoded(path.read_bytes()) for path in paths]), [
             int(own.parent.name) for own in paths

@@ -101,7 +101,7 @@ def test_a_script_has_the_effects_and_the_exceptions_of_plain_python(tmp_path):
     plain, ours = (with_script(tmp_path / name, WITH_EFFECTS) for name in ("plain", "ours"))
     Job([sys.executable, "train.py"], cwd=plain).wait(0)
     (tmp_path / "wait").touch()
-    job = start("watchdog.stall=20s", "train.py", ranks=3, cwd=ours)
+    job = start("train.py", ranks=3, cwd=ours)
     wait_until(
         lambda: (ours / "found.json").exists() or job.process.poll() is not None, 300, lambda: job.output
     )
@@ -141,10 +141,11 @@ for width in ["2", "3", "4"]:
 def test_a_search_that_skips_its_finished_trials_resumes_with_its_own_seed(tmp_path):
     stopped, other, same = (with_script(tmp_path / name, SEARCH) for name in ("stopped", "other", "same"))
     (stopped / "stop").touch()
-    jobs = start("train.py", cwd=stopped), start("train.py", cwd=other)
+    command = ["max_skipped=20", "train.py"]  # With a setting, short fits are recorded like any other.
+    jobs = start(*command, cwd=stopped), start(*command, cwd=other)
     jobs[0].wait(75), jobs[1].wait(0)
     seed = RunFolder(stopped / "runs/train").attempts()[0]["script_seed"]
-    jobs = start("train.py", cwd=stopped), start(f"seed={seed}", "train.py", cwd=same)
+    jobs = start(*command, cwd=stopped), start(f"seed={seed}", *command, cwd=same)
     assert "holds another fit than this call's" in jobs[0].wait(0).output
     jobs[1].wait(0)
     resumed, with_other_seed, unbroken = ((own / "done.json").read_text() for own in (stopped, other, same))
@@ -157,7 +158,7 @@ import psutil
 keras.utils.set_random_seed(1)
 model, process = made(), psutil.Process()
 for number in range(30):
-    x = np.random.random((12, 3))
+    x = np.random.random((10, 3))
     found[number] = model.fit(x, model.predict(x, verbose=0) + 1, 5, verbose=0).history["loss"]
     if number == 9:
         descriptors = process.num_fds()
