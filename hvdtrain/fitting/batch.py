@@ -13,6 +13,8 @@ from hvdtrain.train.step.batch_signature import Shape, Slot, padded_end_to_end
 Batch = Any  # x, (x,), (x, y) or (x, y, sample_weight), each of them an array or a nest of arrays.
 Leaves = list[Any]  # Its arrays. Ragged and sparse ones are TensorFlow's.
 
+KERAS_BATCH_SIZE = 32  # What Keras takes where a call gives none.
+
 _SINGLE_VALUES = (str, bytes, int, float, np.generic)
 
 

@@ -18,8 +18,9 @@ from hvdtrain.config.settings import Config
 from hvdtrain.errors import Stopped
 from hvdtrain.fitting import script_record
 from hvdtrain.fitting.arguments import FitArguments
+from hvdtrain.fitting.batch import KERAS_BATCH_SIZE
 from hvdtrain.fitting.fit_job import has_drawn_since_compile
-from hvdtrain.fitting.leading.worth_sharing import USUAL_BATCH_SIZE, batches_in
+from hvdtrain.fitting.leading.worth_sharing import batches_in
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.ownership.folders import FolderOwner
 
@@ -40,7 +41,7 @@ def current_line() -> Line:
 
 def _size_of_a_step(model: keras.Model, arguments: FitArguments) -> int:
     """Returns 0 for a model that is not built yet."""
-    return model.count_params() * (arguments.batch_size or USUAL_BATCH_SIZE) if model.built else 0
+    return model.count_params() * (arguments.batch_size or KERAS_BATCH_SIZE) if model.built else 0
 
 
 class _Recorded(NamedTuple):

@@ -11,14 +11,12 @@ import numpy as np
 from hvdtrain.data.feeding.feed import MicroBatch
 from hvdtrain.data.seeds import Purpose, derive, scramble
 from hvdtrain.errors import InputError
-from hvdtrain.fitting.batch import Batch, BatchLayout, Leaves
+from hvdtrain.fitting.batch import KERAS_BATCH_SIZE, Batch, BatchLayout, Leaves
 from hvdtrain.fitting.division import Division
 from hvdtrain.fitting.inputs.base import Input, Share, Span, read_ahead
 from hvdtrain.fitting.inputs.reading import Reading
 
 T = TypeVar("T")
-
-_KERAS_BATCH_SIZE = 32
 
 
 class BySample(Input):
@@ -30,7 +28,7 @@ class BySample(Input):
             raise InputError(f"{reading.key} holds no samples.")
         self._samples = samples
         self.reading = reading
-        usual = math.ceil(samples / reading.steps) if reading.steps else _KERAS_BATCH_SIZE
+        usual = math.ceil(samples / reading.steps) if reading.steps else KERAS_BATCH_SIZE
         self.batch_size = min(reading.batch_size or usual, samples)
         self.length = math.ceil(samples / self.batch_size)
         self.layout = BatchLayout(self._batch(np.arange(self.batch_size), 0), reading.key)

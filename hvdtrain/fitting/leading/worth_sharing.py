@@ -9,12 +9,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.fitting.batch import rows_in
+from hvdtrain.fitting.batch import KERAS_BATCH_SIZE, rows_in
 from hvdtrain.fitting.inputs.arrays import are_arrays
 from hvdtrain.fitting.inputs.decoding.cutting_pipelines import cut_pipeline
 from hvdtrain.upstream.keras_internals import all_layers, output_shapes, own_weights
 
-USUAL_BATCH_SIZE = 32
 # In products of two numbers. A batch must outweigh its messages, and a call its trace.
 LEAST_FOR_A_BATCH, LEAST_FOR_A_CALL = 2e8, 5e10
 LEAST_BATCHES_TO_READ = 50
@@ -38,12 +37,12 @@ def batches_in(x: Any, batch_size: int | None) -> float:
         return x.num_batches or math.inf
     first = tf.nest.flatten(x)[0] if are_arrays(x) else None
     return (
-        math.ceil((rows_in(first) or 0) / (batch_size or USUAL_BATCH_SIZE)) if hasattr(first, "shape") else 0
+        math.ceil((rows_in(first) or 0) / (batch_size or KERAS_BATCH_SIZE)) if hasattr(first, "shape") else 0
     )
 
 
 def is_worth_sharing(model: keras.Model, x: Any, batch_size: int | None, steps: int | None) -> bool:
-    batch_size = batch_size or USUAL_BATCH_SIZE
+    batch_size = batch_size or KERAS_BATCH_SIZE
     batches = min(batches_in(x, batch_size), steps or math.inf)
     if not batches:
         return False
