@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.devices import import_tensorflow, quiet_stderr
+from hvdtrain.cluster.ranks import Ranks
 from hvdtrain.cluster.startup import connect
 from hvdtrain.config.fit_settings import checked_settings
 from hvdtrain.errors import InputError
@@ -75,6 +76,8 @@ def _open(
     custom_objects: ByName = None,
     overrides: ByName = None,
     cluster: Cluster | None = None,
+    *,
+    trust: bool,
 ) -> "Restored":
     if cluster is None:
         import_tensorflow()
@@ -82,12 +85,12 @@ def _open(
 
         with quiet_stderr():
             tf.config.list_logical_devices()
-    from hvdtrain.tasks.trained.restored import Restored
+    from hvdtrain.tasks.trained.finding import find_run
 
     changed = dict(overrides or {})
     if model is not None:
         changed["model"] = model
-    return Restored.find(run_dir, checkpoint, cluster, changed, custom_objects or {})
+    return find_run(run_dir, checkpoint, cluster or Ranks(), changed, custom_objects or {}, trust)
 
 
 def _with_data(overrides: ByName, data: Any, split: str) -> dict[str, Any]:
@@ -108,25 +111,33 @@ def _open_with_data(
     data: Any,
     split: str,
     cluster: Cluster,
+    trust: bool,
 ) -> tuple["Restored", Any]:
     """Also returns the data if it is for Keras to take, as a fit's is, and otherwise None."""
     from hvdtrain.fitting.inputs.own_files import are_files
 
-    run = _open(run_dir, checkpoint, model, custom_objects, overrides, cluster)
+    run = _open(run_dir, checkpoint, model, custom_objects, overrides, cluster, trust=trust)
     if run.is_of_fit and data is not None and not are_files(data):
         return run, data
     return dataclasses.replace(run, overrides=_with_data(run.overrides, data, split)), None
 
 
 def load_model(
-    run_dir: Place, checkpoint: str | int = "last", *, model: Any = None, custom_objects: ByName = None
+    run_dir: Place,
+    checkpoint: str | int = "last",
+    *,
+    model: Any = None,
+    custom_objects: ByName = None,
+    trust: bool = False,
+    bare: bool = False,
 ) -> "keras.Model":
     """The Keras model of a run's "last", "best" or numbered checkpoint. Like an export, it takes raw values.
 
-    `model` (as for Trainer) or `custom_objects` is needed only for code that the checkpoint could not keep.
+    `model` (as for Trainer) or `custom_objects` is needed only for classes that cannot be made again.
+    `trust` lets the Python of someone else's run be run. A `bare` model lacks the run's transform.
     """
-    run = _open(run_dir, checkpoint, model, custom_objects)
-    return run.task_for_raw_values().model
+    run = _open(run_dir, checkpoint, model, custom_objects, trust=trust)
+    return run.task_for_raw_values(bare, needs_layers=True).model
 
 
 def evaluate(
@@ -138,6 +149,7 @@ def evaluate(
     overrides: ByName = None,
     model: Any = None,
     custom_objects: ByName = None,
+    trust: bool = False,
 ) -> dict[str, float]:
     """The loss and metrics on `data`, or on the run's own `split`, under keys such as `valid_loss`."""
     cluster = connect(None)
@@ -145,7 +157,7 @@ def evaluate(
     from hvdtrain.tasks.trained import passes
 
     run, for_keras = _open_with_data(
-        run_dir, checkpoint, model, custom_objects, overrides, data, split, cluster
+        run_dir, checkpoint, model, custom_objects, overrides, data, split, cluster, trust
     )
     if run.is_of_fit:
         return finished.evaluate(run, for_keras, split, cluster)
@@ -162,6 +174,7 @@ def predict(
     overrides: ByName = None,
     model: Any = None,
     custom_objects: ByName = None,
+    trust: bool = False,
 ) -> int:
     """Write the model's outputs, in input order, to an HDF5, .npy or CSV file. Returns their number."""
     cluster = connect(None)
@@ -169,7 +182,7 @@ def predict(
     from hvdtrain.tasks.trained import passes
 
     run, for_keras = _open_with_data(
-        run_dir, checkpoint, model, custom_objects, overrides, data, split, cluster
+        run_dir, checkpoint, model, custom_objects, overrides, data, split, cluster, trust
     )
     if for_keras is not None:
         return finished.predict(run, for_keras, Path(output), cluster)
@@ -183,19 +196,23 @@ def export(
     checkpoint: str | int = "last",
     model: Any = None,
     custom_objects: ByName = None,
+    trust: bool = False,
+    bare: bool = False,
 ) -> list[Path]:
     """Write a `.keras` file, or for any other name a SavedModel; by default both, into the run's `export`."""
-    run = _open(run_dir, checkpoint, model, custom_objects)
+    run = _open(run_dir, checkpoint, model, custom_objects, trust=trust)
     from hvdtrain.tasks.trained import exporting
 
     if output:
-        return [exporting.export_to(run, Path(output))]
-    return exporting.export_both(run, Path(run_dir, "export"))
+        return [exporting.export_to(run, Path(output), bare)]
+    return exporting.export_both(run, Path(run_dir, "export"), bare)
 
 
-def sample(run_dir: Place, prompt: str = "", *, checkpoint: str | int = "last", **settings: Any) -> list[str]:
+def sample(
+    run_dir: Place, prompt: str = "", *, checkpoint: str | int = "last", trust: bool = False, **settings: Any
+) -> list[str]:
     """Text from a GPT run. The settings are count, length, temperature, top_k and seed."""
-    run = _open(run_dir, checkpoint)
+    run = _open(run_dir, checkpoint, trust=trust)
     task: Any = run.task(run.config())
     if not hasattr(task, "generate"):
         raise InputError(f"{run_dir} is not a GPT run: its task has no generate method.")

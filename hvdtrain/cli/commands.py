@@ -102,7 +102,13 @@ def _data_choice(options: Namespace) -> dict[str, Any]:
     overrides = _overrides(options.overrides)
     named = [split for split in ("test", "valid") if f"data.{split}" in overrides]
     split = options.split or next(iter(named), "valid")
-    return {"data": options.data, "checkpoint": options.checkpoint, "split": split, "overrides": overrides}
+    return {
+        "data": options.data,
+        "checkpoint": options.checkpoint,
+        "split": split,
+        "overrides": overrides,
+        "trust": options.trust,
+    }
 
 
 def evaluate(options: Namespace) -> int:
@@ -124,7 +130,9 @@ def predict(options: Namespace) -> int:
 def export(options: Namespace) -> int:
     from hvdtrain import api
 
-    for path in api.export(options.run_dir, options.output, checkpoint=options.checkpoint):
+    for path in api.export(
+        options.run_dir, options.output, checkpoint=options.checkpoint, trust=options.trust, bare=options.bare
+    ):
         print(f"Wrote {path}")
     return EXIT_FINISHED
 
@@ -134,7 +142,7 @@ def sample(options: Namespace) -> int:
 
     settings = {
         name: getattr(options, name)
-        for name in ("checkpoint", "count", "length", "temperature", "top_k", "seed")
+        for name in ("checkpoint", "trust", "count", "length", "temperature", "top_k", "seed")
     }
     texts = api.sample(options.run_dir, options.prompt, **settings)
     separator = "\n---\n" if any("\n" in text for text in texts) else "\n"

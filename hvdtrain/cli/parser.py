@@ -107,6 +107,11 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
             )
         if subject == "run_dir" and name not in ("status", "supervise"):
             command.add_argument("--checkpoint", default="last", help="last (the default), best, or a step")
+            command.add_argument(
+                "--trust",
+                action="store_true",
+                help="run the Python of a run that you did not train, where that is needed",
+            )
         return command
 
     train = add(
@@ -141,6 +146,11 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
         "--output",
         type=Path,
         help="a .keras file or a SavedModel folder; default: both, in RUN_DIR/export",
+    )
+    export.add_argument(
+        "--bare",
+        action="store_true",
+        help="the model alone, without the run's transform or its task's predict",
     )
     sample = add("sample", "generate text from a GPT run", "run_dir")
     sample.add_argument("--prompt", default="")

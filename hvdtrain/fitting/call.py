@@ -1,8 +1,9 @@
 """One call of `fit`, from its arguments to its History."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +12,33 @@ import tensorflow as tf
 
 from hvdtrain.cluster.once import once_on
 from hvdtrain.cluster.startup import connect
-from hvdtrain.cluster.stop_request import clear_stop
+from hvdtrain.cluster.stop_request import ENDING_SIGNALS, clear_stop, stop_reason
 from hvdtrain.config.fit_settings import checked_settings, default_run_dir, merged
 from hvdtrain.config.section import PYTHON_OBJECT
 from hvdtrain.config.settings import Config
 from hvdtrain.data.seeds import Purpose, derive
-from hvdtrain.errors import InputError, Stopped
+from hvdtrain.errors import ChangedError, InputError, Stopped
 from hvdtrain.fitting import script_record
 from hvdtrain.fitting.arguments import FitArguments, Inputs, open_inputs
-from hvdtrain.fitting.call_sites import current_site
+from hvdtrain.fitting.course import StoredFit
 from hvdtrain.fitting.fit_job import FitFrontEnd
 from hvdtrain.fitting.fit_sequence import Unfinished, sequence_in
 from hvdtrain.fitting.inputs.own_files import are_files
-from hvdtrain.fitting.record import Background
+from hvdtrain.fitting.record import Background, Recorder, describe_data
 from hvdtrain.fitting.saved_generators import GlobalGenerators
 from hvdtrain.fitting.stale_caches import clear_stale_cache_locks
+from hvdtrain.formats.storage.contents import Contents
+from hvdtrain.redaction import redacted
+from hvdtrain.runs.checkpoints.manifest import Facts
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.report.wording import result_text
 from hvdtrain.runs.result import Result
 from hvdtrain.train.callbacks.caller import Callback, without_backups
 from hvdtrain.train.callbacks.from_settings import make_callbacks
+from hvdtrain.train.job import Occasion
+from hvdtrain.train.resuming.changes import Changes, changes_between
+from hvdtrain.train.resuming.definition import Recorded
+from hvdtrain.train.resuming.sources import main_script
 from hvdtrain.train.training import train
 from hvdtrain.upstream.keras_internals import compile_arguments
 from hvdtrain.upstream.tensorflow_internals import global_seed
@@ -48,7 +56,6 @@ class Script:
     settings: dict[str, Any]
     started: float
     seed: int  # Of the global generators, when it starts.
-    digest: str  # Of its text, its arguments and the settings.
 
 
 def _callbacks(arguments: FitArguments, config: Config) -> list[Callback]:
@@ -122,53 +129,112 @@ class FitCall:
         path = Path(given.run_dir) if "run_dir" in settings else default
         self.folder = RunFolder(path)
         is_named = "run_dir" in own_settings and "run_dir" not in overrides
-        self.sequence = sequence_in(path, model, is_named)
-        self.site = current_site(script.path) if script else []
-        self.replayed_inputs: Inputs | None = None  # Opening them again would move them on.
+        self.sequence = sequence_in(path, model, is_named, script is not None)
+        self._replayed_inputs: Inputs | None = None  # Opening them again would move them on.
+        self._recorded: Recorded | None = None
+        self._move: Callable[[], int] | None = None  # On rank 0, it takes the call to its place.
 
-    def _seed(self) -> int:
-        number = self.sequence.number
-        seed = self.cluster.broadcast(self._given.seed if "seed" in self._settings else global_seed() % 2**32)
-        return seed if number == 1 else derive(seed, Purpose.FIT, number) % 2**32
+    def _stored(self) -> StoredFit | None:
+        return self.sequence.course.stored(self.folder.fit(self.sequence.number))
+
+    def _seed(self, given: int) -> int:
+        """A stored fit keeps its own, wherever it has come to lie."""
+        stored = self.cluster.from_chief(
+            lambda: (own := self._stored()) and own.manifest.definition.config["seed"]
+        )
+        if stored is not None and self._script:
+            return stored
+        return (
+            given if self.sequence.number == 1 else derive(given, Purpose.FIT, self.sequence.number) % 2**32
+        )
 
     def _background(self) -> Background:
+        seed = self.cluster.broadcast(self._given.seed if "seed" in self._settings else global_seed() % 2**32)
         if (script := self._script) is None:
-            return Background(earlier_weights=self.sequence.last_weights)
-        facts = {script_record.SEED: script.seed, script_record.DIGEST: script.digest}
-        return Background(script.path, script.arguments, self.site, facts, self.sequence.last_weights)
+            return Background(seed, script_arguments=sys.argv[1:] if main_script() else [])
+        return Background(seed, script.path, script.arguments, {script_record.SEED: script.seed})
+
+    def _record(self, occasion: Occasion, describe: Callable[[], Recorded]) -> Recorded:
+        """A call that has moved is described no second time, since tracing it has built its objects."""
+        config, cluster, _, saved, _ = occasion
+        recorded = self._recorded = self._recorded or describe()
+        recorded.definition.config = redacted(config.plain())
+        number, course = self.sequence.number, self.sequence.course
+
+        def compare(stored: StoredFit) -> Changes:
+            own = recorded._replace(has_ended=stored.has_ended)
+            return changes_between(stored.manifest, stored.checkpoint, own, self._model, config)
+
+        def look() -> bool:
+            here = None
+            if saved and saved.checkpoint:
+                here = course.as_stored(self.folder.fit(number), saved.manifest, saved.checkpoint.folder)
+            if move := course.move_for(number, here, compare, config.accept_changes):
+                self._move = partial(course.make, move, compare)
+                raise ChangedError("This fit belongs in another folder.")
+            return bool(here and here.has_ended)
+
+        return recorded._replace(has_ended=cluster.from_chief(look))
 
     def _inputs(self, seed: int) -> Inputs:
         earlier = self.sequence.unfinished
-        inputs = self.replayed_inputs or (earlier and earlier.inputs_for(self._arguments))
+        inputs = self._replayed_inputs or (earlier and earlier.inputs_for(self._arguments))
         runs_once = self._script is not None and self.cluster.size == 1
         inputs = inputs or open_inputs(
             self._model, self._arguments, self._given.data, seed, self.cluster, runs_once
         )
         if any(own and own.is_replayed for own in (inputs.train, inputs.valid)):
-            self.replayed_inputs = inputs
+            self._replayed_inputs = inputs
             for own in filter(None, (inputs.train, inputs.valid)):
                 own.reseed(seed)
         return inputs
 
-    def run(self) -> None:
+    def run(self) -> RunFolder:
+        """Returns the folder in which the fit has finished."""
+        cluster, background = self.cluster, self._background()
+        stamps = cluster.from_chief(
+            lambda: (own := self._stored()) and own.manifest.definition.identity.contents
+        )
+        contents, facts = Contents(cluster, stamps), [Facts()]
+        cluster.from_chief(
+            lambda: facts.append(describe_data(self._model, self._arguments, self._given, contents.alone()))
+        )
+        generators = GlobalGenerators(cluster)
+        while True:
+            fit = self.folder.fit(self.sequence.number)
+            try:
+                self._run_in_place(background, facts[-1], contents, generators)
+                break
+            except ChangedError:
+                move, self._move = self._move, None
+                if not cluster.broadcast(move is not None):
+                    raise
+            self.sequence.number = cluster.from_chief(move or int)
+        if self._script and cluster.max(stop_reason() in ENDING_SIGNALS):  # It came after the last step.
+            raise Stopped
+        return fit
+
+    def _run_in_place(
+        self, background: Background, data_facts: Facts, contents: Contents, generators: GlobalGenerators
+    ) -> None:
         model, arguments, script = self._model, self._arguments, self._script
-        sequence, cluster, seed = self.sequence, self.cluster, self._seed()
+        sequence, cluster, seed = self.sequence, self.cluster, self._seed(background.seed)
         once_on(cluster).move_on()
         if script and cluster.size == 1:
             clear_stale_cache_locks(
                 [arguments.x, arguments.validation_data], self.folder.fit(sequence.number)
             )
-        generators = GlobalGenerators(cluster)
         inputs = self._inputs(seed)
         own = {"run_dir": self.folder.fit(sequence.number).path, "seed": seed}
         settings = self._settings | own | {"batch_size": inputs.train.batch_size}
         config = _config(model, arguments, settings, sequence.number)
         callbacks = _callbacks(arguments, config)
         model.history = next(found for found in callbacks if isinstance(found, keras.callbacks.History))
-        recorded = sequence.unfinished.record_for(model) if sequence.unfinished else None
-        front_end = FitFrontEnd(model, arguments, inputs, callbacks, generators, self._background(), recorded)
-
-        sequence.unfinished = unfinished = Unfinished(model, model.optimizer, arguments, inputs, recorded)
+        recorder = Recorder(
+            arguments, inputs, callbacks, background, data_facts, contents, describes_again=not script
+        )
+        front_end = FitFrontEnd(model, recorder, generators, self._record)
+        sequence.unfinished = Unfinished(model, arguments, inputs)
         try:
             result = train(config, front_end, script.started if script else None, shows_model=False)
         except Exception:
@@ -178,8 +244,6 @@ class FitCall:
         finally:
             if script is None:  # A request that comes too late for one fit of a script holds for the next.
                 clear_stop()
-            if front_end.has_begun:
-                unfinished.recorded = front_end.recorded
         if result["status"] != "finished":
             raise _stop(result, config, cluster.rank == 0, script)
         if cluster.rank == 0 and config.verbosity == "quiet" and not front_end.has_begun:
@@ -187,4 +251,6 @@ class FitCall:
             print(text, file=sys.stderr)
         front_end.hand_back()
         once_on(cluster).move_on()
+        if self._recorded and cluster.rank == 0:
+            sequence.course.note_finished(self._recorded.definition.identity.sources, front_end.has_begun)
         sequence.finish(model, result["weights_sha256"])

@@ -36,9 +36,8 @@ def evaluate(run: Restored, data: Any, split: str, cluster: Cluster) -> dict[str
     """`data` is what came from Python, if anything did. Files are in the run's overrides."""
     config = run.config(reads_data=data is None)
     with cluster.watched(config.watchdog):
-        task = run.task(config, cluster)
+        task = run.task(config, cluster, scores=True)
         model = task.model
-        run.compile(model)
         reading = reading_for(model, "data", cluster, config.data, config.seed)
         reading = dataclasses.replace(reading, batch_size=config.batch_size)
 

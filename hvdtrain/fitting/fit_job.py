@@ -3,7 +3,7 @@
 import math
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,6 @@ from hvdtrain.config.schedule import ScheduleConfig
 from hvdtrain.config.settings import Config
 from hvdtrain.data.progress import Progress
 from hvdtrain.errors import InputError
-from hvdtrain.fitting.arguments import FitArguments, Inputs
 from hvdtrain.fitting.dataset_hooks import DatasetHooks
 from hvdtrain.fitting.division import division_for
 from hvdtrain.fitting.epoch_hooks import (
@@ -34,11 +33,11 @@ from hvdtrain.fitting.input_feed import EpochFeed
 from hvdtrain.fitting.inputs.readers import IndexedReader
 from hvdtrain.fitting.leading.helpers import Helpers
 from hvdtrain.fitting.leading.sent_step import SentStep
-from hvdtrain.fitting.record import Background, record_fit
+from hvdtrain.fitting.record import Recorder
 from hvdtrain.fitting.saved_generators import GlobalGenerators
 from hvdtrain.runs.checkpoints.run_state import RunState
 from hvdtrain.runs.checkpoints.variables import Variables
-from hvdtrain.train.callbacks.caller import Callback, runs_users_code
+from hvdtrain.train.callbacks.caller import runs_users_code
 from hvdtrain.train.callbacks.events import Callbacks
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.hooks.divergence import Divergence
@@ -92,25 +91,22 @@ def _acts_within_epochs(config: Config) -> bool:
 
 
 class FitFrontEnd:
-    """`earlier` is the record of an attempt that this process has made on the same objects."""
+    """`record` describes the fit, and raises `ChangedError` if it belongs in another folder."""
 
     def __init__(
         self,
         model: keras.Model,
-        arguments: FitArguments,
-        inputs: Inputs,
-        callbacks: list[Callback],
+        recorder: Recorder,
         generators: GlobalGenerators,
-        background: Background,
-        earlier: Recorded | None,
+        record: Callable[[Occasion, Callable[[], Recorded]], Recorded],
     ) -> None:
-        self.recorded = earlier
         self._model = model
-        self._arguments = arguments
-        self._inputs = inputs
-        self._given_callbacks = callbacks
+        self._recorder = recorder
+        self._record = record
+        self._arguments = recorder.arguments
+        self._inputs = inputs = recorder.inputs
+        self._given_callbacks = recorder.callbacks
         self._generators = generators
-        self._background = background
         self._events: Callbacks | None = None
         given = {"t": inputs.train, "v": inputs.valid, "s": inputs.test}
         readers = {letter: getattr(own, "reader", None) for letter, own in given.items()}
@@ -166,13 +162,16 @@ class FitFrontEnd:
         if (init_from := config.init_from) and saved is None:
             cluster.from_chief(lambda: load_initial_weights(init_from, model, reporter))
         model.reset_metrics()
-        recorded = self._record(config, state, own_hooks, cluster)
         self._open_scoring(config, draws, cluster, helpers)
         scoring_traces = [trace for own in self._scored.values() if (trace := own.scoring.trace)]
         variables = state.variables(scoring_traces, draws.variable)
         step = traced or EagerStep(state.optimizers, variables, data.signature(cluster), feed, cluster)
         if default_rates := _default_rates(config.schedule, state.optimizers):
             step.steered = [inner for own in state.optimizers for inner in steered_optimizers(own)]
+        occasion = occasion._replace(config=config)
+        recorded = self._record(
+            occasion, partial(self._recorder.record, occasion, state, variables, step, own_hooks)
+        )
         return Job(
             config,
             Task(model),
@@ -181,10 +180,10 @@ class FitFrontEnd:
             step,
             default_rates,
             recorded,
-            partial(self._hooks, occasion._replace(config=config), state, variables, step, own_hooks),
+            partial(self._hooks, occasion, state, variables, step, own_hooks),
             RunState(Progress(epoch=self._arguments.initial_epoch)),
             _xla_setting(config, model, step),
-            facts=self._background.facts,
+            facts=self._recorder.background.facts,
         )
 
     def _open_scoring(
@@ -204,24 +203,6 @@ class FitFrontEnd:
         elif config.tester:
             raise InputError("tester: it needs data.test.")
 
-    def _record(self, config: Config, state: FitState, own_hooks: list[Hook], cluster: Cluster) -> Recorded:
-        now = record_fit(
-            config,
-            self._arguments,
-            self._inputs,
-            state,
-            own_hooks,
-            self._given_callbacks,
-            self._background,
-            cluster,
-        )
-        if self.recorded:  # Training itself has changed the objects, as when a callback lowers the rate.
-            then = self.recorded.definition.identity
-            known = now.definition.identity
-            known.model, known.objects, known.remarks = then.model, then.objects, then.remarks
-        self.recorded = now
-        return now
-
     def _callbacks(
         self, config: Config, state: FitState, variables: Variables, logs: MetricLogs, cluster: Cluster
     ) -> Callbacks:
@@ -229,7 +210,7 @@ class FitFrontEnd:
         epochs = config.epochs or math.ceil((config.steps or 0) / self._feed.steps_per_epoch)
         params = {"verbose": self._arguments.verbose, "epochs": epochs, "steps": steps}
         rates = [inner.learning_rate for found in state.optimizers for inner in steered_optimizers(found)]
-        events = Callbacks(self._given_callbacks, params, logs, variables, rates, cluster)
+        events = Callbacks(self._given_callbacks, params, logs, variables, rates, cluster, config.run_dir)
         events.caller.around_users_code = self._generators.around_callback
         return events
 

@@ -1,5 +1,6 @@
 """The fits of one process: which folder each one gets, and what it knows of those before it."""
 
+import itertools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ from typing import Any
 import keras
 
 from hvdtrain.fitting.arguments import FitArguments, Inputs
+from hvdtrain.fitting.course import Course
 from hvdtrain.runs.checkpoints.variables import weights_sha256
-from hvdtrain.train.resuming.definition import Recorded
+from hvdtrain.runs.folder import RunFolder
 
 
 def _is_same(one: Any, other: Any) -> bool:
@@ -24,28 +26,25 @@ class Unfinished:
     """A notebook calls `fit` again with the very objects that an attempt has already moved on."""
 
     model: keras.Model
-    optimizer: Any
     arguments: FitArguments
     inputs: Inputs
-    recorded: Recorded | None = None  # Once training has begun.
 
     def inputs_for(self, arguments: FitArguments) -> Inputs | None:
         then, now = vars(self.arguments), vars(arguments)
         of_data = then.keys() - {"epochs", "verbose", "callbacks"}
         return self.inputs if all(_is_same(then[name], now[name]) for name in of_data) else None
 
-    def record_for(self, model: keras.Model) -> Recorded | None:
-        return self.recorded if self.model is model and self.optimizer is model.optimizer else None
-
 
 @dataclass
 class FitSequence:
     """The fits under one folder."""
 
+    course: Course
     number: int = 1  # Of the next one.
     last_weights: str | None = None
     last_model: Callable[[], Any] = lambda: None
     unfinished: Unfinished | None = None
+    has_failed: bool = False  # Whether its latest fit has.
 
     def has_just_trained(self, model: keras.Model) -> bool:
         """The object itself, or one that has been given its weights."""
@@ -54,8 +53,9 @@ class FitSequence:
         return self.last_model() is model or weights_sha256(model) == self.last_weights
 
     def pass_over(self, digest: str | None) -> None:
-        self.number += 1
-        self.last_weights = digest
+        self.course.taken.add(self.number)
+        self.number = next(own for own in itertools.count(self.number) if own not in self.course.taken)
+        self.last_weights, self.has_failed = digest, digest is None
         self.unfinished = None
 
     def finish(self, model: keras.Model, digest: str) -> None:
@@ -66,13 +66,22 @@ class FitSequence:
 _sequences: dict[Path, FitSequence] = {}
 
 
-def sequence_in(folder: Path, model: keras.Model, is_named: bool) -> FitSequence:
+def sequence_in(folder: Path, model: keras.Model, is_named: bool, is_script: bool) -> FitSequence:
     """In a folder that the call itself names, another model starts at the first fit again."""
-    sequence = _sequences.setdefault(folder, FitSequence())
+    if folder not in _sequences:
+        _sequences[folder] = FitSequence(Course(RunFolder(folder), is_script))
+    sequence = _sequences[folder]
     is_resumed = sequence.unfinished is not None and sequence.unfinished.model is model
     if is_named and not (is_resumed or sequence.has_just_trained(model)):
-        sequence = _sequences[folder] = FitSequence()
+        sequence = _sequences[folder] = FitSequence(Course(RunFolder(folder), is_script))
     return sequence
+
+
+def end_courses(is_whole: bool) -> None:
+    """For rank 0, once the script has ended. One that an error has ended within a fit may yet go on."""
+    for sequence in _sequences.values():
+        if is_whole or (not sequence.unfinished and not sequence.has_failed):
+            sequence.course.end(drops_later_fits=is_whole)
 
 
 def has_fitted() -> bool:

@@ -19,7 +19,6 @@ from hvdtrain.fitting.call import FitCall, Script
 from hvdtrain.fitting.freezing import frozen_as_at_first_fit
 from hvdtrain.fitting.inputs.own_files import are_files
 from hvdtrain.fitting.script_devices import peek_as_under_a_strategy
-from hvdtrain.fitting.script_fits import fit_in_script
 from hvdtrain.fitting.short_fits import ShortFits, current_line
 from hvdtrain.upstream.keras_internals import class_with_fit
 from hvdtrain.upstream.patching import wrapped
@@ -64,15 +63,13 @@ def _require_trainable_here(model: Any) -> None:
 def _fit(model: keras.Model, arguments: FitArguments, settings: Mapping[str, Any]) -> keras.callbacks.History:
     script, short_fits, cluster = _process.script, _process.short_fits, current()
     peek_as_under_a_strategy(model, arguments.x)
-    if script is None:
-        FitCall(model, arguments, settings, None).run()
-    elif not short_fits or settings or (cluster and cluster.size > 1):
-        fit_in_script(model, arguments, settings, script)
+    if not (script and short_fits) or settings or (cluster and cluster.size > 1):
+        FitCall(model, arguments, settings, script).run()
     elif short_fits.is_short(line := current_line(), model, arguments):
         short_fits.before_fit()
         return _KERAS_FIT(model, **arguments.given())
     else:
-        short_fits.note(line, model, arguments, fit_in_script(model, arguments, settings, script))
+        short_fits.note(line, model, arguments, FitCall(model, arguments, settings, script).run())
     if model.built and model.count_params() >= _LARGE_MODEL:
         gc.collect()  # Cycles hold the step's shared memory, and the next fit would make its own beside it.
     return model.history

@@ -5,7 +5,6 @@ Rank 0 alone runs it, and the other ranks help with its fits. A script that know
 
 import builtins
 import os
-import runpy
 import signal
 import sys
 import time
@@ -25,18 +24,19 @@ from hvdtrain.cluster.once import once_on
 from hvdtrain.cluster.startup import act_as
 from hvdtrain.cluster.stop_request import ENDING_SIGNALS, stop_reason
 from hvdtrain.config.fit_settings import default_run_dir
+from hvdtrain.config.libraries import is_library_module
 from hvdtrain.config.settings import Config
+from hvdtrain.config.snapshot import run_as_main
 from hvdtrain.errors import EXIT_FINISHED, EXIT_RESUMABLE, InputError, RunError, Stopped
 from hvdtrain.fitting import script_record
 from hvdtrain.fitting.call import Script
-from hvdtrain.fitting.fit_sequence import has_fitted
+from hvdtrain.fitting.fit_sequence import end_courses, has_fitted
 from hvdtrain.fitting.leading.shared_passes import passes_shared
 from hvdtrain.fitting.replacement import fits_replaced, is_fitting
 from hvdtrain.fitting.script_devices import devices_left_to_ranks
 from hvdtrain.fitting.short_fits import ShortFits
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.train.callbacks.writing_once import models_written_once
-from hvdtrain.train.resuming.code.capture import is_library_module
 from hvdtrain.train.step.precision import precision
 from hvdtrain.upstream.patching import wrapped
 
@@ -144,6 +144,11 @@ def _end_on_signals() -> None:
 
 def _run(script: Script, config: Config, folder: RunFolder, cluster: Cluster, imports: _Imports) -> int:
     fits, short_fits = _Fits(), ShortFits(script.settings, config, folder, script.started)
+
+    def end(is_whole: bool) -> None:
+        if cluster.rank == 0 and not fits.was_stopped:
+            end_courses(is_whole)
+
     with ExitStack() as patches:
         if cluster.rank != 0:
             patches.enter_context(_silenced())
@@ -156,9 +161,15 @@ def _run(script: Script, config: Config, folder: RunFolder, cluster: Cluster, im
         patches.enter_context(fits_replaced(script, fits.around_fit, short_fits))
         try:
             _end_on_signals()
-            runpy.run_path(sys.argv[0], run_name="__main__")
+            run_as_main(Path(sys.argv[0]))
         except SystemExit as leaving:
+            if not isinstance(leaving, Stopped):
+                end(is_whole=not leaving.code)
             return _exit_status(leaving, cluster)
+        except Exception:
+            end(is_whole=False)
+            raise
+    end(is_whole=True)
     if not (has_fitted() or fits.has_own_updates):
         warnings.warn(f"{sys.argv[0]} never called model.fit, so there is no run.", stacklevel=1)
     return EXIT_RESUMABLE if fits.was_stopped else EXIT_FINISHED
@@ -179,8 +190,7 @@ def run_script(
     sys.path[0] = str(path.resolve().parent)
     folder = RunFolder(Path(config.run_dir) if "run_dir" in settings else default_run_dir(path))
     seed = config.seed if "seed" in settings else cluster.from_chief(partial(script_record.seed_for, folder))
-    digest = script_record.digest_of(path, arguments, settings)
-    script = Script(path.absolute(), arguments, settings, started, seed, digest)
+    script = Script(path.absolute(), arguments, settings, started, seed)
     lead = None
     if cluster.size > 1 and not config.hooks:
         if cluster.rank == 0:

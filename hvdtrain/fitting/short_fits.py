@@ -61,7 +61,7 @@ class ShortFits:
     def note(self, line: Line, model: keras.Model, arguments: FitArguments, fit: RunFolder) -> None:
         """Takes note of a finished fit. Format 2 recorded every fit, so its runs go on doing that."""
         result = fit.last_result()
-        if result and result.samples_per_second and script_record.DIGEST in fit.attempts()[0]:
+        if result and result.samples_per_second and script_record.SEED in fit.attempts()[0]:
             seconds = result.world_size * fit.config()["batch_size"] / result.samples_per_second
             self._recorded[line].append(_Recorded(seconds, _size_of_a_step(model, arguments)))
 

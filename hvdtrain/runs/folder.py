@@ -17,6 +17,7 @@ from hvdtrain.runs.metrics import Metrics
 from hvdtrain.runs.migrations.format_number import FORMAT, require_known_format
 from hvdtrain.runs.migrations.manifests import migrated
 from hvdtrain.runs.ownership.written import (
+    LIST,
     is_ours,
     write_listed_json,
 )
@@ -115,6 +116,11 @@ class RunFolder:
         return name_in_use(self.path / "source")
 
     @property
+    def private(self) -> Path:
+        """It holds the copies that a restart needs, which may hold secrets, and is for its owner alone."""
+        return self.path / LIST / "private.d"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -193,6 +199,3 @@ class RunFolder:
     def saved_metrics(self) -> dict[str, Any]:
         """Returns the last scores as of the newest checkpoint."""
         return self._in_newest_manifest("state", "metrics") or {}
-
-    def saved_call_site(self) -> list[Any]:
-        return self._in_newest_manifest("definition", "fit", "site") or []

@@ -20,14 +20,15 @@ from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.data.splits import Splits
 from hvdtrain.errors import InputError
 from hvdtrain.formats.schema import Schema
-from hvdtrain.formats.source import describe
+from hvdtrain.formats.source import Source, describe
 from hvdtrain.runs.checkpoints.loss_scale import LossScale
 from hvdtrain.runs.checkpoints.run_state import RunState
-from hvdtrain.runs.checkpoints.stable_names import by_class_name, named_layers
+from hvdtrain.runs.checkpoints.stable_names import named_layers
 from hvdtrain.runs.checkpoints.variables import Variables
 from hvdtrain.runs.reporter import Reporter
 from hvdtrain.tasks.keras_loop import KerasLoop, follows_keras_loop
 from hvdtrain.tasks.parts import Parts, blamed_on_model
+from hvdtrain.tasks.recording import record
 from hvdtrain.tasks.remarks import remark_on_data
 from hvdtrain.tasks.supervised.target_units import (
     can_give_any_number,
@@ -45,7 +46,7 @@ from hvdtrain.tasks.task_choice import (
 )
 from hvdtrain.tasks.task_hooks import hooks_of
 from hvdtrain.tasks.task_step import TaskStep
-from hvdtrain.train.callbacks.from_settings import make_callbacks, settings_of
+from hvdtrain.train.callbacks.from_settings import make_callbacks
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.job import Job, Occasion
 from hvdtrain.train.optimizers import (
@@ -56,7 +57,8 @@ from hvdtrain.train.optimizers import (
     take_loss_scale,
 )
 from hvdtrain.train.plugins import plugins
-from hvdtrain.train.resuming import definition, resume
+from hvdtrain.train.resuming import resume
+from hvdtrain.train.resuming.describing.starting_values import Seeding, users_seeding
 from hvdtrain.train.resuming.fine_tuning import freeze, load_initial_weights
 from hvdtrain.train.step.batch_signature import guard_with, signature_of_fields
 from hvdtrain.train.step.copies import Copies
@@ -88,10 +90,23 @@ def task(config: Config, assets: Mapping[str, Any]) -> Task:
 
 
 def splits(
-    config: Config, task: Task, ranks: Ranks, schema: Schema | None = None, targets: bool = True
+    config: Config,
+    task: Task,
+    ranks: Ranks,
+    schema: Schema | None = None,
+    targets: bool = True,
+    opened: dict[str, Source] | None = None,
 ) -> Splits:
+    """`opened` gets the sources that the task opens itself."""
+
+    def open_by_task(split: str, files: list[str]) -> Source | None:
+        source = task.open(split, files)
+        if source is not None and opened is not None:
+            opened[split] = source
+        return source
+
     share = BatchShare(config.batch_size, config.most_per_pass, config.exact, ranks.size, ranks.rank)
-    own_reader = task.open if type(task).open is not Task.open else None
+    own_reader = open_by_task if type(task).open is not Task.open else None
     scales_targets = config.data.normalize is True and has_regression_loss(task)
     return Splits(config.data, config.seed, share, ranks, own_reader, schema, targets, scales_targets)
 
@@ -152,8 +167,10 @@ def _parts(
 ) -> Parts:
     require_batch_fits(config, cluster.size)
     require_determinism(config, cluster, reporter)
+    seeding = users_seeding() if isinstance(config.model, keras.Model | Task) else Seeding.OURS
     own_task = task(config, assets)
-    own_splits = splits(config, own_task, cluster, schema)
+    own_sources: dict[str, Source] = {}
+    own_splits = splits(config, own_task, cluster, schema, opened=own_sources)
     feed = _train_feed(own_splits)
     set_class_weights(own_task, config.class_weight, own_splits.schema.get("classes", []))
     build_model(own_task, feed.fields)
@@ -173,13 +190,16 @@ def _parts(
     default_rates = rates_to_start_from(config.schedule, optimizer)
     remark_on_data(feed, own_splits, own_task, reporter)
     callbacks = make_callbacks(config.callbacks)
-    return Parts(own_task, own_splits, feed, optimizer, default_rates, callbacks)
-
-
-def record(config: Config, parts: Parts, own_hooks: list[Hook], cluster: Cluster) -> definition.Recorded:
-    steering = {name: settings_of(callback) for name, callback in by_class_name(parts.callbacks).items()}
-    return definition.record(
-        config, parts.task, parts.optimizer, own_hooks, steering, parts.splits, parts.feed, cluster
+    return Parts(
+        own_task,
+        own_splits,
+        feed,
+        optimizer,
+        default_rates,
+        callbacks,
+        own_sources,
+        seeding,
+        len(optimizer.variables),
     )
 
 
@@ -254,11 +274,11 @@ def job_and_parts(occasion: Occasion) -> tuple[Job, Parts]:
         tracer = Tracer(_computation(config, parts, not update_settings(config, own_hooks, False).edits))
         if config.micro_batch_size == "auto":
             config, parts = _fitted_to_memory(occasion, parts, tracer)
-    recorded = record(config, parts, own_hooks, cluster)
     loss_scale = _loss_scale(parts)
     with blamed_on_model(parts):
         step = _step(config, parts, tracer, own_hooks, cluster)
     variables = _variables(parts, step)
+    recorded = record(occasion._replace(config=config), parts, own_hooks, step, variables)
 
     def hooks(state: RunState) -> list[Hook]:
         return hooks_of(config, parts, variables, own_hooks, cluster, cleanup)

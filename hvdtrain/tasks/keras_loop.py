@@ -66,14 +66,15 @@ class KerasLoop:
         if not self._task.model.compiled:
             self.compile(None)
 
-        def as_batch(arguments: Any) -> Any:
-            batch = of_fields.as_batch(arguments)
-            if "y" not in batch:
-                return self._task.model_inputs(batch["x"])
-            parts = self._task.model_inputs.with_targets(batch["x"], batch["y"], batch.get("weight"))
-            return keras.utils.pack_x_y_sample_weight(*parts)
+        return replace(
+            of_fields, as_batch=lambda arguments: self.as_keras_batch(of_fields.as_batch(arguments))
+        )
 
-        return replace(of_fields, as_batch=as_batch)
+    def as_keras_batch(self, batch: dict[str, Any]) -> Any:
+        if "y" not in batch:
+            return self._task.model_inputs(batch["x"])
+        parts = self._task.model_inputs.with_targets(batch["x"], batch["y"], batch.get("weight"))
+        return keras.utils.pack_x_y_sample_weight(*parts)
 
     def __call__(self, batch: Any, loss_scale: tf.Tensor, marks: Marks) -> Results:
         """The metrics start anew in each step, since the run averages what the steps log."""

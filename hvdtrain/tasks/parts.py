@@ -9,12 +9,13 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.references import blamed_on
 from hvdtrain.data.feeding.dataset_feeds import PassFeed, TrainFeed
 from hvdtrain.data.splits import Splits
-from hvdtrain.formats.source import describe
+from hvdtrain.formats.source import Source, describe
 from hvdtrain.tasks.supervised.supervised import gives_logits
 from hvdtrain.tasks.supervised.target_units import (
     in_own_units,
 )
 from hvdtrain.train.callbacks.caller import Callback
+from hvdtrain.train.resuming.describing.starting_values import Seeding
 from hvdtrain.train.scoring.prediction import Predictor
 from hvdtrain.train.task import Task
 
@@ -27,6 +28,9 @@ class Parts:
     optimizer: keras.Optimizer
     default_rates: list[float]  # The optimizers' own, before a checkpoint or a step changes them.
     callbacks: list[Callback]
+    own_sources: dict[str, Source]  # By split, those that the task has opened itself.
+    seeding: Seeding
+    optimizer_variables: int  # How many it had before the step was traced.
 
 
 def blamed_on_model(parts: Parts) -> Any:

@@ -75,7 +75,7 @@ def _callbacks(
     epochs = config.epochs or math.ceil((config.steps or 0) / feed.steps_per_epoch)
     params = {"verbose": 0, "epochs": epochs, "steps": feed.steps_per_epoch}
     rates = [inner.learning_rate for inner in steered_optimizers(parts.optimizer)]
-    callbacks = Callbacks(parts.callbacks, params, logs, variables, rates, cluster)
+    callbacks = Callbacks(parts.callbacks, params, logs, variables, rates, cluster, config.run_dir)
     return cleanup.enter_context(closing(callbacks))
 
 

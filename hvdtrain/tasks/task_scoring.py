@@ -15,6 +15,7 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.data.feeding.dataset_feeds import PassFeed, ScoringFeed
 from hvdtrain.data.feeding.feed import StepData
 from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.tasks.keeping.traced import TracedTask
 from hvdtrain.tasks.keras_loop import KerasLoop, follows_keras_loop
 from hvdtrain.tasks.task_step import losses_of
 from hvdtrain.train.scoring.evaluation import Direction, Evaluator, scalars
@@ -105,14 +106,9 @@ def evaluator_of(
     draws = DrawCounters.new(loader.seed % 2**31)
     feed = ScoringFeed(data, replace(share, has_fixed_groups=False))
     scoring: TaskScoring | KerasScoring
-    if follows_keras_loop(task):
-        scoring = KerasScoring(
-            task.model,
-            KerasLoop(task).signature(signature),
-            partial(on_own_ranks, feed, cluster),
-            draws,
-            cluster,
-        )
+    if follows_keras_loop(task) or (isinstance(task, TracedTask) and task.scores_as_keras):
+        signature = signature if isinstance(task, TracedTask) else KerasLoop(task).signature(signature)
+        scoring = KerasScoring(task.model, signature, partial(on_own_ranks, feed, cluster), draws, cluster)
     else:
         scoring = TaskScoring(task, signature, feed, draws, cluster)
     reseed = Reseeding(task, scoring.trace.written if scoring.trace else (), draws)

@@ -6,6 +6,7 @@ from typing import Any
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.references import blamed_on
 from hvdtrain.config.settings import Config
+from hvdtrain.runs.checkpoints.python_copies import keep_python
 from hvdtrain.runs.checkpoints.run_state import RunState
 from hvdtrain.runs.reporter import Reporter
 from hvdtrain.train.attempt import Attempt
@@ -60,9 +61,8 @@ def attempt_job(
         # Resume, if there is a checkpoint.
         state, scores_changed = job.first_state, False
         if saved:
-            definition = job.recorded.definition
             state, scores_changed = resume.restore(
-                saved, definition, job.variables, config, cluster, reporter
+                saved, job.recorded, job.variables, config, cluster, reporter
             )
         feed.take_over(state.progress, state.places)
         feed.start(state.progress.epoch, state.progress.epoch_step)  # It reads while the step is compiled.
@@ -77,6 +77,7 @@ def attempt_job(
         # Loop.
         rates = _learning_rates(job, run)
         attempt.begin(run, job.facts)
+        cluster.from_chief(lambda: keep_python(config.run_dir, job.recorded.definition, job.recorded.python))
         if isinstance(job.step, Step):
             remark_on_cutting(job.step, run.model, reporter)
         hooks += attempt.closing_hooks(job.variables, job.recorded, hooks, cleanup)

@@ -4,8 +4,10 @@ tests/train/test_kept_code.py holds their contracts.
 """
 
 import itertools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import keras
@@ -13,8 +15,10 @@ import numpy as np
 import tensorflow as tf
 from keras.src.models.functional import Functional
 from keras.src.saving import object_registration, serialization_lib
+from keras.src.utils import python_utils
 
 from hvdtrain.upstream.keras_internals import child_layers, own_weights
+from hvdtrain.upstream.patching import replaced
 
 # Configs
 
@@ -98,10 +102,55 @@ def from_config(kind: Any, config: dict[str, Any]) -> Any:
         return make({key: Held(value) if callable(value) else value for key, value in config.items()})
 
 
+def serialized(value: Any) -> Any:
+    """A layer that two models share stays one layer."""
+    with serialization_lib.ObjectSharingScope():
+        return keras.saving.serialize_keras_object(value)
+
+
+def deserialized(config: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
+    """Keras's safe mode holds unless there are custom objects, which the caller vouches for."""
+    is_safe = custom_objects is None
+    with serialization_lib.ObjectSharingScope(), serialization_lib.SafeModeScope(is_safe):
+        return keras.saving.deserialize_keras_object(config, dict(custom_objects or {}), safe_mode=is_safe)
+
+
+def deserialized_inside(config: Any) -> Any:
+    """For a `from_config`, which is within the scopes of the call that has led to it."""
+    return keras.saving.deserialize_keras_object(config, safe_mode=False)
+
+
+def plain_arguments(layer: keras.Layer) -> dict[str, Any] | None:
+    """Returns those of its constructor, which Keras notes if they are numbers, texts and nests of them."""
+    noted = getattr(layer, "_auto_config", None)
+    return noted and dict(noted.config)
+
+
+@contextmanager
+def lambdas_by_name(name_of: Callable[[Any], str], named: Callable[[str], Any]) -> Iterator[None]:
+    """Keras would write a lambda's bytecode and closure into a config, and read it without its globals."""
+    with (
+        replaced(python_utils, "func_dump", lambda function: (name_of(function), None, None)),
+        replaced(
+            python_utils,
+            "func_load",
+            lambda name, **rest: named(name[0] if isinstance(name, list | tuple) else name),
+        ),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield
+
+
 def register(value: Any, name: str) -> None:
     """As `register_keras_serializable`, without displacing the user's own."""
     object_registration.GLOBAL_CUSTOM_OBJECTS.setdefault(name, value)
     object_registration.GLOBAL_CUSTOM_NAMES[value] = name
+
+
+def rate_setting(optimizer: keras.Optimizer) -> Any:
+    """Returns its schedule, its function or its number."""
+    rate = optimizer._learning_rate
+    return float(rate.numpy()) if isinstance(rate, keras.Variable) else rate
 
 
 def decay_exclusions(optimizer: keras.Optimizer) -> str:
@@ -140,13 +189,7 @@ def wiring_of(layer: keras.Layer) -> Wiring | None:
     return Wiring(model._inputs_struct, steps, model._outputs_struct)
 
 
-def input_settings(tensor: keras.KerasTensor) -> dict[str, Any]:
-    """The arguments of the `keras.Input` that made it."""
-    config = tensor._keras_history.operation.get_config()
-    return config | {"batch_shape": tuple(config["batch_shape"])}
-
-
-# Layers and metrics by their attributes
+# Layers and metrics by their attributes, as format 2 kept them
 
 _SET_BY_USERS = (
     *("_input_spec", "_supports_masking", "supports_jit", "_auto_config", "_build_shapes_dict"),
@@ -157,37 +200,6 @@ _SET_BY_USERS = (
         "_call_has_context_arg",
     ),
 )
-_SET_LATER = (
-    *("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting", "_eval_epoch_iterator"),
-    *(
-        "_compile_loss",
-        "_compile_metrics",
-        "_compile_config",
-        "_loss_tracker",
-        "_initial_epoch",
-        "_compiled_trainable_state",
-        "_tracked",
-    ),
-    *("_saved_model_inputs_spec", "_saved_model_arg_spec", "_auto_config_error_args", "_input_shape_arg"),
-)
-_STORES = (
-    "trainable_variables",
-    "non_trainable_variables",
-    "layers",
-    "metrics",
-    "seed_generators",
-    "variables",
-)
-
-
-@cache
-def _kept_by_keras(base: type) -> frozenset[str]:
-    if base is Functional:
-        tensor = keras.Input((1,), name="blank")
-        blank = Functional(tensor, keras.layers.Identity(name="same")(tensor), name="blank")
-    else:
-        blank = base(name="blank")
-    return frozenset({*vars(blank), *_SET_LATER} - set(_SET_BY_USERS))
 
 
 def _base_of(kind: type) -> type:
@@ -195,53 +207,8 @@ def _base_of(kind: type) -> type:
     return next(base for base in bases if issubclass(kind, base))
 
 
-def own_attributes(value: keras.Layer | keras.Metric) -> dict[str, Any]:
-    """Those that its own class gave it, as opposed to Keras's bookkeeping."""
-    theirs = _kept_by_keras(_base_of(type(value)))
-    own = {name: item for name, item in vars(value).items() if name not in theirs and name[:6] != "_self_"}
-    if own.get("_auto_config") is not None:
-        own["_auto_config"] = own["_auto_config"].config
-    if isinstance(value, keras.Model) and not value.compiled and value.loss is not None:
-        own["loss"] = value.loss
-    return own
-
-
-def base_settings(value: keras.Layer | keras.Metric) -> dict[str, Any]:
-    if isinstance(value, keras.Metric):
-        return {"name": value.name, "dtype": value.dtype}
-    return {
-        "name": value.name,
-        "dtype": value.dtype_policy.name,
-        "trainable": value.trainable,
-        "autocast": value.autocast,
-        "activity_regularizer": value.activity_regularizer,
-        "built": value.built,
-    }
-
-
-def tracked(value: keras.Layer | keras.Metric) -> dict[str, list[Any]]:
-    """Its weights, layers and metrics in Keras's order, on which the order of a checkpoint depends."""
-    found = {store: list(getattr(value, f"_{store}")) for store in _STORES if store in value._tracker.config}
-    if isinstance(value, keras.Model):
-        compiled = [vars(value).get(name) for name in _SET_LATER]
-        found["metrics"] = [own for own in found["metrics"] if not any(own is other for other in compiled)]
-    if isinstance(value, Functional):  # Its wiring brings them.
-        found["layers"] = [layer for layer in found["layers"] if layer not in value.operations]
-    return found
-
-
 def members(layer: keras.Layer) -> list[Any]:
     return [*own_weights(layer), *child_layers(layer)]
-
-
-def is_tracked_container(value: Any) -> bool:
-    """Keras and TensorFlow wrap the lists and dicts that a layer holds."""
-    is_theirs = type(value).__name__.startswith(("Tracked", "ListWrapper", "_DictWrapper", "_TupleWrapper"))
-    return is_theirs and isinstance(value, list | tuple | dict | set)
-
-
-def variable_settings(variable: keras.Variable) -> dict[str, Any]:
-    return {"autocast": variable._autocast, "aggregation": variable.aggregation}
 
 
 def initialize(value: Any, settings: dict[str, Any], ends: tuple[Any, Any] | None) -> None:

@@ -5,10 +5,20 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 from tensorflow.python.data.ops.dataset_ops import _VariantDataset
+from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
 
 Dataset: TypeAlias = tf.data.Dataset
 
 _MOST_BYTES_WRITTEN = 256 << 20
+_NOT_SETTINGS = (
+    "_variant",
+    "_self_",
+    "_num_parallel",
+    "_use_",
+    "_prefetch",
+    "_buffer_output",
+    "_synchronous",
+)
 
 
 def stage_of(dataset: Dataset) -> str:
@@ -33,6 +43,29 @@ def cache_files_of(dataset: Dataset) -> list[str]:
     """Returns the names that its stages of `cache` were given."""
     own = [dataset._filename.numpy().decode()] if stage_of(dataset) == "Cache" else []
     return [*filter(None, own), *(name for earlier in inputs_of(dataset) for name in cache_files_of(earlier))]
+
+
+def stages_of(dataset: Dataset) -> list[Dataset]:
+    """Returns all that bear on its elements, each after its inputs."""
+    held = tf.nest.flatten(
+        [own for own in vars(dataset).values() if isinstance(own, Dataset | list | tuple | dict)]
+    )
+    inner = {id(own): own for own in (*inputs_of(dataset), *held) if isinstance(own, tf.data.Dataset)}
+    stages = {id(stage): stage for own in inner.values() for stage in stages_of(own)}
+    return [*stages.values(), *([] if stage_of(dataset) in ("Prefetch", "Options") else [dataset])]
+
+
+def settings_of(dataset: Dataset) -> dict[str, Any]:
+    """Returns the tensors, flags and traced functions of its last stage that bear on its elements."""
+    settings = {}
+    for name, held in vars(dataset).items():
+        if isinstance(held, StructuredFunctionWrapper):
+            held = held.function
+        elif not all(isinstance(own, tf.Tensor | int) for own in tf.nest.flatten(held) or [None]):
+            continue
+        if not name.startswith(_NOT_SETTINGS) and (name, stage_of(dataset)) != ("_filename", "Cache"):
+            settings[name.lstrip("_")] = held
+    return settings
 
 
 def _bytes_held(dataset: Dataset) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDefLibrary
 from tensorflow.python.eager import context
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import op_def_registry, ops
 from tensorflow.python.ops import resource_variable_ops
 
 
@@ -93,11 +93,30 @@ def weakly(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _rename(function: Any, names: Mapping[str, str]) -> None:
     function.signature.name = names[function.signature.name]
-    for node in function.node_def:
+    _rename_calls(function.node_def, names)
+
+
+def _rename_calls(nodes: Sequence[Any], names: Mapping[str, str]) -> None:
+    for node in nodes:
         node.op = names.get(node.op, node.op)
         for held in node.attr.values():
             for called in [held.func] if held.HasField("func") else held.list.func:
                 called.name = names[called.name]
+
+
+def with_new_function_names(graph: tf.compat.v1.GraphDef) -> None:
+    """This process numbers its own functions just as the one did that made the graph."""
+    suffix = uuid.uuid4().hex
+    names = {own.signature.name: f"{own.signature.name}_{suffix}" for own in graph.library.function}
+    for function in graph.library.function:
+        _rename(function, names)
+    _rename_calls(graph.node, names)
+
+
+def is_stateful(op_type: str) -> bool:
+    """An op that this TensorFlow does not know counts as one."""
+    definition = op_def_registry.get(op_type)
+    return definition is None or definition.is_stateful
 
 
 class LoadedFunction:

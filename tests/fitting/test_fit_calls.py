@@ -1,6 +1,7 @@
 """Calls of `hvdtrain.fit` in one process: settings, refusals, notebooks, and using the run afterwards."""
 
 import os
+import shutil
 import signal
 import warnings
 from functools import partial
@@ -11,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtrain
+from hvdtrain.runs.folder import RunFolder
 from tests.fitting.fit_cases import Gan, Items, Rolling, arrays, batches, classifier, dataset, gan_arguments
 from tests.fitting.fit_runs import by_keras, by_us
 from tests.helpers.jobs import result, rows
@@ -99,25 +101,21 @@ def test_more_epochs_go_on_from_the_trained_weights_and_not_from_the_restored_on
     assert same_weights(lengthened, unbroken)
 
 
-def test_a_resume_refuses_another_model_loss_rate_or_data(tmp_path):
+def test_another_model_loss_rate_or_data_starts_a_new_run_and_says_why(tmp_path, capsys):
     x, y = arrays()
-    fit(seeded(), x, y, run_dir=tmp_path)
     changed = {
-        "optimizer.learning_rate": (seeded(keras.optimizers.Adam(0.5)), x, y),
-        "loss": (seeded(loss=keras.losses.SparseCategoricalCrossentropy(ignore_class=1)), x, y),
-        "layers.dropout": (seeded(between=[keras.layers.Dropout(0.5)]), x, y),
-        "data.train": (seeded(), x + 1, y),
+        "optimizer.learning_rate: 0.02 -> 0.5": lambda: (seeded(keras.optimizers.Adam(0.5)), x, y),
+        "loss": lambda: (seeded(loss=keras.losses.SparseCategoricalCrossentropy(ignore_class=1)), x, y),
+        "layers.dropout": lambda: (seeded(between=[keras.layers.Dropout(0.5)]), x, y),
+        "data.train": lambda: (seeded(), x + 1, y),
     }
-    for key, arguments in changed.items():
-        with pytest.raises(hvdtrain.InputError, match=f"other settings(?s:.*){key}"):
-            fit(*arguments, epochs=2, run_dir=tmp_path)
-
-
-def test_a_finished_fit_does_not_pass_for_one_on_another_pipeline(tmp_path, capsys):
-    fit(seeded(), dataset().batch(7), run_dir=tmp_path)
-    fit(seeded(), dataset(seed=1).batch(7), run_dir=tmp_path)
-    said = capsys.readouterr().err
-    assert "x's first batch" in said and "has already finished" in said
+    fit(seeded(), x, y, run_dir=tmp_path / "first")
+    for number, (key, arguments) in enumerate(changed.items()):
+        run = shutil.copytree(tmp_path / "first", tmp_path / str(number))
+        assert fit(*arguments(), epochs=2, run_dir=run).epoch == [0, 1]
+        assert key in (said := capsys.readouterr().err) and f"kept in {run}/earlier-1" in said
+        assert [start.step for start in RunFolder(run).history()] == [0]
+        assert result(run / "earlier-1") == result(tmp_path / "first")
 
 
 def test_unfreezing_waits_for_compile_as_in_keras(tmp_path):
@@ -160,8 +158,11 @@ def test_a_callbacks_model_variables_and_log_survive_a_stop(tmp_path):
     with pytest.raises(hvdtrain.Stopped):
         train("stopped", stop={"step": 7})
     (tmp_path / "stopped.keras").unlink()
-    with pytest.warns(UserWarning, match="stopped.keras is not there"):
-        resumed = train("stopped")
+    (tmp_path / "stopped.txt").unlink()
+    resumed = train("stopped")
+    assert same_weights(
+        *(keras.saving.load_model(tmp_path / f"{name}.keras") for name in ("stopped", "unbroken"))
+    )
     assert same_weights(resumed.copy, unbroken.copy) and resumed.sums[0] == unbroken.sums[0]
     assert resumed.log.read_text() == "epoch\n0\n1\n2\n"
 

@@ -46,7 +46,16 @@ def test_a_stopped_run_evaluates_predicts_exports_and_reports_without_its_code(p
     for code in project.glob("*.py"):
         code.unlink()
     before = checkpoint_files(project / name)
-    assert_close(uses.use(project, name), VALUES[name]["stopped"])
+    has_python = name in ("table", "own_step", "own_task")
+    if has_python:  # The folder has come from elsewhere.
+        with pytest.raises(hvdtrain.InputError, match="--trust"):
+            uses.use(project, name)
+    if name == "table":  # That release left its transform out of the model.
+        with pytest.raises(hvdtrain.InputError, match="--bare"):
+            hvdtrain.load_model(project / name, trust=True)
+    assert_close(
+        uses.use(project, name, {"trust": has_python}, {"bare": name == "table"}), VALUES[name]["stopped"]
+    )
     command("report", project / name)
     assert "interrupted" in (project / name / "report.html").read_text()
     assert checkpoint_files(project / name) == before
@@ -57,7 +66,10 @@ def test_a_stopped_run_resumes_to_the_released_result(project, name):
     if name in uses.CONFIGS:  # Once more, from a checkpoint of today's format.
         assert uses.train(project, name, stop=uses.STOPS[name] + 1)["status"] == "interrupted"
     result = uses.train(project, name)
-    resumed = {"result": result, "weights": uses.weights(hvdtrain.load_model(project / name))}
+    resumed = {
+        "result": result,
+        "weights": uses.weights(hvdtrain.load_model(project / name, bare=name == "table")),
+    }
     assert_close(resumed, VALUES[name]["resumed"])
     assert not list(project.glob("**/*.backup-*"))
     if name in uses.SCRIPTS:

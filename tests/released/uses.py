@@ -72,13 +72,17 @@ def _raw_input(name):
     return tf.constant(raw)
 
 
-def use(project, name):
-    """The scores, the predictions, and the answers of the loaded model and of the export."""
+def use(project, name, trust=None, bare=None):
+    """The scores, the predictions, and the answers of the loaded model and of the export.
+
+    `trust` and `bare` are further keywords of the calls, which earlier releases do not take.
+    """
+    trust, bare = trust or {}, bare or {}
     run, raw = project / name, _raw_input(name)
-    scores = hvdtrain.evaluate(run, **_data(project, name))
-    hvdtrain.predict(run, project / f"{name}.npy", **_data(project, name))
-    model = hvdtrain.load_model(run)
-    (saved_model,) = hvdtrain.export(run, project / f"{name}-export")
+    scores = hvdtrain.evaluate(run, **_data(project, name), **trust)
+    hvdtrain.predict(run, project / f"{name}.npy", **_data(project, name), **trust)
+    model = hvdtrain.load_model(run, **trust, **bare)
+    (saved_model,) = hvdtrain.export(run, project / f"{name}-export", **trust, **bare)
     served = tf.saved_model.load(str(saved_model))
     return {
         "scores": scores,

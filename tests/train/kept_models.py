@@ -143,7 +143,9 @@ def task():
             super().__init__(Wired(3))
             self.norm = layers.Normalization()
             self.norm.adapt(OFFSETS)
-            self.teacher = keras.Variable(np.random.default_rng().random((4, 2), np.float32), trainable=False)
+            self.teacher = keras.Variable(
+                np.random.default_rng(0).random((4, 2), np.float32), trainable=False
+            )
 
         def loss(self, batch, training):
             goal = batch["y"] + options.pull * tf.matmul(self.norm(batch["x"]), self.teacher)
@@ -160,6 +162,7 @@ CASES = {case.__name__: case for case in (functional, subclassed, task)}
 
 def train(name, folder, **more):
     """Returns the result and the trained model."""
+    keras.utils.set_random_seed(0)
     settings = CASES[name]()
     data = {
         "train": f"{folder}/data.npz",

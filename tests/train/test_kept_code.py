@@ -1,15 +1,13 @@
-"""A checkpoint keeps the code that made it, and every command opens it."""
+"""A checkpoint keeps its computation, and every command opens it. The user's Python runs only if trusted."""
 
-import argparse
-import collections
 import json
 import linecache
-import re
 import shutil
-import signal
 import sys
+import warnings
+from contextlib import chdir
 from pathlib import Path
-from types import SimpleNamespace
+from unittest import mock
 
 import keras
 import numpy as np
@@ -19,8 +17,8 @@ from keras import layers
 
 import hvdtrain
 from hvdtrain import InputError
-from hvdtrain.train.resuming.code.capture_keras import KerasCapture
-from hvdtrain.train.resuming.code.rebuild import Rebuilder
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.tasks.keeping import trace_files
 from hvdtrain.upstream import keras_objects
 from tests.helpers.command_line import command
 from tests.helpers.jobs import Job, result
@@ -41,20 +39,183 @@ def trained(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def as_a_colleague(monkeypatch, tmp_path):
+    """Nothing in this cache says who trained a run."""
+    return lambda: monkeypatch.setenv("HVDTRAIN_CACHE", str(tmp_path / "colleague"))
+
+
 @pytest.mark.parametrize("name", kept_models.CASES)
 def test_a_run_from_a_script_opens_and_resumes_in_another_process(trained, name, capsys):
     run, x = trained / name, np.load(trained / "data.npz")["x"]
-    outputs = np.load(trained / f"{name}.npy")
-    np.testing.assert_allclose(hvdtrain.load_model(run)(x), outputs, atol=1e-6)
+    outputs, bare = np.load(trained / f"{name}.npy"), name != "functional"
+    if bare:
+        with pytest.raises(InputError, match=r"data.transform: .* bare=True"):
+            hvdtrain.load_model(run)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        np.testing.assert_allclose(hvdtrain.load_model(run, bare=bare)(x), outputs, atol=1e-6)
+    assert all("but no layers" in str(own.message) for own in caught)
     scores = json.loads(command("evaluate", run))
     expected = {key: value for key, value in result(run)["metrics"].items() if key.startswith("valid_")}
     assert scores == pytest.approx(expected | {"step": 2, "valid_samples": 16}, rel=1e-5)
     assert hvdtrain.predict(run, trained / "outputs.npy") == 16
-    command("export", run)
+    command("export", run, *["--bare"] * bare)
     served = tf.saved_model.load(str(run / "export/saved_model"))
     np.testing.assert_allclose(served.serve(x), outputs, atol=1e-5)
     assert kept_models.train(name, trained)[0] == result(run)
     assert "changed" not in capsys.readouterr().err
+
+
+def test_a_colleague_gets_scores_outputs_and_a_saved_model_from_the_traces(trained, as_a_colleague, tmp_path):
+    run = Path(shutil.copytree(trained / "functional", tmp_path / "run"))
+    shutil.rmtree(RunFolder(run).private)
+    x, outputs = np.load(trained / "data.npz")["x"], np.load(trained / "functional.npy")
+    as_a_colleague()
+    expected = {key: value for key, value in result(run)["metrics"].items() if key.startswith("valid_")}
+    assert hvdtrain.evaluate(run) == pytest.approx(expected | {"step": 2, "valid_samples": 16}, rel=1e-5)
+    hvdtrain.predict(run, tmp_path / "outputs.npy")
+    np.testing.assert_allclose(np.load(tmp_path / "outputs.npy"), outputs, atol=1e-5)
+    served = tf.saved_model.load(*map(str, hvdtrain.export(run, tmp_path / "served")))
+    np.testing.assert_allclose(served.serve(x), outputs, atol=1e-5)
+    with pytest.warns(UserWarning, match="no layers.*--trust"):
+        np.testing.assert_allclose(hvdtrain.load_model(run)(x), outputs, atol=1e-5)
+    assert "only by its trace" in command("export", run, "-o", tmp_path / "model.keras", status=2)
+    assert "does not write .safetensors" in command("export", run, "-o", tmp_path / "m.safetensors", status=2)
+    assert "--trust" in command("evaluate", trained / "task", status=2)  # Its transform is Python.
+    command("evaluate", trained / "task", "--trust")
+
+
+NOISY = """
+import pathlib
+import keras
+pathlib.Path({mark!r}).touch()
+class Twice(keras.layers.Layer):
+    def call(self, x):
+        return 2 * x
+def build():
+    return keras.Sequential([keras.Input((5,)), keras.layers.Dense(2), {last}()])
+def error(target, output):
+    return abs(target - output)
+"""
+
+
+@pytest.mark.parametrize("last", ["Twice", "keras.layers.ReLU"])
+def test_someone_elses_config_runs_none_of_its_python(project, as_a_colleague, last):
+    folder, mark = project.parent, project.parent / "mark"
+    (folder / "model.py").write_text(NOISY.format(mark=str(mark), last=last))
+    scores = train(project, steps=1, loss=f"{folder}/model.py:error")["metrics"]
+    mark.unlink()
+    as_a_colleague()
+    assert json.loads(command("evaluate", folder / "run"))["valid_loss"] == pytest.approx(
+        scores["valid_loss"]
+    )
+    command("predict", folder / "run")
+    command("export", folder / "run")
+    assert (folder / "run/export/model.keras").exists() == (last != "Twice")
+    assert not mark.exists()
+    command("export", folder / "run", "--trust")
+    assert mark.exists() == (last == "Twice") and (folder / "run/export/model.keras").exists()
+
+
+def test_a_trace_that_would_write_a_file_is_not_run(tmp_path):
+    class Writing(layers.Layer):
+        def call(self, x):
+            tf.io.write_file(str(tmp_path / "written"), "text")
+            return x
+
+    with mock.patch.object(trace_files, "_require_harmless"):
+        fit(keras.Sequential([keras.Input((5,)), layers.Dense(2), Writing()]), tmp_path / "run")
+    (tmp_path / "written").unlink()
+    shutil.rmtree(RunFolder(tmp_path / "run").private)
+    with pytest.raises(InputError, match="the op WriteFile"):
+        hvdtrain.predict(tmp_path / "run", tmp_path / "outputs.npy", arrays(4))
+    assert not (tmp_path / "written").exists()
+
+
+def test_only_a_transform_that_changes_what_predict_sees_keeps_a_model_from_loading(tmp_path):
+    def noisy(sample, rng, training):
+        return sample | {"x": sample["x"] + training * rng.random(5, np.float32)}
+
+    def clipped(sample, rng, training):
+        return sample | {"x": np.minimum(sample["x"], 50)}
+
+    def build():
+        return keras.Sequential([keras.Input((5,)), layers.Dense(2)])
+
+    for transform in (noisy, clipped):
+        fit(build, tmp_path / transform.__name__, data={"train": arrays(16), "transform": transform})
+    hvdtrain.load_model(tmp_path / "noisy")
+    with pytest.raises(InputError, match="--bare"):
+        hvdtrain.export(tmp_path / "clipped")
+
+
+def test_a_tasks_own_predict_is_exported(tmp_path):
+    class Halving(hvdtrain.Supervised):
+        def predict(self, batch):
+            return super().predict(batch) / 2
+
+    x, model = arrays(4)[0], keras.Sequential([keras.Input((5,)), layers.Dense(2)])
+    fit(Halving(model), tmp_path)
+    served = tf.saved_model.load(*map(str, hvdtrain.export(tmp_path, tmp_path / "served")))
+    np.testing.assert_allclose(served.serve(x), model(x) / 2, atol=1e-6)
+    with pytest.raises(InputError, match="predict is more than a call of its model"):
+        hvdtrain.load_model(tmp_path)
+
+
+SCRIPT = """
+import argparse, functools, os, sys
+import hvdtrain
+import keras, numpy as np, tensorflow as tf
+from keras import layers
+
+open("starts.txt", "a").write("start ")
+WIDTH = 3
+OFFSETS = np.linspace(0, 1, 5, dtype="float32")
+
+class Block(layers.Layer):
+    def __init__(self, args, squash):
+        super().__init__()
+        self.args, self.squash, self.dense = args, squash, layers.Dense(WIDTH)
+
+    def call(self, x):
+        return self.squash(self.dense(x + OFFSETS)) * self.args.gain
+
+class Pair(keras.Model):
+    def __init__(self, encoder, decoder):
+        super().__init__()
+        self.encoder, self.decoder = encoder, decoder
+
+    def call(self, x):
+        return self.decoder(self.encoder(x))
+
+def shift(sample, rng, training, by):
+    return sample | {"x": sample["x"] + by}
+
+def main():
+    args = argparse.Namespace(gain=float(sys.argv[1]), title="A title")
+    decoder = keras.Sequential([layers.Lambda(lambda v: tf.nn.relu(v) + WIDTH), layers.Dense(2)])
+    model = Pair(Block(args, keras.activations.tanh), decoder)
+    data = {"train": "data.npz", "valid": "data.npz", "transform": functools.partial(shift, by=0.5)}
+    hvdtrain.Trainer(model, data, run_dir="run", loss="mse", batch_size=8, steps=2).train()
+    np.save("outputs.npy", model(np.load("data.npz")["x"] + 0.5))
+
+main()
+"""
+
+
+def test_its_author_gets_a_scripts_classes_and_its_transform_without_running_it(tmp_path):
+    x, y = arrays(16)
+    np.savez(tmp_path / "data.npz", x=x, y=y)
+    (tmp_path / "train.py").write_text(SCRIPT)
+    Job([sys.executable, "train.py", "2.5"], cwd=tmp_path).wait(0)
+    (tmp_path / "train.py").unlink()
+    with chdir(tmp_path):
+        model = hvdtrain.load_model("run", bare=True)
+        hvdtrain.predict("run", "predicted.npy")
+    assert type(model.encoder).__name__ == "Block" and (tmp_path / "starts.txt").read_text() == "start "
+    for found in (model(x + 0.5), np.load(tmp_path / "predicted.npy")):
+        np.testing.assert_allclose(found, np.load(tmp_path / "outputs.npy"), atol=1e-6)
 
 
 CELL = """
@@ -87,18 +248,17 @@ def test_a_notebooks_code_is_kept(tmp_path, monkeypatch):
     np.testing.assert_array_equal(hvdtrain.load_model(tmp_path)(x), model(x))
 
 
-def test_code_without_source_is_asked_for(tmp_path):
+def test_code_without_source_is_known_by_its_traces(tmp_path):
     cell = run_cell("<stdin>")
     loss = eval("lambda target, output: abs(target - output)")
     model, data = fit(cell["build"], tmp_path, loss=loss), arrays(8)
-    with pytest.raises(InputError, match=r"no source for call.*model=.*custom_objects="):
-        hvdtrain.export(tmp_path)
+    with pytest.raises(InputError, match=r"only by its trace.*model="):
+        hvdtrain.export(tmp_path, tmp_path / "out.keras")
     assert hvdtrain.export(tmp_path, tmp_path / "out.keras", custom_objects={"Scaled": cell["Scaled"]})
-    with pytest.raises(InputError, match=r'overrides={"loss"'):
-        hvdtrain.evaluate(tmp_path, data, model=cell["build"])
-    scores = hvdtrain.evaluate(tmp_path, data, model=cell["build"], overrides={"loss": loss})
-    assert scores["valid_loss"] == pytest.approx(np.abs(model(data[0]) - data[1]).mean(), rel=1e-5)
-    with pytest.raises(InputError, match="loss: compiled for"):
+    expected = np.abs(model(data[0]) - data[1]).mean()
+    for given in ({}, {"model": cell["build"], "overrides": {"loss": loss}}):
+        assert hvdtrain.evaluate(tmp_path, data, **given)["valid_loss"] == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(InputError, match="loss: other code"):
         fit(cell["build"], tmp_path, loss=eval("lambda target, output: abs(target + output)"))
 
 
@@ -150,11 +310,10 @@ def test_each_checkpoint_has_its_own_code_wherever_it_lies(project, tmp_path_fac
     saving = {"permanent": {"every_steps": 1, "archive": str(archive)}}
     first = train(project, steps=1, checkpoint=saving)["metrics"]
     (folder / "factors.py").write_text("FACTOR = 200")
-    with pytest.raises(InputError, match=r"data.transform.FACTOR: 2 -> 200"):
+    with pytest.raises(InputError, match=r"data.transform.factors.FACTOR: 2 -> 200"):
         train(project, steps=2)
     second = train(project, steps=2, accept_changes=True)["metrics"]
     shutil.rmtree(folder / "models")
-    (folder / "shift.txt").write_text("9")
     monkeypatch.setenv("ACTIVATION", "relu")
     for place, step, expected in (
         (folder / "run", 1, first),
@@ -167,6 +326,9 @@ def test_each_checkpoint_has_its_own_code_wherever_it_lies(project, tmp_path_fac
             expected["valid_error"],
         )
     assert (folder / "run/source/models/blocks.py").exists()
+    (folder / "shift.txt").write_text("9")
+    with pytest.raises(InputError, match=r"SHIFT: 0.5 -> 9"):
+        hvdtrain.evaluate(folder / "run")
 
 
 def text_model(numbers):
@@ -200,63 +362,9 @@ def test_every_way_of_init_from_gives_the_donors_outputs(tmp_path):
     np.testing.assert_allclose(hvdtrain.load_model(tmp_path / "0")(x), donor(x), atol=1e-6)
 
 
-def test_a_subclass_of_sequential_and_a_text_layers_function_are_rebuilt():
-    class Words(keras.Sequential):
-        def __init__(self):
-            split = layers.TextVectorization(vocabulary=["a", "b"], standardize=lambda text: text + " b")
-            super().__init__([split, layers.Embedding(4, 2)])
-
-    model, texts = Words(), tf.constant(["a"])
-    expected = model(texts)
-    capture = KerasCapture(model)
-    rebuilt = Rebuilder(capture.graph, {}, "").rebuild(capture(model))
-    rebuilt.set_weights(model.get_weights())
-    np.testing.assert_array_equal(rebuilt(texts), expected)
-    assert expected.shape == (1, 2, 2)
-
-
-def kept(value):
-    capture = KerasCapture()
-    return Rebuilder(capture.graph, {}, "").rebuild(capture(value))
-
-
-def test_values_of_the_listed_kinds_come_back_equal():
-    values = [Path("a/b"), slice(1, 9), range(3), re.compile("a+"), np.dtype(">i2"), tf.float16, np.sqrt]
-    values += [collections.OrderedDict(a=1), collections.Counter("aab"), collections.deque([1], 3)]
-    values += [SimpleNamespace(a=1), argparse.Namespace(rate=0.1), tf.TensorShape([None, 2]), signal.SIGINT]
-    assert kept(values) == values
-
-
-def test_no_object_is_asked_how_to_serialise_itself():
-    class Opaque(bytearray):
-        def __reduce_ex__(self, protocol):
-            pytest.fail("That is pickle's way.")
-
-    with pytest.raises(Exception, match="a checkpoint cannot keep"):
-        kept([Opaque(b"a")])[0].hex()
-
-
 def test_keras_hands_over_the_objects_inside_a_config():
     regularizer, inner = keras.regularizers.L2(0.5), layers.Dense(2)
     config = keras_objects.config_of(layers.Dense(2, tf.nn.gelu, kernel_regularizer=regularizer))
     again = keras_objects.from_config(layers.Dense, config)
     assert again.kernel_regularizer is regularizer and again.activation is tf.nn.gelu
     assert keras_objects.config_of(layers.TimeDistributed(inner))["layer"].value is inner
-
-
-def test_only_what_a_class_sets_counts_as_its_attributes():
-    class Net(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.dense = layers.Dense(2)
-
-        def call(self, x):
-            return self.dense(x)
-
-    model = Net()
-    model.compile("sgd", "mse", metrics=["mae"])
-    model.fit(*arrays(4), validation_data=arrays(4), verbose=0)
-    assert keras_objects.own_attributes(model).keys() - set(keras_objects._SET_BY_USERS) == {"dense"}
-    assert {store: items for store, items in keras_objects.tracked(model).items() if items} == {
-        "layers": [model.dense]
-    }

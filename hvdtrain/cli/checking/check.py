@@ -85,7 +85,7 @@ def _check_resume(
     now.identity.settings |= defining_settings(config.plain(), config.thread_count)
 
     def compare() -> None:
-        resume.require_resumable(saved, now, job.task.model, config, notes)
+        resume.require_resumable(saved, job.recorded, job.task.model, config, notes)
 
     cluster.from_chief(compare)
     notes.note(f"{config.run_dir} holds this run, which will go on from step {saved.manifest.step:,}.")

@@ -41,7 +41,7 @@ class FileInput(BySample):
     def __init__(self, dataset: Dataset, reading: Reading, place: SplitPlace | None = None) -> None:
         self.place = place
         config = reading.data.model_copy(update={"shuffle": reading.shuffle is True})
-        self._loader = Loader(dataset, config, reading.seed, reading.is_training)
+        self.loader = Loader(dataset, config, reading.seed, reading.is_training)
         self.has_fixed_shapes = reading.preprocess is None
         self._feed: TrainFeed | None = None
         self._next_place = (0, 0)  # The feed's pass and step.
@@ -50,7 +50,7 @@ class FileInput(BySample):
             reading.require_same_on_all_ranks(self.describe())
 
     def describe(self) -> str:
-        return describe_data(self._loader.dataset)
+        return describe_data(self.loader.dataset)
 
     def _as_batch(self, rows: Rows) -> Batch:
         sample = nest(rows)
@@ -64,13 +64,13 @@ class FileInput(BySample):
         return self.reading.prepared(keras.utils.pack_x_y_sample_weight(*parts))
 
     def _batch(self, samples: np.ndarray, pass_number: int) -> Batch:
-        return self._as_batch(self._loader.read(samples))
+        return self._as_batch(self.loader.read(samples))
 
     def _feed_at(self, span: Span, division: Division) -> TrainFeed:
         """It reads ahead across the ends of epochs, in an order that suits chunked files."""
         if self._feed is None or self._next_place != (span.number, span.first):
             self.close()
-            self._feed = TrainFeed(self._loader, division.engine_share)
+            self._feed = TrainFeed(self.loader, division.engine_share)
             self._feed.require_room()
             self._feed.start(span.number, span.first)
         return self._feed

@@ -22,6 +22,7 @@ import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.lead import Lead
+from hvdtrain.config.libraries import is_library_module
 from hvdtrain.data.feeding.feed import MicroBatch
 from hvdtrain.data.seeds import derive
 from hvdtrain.fitting.input_feed import EpochFeed
@@ -29,7 +30,6 @@ from hvdtrain.fitting.inputs.base import Share, Span, digest, read_ahead
 from hvdtrain.fitting.inputs.readers import IndexedReader, item_of
 from hvdtrain.fitting.leading.inbox import CutBatch, Inbox
 from hvdtrain.fitting.leading.surroundings import share_surroundings
-from hvdtrain.train.resuming.code.capture import is_library_module
 from hvdtrain.upstream.cloudpickle_classes import as_new_class
 from hvdtrain.upstream.tensorflow_internals import global_seed, source_of_op_seeds
 

@@ -23,7 +23,7 @@ from hvdtrain.runs.migrations.manifests import migrated
 from hvdtrain.upstream.tensorflow_internals import listed_variable_key
 
 MANIFEST = "checkpoint.json"
-CODE = "code.zip"
+COMPUTATION = "computation.zip"
 
 # TensorFlow logs this at each save, which would fill the log of a script that has switched logging on.
 logging.getLogger("absl").addFilter(
@@ -68,7 +68,7 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
 
 
 def write_checkpoint(folder: Path, values: Mapping[str, tf.Tensor], manifest: Manifest) -> None:
-    """Fill a folder that holds at most the code, durably."""
+    """Fill a folder that holds at most the computation, durably."""
     with tf.device("CPU"):
         variables = [tf.Variable(value) for value in values.values()]
         checkpoint = tf.train.Checkpoint(variables=variables)
@@ -77,7 +77,9 @@ def write_checkpoint(folder: Path, values: Mapping[str, tf.Tensor], manifest: Ma
         for variable in variables:
             tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.constant([], variable.dtype))
     # Not by glob, which may take a folder that it cannot read for an empty one.
-    files = [file for file in sorted(folder.iterdir()) if file.name == CODE or file.name.startswith("ckpt-")]
+    files = [
+        file for file in sorted(folder.iterdir()) if file.name == COMPUTATION or file.name.startswith("ckpt-")
+    ]
     written = {
         "variables": {name: value.dtype.name for name, value in values.items()},
         "files": {file.name: _file_digest(file) for file in files},
@@ -156,9 +158,9 @@ class Checkpoint:
     def step(self) -> int:
         return self.manifest.step
 
-    def code(self) -> bytes | None:
-        """Format 1 has none."""
-        return read_retrying(self.folder / CODE) if CODE in self.manifest.files else None
+    def file(self, name: str) -> bytes:
+        """Returns nothing if the checkpoint has no such file."""
+        return read_retrying(self.folder / name) if name in self.manifest.files else b""
 
     @contextmanager
     def values(self) -> Iterator[Mapping[str, np.ndarray]]:

@@ -10,21 +10,51 @@ from hvdtrain.runs.checkpoints.run_state import RunState
 BEFORE_CLOSING = "before_closing"
 
 
-class Identity(BaseModel):
-    """What a resume compares, so that it cannot quietly turn a run into another.
+Sketch = tuple[float, float]  # Of an array: a random projection, and the norm.
 
-    In `model`, `objects`, `scoring` and `remarks`, a key that one side lacks is unknown and cannot differ.
-    """
+
+class Facts(BaseModel):
+    """What is known of some objects, under dotted keys."""
+
+    firm: dict[str, str] = {}
+    loose: dict[str, str] = {}  # These may differ between two starts of one script, as a new log's name does.
+    sketches: dict[str, Sketch] = {}  # These are the same if they are close.
+    unknown: list[str] = []  # What could not be seen into.
+
+    def __add__(self, other: "Facts") -> "Facts":
+        return Facts.model_construct(
+            firm=self.firm | other.firm,
+            loose=self.loose | other.loose,
+            sketches=self.sketches | other.sketches,
+            unknown=self.unknown + other.unknown,
+        )
+
+
+class TraceDigests(BaseModel):
+    """They can be compared only with digests that were taken under the same conditions."""
+
+    conditions: str
+    training: str
+    scoring: str | None = None
+
+
+class Identity(BaseModel):
+    """What a resume compares, so that it cannot quietly turn a run into another. It holds no user's text."""
 
     settings: dict[str, Any]
     data: dict[str, Any]
     weights: dict[str, str]  # Each one's shape and dtype.
     optimizer_state: str
-    model: dict[str, dict[str, str]] = {}  # Each layer's settings, code and wiring, by its name.
-    objects: dict[str, str] = {}  # The settings and code of the loss, the optimizer, the transform and so on.
-    scoring: dict[str, str] = {}  # What only the validation's scores depend on.
-    remarks: dict[str, str] = {}  # What is worth a warning, but no refusal.
-    layers: dict[str, Any] = {}  # What format 1 recorded in place of `model`.
+    traces: TraceDigests | None = None
+    step: Facts = Facts()  # The model, the loss and the task. Equal traces vouch for these.
+    start: Facts = Facts()  # The values of the variables.
+    rest: Facts = Facts()  # The data, the optimizer, the callbacks and all else.
+    scoring: Facts = Facts()  # What only a config's validation depends on.
+    remarks: dict[str, str] = {}  # What the user may well intend to change.
+    sources: dict[str, str] = {}  # A digest of each of the user's files, without its comments.
+    python: str = ""  # The version, on which digests of code depend.
+    contents: dict[str, str] = {}  # Digests of data files, under digests of their stamps.
+    earlier: dict[str, Any] | None = None  # What format 1 or 2 recorded in place of the facts.
 
 
 class Definition(BaseModel):
@@ -36,7 +66,10 @@ class Definition(BaseModel):
     data_schema: dict[str, Any]  # The classes and columns that the training data decided.
     assets: dict[str, Any]  # The task's.
     keras_model: str | None = None  # Its JSON, which format 1 kept in place of the code.
-    fit: dict[str, Any] | None = None  # Of a run of `fit`: how its batches are made up, and who called.
+    fit: dict[str, Any] | None = None  # Of a run of `fit`: how its batches are made up.
+    python: str | None = None  # The SHA-256 of the copy of the user's code, which lies in the run folder.
+    beside_model: list[str] = []  # The user's code that `predict` runs and the model itself does not.
+    reads_own_data: bool = False  # Whether its task does.
     ending: list[Any]  # The settings by which it may end early. Under others it may go on.
 
 

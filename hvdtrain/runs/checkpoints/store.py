@@ -11,7 +11,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.files import sync, write_text
 from hvdtrain.retries import retrying
 from hvdtrain.runs.checkpoints.checkpoint import (
-    CODE,
+    COMPUTATION,
     MANIFEST,
     Checkpoint,
     DamagedError,
@@ -110,7 +110,7 @@ class Store:
     ) -> None:
         def fill(draft: Path) -> None:
             if code:
-                (draft / CODE).write_bytes(code)
+                (draft / COMPUTATION).write_bytes(code)
             write_checkpoint(draft, values, manifest)
             verify_lock()
 

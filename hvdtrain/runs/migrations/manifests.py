@@ -1,5 +1,6 @@
 """Opening the manifests of earlier formats. The files stay as they are."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,19 @@ def _from_format_1(old: Content) -> Content:
     }
 
 
+def _numbers_in(identity: Content) -> dict[str, str]:
+    """Its other lines were worded in ways that today's cannot be compared with."""
+    lines = dict(identity.get("objects", {}))
+    for name, own in identity.get("model", {}).items():
+        lines |= {(f"layers.{name}" if name else "model") + key: text for key, text in own.items()}
+    plain = re.compile(r"True|False|-?\d{1,5}(\.\d+)?(e-\d+)?")
+    return {
+        key: text
+        for key, text in lines.items()
+        if plain.fullmatch(text) or (re.fullmatch(r"data\.\w+", key) and key != "data.transform")
+    }
+
+
 def _from_format_2(old: Content) -> Content:
     """A setting that was at its default, or did not exist yet, was left out of what a resume compares."""
     identity = old["definition"]["identity"]
@@ -42,7 +56,13 @@ def _from_format_2(old: Content) -> Content:
     }
     # Where BatchNorm took its statistics was a matter of the ranks, and so is no part of what defines a run.
     settings = {key: value for key, value in settings.items() if key != "sync_batchnorm"}
-    identity = identity | {"settings": settings | absent}
+    if old["definition"].get("fit"):  # Its seed followed its place among the script's fits.
+        del settings["seed"]
+    kept = {key: identity[key] for key in ("data", "weights", "optimizer_state")}
+    remarks = identity.get("remarks", {})
+    earlier = {"layers": identity.get("layers"), "numbers": _numbers_in(identity)}
+    earlier["arguments"] = remarks.get("the script's arguments")
+    identity = kept | {"settings": settings | absent, "remarks": remarks, "earlier": earlier}
     state = old["state"]
     if train := state.get("places", {}).get("train"):  # A fit goes on in the order in which it began.
         state = state | {"places": state["places"] | {"train": train | {"has_own_order": True}}}

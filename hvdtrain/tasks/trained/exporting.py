@@ -8,13 +8,24 @@ import keras
 
 from hvdtrain.config.references import blamed_on
 from hvdtrain.errors import InputError
+from hvdtrain.runs.ownership.names import keep_as_backup
 from hvdtrain.runs.ownership.outputs import Output
 from hvdtrain.tasks.trained.restored import Restored
 from hvdtrain.tasks.trained.serving import write_saved_model
 from hvdtrain.train.task import Task
 
+_OTHER_FORMATS = (
+    *(".safetensors", ".h5", ".hdf5", ".onnx", ".tflite", ".pb", ".pt", ".pth", ".ckpt", ".bin", ".gguf"),
+    *(".npz", ".npy", ".pkl", ".json", ".zip", ".tar", ".gz", ".mlmodel", ".mlpackage", ".engine"),
+)
+
 
 def _claim(run: Restored, path: Path) -> Output:
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(
+            f"{path}: export does not write {path.suffix} files. Name a .keras file, or a folder for a "
+            "SavedModel, and convert that."
+        )
     return run.claim(path, "file" if path.suffix == ".keras" else "saved_model")
 
 
@@ -26,9 +37,15 @@ def _write(task: Task, output: Output) -> None:
             write_saved_model(task, draft)
 
 
-def export_to(run: Restored, path: Path) -> Path:
+def _task_for(run: Restored, output: Output, bare: bool) -> Task:
+    with warnings.catch_warnings():  # Where the layers are lacking, the export itself says so.
+        warnings.filterwarnings("ignore", "This model has the weights")
+        return run.task_for_raw_values(bare, needs_layers=output.kind == "file")
+
+
+def export_to(run: Restored, path: Path, bare: bool) -> Path:
     output = _claim(run, path)
-    _write(run.task_for_raw_values(), output)
+    _write(_task_for(run, output, bare), output)
     return path
 
 
@@ -47,22 +64,23 @@ def _export_each(run: Restored, models: dict[str, keras.Model], folder: Path) ->
     return list(paths)
 
 
-def export_both(run: Restored, folder: Path) -> list[Path]:
-    """Where Keras can write only one of the two, as for a layer without a config, that one will do."""
-    outputs = {path: _claim(run, path) for path in (folder / "model.keras", folder / "saved_model")}
-    task = run.task_for_raw_values()
+def export_both(run: Restored, folder: Path, bare: bool) -> list[Path]:
+    """Where only one of the two can be written, as for a layer without a config, that one will do."""
+    keras_file, saved_model = (_claim(run, folder / name) for name in ("model.keras", "saved_model"))
+    task = _task_for(run, saved_model, bare)
     if inner := _inner_models(task.model):
         return _export_each(run, inner, folder)
-    written = []
-    failures = []
-    for path, output in outputs.items():
+    written, failures = [], []
+    for output in (keras_file, saved_model):
         try:
             _write(task, output)
-            written.append(path)
+            written.append(output.path)
         except InputError as error:
-            failures.append(error)
+            failures.append((output.path, InputError(str(error))))
     if not written:
-        raise failures[-1]
-    for failure in failures:
+        raise failures[-1][1]
+    for path, failure in failures:
         warnings.warn(str(failure), stacklevel=1)
+        if path.exists():  # It is of another checkpoint.
+            keep_as_backup(path, lambda text: None)
     return written

@@ -28,7 +28,7 @@ def _task_and_feed(
     run: Restored, config: Config, split: str, cluster: Cluster, targets: bool
 ) -> Iterator[tuple[Task, PassFeed]]:
     with cluster.watched(config.watchdog), precision(config.precision):
-        task = run.task(config, cluster)
+        task = run.task(config, cluster, scores=targets)
         splits = build.splits(
             config, task, cluster, stored_schema(run.manifest.definition.data_schema), targets
         )
@@ -42,7 +42,7 @@ def _task_and_feed(
 
 
 def evaluate(run: Restored, split: str, cluster: Cluster) -> dict[str, float]:
-    config = run.config(reads_data=True, scores=True)
+    config = run.config(reads_data=True)
     share = share_for(config, config.batch_size, None, cluster.size, cluster.rank)
     with _task_and_feed(run, config, split, cluster, targets=True) as (task, feed), ExitStack() as cleanup:
         with blamed_on("The data does not pass through the model and loss"):
@@ -54,7 +54,7 @@ def evaluate(run: Restored, split: str, cluster: Cluster) -> dict[str, float]:
 def _loss_took_logits(run: Restored) -> bool:
     """From the record, since predicting does not rebuild a loss that was passed from Python."""
     identity = run.manifest.definition.identity
-    settings = identity.objects | identity.settings
+    settings = identity.step.firm | (identity.earlier or {}).get("numbers", {}) | identity.settings
     keys = [key for key in settings if key.startswith("loss") and key.endswith(".from_logits")]
     return any(str(settings[key]) == "True" for key in keys)
 

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from hvdtrain.tasks.keeping.traced import TracedModel
 from hvdtrain.tasks.supervised.model_inputs import ModelInputs, has_preprocessor
 from hvdtrain.tasks.trained.fitted import Fitted
 from hvdtrain.train.task import Task
@@ -69,7 +70,10 @@ def write_saved_model(task: Task, path: Path) -> None:
 
     archive = keras.export.ExportArchive()
     archive.track(model)
-    signatures = _signatures_of_fit(task) if isinstance(task, Fitted) else _signatures(model, inputs)
+    if isinstance(model, TracedModel):
+        signatures = [[model.input_specs], [tf.nest.map_structure(_in_float32, model.input_specs)]]
+    else:
+        signatures = _signatures_of_fit(task) if isinstance(task, Fitted) else _signatures(model, inputs)
     if len(signatures) == 1:
         archive.add_endpoint("serve", serve, signatures[0])
     else:

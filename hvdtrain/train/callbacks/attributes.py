@@ -1,18 +1,30 @@
 """What callbacks have noted in their attributes, as JSON and arrays for a checkpoint."""
 
 import hashlib
+import io
+import math
+import os
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from hvdtrain.config.libraries import is_library_class
+from hvdtrain.redaction import known_secrets, redacted
 from hvdtrain.runs.checkpoints.stable_names import by_class_name
+from hvdtrain.train.callbacks.caller import runs_users_code
+from hvdtrain.train.resuming.describing.keras_values import KerasDescriber
+from hvdtrain.train.resuming.describing.python_values import Variable
 
 _MOST_VALUES_IN_JSON = 256
+_MOST_SHARED_VALUES = 100_000
+_DEEPEST = 8
+_SHARED = "(shared)"
 # Keras turns its sign on first use, along with a function that cannot be saved.
 _NOT_SAVED = ("min_delta", "params", "_model")
 
@@ -21,18 +33,70 @@ class _NotPlainError(Exception):
     pass
 
 
+class _SecretError(_NotPlainError):
+    pass
+
+
+class _Attributes(dict[str, Any]):
+    pass
+
+
 class _Weights(NamedTuple):
     values: list[np.ndarray]
+
+
+class _SharedVariables(dict[str, Variable]):
+    """The globals and the variables of enclosing functions that the callbacks may change."""
+
+
+def _values_of(owner: Any) -> dict[str, Any]:
+    return (
+        {name: own.get() for name, own in owner.items()}
+        if isinstance(owner, _SharedVariables)
+        else vars(owner)
+    )
+
+
+def _size(value: Any, depth: int = 0) -> int:
+    """Counts the numbers that it holds, roughly."""
+    if isinstance(value, list | tuple | deque | dict) and depth < _DEEPEST:
+        items = value.values() if isinstance(value, dict) else value
+        return len(value) if len(value) > _MOST_SHARED_VALUES else sum(_size(own, depth + 1) for own in items)
+    if _is_plain_object(value) and depth < _DEEPEST:
+        return _size(vars(value), depth + 1)
+    return math.prod(value.shape) if isinstance(value, np.ndarray | tf.Tensor) else 1
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Such as one with which a script keeps track of its best scores."""
+    kinds = type(value).__mro__[:-1]
+    return hasattr(value, "__dict__") and (
+        type(value) is SimpleNamespace or not any(map(is_library_class, kinds))
+    )
+
+
+def shared_variables(callbacks: Sequence[keras.callbacks.Callback], model: keras.Model) -> _SharedVariables:
+    """It leaves out what is as large as data, which callbacks only read."""
+    describer = KerasDescriber(model)
+    describer.add("callbacks", list(filter(runs_users_code, callbacks)))
+    found = describer.changeable.items()
+    return _SharedVariables({name: own for name, own in found if _size(own.get()) <= _MOST_SHARED_VALUES})
 
 
 class Memory:
     """Only attributes that change after it is made are saved, so a new `patience` holds on a resume."""
 
     def __init__(
-        self, callbacks: Sequence[keras.callbacks.Callback], saved_weights: Sequence[Any] = ()
+        self,
+        callbacks: Sequence[keras.callbacks.Callback],
+        saved_weights: Sequence[Any] = (),
+        shared: _SharedVariables | None = None,
     ) -> None:
         self._saved_weights = set(map(id, saved_weights))
-        self._callbacks = by_class_name(callbacks)
+        self._callbacks: dict[str, Any] = by_class_name(callbacks) | ({_SHARED: shared} if shared else {})
+        self._secrets = known_secrets()
+        self._users = {name: own for name, own in self._callbacks.items() if not is_library_class(type(own))}
+        self._held_at_first = {name: dict(vars(own)) for name, own in self._users.items()}
         self._arrays: dict[str, np.ndarray] = {}
         self._named_bests: dict[int, tuple[str, np.ndarray]] = {}  # By id, which holding the array keeps.
         self._at_first = {name: self._attributes(callback) for name, callback in self._callbacks.items()}
@@ -45,17 +109,31 @@ class Memory:
         digest = hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
         return f"{array.shape} {array.dtype} {digest[:12]}"
 
-    def _encoded(self, value: Any) -> Any:
+    def _entries(self, entries: Mapping[Any, Any], depth: int) -> list[list[Any]]:
+        """A secret is left out, and stays as the script has it when the rest comes back."""
+        found = []
+        for key, item in entries.items():
+            with suppress(_SecretError):
+                found.append([self._encoded(key, "", depth), self._encoded(item, str(key), depth)])
+        return found
+
+    def _encoded(self, value: Any, name: str = "", depth: int = 0) -> Any:
+        if type(value) is str and redacted(value, name, self._secrets) != value:
+            raise _SecretError
         if value is None or type(value) in (bool, int, float, str):
             return value
         if isinstance(value, np.number | np.bool_):
             return value.item()
+        if depth > _DEEPEST:
+            raise _NotPlainError
         if isinstance(value, list | deque):
-            return [self._encoded(item) for item in value]
+            return [self._encoded(item, name, depth + 1) for item in value]
         if type(value) is tuple:
-            return {"tuple": [self._encoded(item) for item in value]}
+            return {"tuple": [self._encoded(item, name, depth + 1) for item in value]}
         if isinstance(value, dict):
-            return {"dict": [[self._encoded(key), self._encoded(item)] for key, item in value.items()]}
+            return {"dict": self._entries(value, depth + 1)}
+        if _is_plain_object(value):
+            return {"object": self._entries(vars(value), depth + 1)}
         if isinstance(value, keras.Layer) and not set(map(id, value.weights)) <= self._saved_weights:
             return {"weights": [self._encoded(weight) for weight in value.weights]}
         if not isinstance(value, np.ndarray | tf.Tensor | tf.Variable | keras.Variable):
@@ -71,11 +149,22 @@ class Memory:
 
     def _attributes(self, callback: keras.callbacks.Callback) -> dict[str, Any]:
         found = {}
-        for name, value in vars(callback).items():
+        for name, value in _values_of(callback).items():
             with suppress(_NotPlainError):
                 if name not in _NOT_SAVED:
-                    found[name] = self._encoded(value)
+                    found[name] = self._encoded(value, name)
         return found
+
+    def unsaved(self) -> list[str]:
+        """Names what the user's callbacks have come to hold that no checkpoint can."""
+        lost = []
+        for name, callback in self._users.items():
+            saved, at_first = self._attributes(callback), self._held_at_first[name]
+            for key, value in vars(callback).items():
+                is_new = key not in saved and key not in _NOT_SAVED and value is not at_first.get(key)
+                if is_new and not (callable(value) or isinstance(value, str | io.IOBase | os.PathLike)):
+                    lost.append(f"callbacks.{name}.{key} (a {type(value).__name__} that the fit has made)")
+        return lost
 
     def save(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The attributes by callback, and the arrays that they name."""
@@ -90,7 +179,7 @@ class Memory:
         for name, callback in self._callbacks.items():
             at_first = self._at_first[name]
             changed[name] = {
-                key: value
+                key: _without_unchanged(value, at_first.get(key))
                 for key, value in self._attributes(callback).items()
                 if key not in at_first or at_first[key] != value or (name, key) in self._restored
             }
@@ -101,8 +190,26 @@ class Memory:
         for name, callback in self._callbacks.items():
             for key, value in saved.get(name, {}).items():
                 with suppress(_NotPlainError):  # A model that the callback has not made this time.
-                    setattr(callback, key, _merged(vars(callback).get(key), _decoded(value, arrays)))
+                    merged = _merged(_values_of(callback).get(key), _decoded(value, arrays))
+                    if not isinstance(callback, _SharedVariables):
+                        setattr(callback, key, merged)
+                    elif key in callback:
+                        callback[key].set(merged)
                 self._restored.add((name, key))
+
+
+def _without_unchanged(value: Any, at_first: Any) -> Any:
+    """A text that the script has put into a dict may be a secret that nothing marks as one."""
+    kind = next((own for own in ("dict", "object") if isinstance(value, dict) and own in value), None)
+    if kind is None or not isinstance(at_first, dict) or kind not in at_first:
+        return value
+    before = {repr(key): item for key, item in at_first[kind]}
+    entries = [[key, _without_unchanged(item, before.get(repr(key)))] for key, item in value[kind]]
+    return {
+        kind: [
+            [key, item] for key, item in entries if not (type(item) is str and before.get(repr(key)) == item)
+        ]
+    }
 
 
 def _decoded(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
@@ -116,6 +223,8 @@ def _decoded(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
         return _Weights(_decoded(value["weights"], arrays))
     if "dict" in value:
         return dict(_decoded(value["dict"], arrays))
+    if "object" in value:
+        return _Attributes(_decoded(value["object"], arrays))
     if "array" in value:
         return arrays[value["array"]].copy()
     return np.array(value["values"], value["dtype"]).reshape(value["shape"])
@@ -127,6 +236,10 @@ def _merged(held: Any, value: Any) -> Any:
         if not isinstance(held, keras.Layer):
             raise _NotPlainError
         held.set_weights(value.values)
+    elif isinstance(value, _Attributes):
+        if not _is_plain_object(held):
+            raise _NotPlainError
+        _merged(vars(held), dict(value))
     elif isinstance(held, tf.Variable | keras.Variable):
         held.assign(value)
     elif isinstance(held, list | deque | tuple) and isinstance(value, list | tuple):
@@ -137,8 +250,15 @@ def _merged(held: Any, value: Any) -> Any:
         held.extend(items)
     elif isinstance(held, dict) and isinstance(value, dict):
         entries = {key: _merged(held.get(key), item) for key, item in value.items()}
+        texts = {key: item for key, item in held.items() if type(item) is str}  # They were not saved.
         held.clear()
-        held.update(entries)
+        held.update(texts | entries)
+    elif (
+        isinstance(held, np.ndarray)
+        and held.flags.writeable
+        and (held.shape, held.dtype) == (np.shape(value), getattr(value, "dtype", None))
+    ):
+        held[...] = value
     else:
         return value
     return held

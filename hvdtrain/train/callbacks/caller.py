@@ -66,6 +66,7 @@ class Caller:
         self._cluster = cluster
         self._once = once_on(cluster)
         self.around_users_code: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.around_writing: Callable[[], AbstractContextManager[None]] = nullcontext
         users = list(filter(runs_users_code, callbacks))
         # Over all ranks, since a script may give some of them more callbacks than others.
         needs = cluster.max(
@@ -90,6 +91,10 @@ class Caller:
             with ExitStack() as manners:
                 if self._cluster.rank != 0:
                     manners.enter_context(redirect_stdout(io.StringIO()))
+                if _listens(callback, (event, event.replace("train_batch", "batch"))) or isinstance(
+                    callback, keras.callbacks.ModelCheckpoint
+                ):
+                    manners.enter_context(self.around_writing())
                 if runs_users_code(callback):
                     manners.enter_context(GLOBAL_GENERATORS)
                     manners.enter_context(self.around_users_code())

@@ -17,11 +17,13 @@ from hvdtrain.cluster.once import once_on
 from hvdtrain.errors import RunError
 from hvdtrain.runs.checkpoints.stable_names import by_class_name
 from hvdtrain.runs.checkpoints.variables import Variables
+from hvdtrain.runs.folder import RunFolder
 from hvdtrain.train.callbacks import reopening
-from hvdtrain.train.callbacks.attributes import Memory
+from hvdtrain.train.callbacks.attributes import Memory, shared_variables
 from hvdtrain.train.callbacks.caller import Callback, Caller
 from hvdtrain.train.callbacks.logs import Logs, TrainingLogs, with_arrays
 from hvdtrain.train.callbacks.writing_once import models_written_once
+from hvdtrain.train.callbacks.written_files import WrittenFiles
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.run import Run
 
@@ -39,7 +41,10 @@ class Callbacks(Hook):
         variables: Variables,
         rates: Sequence[Any],
         cluster: Cluster,
+        run_dir: str,
     ) -> None:
+        self._folder = RunFolder(Path(run_dir))
+        self._files: WrittenFiles | None = None
         self._model = model = variables.model
         model.stop_training = model.stop_evaluating = False
         self.caller = Caller(callbacks, model, rates, cluster)
@@ -53,7 +58,7 @@ class Callbacks(Hook):
         self._epoch_logs: Logs | None = None
         self._memory = Memory([])
         self._patches = ExitStack()
-        self._is_training = False
+        self._is_training = self._has_ended_epoch = False
         self.has_started = False
 
     def _csv_loggers(self) -> dict[str, keras.callbacks.CSVLogger]:
@@ -64,7 +69,13 @@ class Callbacks(Hook):
         for callback in callbacks:
             callback.set_model(self._model)
             callback.set_params(self._params)
-        self._memory = Memory(self.caller.callbacks, self._model.weights)
+        shared = shared_variables(self.caller.callbacks, self._model)
+        self._memory = Memory(self.caller.callbacks, self._model.weights, shared)
+        if self._cluster.rank == 0:
+            self._files = WrittenFiles(self._folder, self.state.setdefault("files", {}))
+            self._files.put_back()
+            self.caller.around_writing = self._files.watched
+        self._cluster.sum(0)  # No rank may look for the files before they are back.
 
     def start(self, run: Run) -> None:
         self.has_started = True
@@ -162,6 +173,7 @@ class Callbacks(Hook):
         self._epoch_logs = self._logs.of_epoch() | self._validation_logs
         self._validation_logs = {}
         self.caller.call("on_epoch_end", run.progress.epoch_number - 1, logs=self._epoch_logs)
+        self._has_ended_epoch = True
         if self._model.optimizer is not self._optimizer:
             raise RunError(
                 "A callback has compiled the model again, which a run cannot follow. Train the stages in "
@@ -174,8 +186,16 @@ class Callbacks(Hook):
         self._is_training = False
         with self._variables.finalizing():
             self.caller.call("on_train_end", logs=self._epoch_logs)
+        self.state["unsaved"] = self._memory.unsaved()
+        self._has_ended_epoch = True
 
     def before_save(self) -> None:
+        if self._files:
+            for board in (own for own in self.caller.writers if isinstance(own, keras.callbacks.TensorBoard)):
+                if self._has_ended_epoch:
+                    self._files.note_event_files(board.log_dir)
+            self._files.keep(looks_at_all=self._has_ended_epoch)
+            self._has_ended_epoch = False
         self.state["memory"], self._variables.attached = self._memory.save()
         self.state["model_files"] = {name: found.filepath for name, found in self._model_savers().items()}
         self.state["csv_sizes"] = {

@@ -38,14 +38,10 @@ def make_callbacks(entries: Sequence[Named]) -> list[Callback]:
 
 
 def settings_of(callback: Callback) -> dict[str, Any]:
-    """Of the stock ones that steer the training. Others hold paths and notes, which may well differ."""
-    if isinstance(callback, keras.callbacks.LearningRateScheduler):
-        return {"schedule": callback.schedule}
-    if not isinstance(callback, keras.callbacks.EarlyStopping | keras.callbacks.ReduceLROnPlateau):
-        return {}
+    """Takes an `EarlyStopping`."""
     plain = {
         name: value
         for name, value in vars(callback).items()
         if isinstance(value, int | float | str) and name not in _NOT_SETTINGS and not name.startswith("_")
     }
-    return plain | {"min_delta": float(abs(callback.min_delta))}
+    return plain | {"min_delta": float(abs(getattr(callback, "min_delta", 0)))}

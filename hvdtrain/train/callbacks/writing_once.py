@@ -19,7 +19,7 @@ from hvdtrain.upstream.patching import wrapped
 
 Call = Callable[..., Any]
 
-_KERAS_WRITERS = [
+KERAS_WRITERS = [
     *((keras.Model, name) for name in ("save", "save_weights", "export")),
     *((module, "save_model") for module in (keras.saving, keras.models, tf.keras.models)),
     (keras.saving, "save_weights"),
@@ -135,7 +135,7 @@ def _note_draft(once: Once, original: Call, path: Any, flags: int, *more: Any, *
 def models_written_once(once: Once) -> Iterator[None]:
     """Keras's ways to save a model, and to download a file."""
     with ExitStack() as patches:
-        for owner, name in _KERAS_WRITERS:
+        for owner, name in KERAS_WRITERS:
             patches.enter_context(wrapped(owner, name, partial(_make, once)))
         for module in (keras.utils, tf.keras.utils):
             patches.enter_context(wrapped(module, "get_file", partial(_download, once)))

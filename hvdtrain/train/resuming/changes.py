@@ -1,21 +1,23 @@
 """The differences between a checkpoint's run and this one, and what follows from them."""
 
-import difflib
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import keras
 
 from hvdtrain.config.references import is_code_key, is_reference
-from hvdtrain.config.settings import flatten
+from hvdtrain.config.settings import Config, flatten
 from hvdtrain.errors import ChangedError
-from hvdtrain.runs.checkpoints.manifest import Identity
+from hvdtrain.redaction import redacted
+from hvdtrain.runs.checkpoints.manifest import Facts, Identity, Manifest, Sketch
 from hvdtrain.runs.migrations.format_1_layers import UNSTABLE_SETTINGS, describe_layers
-from hvdtrain.train.resuming.code.describe import BYTECODE, SOURCE
-from hvdtrain.train.resuming.identity import WHOLE_MODEL
+from hvdtrain.runs.migrations.format_2_code.kept import kept_sources
+from hvdtrain.train.resuming.definition import Recorded
+from hvdtrain.train.resuming.describing.python_values import CODE
+from hvdtrain.train.resuming.sources import digests_of
 
 Lines = dict[str, str]  # Under each changed key, a line that shows the change.
 
@@ -29,34 +31,20 @@ _CHANGE_ORDER = (
     "data.group_by_length",
 )
 _CHANGE_SCORES = (
-    "loss",
-    "task",
-    "data.transform",
-    "data.x",
-    "data.y",
-    "data.weight",
-    "data.classes",
-    "data.valid",
-    *(
-        "data.split_by",
-        "data.time",
-        "data.patch",
-        "data.missing",
-        "data.categorical",
-        "data.text",
-        "data.tokens",
-    ),
-    *("data.normalize", "data.channels", "data.pad"),
+    *("loss", "task", "data.transform", "data.x", "data.y", "data.weight", "data.classes", "data.valid"),
+    *("data.split_by", "data.time", "data.patch", "data.missing", "data.categorical", "data.text"),
+    *("data.tokens", "data.normalize", "data.channels", "data.pad"),
 )
+# A key of these that one side lacks was found without being named.
+_FOUND_IF_UNNAMED = ("data.x", "data.y", "data.weight", "data.classes", "init_from's weights")
 _NEVER_ACCEPTED = ("weights.", "optimizer_state")
-# The first gave values that the checkpoint replaces, and Keras may draw the second anew in each process.
-_ONLY_REMARKED = re.compile(r"initializer|\.seed$")
+_ROUNDING = 1e-5  # Of an array's norm. Other processors and numbers of threads stay within it.
 _MOST_SHOWN = 12
 _MOST_CHARACTERS_SHOWN = 160
 
 
 def renumbered(saved: Collection[str], now: Collection[str]) -> dict[str, str]:
-    """The new name of each, if they differ only as `forward_lstm` and `forward_lstm_3` do."""
+    """Returns the new name of each, if they differ only as `forward_lstm` and `forward_lstm_3` do."""
 
     def stems(names: Collection[str]) -> list[str]:
         return [re.sub(r"_\d+", "", name) for name in names]
@@ -70,44 +58,51 @@ def _with_names_of(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str
     return {new_names.get(name, name): value for name, value in saved.items()}
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= _MOST_CHARACTERS_SHOWN else f"{text[:_MOST_CHARACTERS_SHOWN]}..."
+def _line(key: str, before: Any, after: Any) -> str:
+    if str(before).startswith(CODE) and str(after).startswith(CODE):
+        return f"{key}: other code"
+    return f"{key}: {str(before)[:_MOST_CHARACTERS_SHOWN]} -> {str(after)[:_MOST_CHARACTERS_SHOWN]}"
 
 
-def _code_change(before: list[str], after: list[str]) -> str:
-    """The first lines that differ."""
-    for tag, start, stop, new_start, new_stop in difflib.SequenceMatcher(None, before, after).get_opcodes():
-        if tag != "equal":
-            old, new = "; ".join(before[start:stop]), "; ".join(after[new_start:new_stop])
-            return f"`{_cut(old)}` -> `{_cut(new)}`"
-    return "other code"
-
-
-def _difference(before: Any, after: Any) -> str | None:
-    if isinstance(before, str) and isinstance(after, str):
-        are_code = before.startswith((SOURCE, "compiled for ")) and after.startswith(
-            (SOURCE, "compiled for ")
-        )
-        if are_code and before.startswith(SOURCE) and after.startswith(SOURCE):
-            old, new = before.splitlines(), after.splitlines()
-            return None if old[0] == new[0] else _code_change(old[1:], new[1:])
-        if are_code and not (before.startswith(BYTECODE) and after.startswith(BYTECODE)):
-            return None  # They cannot be compared.
-    if before == after:
-        return None
-    return " -> ".join(_cut(str(value).partition("\n")[0]) for value in (before, after))
-
-
-def _among_known(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "") -> Lines:
-    found = {prefix + key: _difference(before[key], after[key]) for key in before if key in after}
-    return {key: f"{key}: {text}" for key, text in found.items() if text}
+def _among_known(before: Mapping[str, Any], after: Mapping[str, Any]) -> Lines:
+    return {key: _line(key, own, after[key]) for key, own in before.items() if after.get(key, own) != own}
 
 
 def _among_all(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "") -> Lines:
-    keys = [key for key in {**before, **after} if before.get(key) != after.get(key)]
+    """Of an object that one side lacks, the members are not listed."""
+    both, either = before.keys() & after, {**before, **after}
+    keys = [
+        key
+        for key in either
+        if key in both or (owner := key.rpartition(".")[0]) in both or owner not in either
+    ]
     return {
-        prefix + key: f"{prefix}{key}: {before.get(key, 'none')} -> {after.get(key, 'none')}" for key in keys
+        prefix + key: _line(prefix + key, before.get(key, "none"), after.get(key, "none"))
+        for key in keys
+        if before.get(key) != after.get(key) and (prefix or key not in _FOUND_IF_UNNAMED or key in both)
     }
+
+
+def _are_close(one: Sketch | None, other: Sketch | None) -> bool:
+    if one is None or other is None:
+        return False
+    return all(
+        abs(own - theirs) <= _ROUNDING * max(one[1], other[1]) for own, theirs in zip(one, other, strict=True)
+    )
+
+
+def firm_changes(before: Facts, after: Facts) -> Lines:
+    sketches = _with_names_of(before.sketches, after.sketches)
+    moved = [
+        key for key in sketches | after.sketches if not _are_close(sketches.get(key), after.sketches.get(key))
+    ]
+    return _among_all(_with_names_of(before.firm, after.firm), after.firm) | {
+        key: f"{key}: other values" for key in moved
+    }
+
+
+def loose_changes(before: Facts, after: Facts) -> Lines:
+    return _among_all(_with_names_of(before.loose, after.loose), after.loose)
 
 
 def _wherever(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,31 +115,19 @@ def _wherever(settings: Mapping[str, Any]) -> dict[str, Any]:
 
     return {
         key: short(value) if is_code_key(key) and is_reference(value) else value
-        for key, value in settings.items()
+        for key, value in redacted(settings).items()
     }
 
 
-def model_changes(before: Mapping[str, dict[str, str]], after: Mapping[str, dict[str, str]]) -> Lines:
-    before = _with_names_of(before, after)
-    changes: Lines = {}
-    # The layers first, since a new one also shows in the whole model's wiring.
-    for name in sorted({**before, **after}, key=lambda name: name == WHOLE_MODEL):
-        prefix = "model" if name == WHOLE_MODEL else f"layers.{name}"
-        changes |= _among_known(before.get(name, {"": "none"}), after.get(name, {"": "none"}), prefix)
-    return changes
-
-
-def _format_1_layer_changes(saved: Mapping[str, Any], model: keras.Model) -> Lines:
-    now = describe_layers(model)
-    changes = _among_all(flatten(_with_names_of(saved, now)), flatten(now), "layers.")
-    return {key: line for key, line in changes.items() if not key.endswith(UNSTABLE_SETTINGS)}
-
-
-def _without_echoes(changes: Lines) -> list[str]:
-    """One change may show under two keys, as in a setting and in the object that it made."""
+def shown(changes: Lines) -> list[str]:
+    """One change may show under several keys, as in a setting and in the object that it made."""
     by_text: dict[tuple[str, str], str] = {}
     for key, line in changes.items():
-        owner = key.removeprefix("layers.").partition(".")[0]
+        owner = (
+            "the starting"
+            if key.startswith("the starting")
+            else key.removeprefix("layers.").partition(".")[0]
+        )
         by_text.setdefault((owner, line.removeprefix(key)), line)
     lines = list(by_text.values())
     more = [f"and {len(lines) - _MOST_SHOWN} more"] if len(lines) > _MOST_SHOWN else []
@@ -153,30 +136,51 @@ def _without_echoes(changes: Lines) -> list[str]:
 
 @dataclass(frozen=True)
 class Changes:
-    refused: Lines  # Unless the user accepts them.
+    certain: Lines
+    doubts: Lines  # What may or may not be a change. Accepting the changes settles that it is none.
+    has_passed_doubts: bool  # They did not count, since the same program goes on where it was stopped.
     remarked: Lines
     affect_scores: bool
+    is_edited: bool  # Whether the user's files or the script's arguments differ.
+    is_complete: bool  # Whether the stored run has nothing left to train.
 
     @property
     def affect_order(self) -> bool:
-        return any(key in self.refused for key in _CHANGE_ORDER)
+        return any(key in self.certain for key in _CHANGE_ORDER)
 
-    def require_acceptable(self, accept: bool, run_dir: str) -> None:
-        if any(key.startswith(_NEVER_ACCEPTED) for key in self.refused):
-            remedy = (
+    @property
+    def is_hopeless(self) -> bool:
+        """Returns whether accepting the changes cannot make the stored run go on."""
+        return "the length" in self.certain or any(key.startswith(_NEVER_ACCEPTED) for key in self.certain)
+
+    def remedy(self, accept: bool) -> str | None:
+        """Returns None if the stored run may go on."""
+        if "the length" in self.certain:
+            return "It has come further than that. Use a new run_dir, or evaluate an earlier checkpoint."
+        if self.is_hopeless:
+            return (
                 "The saved state does not fit. Use a new run_dir, with init_from to keep the weights that do."
             )
-        elif self.refused and not accept:
-            remedy = "Undo that, use a new run_dir, or pass --accept-changes to go on with the change."
-        else:
-            return
-        lines = "\n  ".join(_without_echoes(self.refused))
-        raise ChangedError(f"{run_dir} holds a run with other settings:\n  {lines}\n{remedy}")
+        if self.certain and self.is_complete:
+            return (
+                "It has finished without that change. Undo it, use a new run_dir, or raise the length and "
+                "pass --accept-changes to train on with it."
+            )
+        if (self.certain or self.doubts) and not accept:
+            return "Undo that, use a new run_dir, or pass --accept-changes to go on with the change."
+        return None
+
+    def listed(self) -> str:
+        return "".join(f"\n  {line}" for line in shown(self.certain or self.doubts))
+
+    def require_acceptable(self, accept: bool, run_dir: str) -> None:
+        if remedy := self.remedy(accept):
+            raise ChangedError(f"{run_dir} holds a run with other settings:{self.listed()}\n{remedy}")
 
     def warning(self) -> str | None:
-        if not (self.refused or self.remarked):
+        if not (self.certain or self.remarked):
             return None
-        text = f"Going on with changed settings: {'; '.join(_without_echoes(self.refused | self.remarked))}."
+        text = f"Going on with changed settings: {'; '.join(shown(self.certain | self.remarked))}."
         return f"{text} The epoch under way starts again." if self.affect_order else text
 
 
@@ -188,25 +192,93 @@ def _affects_score(key: str, watched: str) -> bool:
     return key.startswith(_CHANGE_SCORES)
 
 
-def changes_between(saved: Identity, now: Identity, model: keras.Model, watched_metric: str) -> Changes:
-    found = _among_all(_wherever(saved.settings), _wherever(now.settings))
-    found |= _among_all(saved.data, now.data, "data.")
-    found |= _among_all(_with_names_of(saved.weights, now.weights), now.weights, "weights.")
-    found |= _among_known(
-        {"optimizer_state": saved.optimizer_state}, {"optimizer_state": now.optimizer_state}
+def _length_change(saved: Manifest, config: Config) -> tuple[Lines, bool]:
+    """Also returns whether the stored run has nothing left to train."""
+    progress = saved.state.progress
+    if config.epochs is None:
+        done, length, unit = float(progress.step), config.steps or 0, "steps"
+    else:
+        done, length, unit = progress.epoch + 0.5 * bool(progress.epoch_step), config.epochs, "epochs"
+    lines = {"the length": f"the length: {length:,} {unit}, but the run is at step {progress.step:,}"}
+    return lines if done > length else {}, done >= length or saved.state.finished_because is not None
+
+
+def _facts_that_count(saved: Identity, now: Identity) -> tuple[Facts, Facts, Lines]:
+    """Where the two traces are the same, it does not matter what Python has made them."""
+    before, after = saved.rest + saved.start, now.rest + now.start
+    then, traces = saved.traces, now.traces
+    if then and traces and then == traces:
+        return before, after, {}
+    differs = then and traces and then.conditions == traces.conditions and then.training != traces.training
+    unexplained = differs and not firm_changes(saved.step, now.step)
+    lines = {"the step": "the step: it computes something else"} if unexplained else {}
+    return saved.step + before, now.step + after, lines
+
+
+def _changes_since_earlier_format(
+    earlier: Mapping[str, Any], now: Identity, model: keras.Model, folder: Path | None
+) -> tuple[Lines, Lines]:
+    """Returns the changes of its settings, and those of its files. It has no facts to compare."""
+    found = _among_known(earlier.get("numbers", {}), now.step.firm | now.rest.firm)
+    if layers := earlier.get("layers"):
+        own = describe_layers(model)
+        changes = _among_all(flatten(_with_names_of(layers, own)), flatten(own), "layers.")
+        found |= {key: line for key, line in changes.items() if not key.endswith(UNSTABLE_SETTINGS)}
+    arguments = earlier.get("arguments")
+    sources = digests_of(
+        kept_sources(folder) if folder else {}, arguments and arguments.replace("none", "").split()
     )
-    in_objects = _among_known(saved.objects, now.objects)
-    if saved.model and now.model:
-        in_objects |= model_changes(saved.model, now.model)
-    if saved.layers:
-        found |= _format_1_layer_changes(saved.layers, model)
-    remarked = {
-        key: line
-        for key, line in in_objects.items()
-        if _ONLY_REMARKED.search(key) and key.startswith(("layers.", "model"))
-    }
-    refused = found | {
-        key: line for key, line in in_objects.items() if key not in remarked and key not in found
-    }
-    remarked |= _among_known(saved.scoring, now.scoring) | _among_known(saved.remarks, now.remarks)
-    return Changes(refused, remarked, any(_affects_score(key, watched_metric) for key in refused | remarked))
+    return found, {key: f"{key}: edited" for key in _among_known(sources, now.sources)}
+
+
+def changes_between(
+    saved: Manifest, folder: Path | None, recorded: Recorded, model: keras.Model, config: Config
+) -> Changes:
+    """`folder` is the checkpoint's."""
+    then, now = saved.definition.identity, recorded.definition.identity
+    is_fit = recorded.definition.fit is not None
+    length, is_complete = _length_change(saved, config)
+    is_complete &= (
+        saved.state.finished_because is None or saved.definition.ending == recorded.definition.ending
+    )
+    is_over = recorded.has_ended and is_complete
+    compare = _among_all if then.earlier is None else _among_known
+    certain = compare(_wherever(then.settings), _wherever(now.settings)) | _among_all(
+        then.data, now.data, "data."
+    )
+    certain |= _among_all(_with_names_of(then.weights, now.weights), now.weights, "weights.")
+    certain |= _among_known(
+        {"optimizer_state": then.optimizer_state}, {"optimizer_state": now.optimizer_state}
+    )
+    remarked = _among_known(then.remarks, now.remarks)
+    if then.earlier is None:
+        edits = {key: f"{key}: edited" for key in _among_all(then.sources, now.sources)}
+        before, after, of_step = _facts_that_count(then, now)
+        found = firm_changes(before, after)
+        if then.python != now.python and not edits:
+            found = {key: line for key, line in found.items() if not line.endswith("other code")}
+        certain |= {key: line for key, line in (of_step | found).items() if key not in certain}
+        loose, unknown = loose_changes(before, after), list(dict.fromkeys([*after.unknown, *before.unknown]))
+        unknown += saved.hooks.get("Callbacks", {}).get("unsaved", []) if is_complete else []
+        remarked |= _among_known(then.scoring.firm, now.scoring.firm)
+    else:
+        found, edits = _changes_since_earlier_format(then.earlier, now, model, folder)
+        certain |= found
+        loose, unknown = {}, ["the run (an earlier release recorded less of it)"]
+    # Weights that are drawn anew in each process are no reason not to train on.
+    drawn = {key: line for key, line in loose.items() if key.startswith("the starting")}
+    doubts = {key: line for key, line in loose.items() if key not in drawn} if edits or is_over else {}
+    if is_over:
+        doubts |= {key: line for key, line in drawn.items() if is_fit or not key.endswith("as drawn")}
+    if unknown and (edits or (is_over and is_fit)):
+        doubts |= edits | {own: f"{own} cannot be compared" for own in unknown}
+    is_scored_anew = any(_affects_score(key, config.best.metric) for key in certain | remarked)
+    return Changes(
+        certain | length,
+        doubts,
+        bool(loose or unknown) and not doubts,
+        remarked,
+        is_scored_anew,
+        bool(edits),
+        is_complete,
+    )

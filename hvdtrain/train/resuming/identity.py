@@ -1,36 +1,30 @@
 """What defines a run, as texts that stay the same from one process and one folder to the next."""
 
-import hashlib
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
-from hvdtrain.config.settings import flatten
+from hvdtrain.config.references import is_reference, resolve
+from hvdtrain.config.settings import Config, Named, flatten
 from hvdtrain.data.dataset import Dataset
+from hvdtrain.errors import InputError
 from hvdtrain.formats.source import describe
-from hvdtrain.runs.checkpoints.stable_names import named_layers, named_weights
-from hvdtrain.train.resuming.code.capture import array_name
-from hvdtrain.train.resuming.code.capture_keras import KerasCapture
-from hvdtrain.train.resuming.code.describe import Describer
-from hvdtrain.train.task import Task
+from hvdtrain.formats.storage.contents import Contents
+from hvdtrain.redaction import redacted
+from hvdtrain.runs.checkpoints.manifest import Facts
+from hvdtrain.runs.checkpoints.stable_names import by_class_name, named_weights
+from hvdtrain.train.hook import Hook
+from hvdtrain.train.optimizers import rated_optimizers
+from hvdtrain.train.resuming.describing.keras_values import KerasDescriber
+from hvdtrain.upstream.keras_objects import decay_exclusions
 
-WHOLE_MODEL = ""  # Among the names of its layers.
+PYTHON = f"{sys.version_info[0]}.{sys.version_info[1]}"
+
 _DEFINING = (
     *("seed", "model_args", "loss", "batch_size", "optimizer", "schedule", "clip_norm", "precision", "exact"),
     *("compression", "loss_weights", "class_weight"),
-)
-_SHOWN_AS_SETTINGS = tuple(
-    f"task.{name}"
-    for name in (
-        "loss_setting",
-        "metric_settings",
-        "weighted_metrics",
-        "loss_weights",
-        "class_weights",
-        "target_scales",
-    )
 )
 _DEFINING_DATA = (
     *("shuffle", "window", "transform", "split_by", "mix", "time", "patch", "missing", "categorical", "text"),
@@ -40,30 +34,22 @@ _DEFINING_NOTHING = ("data.time.open_end", "data.time.static_file")
 
 
 def defining_settings(settings: Mapping[str, Any], threads: int | None) -> dict[str, Any]:
-    """Of a plain config, under dotted keys."""
+    """Takes a plain config, and returns dotted keys."""
     chosen = {key: settings[key] for key in _DEFINING}
     chosen["data"] = {key: settings["data"][key] for key in _DEFINING_DATA}
     if chosen["data"]["missing"] == "keep":  # It changes what is refused, and no value.
         chosen["data"]["missing"] = None
     if settings["exact"]:
         chosen |= {"micro_batch_size": settings["micro_batch_size"], "threads": threads}
-    return {key: value for key, value in flatten(chosen).items() if key not in _DEFINING_NOTHING}
+    return {key: value for key, value in flatten(redacted(chosen)).items() if key not in _DEFINING_NOTHING}
 
 
 def describe_data(dataset: Dataset) -> str:
     return f"{len(dataset):,} samples of {describe(dataset.fields)}, fingerprint {dataset.fingerprint()}"
 
 
-def describe_arrays(key: str, given: Any) -> dict[str, str]:
-    """Arrays in memory are cheap to compare in more than a few samples."""
-    arrays = keras.tree.flatten(given)
-    if not all(type(array) is np.ndarray for array in arrays):
-        return {}
-    return {key: hashlib.sha256(repr(sorted(map(array_name, arrays))).encode()).hexdigest()[:12]}
-
-
 def describe_selection(data: Mapping[str, Any], classes: Sequence[str]) -> dict[str, str]:
-    """Of a plain `data` section. Naming what had been found without a name changes nothing."""
+    """Takes a plain `data` section. Naming what had been found without a name changes nothing."""
     described = {}
     for key in ("x", "y", "weight"):
         if isinstance(data[key], list):
@@ -79,34 +65,65 @@ def describe_weights(model: keras.Model) -> dict[str, str]:
     return {name: f"{tuple(weight.shape)} {weight.dtype}" for name, weight in named_weights(model).items()}
 
 
-class Objects:
-    """Describes live objects, among which the layers of `model` are known by their places in it."""
+def resolved(setting: Any) -> Any:
+    """Returns the setting in plain containers, with each reference's object. `{name: mse}` becomes `mse`."""
+    if isinstance(setting, Named):
+        setting = dict(setting)
+    if type(setting) is dict:
+        items = {name: resolved(item) for name, item in setting.items() if (name, item) != ("name", None)}
+        return items["name"] if items.keys() == {"name"} else items
+    if type(setting) in (list, tuple):
+        return list(map(resolved, setting))
+    if not is_reference(setting):
+        return setting
+    try:
+        return resolve(setting, "")
+    except InputError:  # It is an argument with a colon, or the fault is reported where it is used.
+        return setting
 
-    def __init__(self, model: keras.Model) -> None:
-        self.capture = KerasCapture(model)
-        self._layers = {WHOLE_MODEL: model, **dict(named_layers(model))}
 
-    def _describe(self, roots: Mapping[str, Any]) -> dict[str, dict[str, str]]:
-        numbers = self.capture.parts(roots)
-        labels: dict[int, str] = {}
-        for place, layer in enumerate(self._layers.values()):
-            kind = type(layer).__name__ if place else "model"
-            labels.setdefault(self.capture(layer), f"{kind} (layer {place})")
-        return Describer(self.capture.graph, labels).describe(numbers)
+def describe_objects(
+    model: keras.Model, objects: Mapping[str, Any], contents: Contents | None = None
+) -> Facts:
+    """Each is described by itself, so that the same lines come of it when the run is opened again."""
+    facts = Facts()
+    for key, value in objects.items():
+        describer = KerasDescriber(model, contents)
+        describer.add(key, value)
+        facts += describer.facts
+    return facts
 
-    def model(self) -> dict[str, dict[str, str]]:
-        described = self._describe(self._layers)
-        for name, layer in self._layers.items():
-            described[name][""] = type(layer).__name__
-        whole = described[WHOLE_MODEL]
-        if ".wiring" in whole:  # It says all, whether the model is sequential or functional.
-            whole = {key: text for key, text in whole.items() if not key.startswith(".layers")}
-        described[WHOLE_MODEL] = whole | {"": "wired" if ".wiring" in whole else "subclassed"}
-        return described
 
-    def task(self, task: Task) -> dict[str, str]:
-        lines = self.one("task", task)
-        return {key: text for key, text in lines.items() if not key.startswith(_SHOWN_AS_SETTINGS)}
+def describe_model(model: keras.Model) -> KerasDescriber:
+    describer = KerasDescriber(model)
+    describer.add_model()
+    return describer
 
-    def one(self, key: str, value: Any) -> dict[str, str]:
-        return {key + inner: text for inner, text in self._describe({key: value})[key].items()}
+
+def describe_steering(
+    config: Config,
+    model: keras.Model,
+    optimizers: Sequence[keras.Optimizer],
+    hooks: Sequence[Hook],
+    callbacks: Sequence[keras.callbacks.Callback],
+) -> Facts:
+    """Describes what acts on the weights outside the trace."""
+    describer = KerasDescriber(model)
+    facts = describer.facts
+    sets_rate = config.schedule.value is not None or bool(config.schedule.values)
+    for index, optimizer in enumerate(inner for own in optimizers for inner in rated_optimizers(own)):
+        key = f"optimizer_{index}" if index else "optimizer"
+        describer.add_optimizer(key, optimizer)
+        describer.add(f"{key}.without_decay", decay_exclusions(optimizer))
+        if sets_rate:
+            facts.firm.pop(f"{key}.learning_rate", None)
+    for name, weight in named_weights(model).items():
+        if weight.constraint:
+            describer.add(f"the constraint of {name}", weight.constraint)
+    for key, found in (("hooks", hooks), ("callbacks", callbacks)):
+        named = by_class_name([own for own in found if type(own) is not keras.callbacks.History])
+        facts.firm[key] = ", ".join(named) or "none"
+        describer.members(key, named)
+    if describer.reads_length:
+        facts.firm["the length, which a callback reads"] = str(config.epochs or config.steps)
+    return facts

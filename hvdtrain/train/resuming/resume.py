@@ -11,8 +11,10 @@ import keras
 import numpy as np
 
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.config.libraries import is_library_class
 from hvdtrain.config.settings import Config, InitFromConfig
 from hvdtrain.formats.schema import Schema
+from hvdtrain.redaction import HIDDEN, redacted
 from hvdtrain.runs.checkpoints.checkpoint import Checkpoint
 from hvdtrain.runs.checkpoints.manifest import Definition, Manifest
 from hvdtrain.runs.checkpoints.run_state import RunState
@@ -24,6 +26,7 @@ from hvdtrain.runs.migrations.stored_reading import schema_for_resuming
 from hvdtrain.runs.reporter import Reporter
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.resuming.changes import Changes, changes_between, renumbered
+from hvdtrain.train.resuming.definition import Recorded
 from hvdtrain.train.resuming.fine_tuning import inherited_assets, inherited_preparation
 
 
@@ -61,6 +64,14 @@ def schema(saved: Saved | None, init_from: InitFromConfig | None, cluster: Clust
     return None
 
 
+def _saved_state(hook: Hook) -> dict[str, Any]:
+    """A user's hook does not get back an entry that holds a secret."""
+    if not hook.state or is_library_class(type(hook)):
+        return hook.state
+    state = _as_saved(hook.state)
+    return {key: value for key, value in redacted(state).items() if HIDDEN not in str(value)}
+
+
 def manifest_of(
     definition: Definition, state: RunState, hooks: Sequence[Hook], seconds: float, permanent: bool
 ) -> Manifest:
@@ -73,7 +84,7 @@ def manifest_of(
         permanent=permanent,
         definition=definition,
         state=frozen_state,
-        hooks=_as_saved({name: hook.state for name, hook in by_class_name(hooks).items()}),
+        hooks=_as_saved({name: _saved_state(hook) for name, hook in by_class_name(hooks).items()}),
     )
 
 
@@ -104,12 +115,11 @@ def saved_in(run_dir: str, reporter: Reporter) -> Saved | None:
 
 
 def require_resumable(
-    saved: Saved, definition: Definition, model: keras.Model, config: Config, reporter: Reporter
+    saved: Saved, recorded: Recorded, model: keras.Model, config: Config, reporter: Reporter
 ) -> Changes:
     """Refuse the changes that the user has not accepted, and warn of the others. For rank 0."""
-    changes = changes_between(
-        saved.manifest.definition.identity, definition.identity, model, config.best.metric
-    )
+    folder = saved.checkpoint.folder if saved.checkpoint else None
+    changes = changes_between(saved.manifest, folder, recorded, model, config)
     changes.require_acceptable(config.accept_changes, config.run_dir)
     if warning := changes.warning():
         reporter.note(warning, warning=True)
@@ -123,7 +133,7 @@ class Resumed(NamedTuple):
 
 def restore(
     saved: Saved,
-    definition: Definition,
+    recorded: Recorded,
     variables: Variables,
     config: Config,
     cluster: Cluster,
@@ -134,7 +144,7 @@ def restore(
 
     def restore_on_rank_0() -> list[bool]:
         assert saved.checkpoint is not None
-        changes = require_resumable(saved, definition, variables.model, config, reporter)
+        changes = require_resumable(saved, recorded, variables.model, config, reporter)
         with saved.checkpoint.values() as values:
             variables.restore(_Renamed(values, renumbered(earlier.identity.weights, variables.weights)))
         return [changes.affect_order, changes.affect_scores]
@@ -143,7 +153,7 @@ def restore(
     state = saved.manifest.state
     if order_changed:  # The place within the epoch means nothing in another order.
         state.progress.epoch_step = 0
-    if earlier.ending != definition.ending:
+    if earlier.ending != recorded.definition.ending:
         state.finished_because = None
     return Resumed(state, scores_changed)
 

@@ -1,5 +1,6 @@
 """The graph: numbered nodes, each with a kind, a text, and the numbers of its named parts."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -32,6 +33,14 @@ Kind = Literal[
 ]
 
 
+_OF_USERS = ("module", "function", "bytecode", "class", "instance", "reference", "missing")
+_OF_KERAS = re.compile(
+    r"keras\.src\.(layers|models\.(sequential|functional)|losses|metrics|activations|initializers|regularizers"
+    r"|constraints)[\w.]*:(?!Lambda)([A-Z]\w*|relu|tanh|sigmoid|softmax|gelu|linear)"
+    r"|keras\.src\.ops[\w.]*:[A-Z]\w*"
+)
+
+
 @dataclass
 class ObjectNode:
     """Parts whose names are in brackets, such as `(class)`, are ours. The others are the object's own."""
@@ -59,6 +68,13 @@ class ObjectGraph:
         names = {node.text for node in nodes.values() if node.kind == "array"}
         return ObjectGraph(
             dict(sorted(nodes.items())), {name: self.arrays[name] for name in names & self.arrays.keys()}
+        )
+
+    def is_of_keras_alone(self, root: int) -> bool:
+        """Returns whether making it again runs nothing but Keras's layers, losses and the like."""
+        return all(
+            _OF_KERAS.fullmatch(node.text) if node.kind == "import" else node.kind not in _OF_USERS
+            for node in self.reached_from([root]).nodes.values()
         )
 
     def is_complete(self, root: int) -> bool:

@@ -19,10 +19,8 @@ import keras
 
 from hvdtrain.errors import InputError
 from hvdtrain.runs.checkpoints.derived_state import refresh_from_weights
+from hvdtrain.runs.migrations.format_2_code.object_graph import ObjectGraph, ObjectNode
 from hvdtrain.runs.migrations.moved_classes import present_module
-from hvdtrain.train.resuming.code.capture_keras import KerasCapture
-from hvdtrain.train.resuming.code.function_source import with_nested
-from hvdtrain.train.resuming.code.object_graph import ObjectGraph, ObjectNode
 from hvdtrain.upstream import keras_objects
 from hvdtrain.upstream.keras_internals import all_layers, own_weights
 
@@ -49,6 +47,10 @@ class _Missing:
     __matmul__ = __rmatmul__ = __contains__ = __fspath__ = __tf_tensor__ = _refuse
 
 
+def _first_inside(code: types.CodeType) -> types.CodeType:
+    return next(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+
+
 def _compiled(source: str, free: list[str]) -> types.CodeType:
     """Inside another function, whose arguments become its free variables."""
     outer = ast.parse(f"def outer({', '.join(free)}): pass")
@@ -57,7 +59,7 @@ def _compiled(source: str, free: list[str]) -> types.CodeType:
     text = ast.unparse(outer) + "\n"
     file = f"<kept code {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
     linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)  # For tracebacks.
-    return list(with_nested(compile(text, file, "exec", dont_inherit=True)))[2]
+    return _first_inside(_first_inside(compile(text, file, "exec", dont_inherit=True)))
 
 
 def _imported(name: str) -> Any:
@@ -65,22 +67,6 @@ def _imported(name: str) -> Any:
     return functools.reduce(
         getattr, filter(None, inside.split(".")), importlib.import_module(present_module(module))
     )
-
-
-def _outline(graph: ObjectGraph, root: int) -> list[Any]:
-    """Equal for equal graphs, however their nodes are numbered."""
-    order = {root: 0}
-    waiting = [root]
-    outline: list[Any] = []
-    while waiting:
-        node = graph.nodes[waiting.pop()]
-        outline += [node.kind, node.text]
-        for name, part in node.parts.items():
-            outline.append(name)
-            if part not in order or not graph.nodes[part].parts:
-                order[part] = len(order)
-                waiting.append(part)
-    return outline
 
 
 class Rebuilder:
@@ -189,13 +175,6 @@ class Rebuilder:
         for known_as in (registered, name):
             if known_as in self._replacements:
                 return self._replacements[known_as]
-        # The caller's own if it is the same, so that isinstance holds and nothing needs source.
-        live = getattr(sys.modules.get(self._part(node, "(module)")), name, None)
-        live = keras.saving.get_registered_object(registered) if registered else live
-        if live is not None:
-            capture = KerasCapture()
-            if _outline(capture.graph, capture(live)) == _outline(self._graph, number):
-                return live
         made = self._class(node) if node.kind == "class" else self._function(node, name)
         if registered:
             keras_objects.register(made, registered)
