@@ -15,11 +15,12 @@ from hvdtrain.config.fit_settings import checked_settings
 from hvdtrain.config.loading import apply_overrides
 from hvdtrain.config.overrides import parse_overrides
 from hvdtrain.config.settings import Config
+from hvdtrain.config.snapshot import is_source
 from hvdtrain.errors import InputError
 
 
 def script_settings(script: Path, words: list[str]) -> dict[str, Any]:
-    if not script.is_file():
+    if not is_source(script):
         raise InputError(f"There is no script {script}.")
     return apply_overrides({}, parse_overrides(words), Path.cwd())
 

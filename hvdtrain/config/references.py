@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.config.snapshot import is_source
 from hvdtrain.config.user_modules import is_importable, is_library_file, load_file, module_file
 from hvdtrain.errors import InputError, RunError, did_you_mean, one_line
 
@@ -78,7 +79,7 @@ def resolve(reference: Any, key: str) -> Any:
     where, _, name = anchored(reference, Path.cwd()).rpartition(":")
     if not where or not name:
         raise InputError(f'{key}: "{reference}" should be FILE.py:callable or package.module:callable.')
-    if where.endswith(".py") and not Path(where).is_file():
+    if where.endswith(".py") and not is_source(Path(where)):
         raise InputError(f"{key}: there is no file {where}. Paths in a config are relative to the config.")
     try:
         module = load_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)

@@ -13,6 +13,8 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
+from hvdtrain.config.snapshot import is_source, source_of
+
 MODULE_PREFIX = "hvdtrain_user_"
 _LIBRARY_FOLDERS = (f"{Path(__file__).parents[1]}/", f"{sysconfig.get_path('stdlib')}/", "<frozen")
 _FOLDERS_ABOVE = 3  # How far above a file the root of its project may lie.
@@ -35,7 +37,7 @@ def _users_file(module: object) -> Path | None:
 def module_file(name: str, folder: Path) -> Path | None:
     """The file of the module `name`, if `folder` were on the import path."""
     stem = folder.joinpath(*name.split("."))
-    return next((file for file in (stem / "__init__.py", Path(f"{stem}.py")) if file.is_file()), None)
+    return next((file for file in (stem / "__init__.py", Path(f"{stem}.py")) if is_source(file)), None)
 
 
 def _top_spec(name: str) -> ModuleSpec | None:
@@ -61,7 +63,7 @@ def is_library(name: str) -> bool:
 def _imports(file: Path) -> Iterator[tuple[int, str]]:
     """Each module that it may import, also inside functions: the number of leading dots, and the name."""
     with suppress(OSError, SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(file.read_bytes())):
+        for node in ast.walk(ast.parse(source_of(file))):
             if isinstance(node, ast.Import):
                 yield from ((0, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -76,7 +78,7 @@ def _imported_files(file: Path, folders: list[Path]) -> Iterator[Path]:
         places = folders[:1] if is_library(parts[0]) else folders
         if dots:
             places = list(file.parents[dots - 1 : dots])
-            yield from (place / "__init__.py" for place in places if (place / "__init__.py").is_file())
+            yield from (place / "__init__.py" for place in places if is_source(place / "__init__.py"))
         for place in places:
             found = [module_file(".".join(parts[: end + 1]), place) for end in range(len(parts))]
             if any(found):
@@ -143,7 +145,7 @@ def _import_in_package(file: Path, name: str, dots: int) -> ModuleType:
     """For relative imports: `name` becomes a package that stands for the folder above the file's own."""
     top = file.parent
     for level, above in enumerate(file.parents[1:]):
-        if "." in top.name or not (level < dots or (top / "__init__.py").is_file()):
+        if "." in top.name or not (level < dots or is_source(top / "__init__.py")):
             break
         top = above
     spec = ModuleSpec(name, None, is_package=True)
@@ -157,7 +159,7 @@ def _import_alone(file: Path, name: str) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(file)
     # Not from Python's cache, which overlooks an edit made within the same second.
-    exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(module))
+    exec(compile(source_of(file), str(file), "exec", dont_inherit=True), vars(module))
     return module
 
 
@@ -187,7 +189,7 @@ def _forget(package: str) -> None:
 
 def load_file(file: Path) -> ModuleType:
     """Import it once for each content that it and the files that it imports have had."""
-    contents = {used: used.read_bytes() for used in sorted(files_used_by(file))}
+    contents = {used: source_of(used) for used in sorted(files_used_by(file))}
     name = MODULE_PREFIX + hashlib.sha256(bytes(file) + b"".join(contents.values())).hexdigest()[:12]
     _put_first_on_path(file.parent)
     importlib.invalidate_caches()

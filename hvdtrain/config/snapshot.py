@@ -1,0 +1,128 @@
+"""Users' files as they were when a job was launched or submitted, which they may edit while it runs.
+
+While a snapshot is active, configs and Python files are read from it, under their original paths.
+"""
+
+import json
+import os
+import stat
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple, Self
+
+from hvdtrain.config.snapshot_imports import serve_to_python
+from hvdtrain.errors import InputError
+
+VARIABLE = "HVDTRAIN_SNAPSHOT"  # Names the file of the snapshot that a sweep's trial runs.
+
+
+class SavedFile(NamedTuple):
+    content: bytes
+    mode: int
+
+
+def _spellings(path: str | Path) -> tuple[str, str]:
+    """A file may be reached through a link, which may later be removed or turned elsewhere."""
+    return os.path.abspath(path), os.path.realpath(path)  # noqa: PTH100
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    files: dict[str, SavedFile]  # By absolute path.
+
+    @classmethod
+    def of(cls, paths: Iterable[Path]) -> Self:
+        files: dict[str, SavedFile] = {}
+        for path in paths:
+            try:
+                files |= dict.fromkeys(_spellings(path), SavedFile(source_of(path), mode_of(path)))
+            except OSError as error:
+                raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        return cls(files)
+
+    def find(self, path: str | Path) -> SavedFile | None:
+        return next((self.files[name] for name in _spellings(path) if name in self.files), None)
+
+    def to_bytes(self) -> bytes:
+        files = {
+            name: {"mode": file.mode, "text": file.content.decode(errors="surrogateescape")}
+            for name, file in self.files.items()
+        }
+        return json.dumps(files, indent=1).encode()
+
+    @classmethod
+    def from_bytes(cls, stored: bytes) -> Self:
+        return cls(
+            {
+                name: SavedFile(file["text"].encode(errors="surrogateescape"), file["mode"])
+                for name, file in json.loads(stored).items()
+            }
+        )
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        try:
+            return cls.from_bytes(file.read_bytes())
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "it is damaged"
+            raise InputError(
+                f"Cannot read {file}, the snapshot of this job's config and code: {cause}. Submit or start "
+                "the job again."
+            ) from None
+
+
+_active: Snapshot | None = None
+
+
+def activate(snapshot: Snapshot) -> None:
+    """Makes this process read from the snapshot for the rest of its life."""
+    global _active
+    _active = snapshot
+    serve_to_python(snapshot.files, saved_content)
+
+
+def active() -> Snapshot | None:
+    """Returns the snapshot that a new process must activate to import the same code as this one."""
+    return _active
+
+
+def _saved(path: str | Path) -> SavedFile | None:
+    return _active.find(path) if _active else None
+
+
+def saved_content(path: str | Path) -> bytes | None:
+    saved = _saved(path)
+    return saved.content if saved else None
+
+
+def source_of(path: Path) -> bytes:
+    """Returns the snapshot's content if one is active and has the path, and otherwise the file's."""
+    saved = _saved(path)
+    return saved.content if saved else path.read_bytes()
+
+
+def mode_of(path: Path) -> int:
+    """Returns the permissions that go with `source_of`, so that a copy need not be more readable."""
+    saved = _saved(path)
+    return saved.mode if saved else stat.S_IMODE(path.stat().st_mode)
+
+
+def is_source(path: Path) -> bool:
+    """Returns whether `source_of` has content for the path. The file itself may be gone."""
+    return _saved(path) is not None or path.is_file()
+
+
+def run_as_main(path: Path) -> None:
+    """Does what `runpy.run_path(path, run_name="__main__")` does, with the text of `source_of`."""
+    code = compile(source_of(path), str(path), "exec", dont_inherit=True)
+    module = ModuleType("__main__")
+    vars(module).update(__file__=str(path), __cached__=None, __package__="")
+    main, program = sys.modules["__main__"], sys.argv[0]
+    sys.modules["__main__"], sys.argv[0] = module, str(path)
+    try:
+        exec(code, vars(module))
+    finally:
+        sys.modules["__main__"], sys.argv[:1] = main, [program]
