@@ -3,6 +3,8 @@
 import dataclasses
 import math
 import os
+import secrets
+import shutil
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
@@ -20,15 +22,17 @@ from hvdtrain.config.units import counted
 from hvdtrain.errors import RunError
 from hvdtrain.kernels.installing import instruction_set
 from hvdtrain.kernels.library import are_missing, library
+from hvdtrain.redaction import redacted, without_secrets
 from hvdtrain.runs.checkpoints.checkpoint import Checkpoint
 from hvdtrain.runs.checkpoints.manifest import Manifest
-from hvdtrain.runs.checkpoints.mirror import clear_mirrors, mirrors_of
+from hvdtrain.runs.checkpoints.mirror import MIRROR_KEY, clear_mirror, home_of, mirrors_of
 from hvdtrain.runs.checkpoints.recovery import recover
 from hvdtrain.runs.checkpoints.store import Store
 from hvdtrain.runs.checkpoints.variables import Variables, weights_sha256
 from hvdtrain.runs.checkpoints.writer import Contents, Writer
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.ownership.folders import FolderOwner
+from hvdtrain.runs.ownership.names import backup_name
 from hvdtrain.runs.report.console import Console
 from hvdtrain.runs.report.fan_out import FanOut
 from hvdtrain.runs.report.metrics_file import MetricsFile
@@ -57,10 +61,10 @@ def _require_granted_gpus(cluster: Cluster, allow_cpu: bool) -> None:
     cluster.from_all(lambda: require_granted_gpus(allow_cpu))
 
 
-def _clear_mirrors(cluster: Cluster, run_dir: str) -> None:
+def _clear_mirror(cluster: Cluster, home: str, name: str) -> None:
     """It returns once all hosts have done so."""
-    if (token := lifeline.launch_token()) and cluster.local_rank == 0:
-        clear_mirrors(mirrors_of(token, Path(run_dir)))
+    if cluster.local_rank == 0 and (mirror := mirrors_of(home).get(name)):
+        clear_mirror(mirror)
     cluster.sum(0)
 
 
@@ -81,6 +85,7 @@ class Attempt:
         self._mirroring: Mirroring | None = None
         self._earlier_seconds = 0.0
         self._recovered_step: int | None = None
+        self._mirror_name = ""  # Under `launch`, it ties the steps in memory to this attempt.
         self._run: Run | None = None  # Set while the folder records this attempt as under way.
         self.reporter = FanOut([], [])
         if cluster.rank == 0:
@@ -118,10 +123,9 @@ class Attempt:
         cluster = self._cluster
         cluster.on_all_ranks(_require_granted_gpus, cluster, self._config.allow_cpu)
         self._cluster.from_chief(self._take_on_rank_0)
-        if token := lifeline.launch_token():
-            self._recovered_step = cluster.on_all_ranks(
-                recover, cluster, token, str(self._folder.path), verify_lock=self._owner.lock.verify
-            )
+        self._recovered_step = cluster.on_all_ranks(
+            recover, cluster, str(self._folder.path), verify_lock=self._owner.lock.verify
+        )
         content = self._cluster.from_chief(self._find_on_rank_0)
         if content is None:
             return None
@@ -170,7 +174,11 @@ class Attempt:
 
     def begin(self, run: Run, facts: Mapping[str, Any]) -> None:
         """The first write to the run's records. Until now, a refusal leaves them as they were."""
+        if lifeline.keeps_steps():
+            self._mirror_name = self._cluster.broadcast(secrets.token_hex(8))
+            facts = {**facts, MIRROR_KEY: self._mirror_name}
         if self._cluster.rank == 0:
+            self._keep_result_without_checkpoint()
             self._store.tidy(run.progress.step)
             self._writer.archive_earlier()
             self._record_start(run, facts)
@@ -179,6 +187,14 @@ class Attempt:
                 source = "memory"
             lifeline.tell(began=run.progress.step, source=source, fit=self._folder.fit_number)
         self._run = run
+
+    def _keep_result_without_checkpoint(self) -> None:
+        """Users delete a finished run's checkpoints to make room, and may then repeat its command."""
+        folder = self._folder
+        if self._checkpoint is None and (result := folder.last_result()) and result.status == "finished":
+            files = filter(Path.is_file, (folder.result_file, folder.metrics_file))
+            copies = [Path(shutil.copy(file, backup_name(file))).name for file in files]
+            self._warn(f"What the finished run had recorded is kept as {' and '.join(copies)}.")
 
     def _record_start(self, run: Run, more_facts: Mapping[str, Any]) -> None:
         cluster, progress = self._cluster.job, run.progress
@@ -202,7 +218,7 @@ class Attempt:
         steps_from_epoch_start = run.total_steps - progress.step + progress.epoch_step
         info = RunInfo(
             run_dir=self._folder.path,
-            config=settings,
+            config=redacted(settings),
             step=progress.step,
             total_steps=total_steps,
             total_epochs=progress.epoch + math.ceil(steps_from_epoch_start / run.order.steps_per_epoch),
@@ -237,7 +253,9 @@ class Attempt:
 
         closing_hooks: list[Hook] = [self._steady_state, stopping]
         if token := lifeline.launch_token():
-            self._mirroring = Mirroring(token, self._folder, self._owner.lock, variables, recorded, manifest)
+            self._mirroring = Mirroring(
+                token, self._mirror_name, self._folder, self._owner.lock, variables, recorded, manifest
+            )
             closing_hooks.append(self._mirroring)
         if self._cluster.rank == 0:
             self._saving = Saving(self._config.checkpoint, self._writer, contents)
@@ -276,7 +294,9 @@ class Attempt:
         return None
 
     def _clear_mirrors(self) -> None:
-        self._cluster.on_all_ranks(_clear_mirrors, self._cluster, str(self._folder.path))
+        if self._mirror_name:
+            home = self._cluster.from_chief(lambda: home_of(self._folder))
+            self._cluster.on_all_ranks(_clear_mirror, self._cluster, home, self._mirror_name)
 
     def _result(self, run: Run, status: Ending) -> Result:
         return Result(
@@ -343,7 +363,7 @@ class Attempt:
         if run is not None and (speaks_for_rank_0 or self._owner.lock.is_held()):
             result = dataclasses.replace(
                 self._result(run, "failed"),
-                error=str(failure),
+                error=without_secrets(str(failure)),
                 failure=failure.kind,
                 rank=failure.rank,
                 host=failure.host,

@@ -9,7 +9,7 @@ from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.lock import FolderLock
 
 
-def rescue(run_dir: Path, token: str) -> None:
+def rescue(run_dir: Path) -> None:
     cluster = connect(None)
     from hvdtrain.runs.checkpoints.recovery import (
         recover,  # It imports TensorFlow, which had to be set up first.
@@ -19,7 +19,7 @@ def rescue(run_dir: Path, token: str) -> None:
     lock = FolderLock(folder.path)
     cluster.from_chief(lock.acquire)
     try:
-        step = recover(cluster, token, str(folder.path), lock.verify)
+        step = recover(cluster, str(folder.path), lock.verify)
     finally:
         if cluster.rank == 0:
             lock.release()
@@ -29,4 +29,4 @@ def rescue(run_dir: Path, token: str) -> None:
 
 if __name__ == "__main__":
     lifeline.connect()
-    rescue(Path(sys.argv[1]), lifeline.launch_token() or "")
+    rescue(Path(sys.argv[1]))

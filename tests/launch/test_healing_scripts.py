@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import signal
 from types import SimpleNamespace
 
@@ -9,8 +10,8 @@ import pytest
 
 from hvdtrain.runs.folder import RunFolder
 from tests.helpers.command_line import command
-from tests.helpers.healing import incidents_of
-from tests.helpers.jobs import start, wait_until
+from tests.helpers.healing import incidents_of, kept_in_memory
+from tests.helpers.jobs import is_alive, run, start, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -145,6 +146,44 @@ def test_the_kept_step_is_saved_if_a_script_cannot_run_again(tmp_path):
     script = "os.mkdir('out')\nmodel.fit(x, x[:, 0], batch_size=4, epochs=3, callbacks=[Die()])"
     assert "run again from its top" in launched(tmp_path, script, "has died").wait(1).output
     assert RunFolder(tmp_path / "runs/train").checkpoint_steps()[-1] == 10 + 5
+
+
+PAUSING_IN_ITS_SECOND_FIT = """
+def pause(batch, logs):
+    if batch == 61 and sys.argv[1:] and not os.path.exists("paused"):
+        open("paused", "w").close()
+        time.sleep(600)
+
+model.fit(x, x[:, 1], verbose=0)
+callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=pause)]
+model.fit(np.tile(x, (4, 1)), np.tile(x[:, 0], 4), batch_size=2, callbacks=callbacks)
+print("The end", model.get_weights()[0].sum())
+"""
+
+
+def test_the_step_of_a_launch_that_was_killed_whole_serves_the_next_start_alone(tmp_path):
+    folder = tmp_path / "runs/train"
+    job = launched(tmp_path, PAUSING_IN_ITS_SECOND_FIT, "pause", ranks=2)
+    wait_until((tmp_path / "paused").exists, 120, lambda: job.output)
+    family = job.family()
+    for process in family:
+        process.suspend()  # Otherwise one would notice the end of another, and save.
+    job.kill()
+    wait_until(lambda: not any(map(is_alive, family)), 30)
+    (memory,) = [path.parents[2] for path in kept_in_memory(folder / "fit-2")]
+    shutil.copytree(memory, tmp_path / "memory")
+
+    again = ["seed=0", tmp_path / "train.py", "pause"]
+    resumed = run(*again, ranks=2)
+    assert "Resuming from step 61" in resumed and not memory.exists()
+
+    # A new folder at the same path starts at step 0, and clears the memory too.
+    shutil.copytree(tmp_path / "memory", memory)
+    shutil.rmtree(folder)
+    fresh = run(*again)
+    assert "Resuming" not in fresh and not memory.exists()
+    ends = [float(output.partition("The end")[2].split()[0]) for output in (resumed, fresh)]
+    assert ends[0] == pytest.approx(ends[1], rel=1e-3)
 
 
 def test_a_signal_to_launch_ends_a_script_that_is_not_training(tmp_path):

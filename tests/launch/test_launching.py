@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -138,6 +139,19 @@ def test_only_mirrors_that_have_long_been_left_are_cleared(tmp_path, monkeypatch
 
 
 @pytest.mark.slow
+def test_memory_that_others_could_have_written_is_not_used(tmp_path, monkeypatch):
+    from hvdtrain.runs.checkpoints import mirror
+
+    monkeypatch.setattr(mirror, "shared_memory_folder", lambda token: tmp_path / f"hvdtrain-{token}")
+    for token, mode in (("a" * 16, 0o700), ("b" * 16, 0o777)):
+        mirror.mirror_folder(token, "/run", token).mkdir(parents=True)
+        (tmp_path / f"hvdtrain-{token}").chmod(mode)
+    assert list(mirror.mirrors_of("/run")) == ["a" * 16] and not mirror.mirrors_of("/other")
+    monkeypatch.setattr(os, "getuid", lambda: tmp_path.stat().st_uid + 1)
+    assert not mirror.mirrors_of("/run")
+
+
+@pytest.mark.slow
 def test_the_mirror_keeps_the_newest_step_and_the_pinned_ones_whole(tmp_path):
     import tensorflow as tf
 
@@ -223,6 +237,17 @@ def test_a_spike_is_skipped_alike_from_whichever_checkpoint(tmp_path):
         inputs = np.column_stack([batch, np.ones(4)])
         weights -= 0.01 * 2 * inputs.T @ (inputs @ weights - batch.sum(axis=1)) / 4
     np.testing.assert_allclose(np.append(*model.get_weights()), weights, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_finished_run_without_its_checkpoints_keeps_its_records(tmp_path):
+    diverging(tmp_path, 1, steps=2, epochs=None)
+    records = [(tmp_path / name).read_text() for name in ("result.json", "metrics.jsonl")]
+    shutil.rmtree(tmp_path / "checkpoints")
+    diverging(tmp_path, 1, steps=1, epochs=None)
+    assert [
+        next(tmp_path.glob(f"{name}.backup-1.*")).read_text() for name in ("result", "metrics")
+    ] == records
 
 
 @pytest.mark.slow

@@ -4,12 +4,14 @@ A slot is a file with the variables, and a record that exists only while that is
 change, such as a vocabulary or a callback's best weights, have a file each, to which records refer.
 """
 
+import errno
 import hashlib
 import json
 import mmap
 import os
 import shutil
 import socket
+import stat
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,26 +22,66 @@ import numpy as np
 
 from hvdtrain.cluster.tensor_memory import shared_memory_folder
 from hvdtrain.runs.checkpoints.packing import Packing, Place, bytes_of
+from hvdtrain.runs.folder import RunFolder
 
+MIRROR_KEY = "mirror"  # In an attempt's entry in run.json: the random name of its mirror.
 _DEFINITION, _CODE, _PLACES = "definition", "code", "places"
 _STALE_SECONDS = 24 * 3600
+_ANY_LAUNCH = "[0-9a-f]" * 16
 
 
-def mirrors_of(token: str, run_dir: Path) -> Path:
-    """It holds a folder for each attempt, so that a rank that was frozen cannot write into a later one's."""
-    name = hashlib.sha256(os.fsencode(f"{socket.gethostname()} {run_dir}")).hexdigest()[:16]
-    return shared_memory_folder(token) / name
+def last_mirror_name(folder: RunFolder) -> str:
+    """Only the last attempt's mirror counts. An earlier one's was saved when the next began."""
+    return next((attempt.get(MIRROR_KEY, "") for attempt in folder.attempts()[-1:]), "")
 
 
-def clear_mirrors(mirrors: Path) -> None:
-    shutil.rmtree(mirrors, ignore_errors=True)
+def home_of(folder: RunFolder) -> str:
+    """Returns the path under which all fits of a script keep their steps, however it was spelled."""
+    return str(folder.first_fit.path.resolve())
+
+
+def _name_for(home: str) -> str:
+    return hashlib.sha256(os.fsencode(f"{socket.gethostname()} {home}")).hexdigest()[:16]
+
+
+def mirror_folder(launch: str, home: str, name: str) -> Path:
+    """Each attempt has its own, so that a rank that was frozen cannot write into a later one's."""
+    return shared_memory_folder(launch) / _name_for(home) / name
+
+
+def _is_private(folder: Path) -> bool:
+    """Anyone may make a folder in /dev/shm, so only one that is this user's alone can be trusted."""
+    try:
+        found = folder.lstat()
+    except OSError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
+
+
+def _own_launches() -> list[Path]:
+    pattern = shared_memory_folder(_ANY_LAUNCH)
+    return list(filter(_is_private, pattern.parent.glob(pattern.name)))
+
+
+def mirrors_of(home: str) -> dict[str, Path]:
+    """Returns by their names the mirrors that any launch of this user has left on this host."""
+    found: dict[str, Path] = {}
+    for launch in _own_launches():
+        with suppress(OSError):
+            found |= {mirror.name: mirror for mirror in (launch / _name_for(home)).iterdir()}
+    return found
+
+
+def clear_mirror(mirror: Path) -> None:
+    shutil.rmtree(mirror, ignore_errors=True)
     with suppress(OSError):
-        mirrors.parent.rmdir()
+        mirror.parent.rmdir()
+        mirror.parents[1].rmdir()
 
 
 def clear_stale_mirrors() -> None:
-    """Those of this user's launches that were killed with all their ranks, and so could not tidy up."""
-    pattern = shared_memory_folder("[0-9a-f]" * 16)
+    """Clears what this user's killed launches have left, if their runs have not come back in a day."""
+    pattern = shared_memory_folder(_ANY_LAUNCH)
     for folder in pattern.parent.glob(pattern.name):
         with suppress(OSError):
             changed = max(path.lstat().st_mtime for path in (folder, *folder.glob("*/*")))
@@ -69,6 +111,8 @@ class MirrorWriter:
 
     def open(self, definition: str, code: bytes) -> None:
         self._folder.parents[1].mkdir(0o700, exist_ok=True)
+        if not _is_private(self._folder.parents[1]):
+            raise PermissionError(errno.EACCES, "others can read it")
         self._folder.mkdir(parents=True, exist_ok=True)
         if self._writes_records:
             (self._folder / _DEFINITION).write_text(definition)

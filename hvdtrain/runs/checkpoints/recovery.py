@@ -11,7 +11,13 @@ import numpy as np
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.errors import InputError, RunError
 from hvdtrain.runs.checkpoints.manifest import Manifest
-from hvdtrain.runs.checkpoints.mirror import MirrorReader, clear_mirrors, mirrors_of
+from hvdtrain.runs.checkpoints.mirror import (
+    MirrorReader,
+    clear_mirror,
+    home_of,
+    last_mirror_name,
+    mirrors_of,
+)
 from hvdtrain.runs.checkpoints.packing import unpacked
 from hvdtrain.runs.checkpoints.store import Store
 from hvdtrain.runs.folder import RunFolder
@@ -48,51 +54,64 @@ class _Kept(NamedTuple):
             raise InputError(f"Saving step {manifest.step} in {store.path} failed ({error}).") from None
 
 
-def recover(
-    cluster: Cluster, token: str, run_dir: str, verify_lock: Callable[[], None] = lambda: None
-) -> int | None:
-    """On all ranks, once rank 0 has the folder. Returns the newest step that a host has kept."""
+def _mirrors_of_other_fits(folder: RunFolder) -> list[str]:
+    """A script that runs again passes through its finished fits before it reaches the one that was killed."""
+    return [last_mirror_name(fit) for fit in folder.first_fit.fits() if fit != folder]
+
+
+def recover(cluster: Cluster, run_dir: str, verify_lock: Callable[[], None] = lambda: None) -> int | None:
+    """On all ranks, once rank 0 has the folder. Returns the newest step that a host has kept.
+
+    It also clears what hosts have kept of earlier attempts, or of an earlier folder at the same path.
+    """
     folder = RunFolder(Path(run_dir))
+    home = cluster.from_chief(lambda: home_of(folder))
+    mirrors = mirrors_of(home) if cluster.local_rank == 0 else {}
+    if not cluster.max(bool(mirrors)):
+        return None
     store = Store(folder.checkpoints)
-    attempt, saved = cluster.from_chief(lambda: (len(folder.attempts()), store.steps()))
-    mirrors = mirrors_of(token, folder.path)
-    mirror = MirrorReader(mirrors / str(attempt))  # An earlier attempt's was saved when the last one began.
-    held = cluster.gather(mirror.needed_steps() if cluster.local_rank == 0 else [])
+    name, saved, spared = cluster.from_chief(
+        lambda: (last_mirror_name(folder), store.steps(), _mirrors_of_other_fits(folder))
+    )
+    held = cluster.gather(MirrorReader(mirrors[name]).needed_steps() if name in mirrors else [])
     holder = max(range(cluster.size), key=lambda rank: held[rank][-1:])
     newest = max(held[holder], default=None)
 
+    def mirror() -> MirrorReader:
+        return MirrorReader(mirrors[name])
+
     def save(step: int) -> None:
-        text = _from_holder(lambda: _as_bytes(mirror.description(step)), holder, cluster)
-        content = _from_holder(lambda: mirror.content(step), holder, cluster)
-        code = _from_holder(mirror.code, holder, cluster)
+        text = _from_holder(lambda: _as_bytes(mirror().description(step)), holder, cluster)
+        content = _from_holder(lambda: mirror().content(step), holder, cluster)
+        code = _from_holder(lambda: mirror().code(), holder, cluster)
         cluster.from_chief(
             lambda: _Kept(json.loads(text.tobytes()), content, code).save(store, step == newest, verify_lock)
         )
 
     for step in _steps_to_save(held[holder], saved):
         save(step)
-    if cluster.local_rank == 0:
-        clear_mirrors(mirrors)
+    for used in mirrors.keys() - set(spared):
+        clear_mirror(mirrors[used])
     return newest
 
 
-def save_without_launch(mirrors: Path, attempt: int, folder: RunFolder, lock: FolderLock) -> None:
-    """On one rank of a keeping host, when `launch` is lost too. The next job will not find this memory.
+def save_without_launch(kept_in: Path, folder: RunFolder, lock: FolderLock) -> None:
+    """On one rank of a keeping host, when `launch` is lost too. The next job may run on other hosts.
 
     The host may only be cut off, so it writes nothing while the folder has a live owner or a later attempt.
     """
     store = Store(folder.checkpoints)
     with suppress(InputError, RunError, OSError), ExitStack() as cleanup:
-        if len(folder.attempts()) != attempt:
+        if last_mirror_name(folder) != kept_in.name:
             return
         if not lock.is_held():
             lock.acquire(ousts_own_launch=False)
         cleanup.callback(lock.release)
-        if len(folder.attempts()) != attempt:  # It may have waited long for the lock.
+        if last_mirror_name(folder) != kept_in.name:  # It may have waited long for the lock.
             return
-        mirror = MirrorReader(mirrors / str(attempt))
+        mirror = MirrorReader(kept_in)
         steps = _steps_to_save(mirror.needed_steps(), store.steps())
         for step in steps:
             kept = _Kept(mirror.description(step), mirror.content(step), mirror.code())
             kept.save(store, step == steps[-1], lock.verify)
-        clear_mirrors(mirrors)
+        clear_mirror(kept_in)

@@ -12,7 +12,13 @@ import numpy as np
 
 from hvdtrain.cluster import lifeline
 from hvdtrain.runs.checkpoints.manifest import Manifest
-from hvdtrain.runs.checkpoints.mirror import MirrorWriter, clear_mirrors, clear_stale_mirrors, mirrors_of
+from hvdtrain.runs.checkpoints.mirror import (
+    MirrorWriter,
+    clear_mirror,
+    clear_stale_mirrors,
+    home_of,
+    mirror_folder,
+)
 from hvdtrain.runs.checkpoints.packing import Packing
 from hvdtrain.runs.checkpoints.recovery import save_without_launch
 from hvdtrain.runs.checkpoints.variables import Variables
@@ -34,6 +40,7 @@ class _Keeper:
         self,
         copies: Copies,
         token: str,
+        name: str,
         run_dir: str,
         variables: Any = None,
         recorded: Any = None,
@@ -41,7 +48,6 @@ class _Keeper:
     ) -> None:
         self._cluster = cluster = copies.cluster
         folder = RunFolder(Path(run_dir))
-        self._mirrors = mirrors_of(token, folder.path)
         self._variables = variables
         self._writer: MirrorWriter | None = None
         self._has_failed = False
@@ -49,9 +55,10 @@ class _Keeper:
 
         def what_rank_0_knows() -> list[Any]:
             code = base64.b64encode(recorded.code).decode()
-            return [len(folder.attempts()), recorded.definition.model_dump_json(), code, [*variables.by_name]]
+            return [home_of(folder), recorded.definition.model_dump_json(), code, [*variables.by_name]]
 
-        attempt, definition, code, names = cluster.from_chief(what_rank_0_knows)
+        home, definition, code, names = cluster.from_chief(what_rank_0_knows)
+        self._mirror = mirror_folder(token, home, name)
         by_name = dict(zip(names, copies.variables(lambda: variables.by_name.values()), strict=True))
         keepers = list(dict.fromkeys(cluster.hosts))[: lifeline.KEEPING_HOSTS]
         self._has_second_keeper = len(keepers) > 1
@@ -60,11 +67,11 @@ class _Keeper:
             return
         rank_on_host = cluster.hosts[: cluster.rank].count(host)
         packing = Packing(by_name, rank_on_host, cluster.hosts.count(host))
-        self._writer = MirrorWriter(self._mirrors / str(attempt), packing, rank_on_host == 0)
+        self._writer = MirrorWriter(self._mirror, packing, rank_on_host == 0)
         if rank_on_host == 0:
             clear_stale_mirrors()
             lock = lock or FolderLock(folder.path)
-            lifeline.set_last_resort(partial(save_without_launch, self._mirrors, attempt, folder, lock))
+            lifeline.set_last_resort(partial(save_without_launch, self._mirror, folder, lock))
         with self._noting_failure():
             self._writer.open(definition, base64.b64decode(code))
 
@@ -75,7 +82,7 @@ class _Keeper:
         except OSError as error:
             self._writer, self._has_failed = None, True
             lifeline.tell(
-                warning=f"steps cannot be kept in {self._mirrors.parents[1]} ({error.strerror})"
+                warning=f"steps cannot be kept in {self._mirror.parents[2]} ({error.strerror})"
                 f"{_CONSEQUENCE}. Give that folder room for four copies of the state."
             )
 
@@ -102,7 +109,7 @@ class _Keeper:
         described = describe() if cluster.rank == 0 else {}
         if cluster.max(self._has_failed):  # Also the sign that all shares are there.
             self._writer = None
-            clear_mirrors(self._mirrors)
+            clear_mirror(self._mirror)
             return False
         described = cluster.broadcast(described)
         arrays = self._new_arrays(described["arrays"])
@@ -118,6 +125,7 @@ class Mirroring(Hook):
     def __init__(
         self,
         token: str,
+        name: str,
         folder: RunFolder,
         lock: FolderLock,
         variables: Variables,
@@ -125,6 +133,7 @@ class Mirroring(Hook):
         manifest: Callable[[Run, bool], Manifest],
     ) -> None:
         self._token = token
+        self._name = name  # Of this attempt's mirror.
         self._folder = folder
         self._lock = lock  # Only rank 0 has acquired it.
         self._variables = variables
@@ -143,7 +152,9 @@ class Mirroring(Hook):
             return
         copies = run.step.copies
         own = {"variables": self._variables, "recorded": self._recorded, "lock": self._lock}
-        self._keeper = copies.made_on_all_ranks(_Keeper, copies, self._token, str(self._folder.path), **own)
+        self._keeper = copies.made_on_all_ranks(
+            _Keeper, copies, self._token, self._name, str(self._folder.path), **own
+        )
 
     def _described(self, run: Run) -> dict[str, Any]:
         """The pinned steps may not be on disk yet."""
