@@ -1,6 +1,5 @@
 """One function per command. Each imports what it needs, so that the light ones start at once."""
 
-import os
 import sys
 import warnings
 from argparse import Namespace
@@ -41,15 +40,15 @@ def _say_once(text: str) -> None:
 
 def _training_config(options: Namespace) -> tuple["Config", bool]:
     """The config, and whether it is the demo's."""
-    from hvdtrain.cluster import lifeline
     from hvdtrain.config.loading import apply_overrides, load_config
     from hvdtrain.config.settings import Config
+    from hvdtrain.config.snapshot import is_source
 
     words = list(options.overrides)
     if options.accept_changes:
         words.append("accept_changes=true")
-    if words and ("=" not in words[0] or os.path.isfile(words[0])):  # noqa: PTH113
-        return load_config(words[0], _overrides(words[1:]), lifeline.config_text()), False
+    if words and ("=" not in words[0] or is_source(Path(words[0]))):
+        return load_config(words[0], _overrides(words[1:])), False
     from hvdtrain.tasks.built_in import demo
 
     return Config.parse(apply_overrides(demo.settings(_DEMO_DATA), _overrides(words), Path.cwd())), True
@@ -157,11 +156,17 @@ def _sweep_status(root: Path, as_json: bool) -> str:
 
 def _run_status(path: Path, as_json: bool) -> str:
     from hvdtrain.runs.report.status import run_status, status_text
+    from hvdtrain.runs.trial_outcome import trial_outcome
 
     if any(map(is_ours, path.glob("job*.sh"))) and not RunFolder(path).is_run():
         if as_json:
             return to_json({"status": "submitted"})
         return f"{path}: submitted, and not training yet. See squeue and its slurm-*.log."
+    if (trial := trial_outcome(path)).is_outdated and trial.status != "running":
+        reason = trial.cause or "its settings, code or data have changed since it ran"
+        if as_json:
+            return to_json({"status": trial.status, "reason": reason})
+        return f"{path}: {trial.status}: {reason}"
     folder = RunFolder.existing(path)
     found = run_status(folder)
     if folder.path.parent == path.absolute():  # A script's later fit.

@@ -1,5 +1,6 @@
 """`hvdtrain launch`."""
 
+import os
 import tempfile
 from argparse import Namespace
 from pathlib import Path
@@ -12,12 +13,17 @@ from hvdtrain.config.fit_settings import checked_settings, default_run_dir
 from hvdtrain.config.loading import load_config
 from hvdtrain.config.overrides import parse_overrides
 from hvdtrain.config.settings import Config
+from hvdtrain.config.snapshot import Snapshot, activate, active
 from hvdtrain.errors import InputError
 from hvdtrain.launch.healing import Healer, Policy
 from hvdtrain.launch.hosts import Hosts
+from hvdtrain.launch.job_files import REQUEUE_VARIABLE
 from hvdtrain.launch.launchers import Launcher
+from hvdtrain.launch.private_files import write_private
+from hvdtrain.launch.project_files import named_code, take_snapshot
 from hvdtrain.launch.site import read_site
 from hvdtrain.launch.subject import Subject
+from hvdtrain.runs.ownership.folders import writing_in
 
 _START_SECONDS = 120.0
 _LEAST_PROBE_SECONDS, _MOST_PROBE_SECONDS = 10.0, 60.0
@@ -36,14 +42,34 @@ def describe_run(options: Namespace) -> tuple[Config, Path, list[str]]:
     return config, Path(config.run_dir), [place, *options.overrides]
 
 
+def snapshot_for(subject: Path, config: Config) -> Snapshot:
+    """`subject` is the script or the config file, and `config` holds the settings that go with it."""
+    code = named_code(config.plain())
+    return take_snapshot([subject, *code]) if is_script(subject) else take_snapshot(code, [subject])
+
+
+def _subject(options: Namespace) -> tuple[Config, Path, Subject]:
+    """A snapshot is taken now, unless `submit` or this job's start before a requeue has left one."""
+    named = os.environ.pop(REQUEUE_VARIABLE, None)
+    for_requeue = Path(named) if named and not options.snapshot else None
+    if earlier := (for_requeue if for_requeue and for_requeue.exists() else options.snapshot):
+        activate(Snapshot.read(earlier))
+    config, run_dir, words = describe_run(options)
+    snapshot = active() or snapshot_for(options.config, config)
+    if for_requeue and not earlier:
+        with writing_in(for_requeue.parent):
+            write_private(for_requeue, snapshot.to_bytes())
+    if options.accept_changes:
+        words.insert(0, "--accept-changes")
+    return config, run_dir, Subject(words, is_script(options.config), snapshot)
+
+
 def launch(options: Namespace) -> int:
     if detect_launch().launcher != "none":
         raise InputError("launch starts the ranks itself. Run it once, without mpirun or srun before it.")
     if options.min_ranks > options.ranks:
         raise InputError(f"--min-ranks is {options.min_ranks}, more than the {options.ranks} of -np.")
-    config, run_dir, words = describe_run(options)
-    if options.accept_changes:
-        words.insert(0, "--accept-changes")
+    config, run_dir, subject = _subject(options)
     catch_signals(config.stop.signals)
     site = read_site(options.site)
     hosts = Hosts(options.hostfile, options.ranks, options.min_ranks)
@@ -65,6 +91,4 @@ def launch(options: Namespace) -> int:
         launcher = Launcher(name, options.mpi or site.mpi, Path(scratch))
         if options.mpi and not launcher.is_srun:
             raise InputError("--mpi names a plug-in of srun, which is not the launcher here. Remove it.")
-        return Healer(
-            Subject(options.config, words, is_script(options.config)), run_dir, hosts, launcher, policy
-        ).run()
+        return Healer(subject, run_dir, hosts, launcher, policy).run()

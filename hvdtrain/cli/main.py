@@ -5,6 +5,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from hvdtrain.cluster.stop_request import catch_signals, stop_reason
@@ -15,15 +16,17 @@ _RANKS_MAY_LAG_SECONDS = 20
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
     from hvdtrain.cluster.placement import detect_launch
+    from hvdtrain.redaction import without_secrets
 
     if detect_launch().rank == 0:
-        sys.stderr.write(f"warning: {str(message).strip()}\n")
+        sys.stderr.write(f"warning: {without_secrets(str(message).strip())}\n")
 
 
 def _fail(error: BaseException) -> int:
     from hvdtrain.cluster.failure import Failure
     from hvdtrain.cluster.placement import detect_launch
     from hvdtrain.errors import InputError
+    from hvdtrain.redaction import without_secrets
 
     launch = detect_launch()
     startup = sys.modules.get("hvdtrain.cluster.startup")  # Not imported by the commands that join no job.
@@ -37,8 +40,17 @@ def _fail(error: BaseException) -> int:
         while time.monotonic() < deadline and not stop_reason():
             time.sleep(0.1)
         return failure.status
-    sys.stderr.write(failure.text() if launch.size != 1 or failure.trace else f"error: {failure.cause}\n")
+    text = failure.text() if launch.size != 1 or failure.trace else f"error: {failure.cause}\n"
+    sys.stderr.write(without_secrets(text))
     return failure.status
+
+
+def _take_up_snapshot() -> None:
+    """A sweep names one for its trials. The name is taken away, so that it holds for no other command."""
+    from hvdtrain.config import snapshot
+
+    if file := os.environ.pop(snapshot.VARIABLE, None):
+        snapshot.activate(snapshot.Snapshot.read(Path(file)))
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -72,6 +84,7 @@ def _run(arguments: list[str] | None, started: float, restore_signals: Callable[
             start_again_with_fixed_hashes()
         if options.command not in ("train", "supervise", "launch"):
             restore_signals()
+        _take_up_snapshot()
         return options.run(options)
     except KeyboardInterrupt:
         return 130

@@ -73,6 +73,9 @@ def _add_launch_options(launch: _Parser) -> None:
     launch.add_argument(
         "--hostfile", type=Path, help="lines of HOST slots=N; default: the allocation, or this host"
     )
+    launch.add_argument(
+        "--snapshot", type=Path, metavar="FILE", help="run the config and code that submit saved in this file"
+    )
 
 
 def _add_healing_options(command: _Parser) -> None:

@@ -4,25 +4,32 @@ import re
 import shutil
 import warnings
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hvdtrain.cli.commands import Default, is_script
-from hvdtrain.cli.launch import describe_run
+from hvdtrain.cli.launch import describe_run, snapshot_for
 from hvdtrain.config.overrides import parse_overrides
 from hvdtrain.config.references import split_file_reference
 from hvdtrain.config.settings import Config
+from hvdtrain.config.snapshot import Snapshot
 from hvdtrain.config.units import counted
 from hvdtrain.config.yaml_file import read_yaml
 from hvdtrain.data.files.listing import list_files
 from hvdtrain.errors import EXIT_FINISHED, InputError
+from hvdtrain.files import write_text
+from hvdtrain.launch.job_files import JobFiles
 from hvdtrain.launch.launchers import require_launcher
 from hvdtrain.launch.schedulers import pbs, slurm
+from hvdtrain.launch.schedulers.queued_jobs import require_no_other_writer, require_no_queued_job
 from hvdtrain.launch.site import read_site
-from hvdtrain.launch.sweeps.sweep import Sweep
+from hvdtrain.launch.sweeps.sweep import Sweep, prepare_trials
 from hvdtrain.launch.sweeps.sweep_settings import takes_text
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.ownership.folders import require_free_run_folder
+from hvdtrain.runs.ownership.folders import require_free_run_folder, take_sweep_folder
 
 _SCHEDULERS: dict[str, Any] = {"slurm": slurm, "pbs": pbs}
 _CORES_TO_FEED_A_GPU = 4
@@ -112,27 +119,45 @@ def _require_runnable(configs: list[Config], resources: slurm.Resources) -> None
                 listed.add(str(patterns))
 
 
+@contextmanager
+def _only_job_of(folder: Path) -> Iterator[None]:
+    with JobFiles(folder).locked():
+        require_no_queued_job(folder)
+        require_no_other_writer(folder)
+        yield
+
+
+def _running_from(snapshot: Snapshot, folder: Path, resources: slurm.Resources) -> slurm.Resources:
+    """Writes the snapshot, and returns the resources with the option that makes `launch` run it."""
+    file = JobFiles(folder).replace_snapshots(snapshot)
+    return replace(resources, healing=[*resources.healing, f"--snapshot={file}"])
+
+
 def _send(text: str, folder: Path, options: Namespace, remark: str = "") -> None:
-    if options.dry_run:
-        print(text, end="")
-    else:
-        job = slurm.submit(text, folder, _SCHEDULERS[options.scheduler].SUBMIT)
-        print(f"Submitted job {job}{remark}. Follow it with: hvdtrain status {folder}")
+    job = slurm.submit(text, folder, _SCHEDULERS[options.scheduler].SUBMIT)
+    if options.scheduler == "pbs":
+        write_text(JobFiles(folder).pbs_id_file, job)
+    print(f"Submitted job {job}{remark}. Follow it with: hvdtrain status {folder}")
 
 
 def _submit_sweep(options: Namespace) -> None:
     sweep = Sweep.from_file(options.config, parse_overrides(options.overrides, takes_text))
     resources = _resources(options, sweep.config.ranks)
-    folder = Path(sweep.config.run_dir)
+    folder = Path(sweep.config.run_dir).absolute()
     trials = sweep.trials()
     _require_runnable([Config.parse(trial.settings) for trial in trials], resources)
-    if not options.dry_run:
-        trials = sweep.prepare()
-    if not trials:
-        print(f"Every trial of {folder} has finished.")
+    if options.dry_run:
+        print(slurm.array_script(resources, folder, [trial.path for trial in trials]), end="")
         return
-    text = slurm.array_script(resources, folder, [trial.path for trial in trials])
-    _send(text, folder, options, f", an array of {counted(len(trials), 'trial')}")
+    take_sweep_folder(folder)
+    with _only_job_of(folder):
+        trials, snapshot = prepare_trials(sweep)
+        if not trials:
+            print(f"Every trial of {folder} has finished.")
+            return
+        resources = _running_from(snapshot, folder, resources)
+        text = slurm.array_script(resources, folder, [trial.path for trial in trials])
+        _send(text, folder, options, f", an array of {counted(len(trials), 'trial')}")
 
 
 def _submit_run(options: Namespace) -> None:
@@ -147,7 +172,14 @@ def _submit_run(options: Namespace) -> None:
         words.append(f"stop.after={min(config.stop.after or limit, limit):.0f}s")
     if options.rest:
         words += ["--", *options.rest]
-    _send(_SCHEDULERS[options.scheduler].run_script(resources, folder, words), folder, options)
+    run_script = _SCHEDULERS[options.scheduler].run_script
+    text = run_script(resources, folder, words)  # It refuses bad options before anything is written.
+    if options.dry_run:
+        print(text, end="")
+        return
+    snapshot = snapshot_for(options.config, config)
+    with _only_job_of(folder):
+        _send(run_script(_running_from(snapshot, folder, resources), folder, words), folder, options)
 
 
 def submit(options: Namespace) -> int:

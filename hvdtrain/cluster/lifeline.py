@@ -5,6 +5,7 @@ to report a lone rank, or a whole job, that freezes.
 """
 
 import atexit
+import hashlib
 import json
 import os
 import select
@@ -12,15 +13,18 @@ import signal
 import socket
 import threading
 import time
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from hvdtrain.cluster.lines import Line, call
 from hvdtrain.cluster.placement import detect_launch
 from hvdtrain.cluster.stop_request import ENDING_SIGNALS, request_stop
+from hvdtrain.config.snapshot import Snapshot, activate
 from hvdtrain.errors import EXIT_FAILED
 
-VARIABLE = "HVDTRAIN_LAUNCH"  # Holds the addresses, the port and the secret, as JSON.
+VARIABLE = "HVDTRAIN_LAUNCH"  # Holds the addresses, the port, the secret and a checksum, as JSON.
 KEEPING_HOSTS = 2  # The first so many keep the last step in their memory.
 _BEAT_SECONDS = 0.5
 _ANSWER_SECONDS = 10.0
@@ -50,16 +54,28 @@ def _serve(line: Line) -> None:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
+def _receive_snapshot(connection: socket.socket, size: int, digest: str) -> Snapshot:
+    """It follows the welcome. The checksum came with the environment, so no stranger can hand us code."""
+    packed = bytearray()
+    with suppress(OSError):
+        while len(packed) < size and (more := connection.recv(min(size - len(packed), 1 << 20))):
+            packed += more
+    if hashlib.sha256(packed).hexdigest() != digest:
+        raise SystemExit("error: this rank did not get the config and code from `hvdtrain launch`.")
+    return Snapshot.from_bytes(zlib.decompress(packed))
+
+
 def connect() -> None:
     global _line, _welcome
     # Taken away, or a process that this one starts would pass for it.
-    if (invitation := os.environ.pop(VARIABLE, None)) is None:
+    if (text := os.environ.pop(VARIABLE, None)) is None:
         return
-    if (
-        answered := call(**json.loads(invitation), rank=detect_launch().rank, host=socket.gethostname())
-    ) is None:
+    invitation = json.loads(text)
+    size, digest = invitation.pop("snapshot")
+    if (answered := call(**invitation, rank=detect_launch().rank, host=socket.gethostname())) is None:
         raise SystemExit("error: this rank cannot reach `hvdtrain launch` over TCP. Is there a firewall?")
     connection, _welcome = answered
+    activate(_receive_snapshot(connection, size, digest))
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     _line = Line(connection)
     threading.Thread(target=_serve, args=(_line,), name="lifeline", daemon=True).start()
@@ -119,11 +135,6 @@ def limit_silence(seconds: float | None) -> None:
 def launch_token() -> str | None:
     """The same for every start of one `launch`."""
     return _welcome.get("token")
-
-
-def config_text() -> str | None:
-    """As it was when `launch` began."""
-    return _welcome.get("config")
 
 
 def keeps_steps() -> bool:

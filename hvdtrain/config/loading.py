@@ -12,10 +12,12 @@ from hvdtrain.config.overrides import require_shallow_key
 from hvdtrain.config.references import anchored, is_code_key
 from hvdtrain.config.section import PYTHON_OBJECT
 from hvdtrain.config.settings import Config, expand_home
+from hvdtrain.config.snapshot import saved_content
 from hvdtrain.config.text_keys import takes_text
 from hvdtrain.config.yaml_file import parse_file_text, read_yaml
 from hvdtrain.errors import InputError
 from hvdtrain.files import is_url
+from hvdtrain.text import decode_settings
 
 _PATTERN_KEYS = ("data.train", "data.valid", "data.test", "data.time.static_file")
 _PATH_KEYS = ("run_dir", "init_from", "init_from.path", "checkpoint.permanent.archive", "notify.mail.ca_file")
@@ -68,15 +70,16 @@ def apply_overrides(values: dict[str, Any], overrides: Mapping[str, Any], folder
     return values
 
 
-def read_settings(path: Path, text: str | None = None) -> dict[str, Any]:
-    """A config file's keys, with paths taken relative to the file. `text` stands in for its content."""
-    given = read_yaml(path, takes_text) if text is None else parse_file_text(text, path, takes_text)
+def read_settings(path: Path) -> dict[str, Any]:
+    """A config file's keys, with paths taken relative to the file."""
+    if (content := saved_content(path)) is None:
+        given = read_yaml(path, takes_text)
+    else:
+        given = parse_file_text(decode_settings(content, path), path, takes_text)
     values = {"run_dir": f"runs/{path.stem}"} | given
     return _with_absolute_paths(values, path.absolute().parent)
 
 
-def load_config(
-    path: str | Path, overrides: Mapping[str, Any] | None = None, text: str | None = None
-) -> Config:
-    values = apply_overrides(read_settings(Path(path), text), overrides or {}, Path.cwd())
+def load_config(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
+    values = apply_overrides(read_settings(Path(path)), overrides or {}, Path.cwd())
     return Config.parse(values, str(path))

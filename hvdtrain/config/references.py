@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.config.snapshot import is_source
-from hvdtrain.config.user_modules import is_importable, is_library_file, load_file, module_file
+from hvdtrain.config.user_modules import (
+    importable_file,
+    is_importable,
+    is_library_file,
+    load_file,
+    module_file,
+)
 from hvdtrain.errors import InputError, RunError, did_you_mean, one_line
 
 _CODE_KEYS = (
@@ -45,6 +51,14 @@ def anchored(reference: str, folder: Path) -> str:
             if file := module_file(module, place):
                 return f"{file}:{name}"
     return reference
+
+
+def file_of(reference: str) -> Path | None:
+    """Returns the file that a reference names, unless that is a library's."""
+    if named := split_file_reference(anchored(reference, Path.cwd())):
+        return named[0]
+    module = reference.rpartition(":")[0]
+    return importable_file(module) if module.replace(".", "_").isidentifier() else None
 
 
 def _place(error: BaseException) -> str:

@@ -7,7 +7,7 @@ import importlib.util
 import linecache
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -86,9 +86,17 @@ def _imported_files(file: Path, folders: list[Path]) -> Iterator[Path]:
                 break
 
 
-def files_used_by(file: Path) -> set[Path]:
+def import_folders(file: Path) -> Iterator[Path]:
+    """Yields the folders in which Python finds the file's imports, apart from libraries."""
+    for name in sorted({name.partition(".")[0] for dots, name in _imports(file) if not dots}):
+        if spec := _top_spec(name):
+            places = spec.submodule_search_locations or [(spec.has_location and spec.origin) or ""]
+            yield from (Path(at).parent for at in places if at and not is_library_file(f"{at}/"))
+
+
+def files_used_by(file: Path, more_folders: Sequence[Path] = ()) -> set[Path]:
     """It, and the files of its project that it imports, at any depth."""
-    folders = list(file.parents[: _FOLDERS_ABOVE + 1])
+    folders = [*file.parents[: _FOLDERS_ABOVE + 1], *more_folders]
     found = {file}
     waiting = [file]
     while waiting:

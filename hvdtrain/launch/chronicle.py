@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.errors import InputError
+from hvdtrain.redaction import without_secrets
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.incidents import Incident, Incidents
 
@@ -14,7 +15,7 @@ _WRITE_SECONDS = 10.0
 
 def say(text: str) -> None:
     with suppress(OSError):  # A terminal that has gone must not end the run.
-        print(f"launch: {text}", flush=True)
+        print(f"launch: {without_secrets(text)}", flush=True)
 
 
 class Chronicle:

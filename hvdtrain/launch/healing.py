@@ -57,12 +57,12 @@ class Healer:
         self._keepers: set[str] = set()  # The hosts whose memory has the last step.
         self._file_fault = ""
         self._has_lost_too_much = False
+        self._has_unsaved_step = False
 
     def _start(self, placement: Placement, program: list[str]) -> RankGroup:
         welcome = {
             "token": self._token,
             "keeps_steps": self._policy.keeps_steps,
-            "config": self._subject.config_text,
             "seconds": time.monotonic() - self._started,
         }
         return RankGroup(
@@ -70,6 +70,7 @@ class Healer:
             sum(placement.values()),
             self._hosts.is_local,
             welcome,
+            self._subject.snapshot,
             self._policy.start_seconds,
             self._chronicle.hear,
         )
@@ -160,8 +161,12 @@ class Healer:
                 pass
         finally:
             self._clearing.append(job.end())
-        if outcome != EXIT_FINISHED:
-            say("the last step could not be saved, so the run will resume from its last checkpoint.")
+        self._has_unsaved_step = outcome != EXIT_FINISHED
+        if self._has_unsaved_step:
+            say(
+                f"the last step could not be saved. It stays in the memory of {' and '.join(hosts)}, and a "
+                "start elsewhere resumes from the last checkpoint."
+            )
 
     def _give_up(self, why: str, status: int = EXIT_FAILED) -> int:
         say(why)
@@ -189,11 +194,10 @@ class Healer:
                 say(f"the hosts have room for {ranks} of the {self._policy.ranks} ranks.")
             if self._keepers.isdisjoint(placement):
                 self._save_kept_step()
-            if self._subject.would_start_changed():
-                say(f"warning: {self._subject.file} has changed since the launch, and runs as it is now.")
             self._chronicle.new_start()
             outcome, names = self._train(placement)
             if self._chronicle.has_stepped:
+                self._has_unsaved_step = False
                 self._keepers = set(list(placement)[: lifeline.KEEPING_HOSTS])
             if outcome == EXIT_RESUMABLE and self._was_stopped_for_hosts():
                 self._chronicle.note("the host file changed")
@@ -209,6 +213,17 @@ class Healer:
             if fruitless > self._policy.retries:
                 return self._give_up(f"giving up, since {fruitless} starts in a row brought no new step.")
 
+    def _clear_memory(self, status: int) -> None:
+        memory = shared_memory_folder(self._token)
+        # Ranks that end in order clear their own hosts' memory, but no other's.
+        is_orderly = status in (EXIT_FINISHED, EXIT_RESUMABLE) and not self._chronicle.has_incidents
+        if self._chronicle.has_begun and not (self._hosts.is_local or is_orderly):
+            hosts = [host for host in self._used_hosts if host not in self._hosts.unreachable]
+            self._failing(hosts, "rm", "-rf", str(memory))
+        for thread in self._clearing:  # A rank that is still alive could write there again.
+            thread.join()
+        shutil.rmtree(memory, ignore_errors=True)
+
     def run(self) -> int:
         """Returns the run's exit status."""
         status = EXIT_FAILED
@@ -219,12 +234,7 @@ class Healer:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             self._chronicle.write()
             leave_last_word(self._has_lost_too_much)
-            memory = shared_memory_folder(self._token)
-            # Ranks that end in order clear their own hosts' memory, but no other's.
-            is_orderly = status in (EXIT_FINISHED, EXIT_RESUMABLE) and not self._chronicle.has_incidents
-            if self._chronicle.has_begun and not (self._hosts.is_local or is_orderly):
-                hosts = [host for host in self._used_hosts if host not in self._hosts.unreachable]
-                self._failing(hosts, "rm", "-rf", str(memory))
+            if not self._has_unsaved_step:
+                self._clear_memory(status)
             for thread in self._clearing:
                 thread.join()
-            shutil.rmtree(memory, ignore_errors=True)

@@ -1,5 +1,6 @@
 """One start of the ranks: the launcher's process, and a line to each rank."""
 
+import hashlib
 import json
 import os
 import secrets
@@ -7,6 +8,7 @@ import selectors
 import subprocess
 import threading
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ import psutil
 
 from hvdtrain.cluster import lifeline
 from hvdtrain.cluster.lines import Line, listen
+from hvdtrain.config.snapshot import Snapshot
 from hvdtrain.config.units import format_duration
 from hvdtrain.errors import EXIT_FINISHED
 
@@ -54,7 +57,7 @@ def end_process_tree(process: "subprocess.Popen[bytes]", is_ending: bool = False
 
 
 class RankGroup:
-    """`on_news` gets what ranks say about the run. `welcome` is what each is told when it calls."""
+    """`on_news` gets what ranks say about the run. Each gets `welcome` and `snapshot` when it calls."""
 
     def __init__(
         self,
@@ -62,12 +65,14 @@ class RankGroup:
         size: int,
         is_local: bool,
         welcome: dict[str, Any],
+        snapshot: Snapshot,
         start_seconds: float,
         on_news: Callable[[dict[str, Any]], None],
     ) -> None:
         self.hosts: dict[int, str] = {}  # Of the ranks that have called.
         self._size = size
         self._welcome = welcome
+        self._snapshot = zlib.compress(snapshot.to_bytes())
         self._start_seconds = start_seconds
         self._on_news = on_news
         self._secret = secrets.token_hex(16)
@@ -80,7 +85,12 @@ class RankGroup:
         self._listener, addresses = listen(is_local, size)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
-        invitation = {"addresses": addresses, "port": self._listener.getsockname()[1], "secret": self._secret}
+        invitation = {
+            "addresses": addresses,
+            "port": self._listener.getsockname()[1],
+            "secret": self._secret,
+            "snapshot": [len(self._snapshot), hashlib.sha256(self._snapshot).hexdigest()],
+        }
         # With fixed hashes from the start, a script's ranks need not replace themselves.
         environment = {"PYTHONHASHSEED": "0", **os.environ, lifeline.VARIABLE: json.dumps(invitation)}
         # In a session of its own, where Ctrl-C does not make the launcher kill ranks that are saving.
@@ -102,6 +112,8 @@ class RankGroup:
         self._ranks[rank.number] = rank
         self.hosts[rank.number] = hello["host"]
         rank.send(welcome=True, **self._welcome)
+        with suppress(OSError):  # The rank then hangs up, and counts as lost.
+            rank.socket.sendall(self._snapshot)
         if self._stop:
             rank.send(stop=self._stop)
         return True

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hvdtrain.errors import InputError
 from hvdtrain.files import inert_cell, read_json
+from hvdtrain.redaction import without_secrets
 from hvdtrain.runs.folder import is_sweep
 from hvdtrain.runs.metrics import is_score
 from hvdtrain.runs.migrations.format_number import require_known_format
@@ -57,7 +58,7 @@ def summarise(root: Path) -> list[TaskSummary]:
         raise InputError(f"{root} is not a sweep folder: it has no sweep.json. Run the sweep first.")
     require_known_format(plan.get("format"), root)
     return [
-        TaskSummary(name, [trial_outcome(root / path) for path in paths])
+        TaskSummary(without_secrets(name), [trial_outcome(root / path) for path in paths])
         for name, paths in plan["tasks"].items()
     ]
 

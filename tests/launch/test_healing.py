@@ -45,6 +45,10 @@ def test_a_run_heals_from_a_killed_rank_a_killed_rank_0_and_a_frozen_one(
     ):
         ranks = wait_for_training(folder, attempt, lambda: job.output)
         project.write_text("The user has moved on to the next experiment.")
+        project.with_name("model.py").write_text("raise SystemExit('This is the next model.')")
+        if attempt == 3:
+            project.unlink()
+            project.with_name("model.py").unlink()
         ranks[rank].send_signal(number)
     assert "Segmentation" not in job.wait(0).output
     assert_as_unbroken(folder, unbroken)

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -38,6 +39,11 @@ def unbroken(tmp_path_factory):
 
 def submit(slurm, *arguments):
     return re.search(r"Submitted job (\d+)", run("submit", "--time=20m", *arguments, **slurm.variables))[1]
+
+
+def refusal(slurm, *arguments):
+    with mock.patch.dict(os.environ, slurm.variables):
+        return command("submit", "--time=20m", *arguments, status=2)
 
 
 def logs(folder):
@@ -94,8 +100,14 @@ print("The end", sys.argv[1:])
 def test_a_script_that_is_signalled_in_its_second_fit_requeues(slurm, tmp_path):
     script, folder = tmp_path / "train.py", tmp_path / "runs/train"
     script.write_text(TWO_FITS)
-    job = submit(slurm, script, "log_every=1", "--ranks-per-node=2", "--", "--own")
+    options = [script, "log_every=1", "--ranks-per-node=2", "--sbatch=--hold", "--", "--own"]
+    slurm("scancel", submit(slurm, *options))
+    job = submit(slurm, *options)
+    script.write_text("raise SystemExit('This is the next experiment.')")
+    assert f"already has job {job}, which is waiting" in refusal(slurm, *options)
+    slurm("scontrol", "release", job)
     wait_for_steps(folder / "fit-2", 3)
+    assert f"already has job {job}, which is running" in refusal(slurm, *options)
     slurm("scancel", "--batch", "--signal=USR1", job)
     slurm.wait_until_idle()
     assert (slurm.facts(job)["JobState"], slurm.facts(job)["Restarts"]) == ("COMPLETED", "1"), logs(folder)
@@ -122,12 +134,28 @@ def test_jobs_that_fail_or_are_cancelled_are_not_requeued(project, slurm, tmp_pa
 def test_a_sweep_runs_as_a_job_array(project, slurm, tmp_path):
     sweep = tmp_path / "sweep.yaml"
     sweep.write_text("base: config.yaml\nrun_dir: study\ngrid: {model_args.width: [4, 8]}\n")
-    submit(slurm, sweep)
+    job = submit(slurm, sweep, "--sbatch=--hold")
+    model = project.with_name("model.py")
+    text = model.read_text()
+    model.unlink()
+    assert "is waiting" in run("sweep", sweep, status=2, **slurm.variables)
+    slurm("scontrol", "release", job)
     slurm.wait_until_idle()
+    model.write_text(text)
     assert command("status", tmp_path / "study").count("1/1") == 2
     with (tmp_path / "study/summary.csv").open() as file:
         assert [row["success_rate"] for row in csv.DictReader(file)] == ["1.0", "1.0"]
     assert "Every trial" in run("submit", sweep, "--time=5m", **slurm.variables)
+
+    model.write_text(text.replace('"tanh"', '"relu"'))
+    job = submit(slurm, sweep, "--sbatch=--hold")
+    assert f"already has job {job}, which is waiting" in refusal(slurm, sweep)
+    assert command("status", tmp_path / "study").count("0/1") == 2
+    slurm("scancel", f"{job}_1")
+    slurm("scontrol", "release", job)
+    slurm.wait_until_idle()
+    status = command("status", tmp_path / "study")
+    assert status.count("0/1") == 2 and re.search("failed: model_args.width=4 .*accept.changes", status)
 
 
 def test_a_dry_run_shows_a_script_in_which_users_text_stays_text(project, tmp_path):
@@ -140,6 +168,22 @@ def test_a_dry_run_shows_a_script_in_which_users_text_stays_text(project, tmp_pa
     assert "too small for 13 ranks" in command(
         "submit", project, "--time=1h", "--nodes=13", "--dry-run", status=2
     )
+
+
+def test_a_users_own_batch_script_runs_the_same_snapshot_after_a_requeue(project, tmp_path):
+    """The command stands in for a `launch` that is lost with its node, and `true` for scontrol."""
+    (tmp_path / "scontrol").symlink_to(shutil.which("true"))
+    launch = (
+        "import sys; from hvdtrain.cli import launch, parser; "
+        "print('steps:', launch._subject(parser.parse(['launch', '-np=1', sys.argv[1]]))[0].steps); "
+        "sys.exit(int(sys.argv[2]))"
+    )
+    variables = {"SLURM_JOB_ID": "7", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    for status in (1, 0):
+        words = ["supervise", tmp_path / "run", "--", HVDTRAIN[0], "-c", launch, project, status]
+        assert "steps: 20" in run(*words, status=status, **variables)
+        assert len(list(tmp_path.glob("run/*/snapshot-*"))) == status
+        project.write_text("The user has moved on to the next experiment.")
 
 
 def test_only_a_run_that_can_go_on_is_requeued():

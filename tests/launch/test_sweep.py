@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import signal
 import statistics
 
@@ -9,8 +10,9 @@ import pytest
 
 import hvdtrain
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.trial_outcome import trial_outcome
-from tests.helpers.command_line import command
+from hvdtrain.runs.result import Result
+from hvdtrain.runs.trial_outcome import exit_file, trial_outcome
+from tests.helpers.command_line import command, start_attempt
 from tests.helpers.jobs import result, rows, run, start, wait_until
 
 FAILING = """
@@ -72,8 +74,66 @@ def test_a_sweep_with_a_failing_trial_that_is_killed_and_interrupted_sums_up_rig
 def test_a_sweep_from_python_whose_trials_take_two_ranks(project, tmp_path):
     sweep = hvdtrain.Sweep(project, tmp_path / "study", devices=["cpu", "cpu"], ranks=2)
     sweep.add_task({"steps": 3}, name="short")
-    (task,) = sweep.run()
+    model = project.with_name("model.py")
+    text = model.read_text()
+    (task,) = sweep.run(lambda line: model.write_text("raise SystemExit('This is the next model.')"))
     assert (task.name, task.success_rate, task.trials[0].folder.result()["world_size"]) == ("short", 1, 2)
+    assert not list(tmp_path.glob("study/*/snapshot-*"))
+
+    trial = task.trials[0].folder.path
+    sweep = hvdtrain.Sweep(project, tmp_path / "study", tasks=[{"name": "short", "steps": 3}])
+    model.write_text(text.replace('"tanh"', '"relu"'))
+    (changed,) = sweep.run()
+    assert changed.mean("valid_loss") is None and "relu" in changed.trials[0].cause
+    assert "failed: short" in command("status", tmp_path / "study") and "failed" in command("status", trial)
+    assert "short,1,0,0.0" in (tmp_path / "study/summary.csv").read_text()
+
+    model.write_text(f"# A remark.\n{text}")
+    assert sweep.run()[0].mean("valid_loss") == task.mean("valid_loss") and sweep.prepare() == []
+
+
+def test_a_finished_trial_is_done_only_with_the_settings_code_and_data_that_it_had(project, tmp_path):
+    with (tmp_path / "model.py").open("a") as model:
+        model.write("import blocks\n")
+    for name in ("blocks.py", "computed.py", "plots.py"):
+        (tmp_path / name).write_text("")
+    sweep = hvdtrain.Sweep(project, tmp_path / "study")
+    (trial,) = sweep.prepare()
+    start_attempt(trial.config_file).write_result(Result("finished", 20))
+    (tmp_path / "plots.py").write_text("# No trial imports this.")
+    assert sweep.prepare() == []
+    (trial.path / "source/computed.py").touch()  # As if the run had imported it by a computed name.
+    for change in (
+        lambda: None,
+        lambda: (tmp_path / "computed.py").write_text("WIDTH = 4"),
+        lambda: (tmp_path / "blocks.py").write_text("DEPTH = 2"),
+        lambda: os.utime(tmp_path / "train/part1.h5", (0, 0)),
+        (tmp_path / "valid/part2.h5").unlink,
+        lambda: project.write_text(project.read_text() + "clip_norm: 1\n"),
+    ):
+        change()
+        for _ in range(2):  # It stays to do until it has run.
+            assert len(sweep.prepare()) == 1 and sweep.summary()[0].finished == []
+        exit_file(trial.path).write_text("0")  # The trial has found that the change does not matter.
+        assert sweep.prepare() == [] and sweep.summary()[0].success_rate == 1
+
+
+def test_only_a_trials_own_settings_hold_its_secrets(project, tmp_path):
+    project.write_text(f"{project.read_text()}# password: hunter2-a\nmodel_args: {{token: hunter2-b}}\n")
+    file, study = tmp_path / "sweep.yaml", tmp_path / "runs/sweep"
+    file.write_text(
+        "base: config.yaml\ngrid: {model_args.api_key: [hunter2-c, hunter2-d]}\n"
+        "tasks: [{model_args.store: 'https://me:hunter2-e@localhost/'}]\n"
+    )
+    file.chmod(0o600)
+    project.chmod(0o640)
+    trials = hvdtrain.Sweep.from_file(file).prepare()
+    assert [trial.settings["model_args"]["api_key"] for trial in trials] == ["hunter2-c", "hunter2-d"]
+    assert "hunter2" not in command("status", study) + str(list(study.rglob("*")))
+    holders = [path for path in study.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+    assert sorted(holders) == sorted(trial.config_file for trial in trials)
+    assert [path.stat().st_mode & 0o077 for path in (*holders, study / "source/sweep.yaml")] == [0, 0, 0]
+    assert not (study / "source/base.yaml").stat().st_mode & 0o037
 
 
 def test_every_task_is_checked_before_any_runs(project, tmp_path):

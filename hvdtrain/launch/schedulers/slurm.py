@@ -11,9 +11,11 @@ from pathlib import Path
 
 from hvdtrain.config.units import parse_duration
 from hvdtrain.errors import InputError
+from hvdtrain.launch.private_files import write_private
+from hvdtrain.launch.schedulers.queued_jobs import SCRIPT_NAME
 from hvdtrain.runs.ownership.folders import writing_in
 from hvdtrain.runs.ownership.names import free_name
-from hvdtrain.runs.ownership.written import write_listed
+from hvdtrain.runs.ownership.written import note_content
 
 SUBMIT = ["sbatch", "--parsable"]
 
@@ -144,10 +146,11 @@ def require_program(command: list[str]) -> None:
 
 
 def submit(script: str, folder: Path, command: list[str]) -> str:
-    """Returns the job id."""
+    """Returns the job id. Only its owner may read the script, since the arguments in it may be secret."""
     with writing_in(folder):
-        script_file = free_name(folder / "job.sh")
-        write_listed(script_file, script)
+        script_file = free_name(folder.resolve() / SCRIPT_NAME)
+        note_content(script_file, script.encode())
+        write_private(script_file, script.encode())
     answer = subprocess.run([*command, str(script_file)], capture_output=True, text=True)
     if answer.returncode:
         raise InputError(f"{command[0]} refused {script_file}: {answer.stderr.strip()}")

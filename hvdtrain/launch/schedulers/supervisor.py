@@ -10,13 +10,15 @@ from types import FrameType
 
 from hvdtrain.cluster.stop_request import STOP_FILE_REASON, stop_reason
 from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError
-from hvdtrain.files import read_json
+from hvdtrain.files import read_json, write_json, write_text
 from hvdtrain.launch import last_word
+from hvdtrain.launch.job_files import REQUEUE_VARIABLE, JobFiles
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.ownership.folders import writing_in
 from hvdtrain.runs.ownership.names import free_name
 from hvdtrain.runs.ownership.written import write_listed_json
 from hvdtrain.runs.result import Result
+from hvdtrain.runs.trial_outcome import exit_file, is_trial
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,12 @@ def _job_name() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
-def _run(command: list[str], last_word_file: Path) -> tuple[int, bool]:
+def _run(command: list[str], variables: dict[str, str]) -> tuple[int, bool]:
     """The exit status, and whether the job was cancelled."""
     # mpirun otherwise kills its ranks one second after TERM, before they have saved.
     environment = {"OMPI_MCA_odls_base_sigkill_timeout": "5", **os.environ}
     try:
-        child = subprocess.Popen(command, env=environment | {last_word.VARIABLE: str(last_word_file)})
+        child = subprocess.Popen(command, env=environment | variables)
     except OSError as error:
         raise InputError(f"Cannot start {command[0]}: {error.strerror}.") from None
     received: set[int] = set()
@@ -100,6 +102,31 @@ def _saved_steps(folder: RunFolder) -> int:
     return sum(max(fit.checkpoint_steps(), default=0) for fit in folder.fits())
 
 
+def _submit_again(script: str, files: JobFiles) -> bool:
+    """Notes the new job's id, by which `submit` sees that the folder has a job."""
+    answer = subprocess.run(["qsub", script], stdout=subprocess.PIPE, text=True)
+    print(answer.stdout, end="", flush=True)
+    if answer.returncode == 0:
+        with writing_in(files.path):
+            write_text(files.pbs_id_file, answer.stdout.strip())
+    return answer.returncode == 0
+
+
+def _requeue(job: str, pbs_script: str | None, files: JobFiles) -> None:
+    if pbs_script:
+        is_queued = _submit_again(pbs_script, files)
+    else:
+        is_queued = subprocess.run(["scontrol", "requeue", job]).returncode == 0
+    if not is_queued:
+        print("The scheduler refused to requeue. Submit the job again to resume.", flush=True)
+
+
+def _note_exit(run_dir: Path, status: int | None) -> None:
+    """A sweep's summary learns from it of a trial that was refused, and so wrote no result."""
+    if is_trial(run_dir):
+        write_json(exit_file(run_dir), status)
+
+
 def supervise(run_dir: Path, command: list[str], retries: int, pbs_script: str | None = None) -> int:
     """PBS lets no user requeue, so there the script is submitted again, and all its jobs count as one."""
     folder = RunFolder(run_dir)
@@ -109,10 +136,15 @@ def supervise(run_dir: Path, command: list[str], retries: int, pbs_script: str |
     fruitless = _count_start(run_dir, job, step)
     if fruitless > retries:
         print(f"Giving up: {fruitless} starts in a row brought no new checkpoint.", flush=True)
+        _note_exit(run_dir, EXIT_FAILED)
         return EXIT_FAILED
 
+    _note_exit(run_dir, None)
+    files = JobFiles(run_dir)
+    snapshot_file = files.snapshot_file(job) if job and not pbs_script else None
     with tempfile.NamedTemporaryFile("r") as file:
-        status, is_cancelled = _run(command, Path(file.name))
+        variables = {last_word.VARIABLE: file.name, REQUEUE_VARIABLE: str(snapshot_file or "")}
+        status, is_cancelled = _run(command, variables)
         said = file.read()
 
     result = folder.fits()[-1].last_result()
@@ -126,9 +158,13 @@ def supervise(run_dir: Path, command: list[str], retries: int, pbs_script: str |
     elif job is None:
         decision = Verdict(False, f"{decision.why}, outside a SLURM job")
     print(f"{'Requeueing' if decision.requeue else 'Not requeueing'}: {decision.why}.", flush=True)
-    again = ["qsub", pbs_script] if pbs_script else ["scontrol", "requeue", str(job)]
-    if pbs_script and not decision.requeue:  # A job that the user submits starts its count afresh.
+    status = status if said else _exit_status(status, result, is_cancelled)
+    if decision.requeue:
+        _requeue(str(job), pbs_script, files)
+    elif pbs_script:  # A job that the user submits starts its count afresh.
         _count_start(run_dir, None, step)
-    if decision.requeue and subprocess.run(again).returncode:
-        print("The scheduler refused to requeue. Submit the job again to resume.", flush=True)
-    return status if said else _exit_status(status, result, is_cancelled)
+    if not (decision.requeue or is_cancelled):  # SLURM also cancels a job that it preempts and requeues.
+        _note_exit(run_dir, status)
+        if snapshot_file:
+            snapshot_file.unlink(missing_ok=True)
+    return status

@@ -4,25 +4,28 @@ import hashlib
 import itertools
 import json
 import re
-import shutil
 import warnings
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hvdtrain.config.loading import apply_overrides, read_settings
-from hvdtrain.config.settings import Config, plain
-from hvdtrain.config.yaml_file import read_yaml, to_yaml
+from hvdtrain.config.settings import Config
+from hvdtrain.config.yaml_file import to_yaml
 from hvdtrain.errors import InputError
-from hvdtrain.files import replacing, write_json, write_text
+from hvdtrain.files import write_json
+from hvdtrain.launch.private_files import OWNER_ONLY, write_private
+from hvdtrain.launch.sweeps.sweep_copies import keep_settings
 from hvdtrain.launch.sweeps.sweep_settings import SweepConfig
+from hvdtrain.redaction import HIDDEN, known_secrets, redacted, without_secrets
 from hvdtrain.runs.folder import is_sweep
 from hvdtrain.runs.migrations.format_number import FORMAT
 from hvdtrain.runs.migrations.sweep_plans import stored_task_folders
 from hvdtrain.runs.ownership.folders import take_sweep_folder
-from hvdtrain.runs.ownership.named_files import file_id
 from hvdtrain.runs.source_copies import keep_sources
+from hvdtrain.runs.trial_outcome import plan_new_inputs, planned_inputs
 
 
 @dataclass(frozen=True)
@@ -55,14 +58,22 @@ def _words(overrides: dict[str, Any]) -> list[str]:
 
 
 def list_tasks(config: SweepConfig) -> list[Variation]:
-    """Every listed task at every point of the grid."""
+    """Every listed task at every point of the grid. Those that differ only in a secret are numbered."""
     tasks = []
+    secrets = known_secrets()
+    namesakes: Counter[str] = Counter()
     for listed in config.tasks or [{}]:
         overrides = {key: value for key, value in listed.items() if key != "name"}
-        words = [str(listed["name"])] if "name" in listed else _words(overrides)
+        words = [without_secrets(str(listed["name"]), secrets)] if "name" in listed else []
         for values in itertools.product(*config.grid.values()):
             point = dict(zip(config.grid, values, strict=True))
-            tasks.append(Variation(" ".join(words + _words(point)) or "base", overrides | point))
+            shown = [point] if "name" in listed else [overrides, point]
+            told = [word for part in shown for word in _words(redacted(part, secrets=secrets))]
+            name = " ".join(words + told) or "base"
+            namesakes[name] += 1
+            if HIDDEN in name and namesakes[name] > 1:
+                name += f" #{namesakes[name]}"
+            tasks.append(Variation(name, overrides | point))
     return tasks
 
 
@@ -100,18 +111,21 @@ def plan_trials(config: SweepConfig, folder: Path, common: dict[str, Any]) -> li
     return sorted(trials, key=lambda trial: trial.repeat)  # So that every task has a result early.
 
 
-def _write_settings(trial: Trial) -> None:
-    """Unchanged settings keep their file's date, which tells whether a result is older than they are."""
-    settings = plain(trial.settings)
-    text = to_yaml(trial.settings)
-    with suppress(InputError):
-        if plain(read_yaml(trial.config_file)) == settings:
-            return
+def _write_trial(trial: Trial, digest: str) -> None:
+    """Only its owner may read `trial.yaml`, which the trial needs with any secrets that it has."""
+    text, file = to_yaml(trial.settings).encode(), trial.config_file
+    has_same_settings = file.is_file() and file.read_bytes() == text
     trial.path.mkdir(parents=True, exist_ok=True)
-    write_text(trial.config_file, text)
+    if not has_same_settings or planned_inputs(trial.path) != digest:
+        plan_new_inputs(trial.path, digest)  # First, or a kill would leave the old result standing.
+    if not has_same_settings or file.stat().st_mode & 0o777 != OWNER_ONLY:
+        write_private(file, text)
 
 
-def write_plan(config: SweepConfig, trials: list[Trial]) -> None:
+def write_plan(
+    config: SweepConfig, sweep_file: Path | None, trials: list[Trial], digest_of: Callable[[Trial], str]
+) -> None:
+    """`digest_of` sums up a trial's code and data."""
     root = Path(config.run_dir)
     source = take_sweep_folder(root)
     tasks: dict[str, list[str]] = {}
@@ -119,11 +133,7 @@ def write_plan(config: SweepConfig, trials: list[Trial]) -> None:
         tasks.setdefault(trial.task, []).append(str(trial.path.relative_to(root)))
     write_json(root / "sweep.json", {"format": FORMAT, "tasks": tasks})  # First: it marks the rest as ours.
     for trial in trials:
-        _write_settings(trial)
+        _write_trial(trial, digest_of(trial))
         if trial.repeat == 0:
             keep_sources(trial.settings, source)
-    source.mkdir(exist_ok=True)
-    if file_id(config.base) != file_id(source / "base.yaml"):
-        with replacing(source / "base.yaml") as draft:
-            shutil.copyfile(config.base, draft)
-    write_text(source / "sweep.yaml", to_yaml(config.model_dump()))
+    keep_settings(config, sweep_file, source)

@@ -10,11 +10,13 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
 from hvdtrain.cluster.placement import child_environment, mpirun_command, usable_cores
 from hvdtrain.cluster.stop_request import catch_signals, clear_stop, stop_reason
+from hvdtrain.config import snapshot
 from hvdtrain.files import write_json
 from hvdtrain.launch.sweeps.gpus import gpu_names
 from hvdtrain.launch.sweeps.plan import Trial
@@ -39,8 +41,10 @@ def _stop_with_parent() -> None:
         _prctl(_PR_SET_PDEATHSIG, int(signal.SIGUSR1))
 
 
-def _start(trial: Trial, devices: Slot, threads: int, gpus: dict[int, str]) -> subprocess.Popen[bytes]:
-    environment = child_environment()
+def _start(
+    trial: Trial, devices: Slot, threads: int, gpus: dict[int, str], snapshot_file: Path
+) -> subprocess.Popen[bytes]:
+    environment = child_environment() | {snapshot.VARIABLE: str(snapshot_file)}
     if devices[0] is not None:
         names = [gpus[device] for device in devices if isinstance(device, int)]
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(names)
@@ -95,7 +99,7 @@ def _next_trial(waiting: deque[Trial]) -> Trial | None:
     return None
 
 
-def run_pool(trials: list[Trial], slots: list[Slot], say: Callable[[str], None]) -> None:
+def run_pool(trials: list[Trial], slots: list[Slot], snapshot_file: Path, say: Callable[[str], None]) -> None:
     """Returns when every trial has ended, or when a signal has stopped those under way."""
     waiting = deque(trials)
     free = deque(slots)
@@ -111,7 +115,7 @@ def run_pool(trials: list[Trial], slots: list[Slot], say: Callable[[str], None])
                 _record_end(ended, say)
             while free and (trial := _next_trial(waiting)):
                 devices = free.popleft()
-                running.append(_Running(trial, devices, _start(trial, devices, threads, gpus)))
+                running.append(_Running(trial, devices, _start(trial, devices, threads, gpus, snapshot_file)))
                 say(f"started: {trial}")
             time.sleep(0.05)
     finally:

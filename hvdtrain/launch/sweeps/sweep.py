@@ -6,23 +6,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from hvdtrain.config.settings import expand_home
+from hvdtrain.config.snapshot import Snapshot
 from hvdtrain.config.yaml_file import read_yaml
+from hvdtrain.launch.job_files import JobFiles
+from hvdtrain.launch.schedulers.queued_jobs import require_no_queued_job
 from hvdtrain.launch.sweeps.plan import Trial, plan_trials, write_plan
 from hvdtrain.launch.sweeps.pool import run_pool
 from hvdtrain.launch.sweeps.sweep_settings import SweepConfig, takes_text
+from hvdtrain.launch.sweeps.trial_inputs import TrialInputs
 from hvdtrain.runs.lock import FolderLock
 from hvdtrain.runs.ownership.folders import take_sweep_folder, writing_in
 from hvdtrain.runs.sweep_summary import TaskSummary, summarise, write_summary
-from hvdtrain.runs.trial_outcome import exit_file, trial_outcome
-
-
-def _is_done(trial: Trial) -> bool:
-    """Whether it has finished with the settings that it has now."""
-    outcome = trial_outcome(trial.path)
-    if outcome.status != "finished":
-        return False
-    marks = [path for path in (outcome.folder.result_file, exit_file(trial.path)) if path.exists()]
-    return max(path.stat().st_mtime for path in marks) >= trial.config_file.stat().st_mtime
+from hvdtrain.runs.trial_outcome import trial_outcome
 
 
 class Sweep:
@@ -31,6 +26,7 @@ class Sweep:
     def __init__(self, base: str | Path, run_dir: str | Path, **settings: Any) -> None:
         self.config = SweepConfig.parse({"base": base, "run_dir": run_dir, **settings})
         self._folder = Path.cwd()
+        self._file: Path | None = None
         self._common: dict[str, Any] = {}
 
     @classmethod
@@ -45,7 +41,7 @@ class Sweep:
         overrides = overrides or {}
         own = {key: value for key, value in overrides.items() if key in SweepConfig.model_fields}
         sweep = cls(**dict(SweepConfig.parse(values | own, str(path))))
-        sweep._folder = folder
+        sweep._folder, sweep._file = folder, path.absolute()
         sweep._common = {key: value for key, value in overrides.items() if key not in own}
         return sweep
 
@@ -67,22 +63,24 @@ class Sweep:
 
     def prepare(self) -> list[Trial]:
         """Write the plan, and return the trials that are still to do."""
-        trials = self.trials()
-        write_plan(self.config, trials)
-        return [trial for trial in trials if not _is_done(trial)]
+        return prepare_trials(self)[0]
 
     def run(self, say: Callable[[str], None] = print) -> list[TaskSummary]:
         """Run or resume the trials that are not finished, and return the summary."""
         total = len(self.trials())
         root = Path(self.config.run_dir)
         take_sweep_folder(root)
+        files = JobFiles(root)
+        if files.path.exists():  # It has been submitted, and a waiting trial would get other settings.
+            require_no_queued_job(root)
         lock = FolderLock(root)
         with writing_in(root):
             lock.acquire()
         try:
-            to_do = self.prepare()
+            to_do, snapshot = prepare_trials(self)
             say(f"{len(to_do)} of {total} trials to run, {len(self.config.slots)} at a time, in {root}")
-            run_pool(to_do, self.config.slots, say)
+            with files.snapshot_meanwhile(snapshot) as snapshot_file:
+                run_pool(to_do, self.config.slots, snapshot_file, say)
         finally:
             lock.release()
         return self.summary()
@@ -92,3 +90,11 @@ class Sweep:
         tasks = summarise(Path(self.config.run_dir))
         write_summary(tasks, Path(self.config.run_dir))
         return tasks
+
+
+def prepare_trials(sweep: Sweep) -> tuple[list[Trial], Snapshot]:
+    """Writes the plan. Returns the trials that are still to do, and the code that they are to run."""
+    trials = sweep.trials()
+    inputs = TrialInputs(trials)
+    write_plan(sweep.config, sweep._file, trials, inputs.digest)
+    return [trial for trial in trials if trial_outcome(trial.path).status != "finished"], inputs.snapshot

@@ -1,0 +1,55 @@
+"""What a run's or a sweep's folder keeps for its jobs: their snapshots, and the id of a PBS job."""
+
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from hvdtrain.config.snapshot import Snapshot
+from hvdtrain.launch.private_files import write_private
+from hvdtrain.runs.lock import FolderLock
+from hvdtrain.runs.ownership.folders import writing_in
+
+# The supervisor names a file in it. `launch` leaves its snapshot there, and finds it after a requeue.
+REQUEUE_VARIABLE = "HVDTRAIN_REQUEUE_SNAPSHOT"
+
+
+class JobFiles:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder.absolute() / ".hvdtrain-job"
+        self.pbs_id_file = self.path / "pbs-id"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Two commands that are given at the same moment must not both find the folder free."""
+        lock = FolderLock(self.path)
+        with writing_in(self.path):
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def snapshot_file(self, job: str) -> Path:
+        return self.path / f"snapshot-{re.sub(r'[^A-Za-z0-9_]', '-', job)}.json"
+
+    def replace_snapshots(self, snapshot: Snapshot) -> Path:
+        """The file gets a new name, so that a job that was overlooked fails rather than run other code."""
+        file = self.snapshot_file(uuid.uuid4().hex[:12])
+        with writing_in(self.path):
+            for earlier in self.path.glob("snapshot-*.json"):
+                earlier.unlink(missing_ok=True)
+            write_private(file, snapshot.to_bytes())
+        return file
+
+    @contextmanager
+    def snapshot_meanwhile(self, snapshot: Snapshot) -> Iterator[Path]:
+        """A sweep that runs its trials itself needs the file no longer than that takes."""
+        file = self.replace_snapshots(snapshot)
+        try:
+            yield file
+        finally:
+            with suppress(OSError):
+                file.unlink()
+                self.path.rmdir()

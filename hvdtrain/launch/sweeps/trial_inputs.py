@@ -1,0 +1,68 @@
+"""Tells whether a trial's code and data are as they were, without TensorFlow and without reading data."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from hvdtrain.config.settings import plain
+from hvdtrain.config.snapshot import Snapshot
+from hvdtrain.data.files.listing import list_files
+from hvdtrain.errors import InputError
+from hvdtrain.formats.storage.stamps import stamps_of
+from hvdtrain.launch.project_files import imported_code, named_code, take_snapshot
+from hvdtrain.launch.sweeps.plan import Trial
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.ownership.named_files import data_patterns, named_files
+
+
+def _files_in(place: str) -> list[str]:
+    """A Zarr store is listed as one file, whose own date does not move when a chunk is written."""
+    inside = [f"{folder}/{name}" for folder, _, names in os.walk(place) for name in names]
+    return sorted(inside) or [place]
+
+
+def _data_digest(pattern: str) -> str:
+    try:
+        files = [file for place in list_files(pattern, "data") for file in _files_in(place)]
+        # The files' names are left out, since a URL may hold a password.
+        return hashlib.sha256(repr(stamps_of(files)).encode()).hexdigest()
+    except InputError:
+        return uuid.uuid4().hex  # The trial will be started, and will say what is wrong.
+
+
+def _data_of(trial: Trial) -> Iterator[str]:
+    settings = plain(trial.settings)
+    yield from (pattern for _, pattern in data_patterns(settings))
+    for key, text in named_files(settings):
+        is_argument = key.startswith("model_args.") and os.path.isfile(text)  # noqa: PTH113
+        if is_argument or key == "data.time.static_file":
+            yield text
+
+
+class TrialInputs:
+    """Takes one snapshot for all trials, and looks at each data file once."""
+
+    def __init__(self, trials: list[Trial]) -> None:
+        named = {trial.task: frozenset(named_code(trial.settings)) for trial in trials if trial.repeat == 0}
+        imported = {files: imported_code(files) for files in set(named.values())}
+        self._code = {task: imported[files] for task, files in named.items()}
+        self._data_digest = cache(_data_digest)
+        self.snapshot: Snapshot = take_snapshot(set().union(*imported))
+
+    def _code_of(self, trial: Trial) -> set[Path]:
+        """Only the copies that a run has kept show what it imported by a computed name."""
+        files, kept = set(self._code[trial.task]), RunFolder(trial.path).source
+        for ending in (f"/{copy.relative_to(kept)}" for copy in kept.rglob("*.py")):
+            if not any(str(file).endswith(ending) for file in self._code[trial.task]):
+                files.update(Path(name) for name in self.snapshot.files if name.endswith(ending))
+        return files
+
+    def digest(self, trial: Trial) -> str:
+        code = [
+            (str(file), saved.content) for file in self._code_of(trial) if (saved := self.snapshot.find(file))
+        ]
+        data = [self._data_digest(pattern) for pattern in _data_of(trial)]
+        return hashlib.sha256(repr((sorted(code), data)).encode()).hexdigest()
