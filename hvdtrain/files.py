@@ -15,6 +15,7 @@ from typing import Any
 from hvdtrain.retries import StorageError, may_pass, open_retrying, read_retrying, retrying
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+-]+(://|::)")
+_OWNER_ONLY, _OWNER_ONLY_FOLDER = 0o600, 0o700
 
 
 def is_url(place: object) -> bool:
@@ -47,10 +48,36 @@ def draft_name(path: Path) -> Path:
     return path.with_name(f".{path.stem[:40]}.{uuid.uuid4().hex[:8]}{path.suffix}")
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to; it takes the place of `path` once the block succeeds."""
+def start_draft(path: Path, private: bool = False) -> Path:
+    """Returns a name to write to. What is written there is never more readable than `path` is now.
+
+    A `private` draft is readable by its owner alone.
+    """
     draft = draft_name(path)
+    original = None
+    with suppress(FileNotFoundError):
+        original = None if private else path.stat()
+    if private or original:
+        draft.touch(_OWNER_ONLY, exist_ok=False)
+    if original:
+        mode = original.st_mode & 0o777 | _OWNER_ONLY
+        try:
+            if draft.stat().st_gid != original.st_gid:
+                os.chown(draft, -1, original.st_gid)
+        except OSError:  # Its members must get no more than others do.
+            mode &= 0o707 | (mode & 0o007) << 3
+        with suppress(OSError):  # Some file systems have no modes.
+            draft.chmod(mode)
+    return draft
+
+
+@contextmanager
+def replacing(path: Path, private: bool = False) -> Iterator[Path]:
+    """Yield a path to write to; it takes the place of `path` once the block succeeds.
+
+    The new file has the permissions of the old one. A `private` one is readable by its owner alone.
+    """
+    draft = start_draft(path, private)
     try:
         yield draft
         sync(draft)
@@ -58,6 +85,24 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def make_private_folder(path: Path) -> None:
+    """Only its owner may enter it. That also shields the files that an earlier release left there."""
+    path.mkdir(_OWNER_ONLY_FOLDER, parents=True, exist_ok=True)
+    if path.stat().st_mode & 0o077:
+        with suppress(OSError):  # It may be a colleague's, or on a file system without modes.
+            path.chmod(_OWNER_ONLY_FOLDER)
+
+
+def write_private(path: Path, content: str | bytes) -> None:
+    """Writes a file that its owner alone can read, from its first byte on, and atomically."""
+
+    def write() -> None:
+        with replacing(path, private=True) as draft:
+            draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+    retrying(write, f"writing {path}")
 
 
 def unshare(path: Path) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, RunError, one_line
+from hvdtrain.redaction import without_secrets
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,11 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> Self:
+        """The error's words go to batch logs and records, so its secrets are left out."""
+        host, cause = socket.gethostname(), without_secrets(one_line(error))
         if isinstance(error, RunError):
-            return cls(rank, socket.gethostname(), str(error), status=error.exit_status)
-        return cls(
-            rank, socket.gethostname(), one_line(error), trace="".join(traceback.format_exception(error))
-        )
+            return cls(rank, host, cause, status=error.exit_status)
+        return cls(rank, host, cause, trace=without_secrets("".join(traceback.format_exception(error))))
 
     def __str__(self) -> str:
         if self.status == EXIT_BAD_INPUT and self.rank == 0:

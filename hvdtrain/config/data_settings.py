@@ -61,6 +61,7 @@ class DataConfig(Section):
     valid: Any = None
     test: Any = None
     valid_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    split_seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None  # By default the run's own, or 0.
     split_by: str | None = None  # "time", "file", or a column that names groups.
     mix: list[Annotated[float, Field(gt=0, allow_inf_nan=False)]] | None = None  # For each entry of `train`.
     x: Any = None

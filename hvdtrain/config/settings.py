@@ -12,6 +12,7 @@ from hvdtrain.config.limits import MOST_BATCH_SIZE, MOST_THREADS
 from hvdtrain.config.schedule import ScheduleConfig
 from hvdtrain.config.section import PYTHON_OBJECT, Amount, AsList, Bytes, Count, Seconds, Section
 from hvdtrain.config.units import parse_duration
+from hvdtrain.redaction import remember_secrets
 
 
 def _steps_or_duration(value: Any) -> int | str:
@@ -255,6 +256,13 @@ class Config(Section):
             raise ValueError("optimizer.learning_rate and the schedule both give the rate. Remove one")
         rate = schedule if isinstance(schedule, dict) else {"name": schedule}
         return values | {"optimizer": optimizer | {"learning_rate": rate}, "schedule": {}}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _remember_secrets(cls, values: Any) -> Any:
+        """It comes before the checks, whose messages quote what they refuse."""
+        remember_secrets(values)
+        return values
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

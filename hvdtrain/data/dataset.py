@@ -19,6 +19,7 @@ from hvdtrain.errors import RunError
 from hvdtrain.formats.schema import Schema
 from hvdtrain.formats.source import TEXT, Field, Rows, as_objects
 from hvdtrain.formats.storage.handles import forget_handles
+from hvdtrain.formats.storage.locations import shown_name
 from hvdtrain.retries import retrying
 
 T = TypeVar("T")
@@ -168,7 +169,7 @@ class Dataset:
 
     def places_in_files(self, samples: np.ndarray) -> tuple[list[str], list[int]]:
         part_numbers, within = self.positions(samples)
-        names = {number: self.parts[number].name for number in set(part_numbers.tolist())}
+        names = {number: shown_name(self.parts[number].name) for number in set(part_numbers.tolist())}
         return [names[number] for number in part_numbers.tolist()], within.tolist()
 
     def captions(self, samples: np.ndarray) -> dict[str, list[str]]:

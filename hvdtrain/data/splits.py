@@ -78,6 +78,8 @@ class Splits:
         self._targets = targets
         self._scales_targets = scales_targets
         self._schema = schema or Schema()
+        # The split does not follow `seed`, or a run with another would be scored on what this one trained on.
+        self._split_seed = (self._schema.split_seed or 0) if config.split_seed is None else config.split_seed
         self._knows_training_data = schema is not None
         self._cache = Cache(config.cache) if config.cache else None
         saved = self._schema.preparation
@@ -88,7 +90,8 @@ class Splits:
     @property
     def schema(self) -> dict[str, Any]:
         preparation = self.preparation.model_dump(mode="json") if self.preparation else None
-        return replace(self._schema, preparation=preparation).to_json()
+        split_seed = self._split_seed if self._config.valid_fraction else None
+        return replace(self._schema, preparation=preparation, split_seed=split_seed).to_json()
 
     def _given(self, split: str) -> Any:
         key = f"data.{split}"
@@ -149,7 +152,8 @@ class Splits:
             )
         if not (fraction := self._config.valid_fraction):
             return self._without_gaps(train), None
-        kept, held = zip(*(train.cutter.split(rows, fraction) for rows in train.members), strict=True)
+        sides = (train.cutter.split(rows, fraction, self._split_seed) for rows in train.members)
+        kept, held = zip(*sides, strict=True)
         return (
             self._without_gaps(train._replace(members=list(kept))),
             self._without_gaps(_Stored("data.valid_fraction", train.cutter, list(held))),

@@ -1,7 +1,7 @@
 """A call of `Model.fit`, and the data that it opens."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import keras
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.config.settings import InitFromConfig
 from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.data.sharded import Sharded
 from hvdtrain.data.splits import Splits
@@ -20,7 +21,11 @@ from hvdtrain.fitting.inputs.input_choice import open_input
 from hvdtrain.fitting.inputs.own_files import FileInput, SplitPlace, are_files
 from hvdtrain.fitting.inputs.reading import Reading
 from hvdtrain.fitting.own_evaluate import OwnEvaluate
+from hvdtrain.formats.schema import Schema
+from hvdtrain.runs.checkpoints.store import Store
+from hvdtrain.runs.folder import RunFolder
 from hvdtrain.tasks.supervised.model_inputs import has_preprocessor
+from hvdtrain.train.resuming.fine_tuning import inherited_schema
 from hvdtrain.train.step.keras_steps import overridden_methods
 from hvdtrain.upstream.keras_internals import declares_inputs
 
@@ -113,6 +118,15 @@ def _either(argument: Any, setting: Any, names: str) -> Any:
     return setting if argument is None else argument
 
 
+def _earlier_split_seed(fits: Sequence[RunFolder], init_from: InitFromConfig | None) -> int | None:
+    """Returns the seed by which this fit held samples out, or else the fit before it, or else its donor."""
+    for folder in reversed(fits):
+        newest = Store(folder.checkpoints).newest(lambda text: None)
+        if newest and "split_seed" in (schema := newest.manifest.definition.data_schema):
+            return schema["split_seed"]
+    return inherited_schema(init_from).get("split_seed") if init_from else None
+
+
 def open_inputs(
     model: keras.Model,
     arguments: FitArguments,
@@ -120,7 +134,10 @@ def open_inputs(
     seed: int,
     cluster: Cluster,
     cuts_pipelines: bool,
+    fits: Sequence[RunFolder] = (),
+    init_from: InitFromConfig | None = None,
 ) -> Inputs:
+    """`fits` are the folders of the script's fits up to this one."""
     x, y, weight = _either(arguments.x, data.train, "x and data.train"), arguments.y, arguments.sample_weight
     if x is None:
         raise InputError("x: give the training data.")
@@ -151,7 +168,10 @@ def open_inputs(
     file_config = DataConfig.parse(
         dict(data) | files | {"valid_fraction": fraction if files["train"] else None}
     )
-    splits = Splits(file_config, seed, BatchShare(1), cluster)
+    schema = None
+    if file_config.valid_fraction:
+        schema = Schema(split_seed=cluster.from_chief(lambda: _earlier_split_seed(fits, init_from)))
+    splits = Splits(file_config, seed, BatchShare(1), cluster, schema=schema)
 
     def for_scores(split: str, how: Reading) -> tuple[Input | None, OwnEvaluate | None]:
         is_in_files = files[split] or (split == "valid" and file_config.valid_fraction)

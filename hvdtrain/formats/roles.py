@@ -8,6 +8,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.formats.file_names import keys_named, split_name
 from hvdtrain.formats.info import FileInfo, Probe
 from hvdtrain.formats.selection import Selection, role_of
+from hvdtrain.formats.storage.locations import shown_name
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Roles:
         info.pairing_words, info.is_unnamed = self.words, self.is_unnamed
         info.is_one_sample = self.is_one_sample
         if self.is_one_sample and probe.selection.targets and probe.keys is None:
-            info.folder = probe.path.rpartition("/")[0].rpartition("/")[2]
+            info.folder = shown_name(probe.path).rpartition("/")[0].rpartition("/")[2]
         return info
 
 

@@ -15,8 +15,11 @@ class Schema:
     rules: ReadingRules = field(default_factory=ReadingRules)
     preparation: dict[str, Any] | None = None  # See `Preparation`.
     time_step: float | None = None  # Between the rows of a window.
+    split_seed: int | None = None  # It chose what `data.valid_fraction` holds out.
+    units: dict[str, str] = field(default_factory=dict)  # By the names of the variables that state theirs.
 
     def to_json(self) -> dict[str, Any]:
-        saved = {"classes": self.classes, "columns": self.columns, "rules": self.rules.number}
-        where_known = {"preparation": self.preparation, "time_step": self.time_step}
-        return saved | {key: value for key, value in where_known.items() if value}
+        saved: dict[str, Any] = {"classes": self.classes, "columns": self.columns, "rules": self.rules.number}
+        where_known = {"preparation": self.preparation, "time_step": self.time_step, "units": self.units}
+        saved |= {key: value for key, value in where_known.items() if value}
+        return saved if self.split_seed is None else saved | {"split_seed": self.split_seed}

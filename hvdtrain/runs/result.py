@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from hvdtrain.redaction import redacted
+
 Ending = Literal["finished", "interrupted", "failed"]
 
 _KEYS_OF_AN_ORDERLY_END = ("reason", "conclusion")
@@ -46,7 +48,7 @@ class Result:
         if self.status == "failed":
             for key in _KEYS_OF_AN_ORDERLY_END:
                 del values[key]
-        return values
+        return redacted(values)
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:

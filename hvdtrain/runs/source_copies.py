@@ -8,7 +8,7 @@ from typing import Any
 
 from hvdtrain.config.references import anchored, is_code_key, is_reference, split_file_reference
 from hvdtrain.config.user_modules import files_used_by, importable_file, imported_from, is_library
-from hvdtrain.files import replacing
+from hvdtrain.files import make_private_folder, replacing
 
 
 def map_code(value: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
@@ -43,10 +43,12 @@ def source_files(settings: dict[str, Any]) -> dict[Path, Path]:
 
 
 def keep_sources(settings: dict[str, Any], target: Path) -> None:
+    """The copies are for their owner alone, since code may hold a password."""
     for place, file in source_files(settings).items():
         if (copy := target / place) != file:
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(copy) as draft:
+            for folder in reversed(place.parents):
+                make_private_folder(target / folder)
+            with replacing(copy, private=True) as draft:
                 shutil.copyfile(file, draft)
 
 

@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import Any
 
 import hvdtrain
+from hvdtrain.redaction import redacted
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def versions() -> dict[str, str]:
 
 
 def new_entry(facts: dict[str, Any]) -> dict[str, Any]:
-    return {"time": time.time(), **facts, "command": sys.orig_argv, "versions": versions()}
+    return {"time": time.time(), **facts, "command": redacted(sys.orig_argv), "versions": versions()}
 
 
 def read_entry(entry: Any) -> Start | None:

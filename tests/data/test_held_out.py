@@ -8,13 +8,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.config.settings import InitFromConfig
 from hvdtrain.data.dataset import runs_where
 from hvdtrain.errors import InputError
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.migrations.manifests import migrated
+from tests.helpers.toy import train
 from tests.helpers.views import epoch_of, everything, on_ranks, splits_of, steps_of
 
 
-def both_sides(train, **data):
-    splits = splits_of(train, **data)
+def both_sides(files, **data):
+    splits = splits_of(files, **data)
     return [
         everything(dataset)["y"].astype(int)
         for dataset in (splits.training_samples(), splits.dataset("valid"))
@@ -47,10 +52,54 @@ def test_no_group_is_on_both_sides_and_its_column_is_no_input(tmp_path, visits):
     assert sorted([*kept, *held]) == list(range(300))
     assert abs(len(held) - 60) <= visits.patient.value_counts().max() / 2
     assert not set(visits.patient[kept]) & set(visits.patient[held])
-    assert set(both_sides(tmp_path, seed=1, **data)[1]) != set(held)
+    assert set(both_sides(tmp_path, split_seed=1, **data)[1]) != set(held)
     assert splits_of(tmp_path, **data).training_samples().origin.schema.columns["x"] == ["dose", "time"]
     for _, own in on_ranks(3, lambda ranks: both_sides(tmp_path, ranks=ranks, **data)):
         np.testing.assert_array_equal(own, held)
+
+
+@pytest.mark.parametrize("split_by", [None, "patient", "file", "time"])
+def test_the_split_follows_its_own_seed_or_the_stored_one_and_never_the_runs(tmp_path, visits, split_by):
+    def held(**more):
+        return both_sides(tmp_path, x="dose", valid_fraction=0.3, split_by=split_by, **more)[1].tolist()
+
+    stored = {"rules": 3, "split_seed": 4}
+    assert held(seed=4) == held() == held(split_seed=0, schema=stored)
+    assert held(split_seed=4) == held(schema=stored, seed=1)
+    assert (held(split_seed=4) == held()) == (split_by == "time")
+
+
+def test_a_checkpoint_that_records_no_split_seed_keeps_the_split_of_its_seed():
+    def split_seed(schema, fraction):
+        definition = {"config": {"seed": 5, "data": {"valid_fraction": fraction}}, "data_schema": schema}
+        return migrated({"format": 3, "definition": definition})["definition"]["data_schema"].get(
+            "split_seed"
+        )
+
+    assert [split_seed({}, 0.2), split_seed({"split_seed": 0}, 0.2), split_seed({}, None)] == [5, 0, None]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tensorflow")
+def test_a_run_and_a_fit_take_their_donors_split(project, tmp_path):
+    import keras
+
+    from hvdtrain.cluster.startup import connect
+    from hvdtrain.fitting.arguments import FitArguments, open_inputs
+
+    def score(name, **more):
+        usual = {"data__valid": None, "data__valid_fraction": 0.3, "steps": 1, "schedule": {"value": 0}}
+        return train(project, run_dir=str(tmp_path / name), **usual, **more)["metrics"]["valid_loss"]
+
+    def split_seed_of_fit(*earlier):
+        arguments = FitArguments(str(tmp_path / "train"), validation_split=0.3)
+        inputs = open_inputs(keras.Sequential(), arguments, DataConfig(), 7, connect(), False, *earlier)
+        return inputs.schema["split_seed"]
+
+    donor = tmp_path / "donor"
+    assert score("donor", data__split_seed=4) == score("tuned", init_from=str(donor), seed=1)
+    assert split_seed_of_fit([RunFolder(tmp_path / "tuned"), RunFolder(tmp_path / "fit-2")]) == 4
+    assert split_seed_of_fit([], InitFromConfig(path=donor)) == 4 and split_seed_of_fit() == 0
 
 
 def test_whole_files_and_the_latest_rows_are_held_out(tmp_path, visits):

@@ -21,6 +21,7 @@ from hvdtrain.data.feeding.dataset_feeds import TrainFeed
 from hvdtrain.data.feeding.loader import Loader
 from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.errors import InputError
+from hvdtrain.redaction import without_secrets
 from hvdtrain.runs.checkpoints.manifest import Manifest
 from hvdtrain.runs.checkpoints.run_state import RunState
 from hvdtrain.runs.folder import RunFolder
@@ -51,6 +52,10 @@ class _Notes(Reporter):
 
     def note(self, text: str, warning: bool = False) -> None:
         self._say(f"warning: {text}" if warning else text)
+
+
+def _discreet(say: Say) -> Say:
+    return lambda text: say(without_secrets(text))
 
 
 def _as_one_rank(config: Config, share: BatchShare) -> Config:
@@ -119,7 +124,7 @@ def _draw(path: Path, config: Config, loader: Loader) -> None:
     shared = itertools.takewhile(
         lambda pair: pair[0] == pair[1], zip(first.split("/")[:-1], last.split("/"), strict=False)
     )
-    folder = "/".join(name for name, _ in shared)
+    folder = without_secrets("/".join(name for name, _ in shared))
     places = [dataset.locate(sample).replace(f" {folder}/", " ") for sample in samples.tolist()]
     with blamed_on("data.transform failed"):
         rows = loader.read(samples)
@@ -174,6 +179,7 @@ def _say_plan(config: Config, feed: TrainFeed, total_steps: int, say: Say) -> No
 def check(
     config: Config, cluster: Cluster, ranks: int, full: bool, say: Say, picture: str | None = None
 ) -> None:
+    say = _discreet(say)
     build.require_batch_fits(config, ranks)
     notes = _Notes(say)
     saved = _earlier_run(config.run_dir, cluster, notes)

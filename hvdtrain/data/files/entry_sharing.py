@@ -8,7 +8,7 @@ from typing import Any
 
 from hvdtrain.cluster.ranks import Ranks, even_part
 from hvdtrain.data.files.file_parts import FileParts
-from hvdtrain.files import read_json, write_text
+from hvdtrain.files import read_json, write_private
 from hvdtrain.formats.storage.entry_points import EntryPoint
 
 
@@ -35,7 +35,7 @@ def share_entry_points(parts: FileParts, cache: Path, ranks: Ranks) -> float:
         found = [entries for share in ranks.from_all(find_own) for entries in share]
         if ranks.rank == 0 and is_settled:
             with suppress(OSError):
-                write_text(cache, json.dumps({version: found}))
+                write_private(cache, json.dumps({version: found}))  # It holds pieces of the data.
     for stream, entries in zip(streams, found, strict=True):
         stream.add_entry_points([EntryPoint.from_json(entry) for entry in entries])
     marked_bytes = sum(stream.marked_bytes for stream in streams)

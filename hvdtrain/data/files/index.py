@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from hvdtrain.cluster.ranks import Ranks, even_part
 from hvdtrain.data.files.listing import common_folder, list_files
-from hvdtrain.files import cache_folder, replacing
+from hvdtrain.files import cache_folder, make_private_folder, replacing
 from hvdtrain.formats.detect import info_from_json, probe
 from hvdtrain.formats.info import FileInfo
 from hvdtrain.formats.selection import Selection
 from hvdtrain.formats.storage.handles import forget_handles
 from hvdtrain.formats.storage.stamps import Stamp, stamps_of
 
-_VERSION = 8  # Raise it when a probe's result changes.
+_VERSION = 9  # Raise it when a probe's result changes.
 _PROBED_SETTINGS = {"x", "y", "weight", "classes", "csv", "image", "features", "missing"} | {
     *("categorical", "text", "split_by", "per_file", "paths", "pad", "patch")
 }
@@ -90,35 +90,44 @@ def _unpack(page: list[Any]) -> list[_Entry]:
     return [_Entry(path, Stamp(*stamp), infos[number]) for path, *stamp, number in rows]
 
 
-def _read_cache(cache: Path) -> dict[bytes, str | None]:
+def _read_cache(cache: Path) -> dict[str, str | None]:
     """Infos by `_cache_key`. A cache that is missing or damaged vouches for less, and does no harm."""
-    infos = {}
+    known = {}
     with suppress(OSError, ValueError, TypeError, LookupError), cache.open("rb") as lines:
         for line in lines:
-            for path, stamp, info in _unpack(json.loads(line)):
-                infos[_cache_key(path, stamp)] = info
-    return infos
+            infos, rows = json.loads(line)
+            for key, number in rows:
+                known[key] = infos[number]
+    return known
 
 
-def _cache_key(path: str, stamp: Stamp) -> bytes:
-    return hashlib.blake2b(ascii((path, *stamp)).encode(), digest_size=15).digest()
+def _cache_key(path: str, stamp: Stamp) -> str:
+    """The cache holds this in place of the path, which may be a URL with a password."""
+    return hashlib.blake2b(ascii((path, *stamp)).encode(), digest_size=15).hexdigest()
 
 
 def _write_cache(index: Index, texts: list[str], unsettled: set[str]) -> None:
-    def entry(file: int) -> _Entry:
+    """It is for its owner alone, since the infos tell of the data."""
+
+    def is_vouched_for(file: int) -> bool:
         # A stamp says nothing of the files that a file links to or a folder holds: look at those each time.
         info = index.info(file)
-        is_vouched_for = not info.linked_files and info.members is None and index.paths[file] not in unsettled
-        text = texts[index.info_numbers[file]] if is_vouched_for else None
-        return _Entry(index.paths[file], index.stamp(file), text)
+        return not info.linked_files and info.members is None and index.paths[file] not in unsettled
+
+    def page(files: range) -> list[Any]:
+        numbers: dict[str, int] = {}
+        rows = []
+        for file in filter(is_vouched_for, files):
+            number = numbers.setdefault(texts[index.info_numbers[file]], len(numbers))
+            rows.append([_cache_key(index.paths[file], index.stamp(file)), number])
+        return [list(numbers), rows]
 
     files = range(len(index.paths))
     with suppress(OSError):  # A read-only home costs time, nothing more.
-        index.cache.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(index.cache) as draft, draft.open("w", encoding="ascii") as lines:
+        make_private_folder(index.cache.parent)
+        with replacing(index.cache, private=True) as draft, draft.open("w", encoding="ascii") as lines:
             for start in files[::_PAGE_FILES]:
-                page = [entry(file) for file in files[start : start + _PAGE_FILES]]
-                print(json.dumps(_pack(page)), file=lines)
+                print(json.dumps(page(files[start : start + _PAGE_FILES])), file=lines)
 
 
 def _survey(paths: list[str], cache: Path) -> Iterator[list[Any]]:

@@ -11,6 +11,7 @@ from typing import Any
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.files import is_url
 from hvdtrain.formats.storage.locations import ZARR_MARKERS, is_zarr_store, remote, url_of
+from hvdtrain.redaction import HIDDEN
 
 MOST_FILES = 5_000_000
 _LITTER = ("thumbs.db", "desktop.ini", "license", "readme", "readme.txt", "license.txt", "_success")
@@ -161,6 +162,11 @@ def list_files(patterns: str | list[str], key: str) -> list[str]:
     """Each pattern's files in name order. A file that two patterns match counts once."""
     files: dict[str, None] = {}
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if HIDDEN in pattern:
+            raise InputError(
+                f"{key}: the run recorded {pattern}, without its password or signature. Give the data "
+                f"again, with --data or {key}=URL."
+            )
         found: set[str] = set()
         for path in _matching(pattern, key):
             found.add(path)

@@ -1,4 +1,4 @@
-"""Copying data files to a host's own disk."""
+"""Copying data files to a host's own disk, where only their owner can read the copies."""
 
 import hashlib
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hvdtrain.cluster.ranks import Ranks
 from hvdtrain.errors import InputError
-from hvdtrain.files import is_url, replacing
+from hvdtrain.files import is_url, make_private_folder, replacing
 from hvdtrain.formats.storage.locations import remote
 from hvdtrain.formats.storage.stamps import stamp_of
 
@@ -30,14 +30,16 @@ def _copy_file(original: str, copy: Path) -> None:
     if _is_current(copy, original):
         return
     copy.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(copy) as draft:
+    with replacing(copy, private=True) as draft:
         if is_url(original):
             version = stamp_of(original).modified
             system, name = remote(original)
             system.get_file(name, str(draft))
             os.utime(draft, ns=(version, version))  # The copy's date says which version it is.
         else:
-            shutil.copy2(original, draft)
+            dates = Path(original).stat()
+            shutil.copyfile(original, draft)
+            os.utime(draft, ns=(dates.st_atime_ns, dates.st_mtime_ns))
 
 
 def _files_under(folder: str) -> list[str]:
@@ -69,19 +71,21 @@ def stage(paths: list[str], members: Mapping[str, list[str]], folder: str, ranks
     root = Path(os.path.expandvars(folder)).expanduser() / "hvdtrain-stage"
 
     def copy_share() -> None:
-        for number, path in enumerate(paths):
-            copy = Path(staged_path(path, root))
-            try:
+        path = paths[0] if paths else ""
+        try:
+            make_private_folder(root)
+            for number, path in enumerate(paths):
+                copy = Path(staged_path(path, root))
                 for member in members.get(path, ()):
                     _copy_folder(f"{path}/{member}".rstrip("/"), copy / member, ranks)
                 if path not in members and number % ranks.local_size == ranks.local_rank:
                     _copy_file(path, copy)
                     ranks.tick()
-            except OSError as error:
-                raise InputError(
-                    f"data.stage: copying {path} to {root} failed: {error.strerror or error}. Every host "
-                    "needs room for all the data; choose another folder, or remove data.stage."
-                ) from None
+        except OSError as error:
+            raise InputError(
+                f"data.stage: copying {path} to {root} failed: {error.strerror or error}. Every host "
+                "needs room for all the data; choose another folder, or remove data.stage."
+            ) from None
 
     ranks.from_all(copy_share)
     return root

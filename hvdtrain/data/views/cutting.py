@@ -41,22 +41,22 @@ class Cutter:
     def _calendar(self) -> Calendar:
         return Calendar(self.whole, self._config.time or TimeConfig(history=1), self._column)
 
-    def _held_out(self, rows: Dataset, by: str, fraction: float) -> Callable[[], np.ndarray]:
+    def _held_out(self, rows: Dataset, by: str, fraction: float, seed: int) -> Callable[[], np.ndarray]:
         """What rank 0 calls, once all have opened the column."""
         if by == "time":
             calendar = self._calendar
             return lambda: leak_free.latest(calendar.times_of(rows), fraction)
         column = FileGroups(self.whole) if by == "file" else self._column(by, "data.split_by")
         return lambda: leak_free.whole_groups(
-            column.groups[1][rows.stored(np.arange(len(rows)))], fraction, self._seed, by
+            column.groups[1][rows.stored(np.arange(len(rows)))], fraction, seed, by
         )
 
-    def split(self, rows: Dataset, fraction: float) -> tuple[Dataset, Dataset]:
+    def split(self, rows: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
         """Before anything is cut, so that no window or patch has a part on each side."""
         by = self._config.split_by or ("time" if self._config.time else None)
         if by is None:
-            return rows.split(fraction, self._seed)
-        find_held = self._held_out(rows, by, fraction)
+            return rows.split(fraction, seed)
+        find_held = self._held_out(rows, by, fraction, seed)
 
         def both_sides() -> list[list[list[int]]]:
             is_held = find_held()

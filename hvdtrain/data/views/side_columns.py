@@ -9,6 +9,7 @@ import numpy as np
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.errors import InputError
 from hvdtrain.formats.selection import WORDS
+from hvdtrain.formats.storage.locations import shown_name
 
 Open = Callable[
     ..., Dataset
@@ -69,5 +70,5 @@ class FileGroups:
     @cached_property
     def groups(self) -> tuple[np.ndarray, np.ndarray]:
         """In the files' order, which stays when they are moved."""
-        names, lengths = zip(*((part.name, part.length) for part in self._parts), strict=True)
+        names, lengths = zip(*((shown_name(part.name), part.length) for part in self._parts), strict=True)
         return np.array(names, object), np.repeat(np.arange(len(names)), lengths)

@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from hvdtrain.errors import InputError
 from hvdtrain.files import is_url
+from hvdtrain.redaction import without_secrets
 from hvdtrain.upstream.extras import import_extra
 
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray", ".zmetadata")
@@ -16,7 +17,7 @@ _BLOCK_BYTES = 256 << 10  # What a library's small read of a remote file fetches
 
 @lru_cache(1024)
 def remote(url: str) -> tuple[Any, str]:
-    """The file system, and the name in it. Credentials come from fsspec's own settings, never a config."""
+    """The file system, and the name in it. Credentials come from fsspec's own settings, or from the URL."""
     fsspec = import_extra("fsspec", "s3", url)
     try:
         return fsspec.url_to_fs(url, use_listings_cache=False)
@@ -24,6 +25,11 @@ def remote(url: str) -> tuple[Any, str]:
         raise InputError(
             f"{url} cannot be opened: {error}. For S3, run `pip install 'hvdtrain[s3]'`."
         ) from None
+
+
+def shown_name(path: str) -> str:
+    """Returns a file's name for records and messages. A URL loses its password and its signature."""
+    return without_secrets(path) if is_url(path) else path
 
 
 def url_of(name: str, like: str) -> str:

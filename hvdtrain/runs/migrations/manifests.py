@@ -49,6 +49,16 @@ def _from_format_2(old: Content) -> Content:
     return old | {"definition": old["definition"] | {"identity": identity}, "state": state}
 
 
+def _with_split_seed(content: Content) -> Content:
+    """A run that held data out and recorded no seed for that chose the samples by its `seed`."""
+    definition = content["definition"]
+    config = definition["config"]
+    if not config["data"].get("valid_fraction"):
+        return content
+    schema = {"split_seed": config["seed"]} | definition["data_schema"]
+    return content | {"definition": definition | {"data_schema": schema}}
+
+
 # Each turns its format into the next.
 _MIGRATIONS: dict[int, Callable[[Content], Content]] = {1: _from_format_1, 2: _from_format_2}
 
@@ -56,4 +66,4 @@ _MIGRATIONS: dict[int, Callable[[Content], Content]] = {1: _from_format_1, 2: _f
 def migrated(content: Content) -> Content:
     for older in range(content["format"], FORMAT):
         content = _MIGRATIONS[older](content)
-    return content
+    return _with_split_seed(content)

@@ -27,6 +27,8 @@ def stored_schema(saved: Mapping[str, Any]) -> Schema | None:
         _rules_numbered(saved.get("rules", 1)),
         saved.get("preparation"),
         saved.get("time_step"),
+        saved.get("split_seed"),
+        saved.get("units", {}),
     )
 
 
@@ -35,4 +37,4 @@ def schema_for_resuming(saved: Mapping[str, Any]) -> Schema:
     stored = stored_schema(saved) or Schema()
     # Format 1 kept two spellings of an accent apart, which today's search for classes would merge.
     classes = stored.classes if stored.rules.number == 1 else []
-    return Schema(classes, rules=stored.rules, preparation=stored.preparation)
+    return Schema(classes, rules=stored.rules, preparation=stored.preparation, split_seed=stored.split_seed)

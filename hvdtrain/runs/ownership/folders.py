@@ -10,9 +10,10 @@ from typing import Any
 from hvdtrain.config.yaml_file import to_yaml
 from hvdtrain.errors import InputError
 from hvdtrain.files import unshare
+from hvdtrain.redaction import HIDDEN, redacted
 from hvdtrain.runs.folder import RunFolder, is_sweep, name_in_use, second_name
 from hvdtrain.runs.lock import FolderLock
-from hvdtrain.runs.ownership.named_files import data_patterns, file_id
+from hvdtrain.runs.ownership.named_files import data_patterns, file_id, named_files
 from hvdtrain.runs.ownership.names import (
     Warn,
     backup_name,
@@ -78,6 +79,16 @@ def require_free_run_folder(folder: RunFolder) -> None:
     _refuse_foreign(folder.path, foreign)
 
 
+def _require_nothing_hidden(settings: dict[str, Any]) -> None:
+    """Someone may train from the copy of a config that a run keeps."""
+    for key, text in named_files(settings):
+        if HIDDEN in text:
+            raise InputError(
+                f"{key}: it holds {HIDDEN}, which stands for a secret in a run's copy of its config. Give "
+                "this key again, or use the original config."
+            )
+
+
 def _check_places(folder: RunFolder, settings: dict[str, Any], warn: Warn) -> None:
     enclosing = {file_id(path) for path in (folder.path, *folder.path.resolve().parents)} - {None}
     for key, pattern in data_patterns(settings):
@@ -108,6 +119,7 @@ class FolderOwner:
 
     def take(self, settings: dict[str, Any] | None = None, warn: Warn = warnings.warn) -> None:
         """Lock the folder. Nothing else is written before `record_attempt`."""
+        _require_nothing_hidden(settings or {})
         self._warn = warn
         self._made_folder = not os.path.lexists(self.folder.path)
         with writing_in(self.folder.path):
@@ -128,7 +140,7 @@ class FolderOwner:
         unshare(folder.log_file)
         folder.add_attempt(new_entry(facts))
         folder.result_file.unlink(missing_ok=True)
-        write_listed(folder.config_file, to_yaml(settings))
+        write_listed(folder.config_file, to_yaml(redacted(settings)))
         claim_name(folder.metrics_file)
         keep_sources(settings, folder.source)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hvdtrain.errors import InputError
-from hvdtrain.files import draft_name, sync
+from hvdtrain.files import draft_name, start_draft, sync
 from hvdtrain.runs.folder import RunFolder, is_sweep
 from hvdtrain.runs.ownership.named_files import data_files, data_patterns, file_id, named_files
 from hvdtrain.runs.ownership.names import (
@@ -62,6 +62,8 @@ class Output:
         draft = draft_name(self.path)
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
+            if self.kind != "saved_model":
+                draft = start_draft(self.path)
             yield draft
             if self.kind == "saved_model":
                 self._move_saved_model(draft)

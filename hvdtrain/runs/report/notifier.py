@@ -4,6 +4,7 @@ import importlib.util
 import io
 import os
 import queue
+import re
 import threading
 import time
 import zipfile
@@ -14,6 +15,7 @@ from typing import Any
 from hvdtrain.config.settings import MailConfig, NotifyConfig
 from hvdtrain.config.units import parse_duration
 from hvdtrain.errors import InputError, one_line
+from hvdtrain.redaction import remember_secrets
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.report.mail import require_password, send_mail
 from hvdtrain.runs.report.wording import result_text, scores_text
@@ -35,6 +37,10 @@ class Notifier(Reporter):
             raise InputError("notify.apprise_env needs Apprise. Run `pip install 'hvdtrain[notify]'`.")
         if config.apprise_env and not os.environ.get(config.apprise_env):
             raise InputError(f"notify.apprise_env: ${config.apprise_env} is not set. Export the URLs there.")
+        # The user names these variables, so their names need not tell that they hold secrets.
+        for variable in filter(None, (config.apprise_env, config.mail.password_env if config.mail else None)):
+            held = os.environ.get(variable, "")
+            remember_secrets([held, *re.findall(r"\w+://[^\s,]+", held)], "password")
         self._outbox: queue.Queue[tuple[str, str] | None] = queue.Queue()
         self._sender = threading.Thread(target=self._send_all, name="notify", daemon=True)
         self._latest: dict[str, Any] = {}

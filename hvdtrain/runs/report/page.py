@@ -11,10 +11,12 @@ import jinja2
 from hvdtrain.config.units import format_duration, format_size
 from hvdtrain.config.yaml_file import to_yaml
 from hvdtrain.errors import InputError
+from hvdtrain.redaction import redacted, without_secrets
 from hvdtrain.runs.folder import RunFolder, is_sweep
 from hvdtrain.runs.metrics import is_score
 from hvdtrain.runs.report.charts import PART_COLOURS, Curve, colour, curves_chart, spread_chart
 from hvdtrain.runs.report.curves import EXTRA_CURVES, History, read_history
+from hvdtrain.runs.report.recorded_secrets import secrets_of
 from hvdtrain.runs.report.status import Status, run_status
 from hvdtrain.runs.sweep_summary import TaskSummary, summarise
 
@@ -28,9 +30,9 @@ def _without_unset(values: dict[str, Any]) -> dict[str, Any]:
 
 def _config_text(folder: RunFolder) -> str:
     try:
-        return to_yaml(_without_unset(folder.config()))
+        return to_yaml(_without_unset(redacted(folder.config(), secrets=secrets_of(folder))))
     except InputError as error:
-        return str(error)
+        return without_secrets(str(error))
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,7 @@ def render_report(places: list[Path]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("hvdtrain.runs.report", "."), autoescape=True
     )
+    environment.filters["without_secrets"] = lambda text, folder: without_secrets(text, secrets_of(folder))
     environment.filters |= {"duration": format_duration, "size": format_size, "colour": colour}
     return environment.get_template("page.html.j2").render(
         title=", ".join(path.name for path in paths),

@@ -2,14 +2,16 @@
 
 import itertools
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hvdtrain.config.units import counted, format_duration
+from hvdtrain.redaction import redacted
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.incidents import Incident, Incidents
 from hvdtrain.runs.lock import FolderLock, LockOwner
 from hvdtrain.runs.metrics import SCORE_PREFIXES, Row, is_training_row
+from hvdtrain.runs.report.recorded_secrets import secrets_of
 from hvdtrain.runs.report.wording import scores_text
 from hvdtrain.runs.rollbacks import read_rollbacks
 from hvdtrain.runs.starts import Start
@@ -100,6 +102,9 @@ def run_status(folder: RunFolder) -> Status:
 
     record = Incidents.read(folder.first_fit.path)
     rollbacks = [rollback.as_incident() for rollback in read_rollbacks(folder.path)]
+    incidents = sorted([*record.incidents, *rollbacks], key=lambda incident: incident.time)
+    reason = (result.error or result.reason) if result else None
+    secrets = secrets_of(folder) if reason or incidents else []  # Reading the config takes time.
     return Status(
         status=state,
         step=step,
@@ -110,10 +115,10 @@ def run_status(folder: RunFolder) -> Status:
         owner=owner,
         seconds_since_last_row=None if last_row_time is None else time.time() - last_row_time,
         seconds_left=_seconds_left(recent, attempt, step) if attempt and state != "finished" else None,
-        reason=(result.error or result.reason) if result else None,
-        metrics=_latest_scores(folder, recent),
+        reason=redacted(reason, secrets=secrets),
+        metrics=redacted(_latest_scores(folder, recent), secrets=secrets),
         logged_steps=folder.metrics.last_logged_steps(),
-        incidents=sorted([*record.incidents, *rollbacks], key=lambda incident: incident.time),
+        incidents=[replace(own, what=redacted(own.what, secrets=secrets)) for own in incidents],
         kept_share=record.kept_share,
     )
 

@@ -16,7 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 from hvdtrain.errors import InputError
-from hvdtrain.files import cache_folder, draft_name
+from hvdtrain.files import cache_folder, make_private_folder, start_draft
 from hvdtrain.formats.storage.stamps import stamp_of
 
 _VERSION = 1  # Raise it when the tokens of a text change.
@@ -97,7 +97,7 @@ def _remove_abandoned_drafts(folder: Path) -> None:
 
 
 def _add_to_cache(path: Path, encode: Encode, dtype: np.dtype) -> None:
-    draft = draft_name(path)
+    draft = start_draft(path, private=True)  # The tokens give the text away.
     try:
         with draft.open("wb") as file:
             _write(file, encode, dtype)
@@ -115,7 +115,7 @@ def _through_cache(path: Path, encode: Encode, dtype: np.dtype) -> StoredTokens 
     """None if the cache lacks them, and is read-only or full."""
     if _cached(path, dtype) is None:
         with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_private_folder(path.parent)
             with _turn(path):
                 if _cached(path, dtype) is None:
                     _remove_abandoned_drafts(path.parent)

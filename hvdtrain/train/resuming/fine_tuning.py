@@ -1,4 +1,4 @@
-"""`init_from`: starting a new run from another's weights, and nothing else of it."""
+"""`init_from`: starting a new run from another's weights, and from what they need of its data."""
 
 import re
 from collections.abc import Callable, Collection
@@ -38,9 +38,11 @@ def inherited_assets(config: InitFromConfig) -> dict[str, Any]:
     return definition.assets if definition else {}
 
 
-def inherited_preparation(config: InitFromConfig) -> dict[str, Any] | None:
+def inherited_schema(config: InitFromConfig) -> dict[str, Any]:
+    """Returns how the donor prepared its data, and the seed by which it held samples out."""
     definition = _donors_definition(config)
-    return definition.data_schema.get("preparation") if definition else None
+    stored = definition.data_schema if definition else {}
+    return {key: stored[key] for key in ("preparation", "split_seed") if key in stored}
 
 
 def _matches(name: str, patterns: list[str]) -> bool:

@@ -24,7 +24,7 @@ from hvdtrain.runs.migrations.stored_reading import schema_for_resuming
 from hvdtrain.runs.reporter import Reporter
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.resuming.changes import Changes, changes_between, renumbered
-from hvdtrain.train.resuming.fine_tuning import inherited_assets, inherited_preparation
+from hvdtrain.train.resuming.fine_tuning import inherited_assets, inherited_schema
 
 
 class Saved(NamedTuple):
@@ -53,11 +53,11 @@ def with_earlier_pass_size(config: Config, saved: Saved | None) -> Config:
 
 
 def schema(saved: Saved | None, init_from: InitFromConfig | None, cluster: Cluster) -> Schema | None:
-    """A run goes on reading and preparing its data as it began. A new one prepares it as its donor did."""
+    """A run goes on reading, splitting and preparing its data as it began. A new one follows its donor."""
     if saved:
         return schema_for_resuming(saved.manifest.definition.data_schema)
-    if init_from and (preparation := cluster.from_chief(lambda: inherited_preparation(init_from))):
-        return Schema(preparation=preparation)
+    if init_from and (inherited := cluster.from_chief(lambda: inherited_schema(init_from))):
+        return Schema(**inherited)
     return None
 
 
