@@ -15,12 +15,13 @@ from hvdtrain.config.overrides import parse_overrides
 from hvdtrain.config.settings import Config
 from hvdtrain.config.snapshot import Snapshot, activate, active
 from hvdtrain.errors import InputError
+from hvdtrain.files import write_private
 from hvdtrain.launch.healing import Healer, Policy
 from hvdtrain.launch.hosts import Hosts
 from hvdtrain.launch.job_files import REQUEUE_VARIABLE
 from hvdtrain.launch.launchers import Launcher
-from hvdtrain.launch.private_files import write_private
 from hvdtrain.launch.project_files import named_code, take_snapshot
+from hvdtrain.launch.script_settings_files import require_settings_as_submitted, settings_files_of
 from hvdtrain.launch.site import read_site
 from hvdtrain.launch.subject import Subject
 from hvdtrain.runs.ownership.folders import writing_in
@@ -42,10 +43,11 @@ def describe_run(options: Namespace) -> tuple[Config, Path, list[str]]:
     return config, Path(config.run_dir), [place, *options.overrides]
 
 
-def snapshot_for(subject: Path, config: Config) -> Snapshot:
-    """`subject` is the script or the config file, and `config` holds the settings that go with it."""
-    code = named_code(config.plain())
-    return take_snapshot([subject, *code]) if is_script(subject) else take_snapshot(code, [subject])
+def snapshot_for(options: Namespace, config: Config) -> Snapshot:
+    subject, code = options.config, named_code(config.plain())
+    if is_script(subject):
+        return take_snapshot([subject, *code], settings_files_of(subject, options.rest))
+    return take_snapshot(code, [subject])
 
 
 def _subject(options: Namespace) -> tuple[Config, Path, Subject]:
@@ -55,7 +57,9 @@ def _subject(options: Namespace) -> tuple[Config, Path, Subject]:
     if earlier := (for_requeue if for_requeue and for_requeue.exists() else options.snapshot):
         activate(Snapshot.read(earlier))
     config, run_dir, words = describe_run(options)
-    snapshot = active() or snapshot_for(options.config, config)
+    snapshot = active() or snapshot_for(options, config)
+    if options.snapshot and is_script(options.config):
+        require_settings_as_submitted(snapshot, options.snapshot)
     if for_requeue and not earlier:
         with writing_in(for_requeue.parent):
             write_private(for_requeue, snapshot.to_bytes())

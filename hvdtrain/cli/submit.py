@@ -177,7 +177,7 @@ def _submit_run(options: Namespace) -> None:
     if options.dry_run:
         print(text, end="")
         return
-    snapshot = snapshot_for(options.config, config)
+    snapshot = snapshot_for(options, config)
     with _only_job_of(folder):
         _send(run_script(_running_from(snapshot, folder, resources), folder, words), folder, options)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hvdtrain.config.snapshot import Snapshot
-from hvdtrain.launch.private_files import write_private
+from hvdtrain.files import write_private
 from hvdtrain.runs.lock import FolderLock
 from hvdtrain.runs.ownership.folders import writing_in
 
@@ -38,7 +38,7 @@ class JobFiles:
         """The file gets a new name, so that a job that was overlooked fails rather than run other code."""
         file = self.snapshot_file(uuid.uuid4().hex[:12])
         with writing_in(self.path):
-            for earlier in self.path.glob("snapshot-*.json"):
+            for earlier in self.path.glob("snapshot-*"):
                 earlier.unlink(missing_ok=True)
             write_private(file, snapshot.to_bytes())
         return file

@@ -22,7 +22,6 @@ from hvdtrain.config.units import counted
 from hvdtrain.errors import RunError
 from hvdtrain.kernels.installing import instruction_set
 from hvdtrain.kernels.library import are_missing, library
-from hvdtrain.redaction import redacted, without_secrets
 from hvdtrain.runs.checkpoints.checkpoint import Checkpoint
 from hvdtrain.runs.checkpoints.manifest import Manifest
 from hvdtrain.runs.checkpoints.mirror import MIRROR_KEY, clear_mirror, home_of, mirrors_of
@@ -218,7 +217,7 @@ class Attempt:
         steps_from_epoch_start = run.total_steps - progress.step + progress.epoch_step
         info = RunInfo(
             run_dir=self._folder.path,
-            config=redacted(settings),
+            config=settings,
             step=progress.step,
             total_steps=total_steps,
             total_epochs=progress.epoch + math.ceil(steps_from_epoch_start / run.order.steps_per_epoch),
@@ -363,7 +362,7 @@ class Attempt:
         if run is not None and (speaks_for_rank_0 or self._owner.lock.is_held()):
             result = dataclasses.replace(
                 self._result(run, "failed"),
-                error=without_secrets(str(failure)),
+                error=str(failure),
                 failure=failure.kind,
                 rank=failure.rank,
                 host=failure.host,

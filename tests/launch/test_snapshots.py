@@ -13,7 +13,7 @@ from hvdtrain.config.snapshot import Snapshot
 from hvdtrain.launch.project_files import take_snapshot
 from hvdtrain.runs.lock import FolderLock
 from tests.helpers.command_line import command
-from tests.helpers.jobs import environment
+from tests.helpers.jobs import environment, run
 
 SCRIPT = """
 import importlib, inspect, linecache, os, sys, traceback
@@ -138,6 +138,19 @@ def test_a_folder_gets_one_pbs_job_at_a_time(project, tmp_path, pbs, own_signals
     command("supervise", "--resubmit=job.sh", tmp_path / "run", "--", "false", status=1)
     pbs.write_text("job_state = Q")
     assert "already has job 4.server" in command(*submit, status=2)
+
+
+@pytest.mark.parametrize("name", ["given.json", "named.toml", "conf/model/small.yaml"])
+def test_a_script_is_refused_if_settings_that_it_reads_changed_in_the_queue(tmp_path, pbs, own_signals, name):
+    script, file = tmp_path / "train.py", tmp_path / name
+    script.write_text("import hydra\nhydra.main(config_path='conf')\nopen('named.toml')\n")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("0.001")
+    command("submit", script, "--time=1h", "--scheduler=pbs", "--", f"--rates={tmp_path}/given.json")
+    file.write_text("0.1")
+    (snapshot,) = tmp_path.glob("runs/train/*/snapshot-*")
+    output = run("launch", script, "-np", "1", f"--snapshot={snapshot}", status=2)
+    assert f"{file} has changed since this job was submitted" in output
 
 
 def test_an_error_does_not_repeat_a_password(project):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hvdtrain.config.units import parse_duration
 from hvdtrain.errors import InputError
-from hvdtrain.launch.private_files import write_private
+from hvdtrain.files import write_private
 from hvdtrain.launch.schedulers.queued_jobs import SCRIPT_NAME
 from hvdtrain.runs.ownership.folders import writing_in
 from hvdtrain.runs.ownership.names import free_name
@@ -150,7 +150,7 @@ def submit(script: str, folder: Path, command: list[str]) -> str:
     with writing_in(folder):
         script_file = free_name(folder.resolve() / SCRIPT_NAME)
         note_content(script_file, script.encode())
-        write_private(script_file, script.encode())
+        write_private(script_file, script)
     answer = subprocess.run([*command, str(script_file)], capture_output=True, text=True)
     if answer.returncode:
         raise InputError(f"{command[0]} refused {script_file}: {answer.stderr.strip()}")

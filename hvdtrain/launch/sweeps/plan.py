@@ -15,8 +15,7 @@ from hvdtrain.config.loading import apply_overrides, read_settings
 from hvdtrain.config.settings import Config
 from hvdtrain.config.yaml_file import to_yaml
 from hvdtrain.errors import InputError
-from hvdtrain.files import write_json
-from hvdtrain.launch.private_files import OWNER_ONLY, write_private
+from hvdtrain.files import write_json, write_private
 from hvdtrain.launch.sweeps.sweep_copies import keep_settings
 from hvdtrain.launch.sweeps.sweep_settings import SweepConfig
 from hvdtrain.redaction import HIDDEN, known_secrets, redacted, without_secrets
@@ -118,13 +117,11 @@ def _write_trial(trial: Trial, digest: str) -> None:
     trial.path.mkdir(parents=True, exist_ok=True)
     if not has_same_settings or planned_inputs(trial.path) != digest:
         plan_new_inputs(trial.path, digest)  # First, or a kill would leave the old result standing.
-    if not has_same_settings or file.stat().st_mode & 0o777 != OWNER_ONLY:
+    if not has_same_settings or file.stat().st_mode & 0o077:
         write_private(file, text)
 
 
-def write_plan(
-    config: SweepConfig, sweep_file: Path | None, trials: list[Trial], digest_of: Callable[[Trial], str]
-) -> None:
+def write_plan(config: SweepConfig, trials: list[Trial], digest_of: Callable[[Trial], str]) -> None:
     """`digest_of` sums up a trial's code and data."""
     root = Path(config.run_dir)
     source = take_sweep_folder(root)
@@ -136,4 +133,4 @@ def write_plan(
         _write_trial(trial, digest_of(trial))
         if trial.repeat == 0:
             keep_sources(trial.settings, source)
-    keep_settings(config, sweep_file, source)
+    keep_settings(config, source)

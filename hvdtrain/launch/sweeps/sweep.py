@@ -26,7 +26,6 @@ class Sweep:
     def __init__(self, base: str | Path, run_dir: str | Path, **settings: Any) -> None:
         self.config = SweepConfig.parse({"base": base, "run_dir": run_dir, **settings})
         self._folder = Path.cwd()
-        self._file: Path | None = None
         self._common: dict[str, Any] = {}
 
     @classmethod
@@ -41,7 +40,7 @@ class Sweep:
         overrides = overrides or {}
         own = {key: value for key, value in overrides.items() if key in SweepConfig.model_fields}
         sweep = cls(**dict(SweepConfig.parse(values | own, str(path))))
-        sweep._folder, sweep._file = folder, path.absolute()
+        sweep._folder = folder
         sweep._common = {key: value for key, value in overrides.items() if key not in own}
         return sweep
 
@@ -96,5 +95,5 @@ def prepare_trials(sweep: Sweep) -> tuple[list[Trial], Snapshot]:
     """Writes the plan. Returns the trials that are still to do, and the code that they are to run."""
     trials = sweep.trials()
     inputs = TrialInputs(trials)
-    write_plan(sweep.config, sweep._file, trials, inputs.digest)
+    write_plan(sweep.config, trials, inputs.digest)
     return [trial for trial in trials if trial_outcome(trial.path).status != "finished"], inputs.snapshot
