@@ -26,7 +26,6 @@ def _fail(error: BaseException) -> int:
     from hvdtrain.cluster.failure import Failure
     from hvdtrain.cluster.placement import detect_launch
     from hvdtrain.errors import InputError
-    from hvdtrain.redaction import without_secrets
 
     launch = detect_launch()
     startup = sys.modules.get("hvdtrain.cluster.startup")  # Not imported by the commands that join no job.
@@ -40,8 +39,7 @@ def _fail(error: BaseException) -> int:
         while time.monotonic() < deadline and not stop_reason():
             time.sleep(0.1)
         return failure.status
-    text = failure.text() if launch.size != 1 or failure.trace else f"error: {failure.cause}\n"
-    sys.stderr.write(without_secrets(text))
+    sys.stderr.write(failure.text() if launch.size != 1 or failure.trace else f"error: {failure.cause}\n")
     return failure.status
 
 

@@ -41,8 +41,10 @@ def _inputs(trial: Path) -> dict[str, Any]:
 
 
 def _last_start(folder: RunFolder) -> float | None:
-    """Returns its time, or 0 if `run.json` is damaged, or None if no run has started."""
-    return next((start.time for start in reversed(folder.history())), 0.0) if folder.is_run() else None
+    """Returns its time, or 0 if `run.json` is damaged. A result that has no run is known by its own date."""
+    if folder.is_run():
+        return next((start.time for start in reversed(folder.history())), 0.0)
+    return folder.result_file.stat().st_mtime if folder.result_file.exists() else None
 
 
 def planned_inputs(trial: Path) -> str | None:

@@ -117,6 +117,11 @@ def test_a_finished_trial_is_done_only_with_the_settings_code_and_data_that_it_h
         exit_file(trial.path).write_text("0")  # The trial has found that the change does not matter.
         assert sweep.prepare() == [] and sweep.summary()[0].success_rate == 1
 
+    project.write_text(project.read_text().replace("data: {", "data: {x: [image], paths: [image], "))
+    sweep.prepare()
+    exit_file(trial.path).write_text("0")
+    assert len(sweep.prepare()) == 1  # The sweep cannot see the files that a table lists.
+
 
 def test_only_a_trials_own_settings_hold_its_secrets(project, tmp_path):
     project.write_text(f"{project.read_text()}# password: hunter2-a\nmodel_args: {{token: hunter2-b}}\n")

@@ -40,6 +40,9 @@ def _data_of(trial: Trial) -> Iterator[str]:
         is_argument = key.startswith("model_args.") and os.path.isfile(text)  # noqa: PTH113
         if is_argument or key == "data.time.static_file":
             yield text
+        elif key in ("init_from", "init_from.path"):
+            checkpoints = RunFolder(Path(text)).checkpoints
+            yield str(checkpoints) if checkpoints.is_dir() else text
 
 
 class TrialInputs:
@@ -61,6 +64,10 @@ class TrialInputs:
         return files
 
     def digest(self, trial: Trial) -> str:
+        if (trial.settings.get("data") or {}).get("paths"):
+            return (
+                uuid.uuid4().hex
+            )  # A table lists the files, so only the trial can tell whether they changed.
         code = [
             (str(file), saved.content) for file in self._code_of(trial) if (saved := self.snapshot.find(file))
         ]
