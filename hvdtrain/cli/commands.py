@@ -210,6 +210,8 @@ def sweep(options: Namespace) -> int:
     states = {trial.status for task in tasks for trial in task.trials}
     if states - {"finished", "failed"}:
         print("Run the same command to resume.")
+    if any(trial.is_outdated and trial.status == "failed" for task in tasks for trial in task.trials):
+        print("To run changed trials from their start, give the sweep a new folder: run_dir=FOLDER")
     if "failed" in states:
         return EXIT_FAILED
     return EXIT_FINISHED if states == {"finished"} else EXIT_RESUMABLE

@@ -11,7 +11,7 @@ from typing import Any
 
 from hvdtrain.config.references import file_of, is_reference
 from hvdtrain.config.snapshot import Snapshot, is_source, source_of
-from hvdtrain.config.user_modules import files_used_by, import_folders
+from hvdtrain.config.user_modules import files_used_by, import_folders, is_library_file
 from hvdtrain.runs.source_copies import map_code
 
 # These limits hold only for files that no import statement names. A project may lie beside a large data set.
@@ -54,7 +54,8 @@ def imported_code(named: Iterable[Path]) -> set[Path]:
 
 
 def _may_be_a_package(entry: os.DirEntry[str]) -> bool:
-    return entry.name.isidentifier() and entry.name != "__pycache__" and entry.is_dir()
+    is_named_so = entry.name.isidentifier() and entry.name != "__pycache__"
+    return is_named_so and entry.is_dir() and not is_library_file(f"{entry.path}/")
 
 
 def _python_files_below(tops: list[Path]) -> Iterator[Path]:
