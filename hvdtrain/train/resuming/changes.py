@@ -252,7 +252,7 @@ def changes_between(
     )
     remarked = _among_known(then.remarks, now.remarks)
     if then.earlier is None:
-        edits = {key: f"{key}: edited" for key in _among_all(then.sources, now.sources)}
+        edits = {key: f"{key}: edited" for key in _among_known(then.sources, now.sources)}
         before, after, of_step = _facts_that_count(then, now)
         found = firm_changes(before, after)
         if then.python != now.python and not edits:
