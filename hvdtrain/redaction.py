@@ -46,7 +46,7 @@ _PART_OF_SIGNING = re.compile(
 )
 _SHAPES = re.compile(
     r"""
-      \b(?:Bearer|bearer|Basic)\ +(?P<scheme>(?![a-z]+\b(?![\w~+/=-]))[\w.~+/=-]{8,}(?<!\.)|\(secret\)=+)
+      \b(?:Bearer|bearer|Basic)\ +(?P<scheme>(?![a-z]+\b(?![\w~+/=-]))[\w.~+/=-]{8,}(?<!\.))
     | (?<![\w-])(?:-u|--user)[\ =](?P<user>[^\s:]+:\S+)
     | (?:hooks\.slack\.com/services/|discord(?:app)?\.com/api/webhooks/|api\.telegram\.org/bot
         |webhook\.office\.com/|\b(?:slack|discord|tgram|msteams|pover|pbul|gotifys?)://)(?P<hook>[^\s'",}\]]+)

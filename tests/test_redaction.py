@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdtrain import redaction
-from hvdtrain.redaction import HIDDEN, known_secrets, redacted, remember_secrets, without_secrets
+from hvdtrain.redaction import HIDDEN, known_secrets, redacted, remember_secrets, secrets_in, without_secrets
 
 SECRETS = st.text(string.ascii_letters + string.digits, min_size=24, max_size=30).map("q7W3e9{}".format)
 TEXTS = [
@@ -89,7 +89,7 @@ def test_a_secret_is_hidden_for_good_and_a_renewed_one_looks_the_same(secret, re
         hidden = redacted(shape(secret), secrets=[])
         assert secret not in repr(hidden) and HIDDEN in repr(hidden)
         assert hidden == redacted(hidden, secrets=[]) == redacted(shape(renewed), secrets=[])
-        assert hidden == redacted(shape(secret), secrets=[secret])
+        assert hidden == redacted(shape(secret), secrets=secrets_in(shape(secret)))
 
 
 PIECES = [*"?&=:@/ ,'\"{}[]()\n-", "://", "token", "password", "sig", "Bearer ", "a1b2c3d4", "secret", HIDDEN]

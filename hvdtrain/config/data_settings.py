@@ -82,6 +82,7 @@ class DataConfig(Section):
     channels: bool | None = None  # Whether statistics go by the last axis. By default, the shape decides.
     pad: Any = None
     pad_multiple: Count = 1
+    model_sees_padding: bool = False  # Whether a model may train whose outputs change with the padding.
     group_by_length: bool = False
     shuffle: bool = True
     window: Annotated[Bytes, Field(gt=0)] = 256 << 20
@@ -154,6 +155,8 @@ class DataConfig(Section):
             raise ValueError("workers run the transform, and there is none. For decoding, raise readers")
         if (self.pad_multiple > 1 or self.group_by_length) and not self.pads:
             raise ValueError("pad_multiple and group_by_length need pad or text")
+        if self.model_sees_padding and not self.pads:
+            raise ValueError("model_sees_padding needs pad or text")
         if self.group_by_length and not self.shuffle:
             raise ValueError("group_by_length changes the order, so it needs shuffle")
         if self.tokens != TokenConfig() and not self.text:

@@ -1,6 +1,5 @@
 """The training, validation and test data: opened, split, cut into samples and prepared, in that order."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -125,10 +124,9 @@ class Splits:
             if config.mix:
                 members = mixture_members(whole, given, len(config.mix), ranks)
         elif self._knows_training_data and whole.origin.schema.classes and not selection.classes:
-            warnings.warn(
-                f"{key} has class names as targets, but data.train has numbers. The names are numbered in "
-                "alphabetical order. To be sure of their numbers, list them in data.classes.",
-                stacklevel=2,
+            self._schema.rules.refuse(
+                f"{key} has class names as targets, but data.train has numbers. Write the targets alike. For "
+                "arrays of numbers, you can instead list the names in data.classes, in that order."
             )
         reopen = partial(open_column, given, key, selection, ranks)
         return _Stored(key, Cutter(whole, reopen, config, self._targets, self._seed, ranks), members)

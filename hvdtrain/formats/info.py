@@ -36,11 +36,13 @@ class FileInfo(Generic[Layout]):
     affine: list[float] = field(default_factory=list)  # From a volume's indices to places in the world.
     members: list[str] | None = None  # If it is a folder, the folders in it that are read. "" is all of it.
     in_use_since: int = 0  # In nanoseconds, for a folder's reader to tell which of its files have changed.
+    is_staged: bool = False  # Such a folder is a copy, which another job may make again.
     linked_files: dict[str, Stamp] = field(default_factory=dict)  # Other files that it takes values from.
     # Settings that were worked out: those that the content proves, and those that it left open.
     proven: dict[str, str] = field(default_factory=dict)
     assumed: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # Each is shown after the file's name.
+    faults: list[str] = field(default_factory=list)  # Likewise, for `ReadingRules.refuse`.
     # Of a sample as it is read, where fields are ragged or text. It is part of the order.
     mean_bytes: int = 0
     tiles: dict[str, list[int]] = field(default_factory=dict)  # See `Part.tiles`.

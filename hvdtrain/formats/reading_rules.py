@@ -1,8 +1,11 @@
 """The points at which a run of an earlier release may read files in its own way."""
 
+import warnings
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from hvdtrain.errors import InputError
 from hvdtrain.formats.source import Field
+from hvdtrain.redaction import without_secrets
 
 if TYPE_CHECKING:
     from hvdtrain.formats.info import FileInfo, FileSource, Probe
@@ -16,6 +19,13 @@ class ReadingRules:
     """
 
     number: ClassVar[int] = 3
+    only_warns: ClassVar[bool] = False
+
+    def refuse(self, text: str) -> None:
+        """Refuses what would give a wrong result. A run that an earlier release began must still go on."""
+        if not self.only_warns:
+            raise InputError(text)
+        warnings.warn(without_secrets(text), stacklevel=2)
 
     def kept_files(self, paths: list[str], patterns: list[str]) -> list[str]:
         """Returns those of the files that the patterns have found which count as data."""

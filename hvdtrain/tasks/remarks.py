@@ -1,10 +1,12 @@
-"""What a run says about its data when it starts."""
+"""What a run says about its data when it starts, and what it then refuses."""
 
+from hvdtrain.config.references import blamed_on
 from hvdtrain.data.feeding.dataset_feeds import TrainFeed
 from hvdtrain.data.preparing.telling import lines_about
 from hvdtrain.data.splits import Splits
 from hvdtrain.formats.selection import PRESENT, role_of
 from hvdtrain.runs.reporter import Reporter
+from hvdtrain.tasks.supervised.padding_trial import sees_padding
 from hvdtrain.tasks.supervised.supervised import Supervised
 from hvdtrain.tasks.supervised.target_units import target_scales
 from hvdtrain.train.task import Task
@@ -38,6 +40,24 @@ def _remark_on_preparation(feed: TrainFeed, splits: Splits, task: Task, reporter
         reporter.note('Some targets are padding or missing. The loss must count only batch["present"]["y"].')
 
 
+def _require_ignored_padding(feed: TrainFeed, task: Task) -> None:
+    loader = feed.loader
+    is_padded = loader.padder is not None and feed.share.batch_size > 1
+    if not is_padded or loader.config.model_sees_padding or not isinstance(task, Supervised):
+        return
+    if type(task).loss is not Supervised.loss:  # A subclass may apply the batch's masks itself.
+        return
+    with blamed_on("A padded batch does not pass through the model"):
+        is_seen = sees_padding(task, loader)
+    if is_seen:
+        loader.dataset.origin.schema.rules.refuse(
+            "data.pad: the model does not ignore padding, so a sample's output depends on the others in its "
+            "batch. Mask it with Embedding(mask_zero=True) or Masking, and layers that use the mask. Or give "
+            "all samples one size, with data.patch or data.transform. If the effect is meant to be there, as "
+            "at the edges of a U-Net's images, set data.model_sees_padding: true."
+        )
+
+
 def _remark_on_reading(feed: TrainFeed, reporter: Reporter) -> None:
     dataset, config = feed.loader.dataset, feed.loader.config
     if feed.read_factor > _NOTABLE_READ_FACTOR and len(dataset) * dataset.sample_bytes > _NOTABLE_BYTES:
@@ -57,6 +77,7 @@ def _remark_on_reading(feed: TrainFeed, reporter: Reporter) -> None:
 
 
 def remark_on_data(feed: TrainFeed, splits: Splits, task: Task, reporter: Reporter) -> None:
+    _require_ignored_padding(feed, task)
     if classes := splits.schema.get("classes", []):
         shown = classes if len(classes) <= _MOST_CLASSES_SHOWN else [*classes[:_MOST_CLASSES_SHOWN], "..."]
         reporter.note(f"{len(classes):,} classes, numbered from 0: {', '.join(shown)}")

@@ -74,10 +74,10 @@ def test_dtypes_that_differ_between_files_never_round_an_id(tmp_path):
         dataset.gather(np.arange(3))
 
 
-def test_class_names_in_validation_data_alone_are_warned_of(tmp_path):
+def test_class_names_in_validation_data_alone_are_refused(tmp_path):
     (tmp_path / "train.csv").write_text("a,y\n1,0\n")
     (tmp_path / "valid.csv").write_text("a,y\n1,cat\n")
-    with pytest.warns(UserWarning, match="data.valid has class names"):
+    with pytest.raises(InputError, match=r"data.valid has class names"):
         splits = splits_of(train=tmp_path / "train.csv", valid=tmp_path / "valid.csv")
         splits.dataset("train"), splits.dataset("valid")
 
@@ -107,7 +107,7 @@ def test_setting_the_date_back_fools_neither_the_index_nor_a_staged_copy(tmp_pat
         np.savez(path, x=np.zeros(8), y=np.ones(8, np.int64))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert read_all(path, stage=stage)["y"].tolist() == [1] * 8
-    with pytest.warns(UserWarning, match="new change time"):
+    with pytest.raises(RunError, match=r"a.npz was written to, or got other permissions"):
         dataset.gather(np.arange(8))
 
 

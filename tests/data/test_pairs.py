@@ -124,10 +124,10 @@ def test_sizes_may_differ_if_something_evens_them_out(tmp_path):
     check_boxes(dataset)
 
 
-def test_volumes_that_lie_elsewhere_than_their_masks_are_warned_of(tmp_path):
+def test_volumes_that_lie_elsewhere_than_their_masks_are_refused(tmp_path):
     write_pairs(tmp_path, "{}_image.nii", "{}_mask.nii")
     nibabel.Nifti1Image(LABELS, np.diag([-1, 1, 1, 1])).to_filename(tmp_path / "2_mask.nii")
-    with pytest.warns(UserWarning, match=r"affines of .*2_image.nii and .*2_mask.nii differ"):
+    with pytest.raises(InputError, match=r"affines of .*2_image.nii and .*2_mask.nii differ"):
         open_data(tmp_path, x="image", y="mask")
 
 
@@ -142,5 +142,7 @@ def test_without_a_file_for_the_target_the_class_is_the_folder(tmp_path, name, c
     assert open_data(tmp_path, **config).origin.schema.classes == folders
     assert read_all(tmp_path, **config)["y"].tolist() == [0, 1]
     if name == "1.png":
+        with pytest.raises(InputError, match=r'no file named for "label".*data\.classes'):
+            open_data(tmp_path, x="image", y="label")
         with pytest.warns(UserWarning, match='no file named for "label", so the class'):
-            assert read_all(tmp_path, x="image", y="label")["y"].tolist() == [0, 1]
+            assert read_all(tmp_path, x="image", y="label", classes=folders)["y"].tolist() == [0, 1]

@@ -144,7 +144,7 @@ def test_a_step_on_masked_targets_is_that_of_the_present_values(tmp_path, loss):
         np.testing.assert_allclose(weight, wanted, atol=1e-5)
 
 
-def test_lengths_share_a_trace_and_a_model_that_sees_the_padding_is_warned_of(tmp_path):
+def test_lengths_share_a_trace(tmp_path):
     traces = []
 
     class Counted(keras.layers.Layer):
@@ -156,11 +156,28 @@ def test_lengths_share_a_trace_and_a_model_that_sees_the_padding_is_warned_of(tm
         traces.clear()
         x = as_objects(np.ones((length, 2), "f4") for length in range(1, count))
         model = keras.Sequential([Counted(), keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1)])
-        data = {"train": (x, np.ones(len(x))), "pad": 0}
+        data = {"train": (x, np.ones(len(x))), "pad": 0, "model_sees_padding": True}
         toy.fit(tmp_path / str(count), model, data)
         return sum(traces)
 
     assert traces_for(9) == traces_for(81)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "recurrent", "sum"])
+def test_a_model_that_does_not_ignore_padding_is_refused(tmp_path, pooling):
+    def build(masks):
+        layers, steps = keras.layers, keras.Input((None, 2))
+        values = layers.Dense(3)(layers.Masking()(steps) if masks else steps)
+        if pooling == "sum":  # Padding shows in it only once the biases have moved.
+            pooled = keras.ops.sum(values * keras.ops.max(steps, -1, keepdims=True) if masks else values, 1)
+        else:
+            pooled = (layers.GlobalAveragePooling1D() if pooling == "mean" else layers.SimpleRNN(2))(values)
+        return keras.Model(steps, layers.Dense(1)(pooled))
+
+    data = {"train": (as_objects(np.ones((length, 2), "f4") for length in range(1, 5)), np.ones(4)), "pad": 0}
+    with pytest.raises(InputError, match=r"does not ignore padding.*mask_zero"):
+        toy.fit(tmp_path / "refused", build(masks=False), data)
+    assert toy.fit(tmp_path / "masked", build(masks=True), data)[0]["status"] == "finished"
 
 
 def test_text_by_characters_is_exported_with_its_line_breaks(tmp_path):

@@ -188,7 +188,7 @@ def test_grids_that_do_not_line_up_are_refused(tmp_path):
         windows(tmp_path, x="t2m", y="t2m", time={"history": 2, "static": "height"})
     late.assign(t2m=late.t2m.assign_attrs(units="degC")).to_netcdf(tmp_path / "b.nc")
     early.assign(t2m=early.t2m.assign_attrs(units="K")).to_netcdf(tmp_path / "a.nc")
-    with pytest.warns(UserWarning, match=r'"t2m" is in K in .*a.nc and in degC in .*b.nc'):
+    with pytest.raises(InputError, match=r'"t2m" is in K in .*a.nc and in degC in .*b.nc'):
         windows(tmp_path, x="t2m", y="t2m", time={"history": 2})
     late.sortby("lat", ascending=False).to_netcdf(tmp_path / "b.nc")
     with pytest.raises(InputError, match=r'"lat" differs between .*a.nc and .*b.nc'):

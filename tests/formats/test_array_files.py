@@ -338,7 +338,7 @@ def test_a_declared_dtype_never_changes_an_id_in_silence(tmp_path):
         read_all(tmp_path, features={"y": {"dtype": "float32"}})
 
 
-@pytest.mark.filterwarnings("ignore:.*(alpha channel|scales may differ)")
+@pytest.mark.filterwarnings("ignore:.*alpha channel")
 def test_images_by_class(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
     for name in ("dog", "cat"):
@@ -355,7 +355,9 @@ def test_images_by_class(tmp_path):
     Image.fromarray(np.full((9, 9), 40_000, np.uint16)).save(tmp_path / "cat/deep.png")
     with pytest.raises(InputError, match=r"deep.png.*data.image"):
         open_data(tmp_path)
-    assert (read_all(tmp_path, image={"size": [4, 6], "mode": "rgb"})["x"][1] == 40_000).all()
+    resized = {"size": [4, 6], "mode": "rgb"}
+    assert (read_all(tmp_path / "cat/deep.png", image=resized)["x"] == 40_000).all()
+    assert (read_all(tmp_path, image=resized | {"bits": 8})["x"][1] == 40_000 >> 8).all()
 
 
 def test_the_index_is_cached_until_a_file_changes_and_open_files_are_bounded(tmp_path, monkeypatch):

@@ -60,11 +60,10 @@ def test_images_and_volumes_in_pairs(tmp_path, upload):
     write_pairs(tmp_path, "images/{}.jpg", "masks/{}.png", numbers=[1])
     write_pairs(tmp_path, "images/{}.nii.gz", "masks/{}.nii", numbers=[2])
     write_pairs(tmp_path, "images/{}.tif", "masks/{}.npy", numbers=[3])
-    tifffile.imwrite(tmp_path / "images/3.tif", np.ones((6, 8)), compression="zlib")
+    tifffile.imwrite(tmp_path / "images/3.tif", np.ones((6, 8), "u1"), compression="zlib")
     url = upload(tmp_path)
-    with pytest.warns(UserWarning, match="scales may differ"):
-        assert_same(url, tmp_path, x="images", y="masks")
-        check_boxes(open_data(url, x="images", y="masks"), count=3)
+    assert_same(url, tmp_path, x="images", y="masks")
+    check_boxes(open_data(url, x="images", y="masks"), count=3)
 
 
 def test_hdf5s_links_are_refused(tmp_path, upload):

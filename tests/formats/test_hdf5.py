@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdtrain.errors import InputError, RunError
+from hvdtrain.runs.migrations.stored_reading import stored_schema
 from tests.helpers.reading import AS_RELEASED, new_folder, open_data, read_all
 
 INTEGERS = ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"]
@@ -93,6 +94,10 @@ def test_netcdf_gives_netcdf4s_values_and_refuses_what_it_masks(tmp_path_factory
         stored[:] = values
         stored.setncatts(attributes)
         expected = stored[:]
+    if any(isinstance(value, str) and value == "7" for value in attributes.values()):
+        with pytest.raises(InputError, match=r'is the text "7".*Make it a number'):
+            open_data(path, targets=False)
+        return
     with warnings.catch_warnings(action="ignore"):
         dataset = open_data(path, targets=False)
         for sample, is_masked in enumerate(np.ma.getmaskarray(expected)):
@@ -114,6 +119,28 @@ def write_netcdf(path, values, dimension="time", fill=None, **attributes):
         variable[:] = values
         variable.setncatts(attributes)
     return path
+
+
+@pytest.mark.parametrize(
+    ("one", "same", "other"),
+    [
+        ("K", "kelvin", "degC"),
+        ("m s**-1", "m/s", "m s"),
+        ("degrees_Celsius", "°C", "degF"),
+        ("mm", "mm", "Mm"),
+    ],
+)
+def test_other_units_are_refused_in_any_split_and_other_spellings_are_not(tmp_path, one, same, other):
+    paths = [
+        write_netcdf(tmp_path / f"{number}.nc", np.float32([1]), units=units)
+        for number, units in enumerate([one, same, other])
+    ]
+    trained = stored_schema(open_data(paths[:2], targets=False).origin.schema.to_json())
+    open_data(paths[1], trained, targets=False)
+    with pytest.raises(InputError, match=r"in the training data and in .* in .*2.nc"):
+        open_data(paths[2], trained, targets=False)
+    with pytest.warns(UserWarning, match="Convert one"):  # A run of an earlier release goes on.
+        open_data(paths, stored_schema({"rules": 2}), targets=False)
 
 
 def test_netcdfs_unsigned_bytes_fine_steps_and_a_variable_named_like_a_dimension(tmp_path):
@@ -143,11 +170,11 @@ def write_source(path, values=X, name="x"):
         file[name] = values
 
 
-def write_virtual(path, source, rows=6):
+def write_virtual(path, source, rows=6, fill=None):
     layout = h5py.VirtualLayout((rows, 4), "f8")
     layout[:6] = h5py.VirtualSource(source, "x", X.shape)
     with h5py.File(path, "w") as file:
-        file.create_virtual_dataset("x", layout)
+        file.create_virtual_dataset("x", layout, fill)
     return path
 
 
@@ -176,13 +203,18 @@ def test_the_cached_index_does_not_vouch_for_linked_files(tmp_path, outer, inner
         open_data(path, targets=False)
 
 
-def test_a_virtual_datasets_short_source_is_refused_and_its_gaps_are_warned_of(tmp_path):
+def test_a_virtual_datasets_short_source_is_refused_and_its_gaps_are_missing(tmp_path):
     write_source(tmp_path / "source.h5")
-    with pytest.warns(UserWarning, match="parts of it have no source"):
-        open_data(write_virtual(tmp_path / "gaps.h5", "source.h5", rows=8), targets=False)
-    write_source(tmp_path / "source.h5", X[:3])
+    zeros = write_virtual(tmp_path / "gaps.h5", "source.h5", rows=8)
+    for missing in (None, "mean"):
+        with pytest.raises(InputError, match="parts of it have no source"):
+            open_data(zeros, targets=False, missing=missing)
+    assert not read_all(zeros, targets=False, missing="keep")["x"][6:].any()
+    marked = write_virtual(tmp_path / "marked.h5", "source.h5", rows=8, fill=np.nan)
+    assert np.isnan(read_all(marked, targets=False, missing="mean")["x"][6:]).all()
+    write_source(tmp_path / "short.h5", X[:3])
     with pytest.raises(InputError, match="too small"):
-        open_data(write_virtual(tmp_path / "a.h5", "source.h5"), targets=False)
+        open_data(write_virtual(tmp_path / "a.h5", "short.h5"), targets=False)
 
 
 def test_raw_values_outside_the_file_are_among_the_files_read(tmp_path):

@@ -127,11 +127,11 @@ def test_a_png_of_16_bits_gives_its_stored_values(tmp_path, channels):
         np.testing.assert_array_equal(pixels_of(path, schema=AS_RELEASED), colors >> 8)
 
 
-def test_mixed_depths_keep_their_values_with_a_warning_or_are_evened_out(tmp_path):
+def test_mixed_depths_are_refused_or_evened_out(tmp_path):
     Image.fromarray(np.full((2, 2), 200, np.uint8)).save(tmp_path / "a.png")
     Image.fromarray(np.full((2, 2), 200 * 257, np.uint16)).save(tmp_path / "b.png")
-    with pytest.warns(UserWarning, match=r"uint8 in .*a.png and uint16 in .*b.png"):
-        assert read_all(tmp_path)["x"][:, 0, 0, 0].tolist() == [200, 200 * 257]
+    with pytest.raises(InputError, match=r"uint8 in .*a.png and uint16 in .*b.png.*data.image.bits"):
+        open_data(tmp_path)
     assert (read_all(tmp_path, image={"bits": 8})["x"] == 200).all()
 
 
@@ -140,15 +140,24 @@ def test_what_a_sample_leaves_out_of_an_image_is_warned_of_once(tmp_path):
         Image.fromarray(PIXELS).save(tmp_path / f"{name}.png")
     frames = [Image.fromarray(PIXELS[..., :3]), Image.fromarray(PIXELS[..., 1:])]
     frames[0].save(tmp_path / "d.gif", save_all=True, append_images=frames[1:])
-    tifffile.imwrite(tmp_path / "e.tiff", PIXELS, photometric="rgb", extrasamples=["unspecified"])
     with pytest.warns(UserWarning) as seen:
         open_data(tmp_path)
-    alpha, animation, band = (str(warning.message) for warning in seen)
-    assert (
-        "a.png (and 2 other files): its alpha" in alpha
-        and "first frame" in animation
-        and "3 of its 4" in band
-    )
+    alpha, animation = (str(warning.message) for warning in seen)
+    assert "a.png (and 2 other files): its alpha" in alpha and "first frame" in animation
+
+
+def test_a_tiff_whose_bands_or_orientation_would_be_lost_is_refused(tmp_path):
+    tifffile.imwrite(path := tmp_path / "a.tiff", PIXELS, photometric="rgb", extrasamples=["unspecified"])
+    with pytest.raises(InputError, match=r"3 of its 4.*data.per_file"):
+        open_data(path)
+    assert [
+        open_data(path, **own).fields["x"].shape[-1]
+        for own in ({"per_file": True}, {"image": {"mode": "rgb"}})
+    ] == [4, 3]
+    turned = [(274, "H", 1, 6, False)]
+    tifffile.imwrite(path, np.ones((5, 6, 7), "u1"), photometric="minisblack", extratags=turned)
+    with pytest.raises(InputError, match="orientation tag"):
+        open_data(path)
 
 
 def test_any_name_can_be_a_class(tmp_path):

@@ -149,8 +149,9 @@ def test_partitions_are_the_columns_that_arrows_data_sets_give(hive):
     assert_same(found["x"], expected[["year"]].to_numpy())
     assert found["words.site"] == expected["site"].tolist() and found["y"] == expected["a"].tolist()
     assert read_samples(hive, x="site", categorical="site", targets=False).keys() == {"words.site"}
-    with pytest.warns(UserWarning, match="look like numbers"):
-        assert open_data(hive, x="a", y="site").origin.schema.classes == ["07", "a/b é"]
+    with pytest.raises(InputError, match="look like numbers"):
+        open_data(hive, x="a", y="site")
+    assert open_data(hive, x="a", y="site", categorical="site").origin.schema.classes == ["07", "a/b é"]
     with pytest.raises(InputError, match=r'"year" is empty.*data\.missing'):
         open_data(hive, x="year", y="a")
     with pytest.raises(InputError, match=r'"site" holds string.*data\.categorical'):

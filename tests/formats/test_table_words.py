@@ -111,10 +111,9 @@ def test_a_marker_is_a_category_without_data_missing(tmp_path):
     assert found["words.land"].tolist() == ["NA", "ZA"] and "x" not in found
 
 
-def test_long_ids_with_a_gap_are_not_rounded_in_silence(tmp_path):
-    with pytest.warns(UserWarning, match=r"pass 2\*\*53"):
-        found = read_all(table(tmp_path, f"a,y\n{2**60 + 1},1\n,2\n"), missing=0)
-    np.testing.assert_array_equal(found["x"], [[2.0**60], [np.nan]])
+def test_long_ids_with_a_gap_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"pass 2\*\*53"):
+        read_all(table(tmp_path, f"a,y\n{2**60 + 1},1\n,2\n"), missing=0)
 
 
 def test_rows_that_are_no_samples_are_left_out_of_a_table_of_words_alone(tmp_path):

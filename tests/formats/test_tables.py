@@ -148,12 +148,13 @@ def test_rows_of_any_width_and_their_lines_are_those_of_pythons_csv_module(rows,
     assert found == [(line, cells) for line, cells in expected if any(cells)]
 
 
-def test_a_table_without_a_header_is_read_with_the_names_given_or_warned_of(tmp_path):
+def test_a_table_without_a_header_is_read_with_the_names_given_or_refused(tmp_path):
     (tmp_path / "t.csv").write_text("1,2,cat\n4,5,dog\n7,8,cat\n")
     with pytest.raises(InputError, match=r"data\.csv\.columns"):
         open_data(tmp_path)
-    with pytest.warns(UserWarning, match=r"line 1 .* looks like data"):
+    with pytest.raises(InputError, match=r"line 1 .* looks like data"):
         open_data(tmp_path, y="cat")
+    assert len(open_data(tmp_path, y="cat", csv={"header_line": 1})) == 2
     assert read_all(tmp_path, csv={"columns": ["a", "b", "y"]})["y"].tolist() == [0, 1, 0]
 
 
@@ -177,30 +178,34 @@ def test_a_stray_byte_is_refused_in_a_new_run_and_harms_one_cell_in_a_run_of_for
     assert earlier.origin.schema.classes == ["café", "thé"]
 
 
-def test_classes_that_look_like_numbers_are_classes_in_every_file_and_split(tmp_path):
+def test_classes_that_look_like_numbers_beside_names_must_be_listed(tmp_path):
     (tmp_path / "1.csv").write_text("a,y\n1,7b\n")
     (tmp_path / "2.csv").write_text("a,y\n1,7\n")
     pq.write_table(pa.table({"a": [1], "y": [7]}), tmp_path / "3.parquet")
-    with pytest.warns(UserWarning, match=r"2.csv look like numbers"):
-        assert read_all(tmp_path)["y"].tolist() == [1, 0, 0]
+    with pytest.raises(InputError, match=r"2.csv look like numbers.*data.classes"):
+        open_data(tmp_path)
+    assert read_all(tmp_path, classes=["7", "7b"])["y"].tolist() == [1, 0, 0]
     assert read_all(tmp_path / "2.csv", schema=Schema(["3", "7", "7b"]))["y"].tolist() == [1]
-    with pytest.warns(UserWarning, match="taken to count those classes"):
-        assert read_all(tmp_path / "2.csv", schema=Schema(["cat", "dog"]))["y"].tolist() == [7]
+    with pytest.raises(InputError, match="are numbers, and other files have class names"):
+        open_data(tmp_path / "2.csv", schema=Schema(["cat", "dog"]))
+    with pytest.warns(UserWarning, match="look like numbers"):  # A run of an earlier release goes on.
+        assert read_all(tmp_path, schema=Schema(rules=Format2Rules()))["y"].tolist() == [1, 0, 0]
 
 
-def test_a_decimal_mark_that_one_file_leaves_open_and_another_contradicts_is_warned_of(tmp_path):
+def test_a_decimal_mark_that_one_file_leaves_open_and_another_contradicts_is_refused(tmp_path):
     (tmp_path / "1.tsv").write_text("a\ty\n1.234,5\t1\n")
     (tmp_path / "2.tsv").write_text("a\ty\n1.234\t1\n")
-    with pytest.warns(UserWarning, match=r'2.tsv does not show its data.csv.decimal.*1.tsv has ","'):
+    with pytest.raises(InputError, match=r'2.tsv does not show its data.csv.decimal.*1.tsv has ","'):
         open_data(tmp_path)
     assert read_all(tmp_path, csv={"decimal": ","})["x"].tolist() == [[1234.5], [1234]]
 
 
 @pytest.mark.parametrize("twin", ["cat", "cat.", "\uff43at"])
-def test_classes_that_differ_only_in_how_they_are_typed_are_warned_of(tmp_path, twin):
+def test_classes_that_differ_only_in_how_they_are_typed_must_be_listed(tmp_path, twin):
     (tmp_path / "t.csv").write_text(f"a,y\n1,Cat\n2,Dog\n3,{twin}\n")
-    with pytest.warns(UserWarning, match=f'"Cat" and "{twin}" are two classes'):
-        assert read_all(tmp_path)["y"].tolist() == [0, 1, 2]
+    with pytest.raises(InputError, match=f'"Cat" and "{twin}" differ only in how they are typed'):
+        open_data(tmp_path)
+    assert read_all(tmp_path, classes=["Cat", "Dog", twin])["y"].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("number", [2**24 + 1, 2**53 - 1, 2**53 + 1, -(2**63) + 1, 2**63 - 1, 2**64 - 3])
@@ -215,12 +220,12 @@ def test_no_id_is_rounded(tmp_path, number):
     assert found["x#0"].tolist() == [[number, 1], [5, 1], [number, 1], [number, 1]]
 
 
-def test_long_integers_beside_floats_are_warned_of_and_long_floats_stay_floats(tmp_path):
+def test_long_integers_beside_floats_are_refused_and_long_floats_stay_floats(tmp_path):
     (tmp_path / "t.csv").write_text(f"id,a,mass,y\n{2**60 + 1},0.5,1e17,0\n")
     pq.write_table(pa.table({"id": [2**60 + 1], "a": [0.5], "y": [0]}), tmp_path / "t.parquet")
     for name in ("t.csv", "t.parquet"):
-        with pytest.warns(UserWarning, match=r'"id" pass 2\*\*53'):
-            assert read_all(tmp_path / name, x=["id", "a"])["x"].tolist() == [[2.0**60, 0.5]]
+        with pytest.raises(InputError, match=r'"id" pass 2\*\*53'):
+            open_data(tmp_path / name, x=["id", "a"])
     assert read_all(tmp_path / "t.csv", x="mass")["x"].dtype == "float64"
 
 

@@ -1,5 +1,6 @@
 """Zarr against zarr and xarray."""
 
+import os
 import shutil
 import time
 
@@ -125,6 +126,21 @@ def test_a_store_that_changes_or_is_damaged_is_named(tmp_path, options):
         read_all(path)
     shutil.rmtree(path)
     with pytest.raises(RunError, match="was deleted"):
+        dataset.gather(np.arange(11))
+
+
+@pytest.mark.parametrize("options", [{}, {"shards": (8, 4, 4)}])
+def test_a_chunk_that_is_deleted_or_rewritten_under_its_old_date_ends_the_reading(tmp_path, options):
+    dataset = open_data(write_group(tmp_path / "a.zarr", **options))
+    chunk = tmp_path / "a.zarr/x/c/0/0/0"
+    time.sleep(0.02)
+    before = chunk.stat()
+    chunk.write_bytes(chunk.read_bytes())
+    os.utime(chunk, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(RunError, match="was written to, or"):
+        dataset.gather(np.arange(11))
+    chunk.unlink()
+    with pytest.raises(RunError, match=r"x/c/0/0 gained or lost a file"):
         dataset.gather(np.arange(11))
 
 

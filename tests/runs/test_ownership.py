@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import hvdtrain
+from hvdtrain.data.files.listing import list_files
 from hvdtrain.errors import InputError
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.ownership.folders import FolderOwner
@@ -112,9 +113,14 @@ def test_an_archive_or_data_folder_in_the_wrong_place_is_noticed(project, run, t
     permanent = {"checkpoint.permanent": {"every_steps": 1, "archive": f"{run.path}/checkpoints"}}
     with pytest.raises(InputError, match="checkpoints of another run"):
         start_attempt(project, run_dir=str(tmp_path / "other"), **permanent)
-    with pytest.warns(UserWarning, match="run_dir lies in the folder of data.valid"):
-        start_attempt(project, run_dir=str(tmp_path / "valid/run"), **{"data.valid": str(tmp_path / "valid")})
-    with pytest.warns(UserWarning, match="falls under data.train"):
+    valid = {"data.valid": str(tmp_path / "valid")}
+    with pytest.raises(InputError, match=r"is the folder of data\.valid"):
+        start_attempt(project, run_dir=str(tmp_path / "valid"), **valid)
+    files = list_files(valid["data.valid"], "data.valid")
+    inner = start_attempt(project, run_dir=str(tmp_path / "valid/run"), **valid)
+    claim_output(inner.path / "predictions.h5", [inner], [inner.config()]).path.touch()
+    assert list_files(valid["data.valid"], "data.valid") == files
+    with pytest.raises(InputError, match=r"falls under data\.train"):
         claim_output(tmp_path / "train/predictions.h5", [run], [run.config()])
 
 

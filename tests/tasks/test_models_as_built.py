@@ -209,10 +209,43 @@ def test_mixed_precision_does_not_round_ids(tmp_path, declared, stored):
     assert fit(tmp_path, build, (ids.astype(stored), ids % 2), **settings)[0]["metrics"]["train_loss"] == 0
 
 
-def test_a_cast_that_the_model_asks_for_and_that_changes_values_is_announced(tmp_path):
+def test_a_cast_that_the_model_asks_for_and_that_changes_values_is_refused(tmp_path):
     model = keras.Sequential([keras.Input((1,)), layers.Dense(1)])
-    with pytest.warns(UserWarning, match="int64 values that the model's float32 input cannot hold"):
-        fit(tmp_path, model, (2**24 + np.arange(4)[:, None], np.ones(4)))
+    data = (2**24 + np.arange(4)[:, None], np.ones(4))
+    with pytest.raises(InputError, match="int64 values that the model's float32 input cannot hold"):
+        fit(tmp_path / "refused", model, data)
+    assert fit(tmp_path / "scaled", model, {"train": data, "normalize": True})[0]["status"] == "finished"
+
+
+def test_a_loss_or_a_weight_that_would_not_count_as_given_is_refused(tmp_path):
+    class Pooled(keras.losses.MeanSquaredError):
+        def __call__(self, target, output):
+            return 2 * super().__call__(target, output)
+
+    def build():
+        inputs = keras.Input((5,))
+        return keras.Model(inputs, {name: layers.Dense(2, name=name)(inputs) for name in "ab"})
+
+    x, y = arrays(4)
+    cases = {
+        '"b" is no output with a target': ({"x": x, "y": {"a": y}}, {"a": "mse", "b": "mse"}),
+        "fewer values than data.weight": ({"x": x, "y": {"a": y}, "weight": abs(y)}, "mse"),
+        "own `__call__`": ({"x": x, "y": {"a": y}, "weight": abs(y[:, 0])}, Pooled()),
+    }
+    for number, (message, (data, loss)) in enumerate(cases.items()):
+        with pytest.raises(InputError, match=message):
+            fit(tmp_path / str(number), build, {"train": data}, loss=loss)
+
+
+def test_a_metric_that_would_pool_two_outputs_is_refused(tmp_path):
+    class Odd(keras.metrics.MeanAbsoluteError):
+        def __init__(self, needed):
+            super().__init__()
+
+    inputs, (x, y) = keras.Input((5,)), arrays(4)
+    model = keras.Model(inputs, [layers.Dense(2)(inputs) for _ in range(2)])
+    with pytest.raises(InputError, match="would pool several outputs"):
+        fit(tmp_path, model, {"train": (x, [y, y]), "valid": (x, [y, y])}, metrics=[Odd(1)])
 
 
 def test_an_id_beyond_the_embedding_is_refused_with_its_sample(tmp_path):

@@ -1,7 +1,8 @@
-"""What the files of a data set have in common: their samples' shapes and dtypes, and warnings."""
+"""What the files of a data set have in common: their samples' shapes and dtypes, and their faults."""
 
 import warnings
 from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,11 @@ from hvdtrain.data.files.index import Index
 from hvdtrain.data.files.pairing import Groups
 from hvdtrain.errors import InputError
 from hvdtrain.formats.detect import reader_of
+from hvdtrain.formats.info import FileInfo
+from hvdtrain.formats.reading_rules import ReadingRules
 from hvdtrain.formats.selection import role_of
 from hvdtrain.formats.source import Field, common_shape, describe
+from hvdtrain.redaction import without_secrets
 
 
 def _fields_of(group: list[int], index: Index) -> dict[str, Field]:
@@ -37,8 +41,7 @@ def common_fields(groups: Groups, index: Index, key: str, takes_any: bool) -> di
     for group in groups:
         distinct.setdefault(tuple(index.info_numbers[file] for file in group), group)
     first = _fields_of(groups[0], index)
-    # For each key, its dtypes and a file that has each.
-    dtypes: dict[str, dict[str, str]] = {name: {} for name in first}
+    dtypes: dict[str, list[str]] = {name: [] for name in first}
     shapes: dict[str, set[tuple[Any, ...]]] = {name: set() for name in first}
     for group in distinct.values():
         own = _fields_of(group, index)
@@ -54,24 +57,15 @@ def common_fields(groups: Groups, index: Index, key: str, takes_any: bool) -> di
                     f'{key}: "{name}" varies in length in {path}. Set data.pad: 0 to pad each batch, or even '
                     "the samples out in data.transform."
                 )
-            dtypes[name].setdefault(found.dtype, path)
+            dtypes[name].append(found.dtype)
             shapes[name].add(found.shape)
     return {
-        name: Field(common_shape(shapes[name]) or (), _common_dtype(name, dtypes[name], index, key))
+        name: Field(common_shape(shapes[name]) or (), _common_dtype(name, dtypes[name], index))
         for name in first
     }
 
 
-def _common_dtype(name: str, paths_by_dtype: dict[str, str], index: Index, key: str) -> str:
-    dtypes = list(paths_by_dtype)
-    if "uint8" in dtypes and len(dtypes) > 1 and role_of(name) == "x":
-        other = next(dtype for dtype in dtypes if dtype != "uint8")
-        warnings.warn(
-            f'{key}: "{name}" is uint8 in {paths_by_dtype["uint8"]} and {other} in {paths_by_dtype[other]}. '
-            "Values are read as stored, so their scales may differ. For images, data.image.bits: 8 evens "
-            "that out.",
-            stacklevel=2,
-        )
+def _common_dtype(name: str, dtypes: list[str], index: Index) -> str:
     long_dtypes = {info.fields[name].dtype for info in index.infos if name in info.long_integers}
     if long_dtypes:
         return "uint64" if "uint64" in long_dtypes else "int64"
@@ -81,15 +75,44 @@ def _common_dtype(name: str, paths_by_dtype: dict[str, str], index: Index, key: 
     return common.name
 
 
-def pass_on_warnings(index: Index) -> None:
-    """Each once, however many files it is true of."""
+def _once_each(index: Index, texts_of: Callable[[FileInfo[Any]], list[str]]) -> Iterator[str]:
+    """Yields each text after the first file that it is true of, and the number of the others."""
     files_per_info = Counter(index.info_numbers)
     first_paths: dict[str, str] = {}
     counts: Counter[str] = Counter()
     for number, info in enumerate(index.infos):
-        for text in info.warnings:
+        for text in texts_of(info):
             first_paths.setdefault(text, index.first_paths[number])
             counts[text] += files_per_info[number]
     for text, path in first_paths.items():
         others = f" (and {counted(counts[text] - 1, 'other file')})" if counts[text] > 1 else ""
-        warnings.warn(f"{path}{others}: {text}", stacklevel=2)
+        yield f"{path}{others}: {text}"
+
+
+def require_sound_files(index: Index, rules: ReadingRules) -> None:
+    """Refuses the faults that the probes have found, and passes their warnings on."""
+    for text in _once_each(index, lambda info: info.faults):
+        rules.refuse(text)
+    for text in _once_each(index, lambda info: info.warnings):
+        warnings.warn(without_secrets(text), stacklevel=2)
+
+
+def require_one_scale(index: Index, key: str, rules: ReadingRules) -> None:
+    """The type of an image says its scale. That of an array may only save room, so there it is a warning."""
+    found: dict[str, dict[str, tuple[str, bool]]] = {}
+    for info, path in zip(index.infos, index.first_paths, strict=True):
+        for name, own in info.fields.items():
+            if info.length and role_of(name) == "x":
+                found.setdefault(name, {}).setdefault(own.dtype, (path, info.format in ("image", "TIFF")))
+    for name, by_dtype in found.items():
+        if "uint8" not in by_dtype:
+            continue
+        narrow_path, is_image = by_dtype.pop("uint8")
+        for dtype, (path, is_also_image) in by_dtype.items():
+            text = f'{key}: "{name}" is uint8 in {narrow_path} and {dtype} in {path}'
+            if is_image and is_also_image:
+                remedy = "Set data.image.bits: 8, or save" if dtype == "uint16" else "Save"
+                rules.refuse(f"{text}, so their scales differ. {remedy} them alike.")
+            else:
+                text += ". Values are read as stored, so their scales may differ."
+                warnings.warn(without_secrets(text), stacklevel=2)

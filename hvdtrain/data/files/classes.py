@@ -1,10 +1,10 @@
 """Class names, and the number of each."""
 
 import unicodedata
-import warnings
 
 from hvdtrain.data.files.index import Index
 from hvdtrain.errors import InputError
+from hvdtrain.formats.reading_rules import ReadingRules
 from hvdtrain.formats.selection import Selection
 
 
@@ -18,15 +18,15 @@ def _found_classes(labels: set[str]) -> list[str]:
     return sorted(spellings.values())
 
 
-def _warn_of_twins(classes: list[str], key: str) -> None:
+def _require_no_twins(classes: list[str], key: str, rules: ReadingRules) -> None:
     first_seen: dict[str, str] = {}
     for name in classes:
         plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
         twin = first_seen.setdefault(plain, name)
         if twin != name:
-            warnings.warn(
-                f'{key}: "{twin}" and "{name}" are two classes. If they are one, spell them alike.',
-                stacklevel=2,
+            rules.refuse(
+                f'{key}: "{twin}" and "{name}" differ only in how they are typed. If they are one class, '
+                "spell them alike. If they are two, list all classes in data.classes."
             )
             return
 
@@ -36,7 +36,7 @@ def number_classes(index: Index, selection: Selection, key: str) -> tuple[list[s
     classes = selection.classes
     if not classes:
         classes = _found_classes({label for info in index.infos for label in info.labels})
-        _warn_of_twins(classes, key)
+        _require_no_twins(classes, key, selection.schema.rules)
     exact = {name: number for number, name in enumerate(classes)}
     equivalent = {_composed(name): number for name, number in exact.items()}
     numbers = {}

@@ -211,7 +211,9 @@ class FileParts(Sequence[Part]):
             if copies is not None:
                 path = staged_path(path, copies)
             if info.members is not None:  # A folder's reader watches the files that it reads.
-                info = dataclasses.replace(info, in_use_since=self._in_use_since)
+                info = dataclasses.replace(
+                    info, in_use_since=self._in_use_since, is_staged=copies is not None
+                )
             else:
                 stamp = self._index.stamp(file)
                 watched.append(WatchedFile(path, stamp, self._watched_since, is_staged=copies is not None))

@@ -1,20 +1,21 @@
 """A Dataset over files, with one decision for all of them on columns, dtypes and classes."""
 
 import dataclasses
-import warnings
 
 from hvdtrain.cluster.ranks import Ranks
 from hvdtrain.data.dataset import Dataset, Origin
-from hvdtrain.data.files.agreement import common_fields, mean_bytes, pass_on_warnings
+from hvdtrain.data.files.agreement import common_fields, mean_bytes, require_one_scale, require_sound_files
 from hvdtrain.data.files.classes import number_classes
 from hvdtrain.data.files.entry_sharing import share_entry_points
 from hvdtrain.data.files.file_parts import file_parts
 from hvdtrain.data.files.index import Index, build_index
 from hvdtrain.data.files.listed_files import open_listed_files
 from hvdtrain.data.files.pairing import pair_up
+from hvdtrain.data.files.same_units import common_units
 from hvdtrain.data.files.sample_files import has_arrays_beside_samples, settle_roles
 from hvdtrain.errors import InputError
 from hvdtrain.formats.csv.numbers import is_number
+from hvdtrain.formats.reading_rules import ReadingRules
 from hvdtrain.formats.schema import Columns, Schema
 from hvdtrain.formats.selection import Selection
 
@@ -41,24 +42,24 @@ def _index_with_one_kind_of_target(
     """A class may be called "7". A table that has only such classes cannot tell that alone."""
     index = _settled_index(patterns, key, selection, ranks)
     numeric = _first_with_numeric_targets(index)
-    if numeric is None or selection.config.classes:
+    if numeric is None:
         return index
     known = selection.classes
     if not known and not any(info.labels for info in index.infos):
         return index
     if not known or any(map(is_number, known)):
         index = _settled_index(patterns, key, dataclasses.replace(selection, text_targets=True), ranks)
+    if selection.config.classes:  # Numbers that are not among them count them from 0.
+        return index
     if still_numeric := _first_with_numeric_targets(index):
-        warnings.warn(
-            f"{key}: the targets of {still_numeric} are numbers, and other files have class names. The "
-            "numbers are taken to count those classes from 0. Give data.classes to fix their order.",
-            stacklevel=2,
+        selection.schema.rules.refuse(
+            f"{key}: the targets of {still_numeric} are numbers, and other files have class names. List the "
+            "classes in data.classes, in the order of those numbers, or write the targets alike."
         )
     elif not known:
-        warnings.warn(
-            f"{key}: the targets of {numeric} look like numbers. They are read as class names, as those of "
-            "the other files are.",
-            stacklevel=2,
+        selection.schema.rules.refuse(
+            f"{key}: the targets of {numeric} look like numbers, and other files have class names. If the "
+            "numbers are names too, list all in data.classes. Otherwise write the targets alike."
         )
     return index
 
@@ -79,31 +80,15 @@ def _align_columns(index: Index, columns: Columns, key: str) -> Columns:
     return columns
 
 
-def _warn_of_contradicted_assumption(index: Index) -> None:
+def _require_no_contradicted_assumption(index: Index, rules: ReadingRules) -> None:
     described = list(zip(index.infos, index.first_paths, strict=True))
     proofs = {item: path for info, path in described for item in info.proven.items()}
     for info, path in described:
         for (setting, value), proof in proofs.items():
             if info.assumed.get(setting, value) != value:
-                warnings.warn(
-                    f'{path} does not show its {setting}, and is read with "{info.assumed[setting]}". '
-                    f'But {proof} has "{value}". If they are written alike, set {setting}.',
-                    stacklevel=2,
-                )
-                return
-
-
-def _warn_of_other_units(index: Index, key: str) -> None:
-    """Only a warning, since one unit has many spellings."""
-    first: dict[str, tuple[str, str]] = {}
-    for info, path in zip(index.infos, index.first_paths, strict=True):
-        for name, units in info.units.items():
-            first_units, first_path = first.setdefault(name, (units, path))
-            if units != first_units:
-                warnings.warn(
-                    f'{key}: "{name}" is in {first_units} in {first_path} and in {units} in {path}. Values '
-                    "are not converted.",
-                    stacklevel=2,
+                rules.refuse(
+                    f'{path} does not show its {setting}, which is "{info.assumed[setting]}" by default. '
+                    f'But {proof} has "{value}". Set {setting}, and write all files with that.'
                 )
                 return
 
@@ -114,15 +99,17 @@ def open_files(patterns: str | list[str], key: str, selection: Selection, ranks:
             lambda derived: open_files(patterns, key, derived, ranks), key, selection, ranks
         )
     index = _index_with_one_kind_of_target(patterns, key, selection, ranks)
-    groups = pair_up(index, key, selection.targets)
+    rules = selection.schema.rules
+    groups = pair_up(index, key, selection.targets, rules)
     if len(groups) == 0:
         raise InputError(f"{key}: the files hold no samples.")
-    pass_on_warnings(index)
-    _warn_of_contradicted_assumption(index)
-    _warn_of_other_units(index, key)
+    require_sound_files(index, rules)
+    _require_no_contradicted_assumption(index, rules)
+    units = common_units(index, selection.schema, key)
     columns = _align_columns(index, selection.schema.columns, key)
     fields = common_fields(groups, index, key, selection.config.takes_any_shapes)
-    fields = selection.schema.rules.ordered(fields, key)
+    require_one_scale(index, key, rules)
+    fields = rules.ordered(fields, key)
     classes, class_numbers = number_classes(index, selection, key)
 
     parts = file_parts(index, groups, fields, class_numbers, selection.config.stage, ranks)
@@ -131,7 +118,7 @@ def open_files(patterns: str | list[str], key: str, selection: Selection, ranks:
         encodings=sorted({info.encoding for info in index.infos} - {""}),
         files=index.paths,
         linked_files=sorted({path for info in index.infos for path in info.linked_files}),
-        schema=Schema(classes, columns, selection.schema.rules),
+        schema=Schema(classes, columns, rules, units=units),
         lead_in=share_entry_points(parts, index.cache.with_suffix(".entries"), ranks),
         mean_bytes=mean_bytes(groups, index) if any(found.holds_objects for found in fields.values()) else 0,
         axes=index.info(groups[0][0]).axes,

@@ -10,13 +10,15 @@ import numpy as np
 from hvdtrain.cluster.ranks import Ranks
 from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.data.dataset import Dataset, Origin
-from hvdtrain.data.files.agreement import common_fields, mean_bytes, pass_on_warnings
+from hvdtrain.data.files.agreement import common_fields, mean_bytes, require_one_scale, require_sound_files
 from hvdtrain.data.files.file_parts import FileParts, file_parts
 from hvdtrain.data.files.index import Index, index_listed_files
-from hvdtrain.data.files.pairing import Groups, differ_in_place, warn_of_other_places
+from hvdtrain.data.files.pairing import Groups, differ_in_place, refuse_other_places
+from hvdtrain.data.files.same_units import common_units
 from hvdtrain.data.part import Part
 from hvdtrain.errors import InputError
 from hvdtrain.files import is_url
+from hvdtrain.formats.reading_rules import ReadingRules
 from hvdtrain.formats.schema import Columns
 from hvdtrain.formats.selection import WORDS, Selection, grouped, leaves, role_of
 from hvdtrain.formats.source import Box, Field, Rows, Source
@@ -135,6 +137,7 @@ class _Column:
     groups: Groups
     fields: dict[str, Field]
     parts: FileParts
+    units: dict[str, str]
 
     def file(self, row: int) -> int:
         return self.groups[row][0]
@@ -151,12 +154,14 @@ def _open_column(
     except InputError:
         ranks.from_chief(lambda: _require_files(table, paths, next(iter(keys.values()))))
         raise
-    pass_on_warnings(index)
+    require_sound_files(index, selection.schema.rules)
     groups = Groups()
     for path in paths:
         groups.append([numbers[path]])
     fields = common_fields(groups, index, key, config.takes_any_shapes)
-    return _Column(index, groups, fields, file_parts(index, groups, fields, {}, config.stage, ranks))
+    require_one_scale(index, key, selection.schema.rules)
+    units = common_units(index, selection.schema, key)
+    return _Column(index, groups, fields, file_parts(index, groups, fields, {}, config.stage, ranks), units)
 
 
 class _Sample(Source):
@@ -204,12 +209,12 @@ class _RowParts(Sequence[Part]):
         )
 
 
-def _warn_of_other_places(columns: list[_Column], rows: int, key: str) -> None:
+def _require_same_places(columns: list[_Column], rows: int, key: str, rules: ReadingRules) -> None:
     apart = []
     for row in range(rows):
         if differ_in_place([column.index.info(column.file(row)).affine for column in columns]):
             apart.append([column.index.paths[column.file(row)] for column in columns])
-    warn_of_other_places(apart, key)
+    refuse_other_places(apart, key, rules)
 
 
 def open_listed_files(
@@ -233,16 +238,17 @@ def open_listed_files(
             _open_column(table, _paths(table, stored[WORDS + name], name), keys, key, selection, ranks)
         )
         fields |= opened[-1].fields
-    _warn_of_other_places(opened, len(table), key)
+    _require_same_places(opened, len(table), key, selection.schema.rules)
     fields = {own: fields[own] for own in sorted({**columns, **fields}, key=role_of) if own in fields}
     infos = [info for column in opened for info in column.index.infos]
     read_columns = table.origin.schema.columns
     numeric_columns = {own: read_columns[name] for own, name in table_keys.items() if name in read_columns}
+    units = {name: own for column in opened for name, own in column.units.items()}
     origin = Origin(
         formats=sorted({info.format for info in infos}),
         files=list(dict.fromkeys(path for column in opened for path in column.index.paths)),
         linked_files=[*table.files, *sorted({path for info in infos for path in info.linked_files})],
-        schema=dataclasses.replace(table.origin.schema, columns=columns | numeric_columns),
+        schema=dataclasses.replace(table.origin.schema, columns=columns | numeric_columns, units=units),
         mean_bytes=table.sample_bytes + sum(mean_bytes(column.groups, column.index) for column in opened),
     )
     if not any(found.holds_objects for found in fields.values()):

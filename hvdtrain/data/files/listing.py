@@ -64,6 +64,12 @@ def _remote_levels(system: Any, top: str) -> Iterator[_Level]:
         yield from _remote_levels(system, f"{top}/{name}")
 
 
+def _holds_results(folders: list[str], names: list[str]) -> bool:
+    """Returns whether a folder with these entries is a run's or a sweep's."""
+    is_run = "run.json" in names and (".hvdtrain" in folders or "checkpoints" in folders)
+    return is_run or ("sweep.json" in names and "source" in folders)
+
+
 def _walk(top: str, levels: Iterable[_Level]) -> Iterator[str]:
     """A folder called "license" may be a class. Its files count if they are of a kind with the others."""
     kinds: set[str] = set()
@@ -72,6 +78,9 @@ def _walk(top: str, levels: Iterable[_Level]) -> Iterator[str]:
         if any(marker in names for marker in ZARR_MARKERS):
             folders.clear()
             yield parent.rstrip("/")
+            continue
+        if _holds_results(folders, names):
+            folders.clear()
             continue
         folders[:] = [name for name in folders if not _is_hidden(name)]
         names = [name for name in names if not is_litter(name)]

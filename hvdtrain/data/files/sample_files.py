@@ -10,6 +10,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.formats.info import FileInfo
 from hvdtrain.formats.selection import Selection, leaves, role_of
 from hvdtrain.formats.source import Field
+from hvdtrain.formats.storage.locations import shown_name
 
 
 def _roles(info: FileInfo[Any]) -> set[str]:
@@ -42,7 +43,10 @@ def _pass_over_unnamed(index: Index, key: str) -> None:
     files_per_info = Counter(index.info_numbers)
     count = sum(files_per_info[number] for number in unnamed)
     others = f" and {counted(count - 1, 'other file')}" if count > 1 else ""
-    warnings.warn(f"{key}: left out for want of {words} in the name or folder: {path}{others}.", stacklevel=2)
+    warnings.warn(
+        f"{key}: left out for want of {words} in the name or folder: {shown_name(path)}{others}.",
+        stacklevel=2,
+    )
     for number in unnamed:
         index.infos[number].fields, index.infos[number].length = {}, 0
 
@@ -63,11 +67,14 @@ def _class_by_folder(index: Index, selection: Selection, key: str) -> None:
     if selection.config.y is not None:
         if not _are_images_by_class(infos, selection):
             return
-        warnings.warn(
-            f'data.y: {key} has no file named for "{leaves(selection.config.y)[0]}", so the class of each '
-            "image is the name of its folder.",
-            stacklevel=2,
-        )
+        text = f'data.y: {key} has no file named for "{leaves(selection.config.y)[0]}"'
+        if selection.classes:
+            warnings.warn(f"{text}, so the class of each image is the name of its folder.", stacklevel=2)
+        else:
+            selection.schema.rules.refuse(
+                f"{text}. Check that word. If the images' folders are their classes, remove data.y, or list "
+                "them in data.classes."
+            )
     for info in infos:
         inputs = [name for name in info.pairing_words if role_of(name) == "x"]
         if selection.config.y is not None:

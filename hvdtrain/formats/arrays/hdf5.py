@@ -10,7 +10,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.files import is_url
 from hvdtrain.formats.arrays import matlab
 from hvdtrain.formats.arrays.hdf5_arrays import OWN_FILTERS, ChunkedArray, ChunkLayout, LibraryArray
-from hvdtrain.formats.arrays.hdf5_storage import is_written, require_no_links, trace_storage
+from hvdtrain.formats.arrays.hdf5_storage import gaps_fault, is_written, require_no_links, trace_storage
 from hvdtrain.formats.arrays.named_arrays import VariableFile, VariableLayout, describe_variables
 from hvdtrain.formats.arrays.netcdf import Variable, conventions_of
 from hvdtrain.formats.arrays.raw import RawArray, RawLayout, describe_dtype
@@ -132,20 +132,30 @@ def _variable(dataset: h5py.Dataset, name: str, transpose: bool) -> Variable:
     return variable
 
 
+def _fills_with_nan(dataset: h5py.Dataset, variable: Variable, probe: Probe) -> bool:
+    conventions, *_ = conventions_of(variable, probe.path, probe.selection)
+    fill = dataset.fillvalue
+    return bool(fill != fill or (conventions and conventions.gives_nan and fill in conventions.markers))
+
+
 def _has_missing_chunks(dataset: h5py.Dataset, variable: Variable, probe: Probe) -> bool:
     """Whether parts were never written, and the fill value that HDF5 gives for them will become NaN."""
     if not (probe.selection.config.handles_missing and _is_netcdf(dataset)) or is_written(dataset):
         return False
-    conventions, _ = conventions_of(variable, probe.path, probe.selection)
-    fill = dataset.fillvalue
-    return bool(fill != fill or (conventions and conventions.gives_nan and fill in conventions.markers))
+    return _fills_with_nan(dataset, variable, probe)
+
+
+def _accepts_fill(dataset: h5py.Dataset, variable: Variable, probe: Probe) -> bool:
+    """Whether the fill value counts as missing, or the user has said that it is data."""
+    config = probe.selection.config
+    return config.missing == "keep" or (config.handles_missing and _fills_with_nan(dataset, variable, probe))
 
 
 def _describe(file: h5py.File, probe: Probe, has_samples_first: Callable[..., bool]) -> FileInfo[Layouts]:
     path = probe.path
     roles = roles_of_group(probe, lambda name: _holds_values(file.get(name)), lambda: _contents(file))
     found = {key: _find(file, key, name, path) for key, name in roles.names.items()}
-    warnings = []
+    warnings, faults = [], []
     in_matlab_order = roles.is_one_sample
     if not roles.is_one_sample and any(matlab.is_matlab_array(dataset) for _, dataset in found.values()):
         in_matlab_order = has_samples_first(file, dict(found.values()), probe.selection)
@@ -164,13 +174,11 @@ def _describe(file: h5py.File, probe: Probe, has_samples_first: Callable[..., bo
             continue
         storage = trace_storage(file, name, what)
         linked_files |= storage.files
-        if storage.has_gaps:
-            warnings.append(
-                f'"{name}" is virtual, and parts of it have no source or one that was never written. '
-                "They are read as the fill value."
-            )
+        if storage.has_gaps and not _accepts_fill(dataset, variables[key], probe):
+            faults.append(gaps_fault(name))
     info = describe_variables(variables, layouts, roles, probe)
     info.warnings += warnings
+    info.faults += faults
     info.linked_files = {linked: stamp_of(linked) for linked in sorted(linked_files)}
     return info
 

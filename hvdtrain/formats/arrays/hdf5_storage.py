@@ -146,3 +146,10 @@ def trace_storage(file: h5py.File, name: str, what: str) -> Storage:
     _trace(file, name, what, storage, depth=0)
     storage.files = {str(Path(path).absolute()) for path in storage.files - {file.filename}}
     return storage
+
+
+def gaps_fault(name: str) -> str:
+    return (
+        f'"{name}" is virtual, and parts of it have no source or one that was never written. Write them, '
+        "or give it a fill value of NaN and set data.missing. To use the fill, set data.missing: keep."
+    )

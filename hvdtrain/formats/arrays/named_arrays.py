@@ -30,9 +30,10 @@ def describe_variables(
     bytes_and_chunks = [(0, 1)]
     for key, variable in variables.items():
         require_numbers(variable.dtype, f'{probe.path}: "{variable.name}"')
-        conventions, warnings = conventions_of(variable, probe.path, probe.selection)
+        conventions, warnings, faults = conventions_of(variable, probe.path, probe.selection)
         layouts[key].conventions = conventions
         info.warnings += warnings
+        info.faults += faults
         dtype = conventions.dtype if conventions else variable.dtype
         info.fields[key] = field_of(variable.shape[first_axis:], dtype)
         chunk = variable.chunk or (1,) * len(variable.shape)

@@ -15,6 +15,7 @@ import numpy as np
 from hvdtrain.errors import InputError
 from hvdtrain.formats.casts import first_changed
 from hvdtrain.formats.selection import Selection
+from hvdtrain.redaction import without_secrets
 
 # What NetCDF puts where nothing was written. No attribute says so, and bytes have none.
 _DEFAULT_FILLS = {
@@ -29,6 +30,7 @@ _DEFAULT_FILLS = {
 }
 _FLOAT32_STEPS = 2**24
 _MOST_SEARCHED_BYTES = 64 << 20
+_NUMBER = re.compile(r"[-+]?\.?\d[\d.]*([eE][-+]?\d+)?f?")
 _TIME_UNITS = re.compile(r"\s*\w+\s+since\s+\S", re.IGNORECASE)
 
 
@@ -68,7 +70,8 @@ class Conventions:
             elif not self.passes_nan:
                 is_missing |= np.isnan(packed)
             elif np.isnan(packed).any():
-                warnings.warn(f"{what} has missing values, which reach data.transform as NaN.", stacklevel=2)
+                text = f"{what} has missing values, which reach data.transform as NaN."
+                warnings.warn(without_secrets(text), stacklevel=2)
         if self.lowest is not None:
             is_missing |= packed < self.lowest
         if self.highest is not None:
@@ -120,6 +123,7 @@ class _Attributes:
         self._stored = stored.newbyteorder("=")
         self._name = name
         self.warnings: list[str] = []
+        self.faults: list[str] = []
         flags = np.ravel(attributes.get("_Unsigned", "")).tolist()
         self.is_unsigned = stored.kind == "i" and flags in (["true"], ["True"], [b"true"], [b"True"])
 
@@ -145,6 +149,12 @@ class _Attributes:
                 is_exact = np.array_equal(values.astype(self._stored), values, equal_nan=True)
                 if is_exact or (may_round and self._stored.kind == "f"):
                     return self.as_packed(values)
+        if values.dtype.kind in "SUO" and _NUMBER.fullmatch(_text(values).strip()):
+            self.faults.append(
+                f'the {key} of "{self._name}" is the text "{_text(values)}", so the values that it marks '
+                "would count as data. Make it a number. If they are data, set data.missing: keep."
+            )
+            return []
         self.warnings.append(
             f'the {key} of "{self._name}" is not used, since {values.tolist()} is no {self._stored.name}.'
         )
@@ -216,8 +226,8 @@ def _give_nan(conventions: Conventions, variable: Variable) -> None:
 
 def conventions_of(
     variable: Variable, path: str, selection: Selection
-) -> tuple[Conventions | None, list[str]]:
-    """None if the stored numbers are the values. Also gives warnings."""
+) -> tuple[Conventions | None, list[str], list[str]]:
+    """None if the stored numbers are the values. Also gives warnings and faults."""
     stored = variable.dtype
     attributes = _Attributes(variable.attributes, stored, variable.name)
     packed = np.dtype(f"u{stored.itemsize}") if attributes.is_unsigned else stored
@@ -235,6 +245,6 @@ def conventions_of(
     if selection.config.handles_missing:
         _give_nan(conventions, variable)
     if conventions == Conventions(stored.name, is_time=is_time):
-        return None, attributes.warnings
+        return None, attributes.warnings, attributes.faults
     conventions.passes_nan = selection.config.transform is not None
-    return conventions, attributes.warnings
+    return conventions, attributes.warnings, attributes.faults

@@ -13,7 +13,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.files import is_url
 from hvdtrain.formats.arrays.stored_array import Corner, StoredArray, corners_in, full_box, join_tiles
 from hvdtrain.formats.source import Box
-from hvdtrain.formats.storage.stamps import WatchedFile, changed_while_in_use, stamp_of
+from hvdtrain.formats.storage.stamps import WRITTEN_OR_CHMOD, WatchedFile, changed_while_in_use, stamp_of
 from hvdtrain.upstream.extras import import_extra
 
 _COMPRESSORS = ("blosc", "gzip", "zstd")  # Those of Zarr 3 whose streams say all that decoding needs.
@@ -66,9 +66,10 @@ def _chunk_decoder(array: Any) -> Callable[[bytes], np.ndarray] | None:
 class ZarrArray(StoredArray):
     """A chunk that was never written holds the fill value: writers leave out those that hold nothing else."""
 
-    def __init__(self, path: str, shape: tuple[int, ...], in_use_since: int) -> None:
+    def __init__(self, path: str, shape: tuple[int, ...], in_use_since: int, is_staged: bool) -> None:
         self._path = path
         self._in_use_since = in_use_since
+        self._is_staged = is_staged
         self._array = array = open_node(path)
         if array.shape != shape:
             raise changed_while_in_use(path, "was written to")
@@ -76,16 +77,26 @@ class ZarrArray(StoredArray):
         self._file_shape = array.shards or array.chunks
         self._decode = None if is_url(path) else _chunk_decoder(array)  # The library overlaps its requests.
         metadata = f"{path}/{'.zarray' if array.metadata.zarr_format == 2 else 'zarr.json'}"
-        self._metadata = WatchedFile(metadata, stamp_of(metadata), is_linked=True)
+        self._metadata = WatchedFile(metadata, stamp_of(metadata), is_staged=is_staged, is_linked=True)
 
     def _file_at(self, corner: Corner) -> str:
         place = tuple(edge // size for edge, size in zip(corner, self._file_shape, strict=True))
         return f"{self._path}/{self._array.metadata.encode_chunk_key(place)}"
 
     def _require_unchanged(self, file: str, status: os.stat_result) -> None:
-        # There are too many chunks to note each one's dates. One date alone is also set by chmod or by cp.
+        # There are too many chunks to note each one's dates.
         if min(status.st_mtime_ns, status.st_ctime_ns) > self._in_use_since:
             raise changed_while_in_use(file, "was written to")
+        if status.st_ctime_ns > self._in_use_since and not self._is_staged:
+            raise changed_while_in_use(file, WRITTEN_OR_CHMOD)
+
+    def _require_never_written(self, file: str) -> None:
+        """A chunk that is deleted would give the fill value too. The date of its folder tells."""
+        self._metadata.require_unchanged()
+        folder = next(folder for folder in Path(file).parents if folder.exists())
+        status = folder.stat()
+        if min(status.st_mtime_ns, status.st_ctime_ns) > self._in_use_since and not self._is_staged:
+            raise changed_while_in_use(str(folder), "gained or lost a file")
 
     def _load(self, corner: Corner) -> np.ndarray:
         assert self._decode is not None
@@ -95,6 +106,7 @@ class ZarrArray(StoredArray):
                 content = file.readall()
                 self._require_unchanged(name, os.fstat(file.fileno()))
         except FileNotFoundError:
+            self._require_never_written(name)
             fill = self._array.fill_value
             return np.broadcast_to(np.array(0 if fill is None else fill, self._dtype), self._chunk)
         try:
@@ -114,6 +126,8 @@ class ZarrArray(StoredArray):
             for file in map(Path, map(self._file_at, corners_in(box, self._file_shape))):
                 if file.exists():
                     self._require_unchanged(str(file), file.stat())
+                else:
+                    self._require_never_written(str(file))
         return values
 
     def read_box(self, box: Box) -> np.ndarray:

@@ -112,4 +112,4 @@ class ZarrStore(VariableFile[ZarrLayout]):
 
     def open_array(self, layout: ZarrLayout) -> ZarrArray:
         path = f"{self.path}/{layout.member}".rstrip("/")
-        return ZarrArray(path, layout.shape, self.info.in_use_since)
+        return ZarrArray(path, layout.shape, self.info.in_use_since, self.info.is_staged)

@@ -125,7 +125,7 @@ def _choose_integers(
         long_names = [name for name in group if name in ranges and ranges[name].is_long]
         if not long_names:
             continue
-        # If the whole matrix cannot be integers, the long columns are still worth a warning.
+        # If the whole matrix cannot be integers, the long columns must still be noticed.
         for names in (group, long_names):
             own = [ranges[name] for name in names]
             dtype = integer_dtype(min(found.low for found in own), max(found.high for found in own))
@@ -253,6 +253,7 @@ class CsvFile(FileSource[CsvLayout]):
             proven=conclusions.proven,
             assumed=conclusions.assumed,
             warnings=conclusions.warnings + ([encoding_remark] if encoding_remark else []),
+            faults=conclusions.faults,
             mean_bytes=mean_bytes(fields, word_bytes, length),
             encoding=charset.name,
         )

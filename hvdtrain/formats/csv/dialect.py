@@ -55,6 +55,7 @@ class Conclusions:
     proven: dict[str, str] = field(default_factory=dict)
     assumed: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
 
 
 def _most_common(counts: list[int]) -> int:
@@ -208,9 +209,10 @@ def sniff(content: bytes, path: str, selection: Selection) -> tuple[Dialect, Con
     numeric = [cell for name in used if name != label and name not in words for cell in cells[name]]
     conclusions = Conclusions(columns)
     decimal = config.csv.decimal or _decimal(numeric, delimiter, path, conclusions)
-    if config.x is None and _looks_like_data(used, selection) and _repeats_a_column(names, body):
-        conclusions.warnings.append(
-            f"line {header_line} is taken for column names, but looks like data. {_HEADER_ADVICE}"
+    is_guessed = config.x is None and config.csv.header_line is None and config.csv.columns is None
+    if is_guessed and _looks_like_data(used, selection) and _repeats_a_column(names, body):
+        conclusions.faults.append(
+            f"line {header_line} should hold column names, but looks like data. {_HEADER_ADVICE}"
         )
     dialect = Dialect(delimiter, decimal, header_line, names, used, target, label, uses_all=config.x is None)
     dialect.words = words

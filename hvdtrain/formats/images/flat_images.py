@@ -66,18 +66,22 @@ def _losses(image: ImageFileBase, probe: Probe, is_mask: bool) -> list[str]:
         losses.append("its alpha channel is left out of the target.")
     elif not is_mask and wanted.mode is None and image.has_transparency_data:
         losses.append("its alpha channel is left out. Set data.image.mode to rgba to keep it, or to rgb.")
-    elif image.format == "TIFF":
-        stored_channels = image.getexif().get(ExifTags.Base.SamplesPerPixel, 1)
-        if stored_channels > len(image.getbands()):
-            losses.append(
-                f"only {len(image.getbands())} of its {stored_channels} channels are read. For all, set "
-                "data.per_file: true."
-            )
     if image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False):
         losses.append("it is an animation, and only its first frame is read.")
     if image.format == "PPM" and image.mode == "RGB" and image.tile[0].codec_name != "raw":
         losses.append("its values are scaled to 8 bits.")
     return losses
+
+
+def _lost_bands(image: ImageFileBase, probe: Probe, is_mask: bool) -> list[str]:
+    """Pillow leaves out a TIFF's further bands. One who asks for a mode has chosen that."""
+    if image.format != "TIFF" or (probe.selection.config.image.mode and not is_mask):
+        return []
+    read, stored = len(image.getbands()), image.getexif().get(ExifTags.Base.SamplesPerPixel, 1)
+    if stored <= read:
+        return []
+    remedy = "For all, set data.per_file: true. For the colours alone, set data.image.mode."
+    return [f"only {read} of its {stored} channels would be read. {remedy}"]
 
 
 def _sample_field(image: ImageFileBase, depth: Depth | None, layout: ImageLayout, probe: Probe) -> Field:
@@ -110,6 +114,7 @@ def describe_image(
     layout.is_resized = probe.selection.config.image.size is not None
     fields = dict.fromkeys(keys, _sample_field(image, depth, layout, probe))
     info = FileInfo(1, fields, layout, warnings=_losses(image, probe, layout.is_mask), format="image")
+    info.faults = _lost_bands(image, probe, layout.is_mask)
     return roles.noted_in(info, probe)
 
 

@@ -144,7 +144,9 @@ def _describe(stack: TiffStack, roles: Roles, probe: Probe) -> FileInfo[TiffLayo
         kind = getattr(page.photometric, "name", page.photometric)
         info.warnings.append(f"its colours are {kind}, and are read as the stored numbers.")
     if not _is_upright(page):
-        info.warnings.append("its orientation tag is not applied.")
+        info.faults.append(
+            "its orientation tag cannot be applied to a stack. Save it upright, without the tag."
+        )
     return roles.noted_in(info, probe)
 
 

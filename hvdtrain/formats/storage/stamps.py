@@ -2,7 +2,6 @@
 
 import os
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -12,6 +11,8 @@ from hvdtrain.formats.storage.locations import remote_version
 
 _SECOND = 10**9
 _REQUESTS_AT_ONCE = 16
+# A writer can put the size and the date back, and then only the change time tells.
+WRITTEN_OR_CHMOD = "was written to, or got other permissions or links,"
 _ALWAYS_COMPARED = 2**63 - 1  # All hosts see the same object behind a URL.
 
 
@@ -70,15 +71,11 @@ class WatchedFile(NamedTuple):
         if (now.size, now.modified) != (self.stamp.size, self.stamp.modified):
             raise changed_while_in_use(self.path, "was written to")
         if not self.is_staged:
-            warnings.warn(
-                f"{self.path} has a new change time, but its size and date are the same. That is harmless "
-                "after chmod or ln. If it was rewritten, stop the run.",
-                stacklevel=2,
-            )
+            raise changed_while_in_use(self.path, WRITTEN_OR_CHMOD)
 
 
 def changed_while_in_use(path: str, how: str) -> RunError:
     return RunError(
-        f"{path} {how} while it was in use. Nothing read since then has been used. Put the file "
-        "back and run the same command to resume, or use a new run_dir for the new data."
+        f"{path} {how} while it was in use. Nothing read since then has been used. Once it has "
+        "its old content, run the same command to resume. For new data, use a new run_dir."
     )

@@ -12,7 +12,7 @@ import numpy as np
 from hvdtrain.errors import InputError
 from hvdtrain.files import is_url
 from hvdtrain.formats.arrays.hdf5_arrays import LibraryArray
-from hvdtrain.formats.arrays.hdf5_storage import require_no_links, trace_storage
+from hvdtrain.formats.arrays.hdf5_storage import gaps_fault, require_no_links, trace_storage
 from hvdtrain.formats.arrays.raw import RawArray, RawLayout, describe_dtype
 from hvdtrain.formats.arrays.stored_array import StoredArray
 from hvdtrain.formats.info import FileInfo, FileSource, Probe
@@ -175,8 +175,8 @@ def describe_table(table: Table, probe: Probe) -> FileInfo[TableLayout]:
     layout = _layout(table, probe)
     info = FileInfo(len(table), {}, layout, dataset.chunks[0] if dataset.chunks else 1, format="HDF5 table")
     info.linked_files = {linked: stamp_of(linked) for linked in sorted(storage.files)}
-    if storage.has_gaps:
-        info.warnings.append(f'parts of "{dataset.name}" have no source, and are read as the fill value.')
+    if storage.has_gaps and selection.config.missing != "keep":
+        info.faults.append(gaps_fault(dataset.name))
 
     available = list(table.dtype.names or ())
     if "pandas_type" in dataset.parent.attrs and selection.config.x is None and "index" in available:

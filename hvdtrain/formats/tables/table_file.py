@@ -85,7 +85,7 @@ def integer_dtype(low: float, high: float) -> str | None:
 
 
 def long_integer_keys(info: FileInfo[Any], long_columns: Collection[str]) -> list[str]:
-    """The keys that keep long integers whole. Those that round them get a warning in `info`."""
+    """The keys that keep long integers whole. Those that round them get a fault in `info`."""
     keys = []
     for key, names in info.columns.items():
         if info.fields[key].dtype == TEXT:
@@ -94,9 +94,9 @@ def long_integer_keys(info: FileInfo[Any], long_columns: Collection[str]) -> lis
         if long_names and np.dtype(info.fields[key].dtype).kind in "iu":
             keys.append(key)
         elif long_names:
-            info.warnings.append(
-                f'the integers in "{long_names[0]}" pass 2**53, and are rounded to share a matrix of floats '
-                f"with other columns or with missing values. If they are ids, keep them apart: "
+            info.faults.append(
+                f'the integers in "{long_names[0]}" pass 2**53, and would be rounded to share a matrix of '
+                f"floats with other columns or with missing values. Leave them out, or keep them apart: "
                 f"{role_of(key)}: [[{long_names[0]}], [OTHER, COLUMNS]]."
             )
     return keys

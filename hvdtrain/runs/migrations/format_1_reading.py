@@ -103,6 +103,7 @@ def _is_in_litter(path: str, pattern: str) -> bool:
 
 class Format1Rules(ReadingRules):
     number = 1
+    only_warns = True
 
     def kept_files(self, paths: list[str], patterns: list[str]) -> list[str]:
         return [path for path in paths if not any(_is_in_litter(path, pattern) for pattern in patterns)]

@@ -82,6 +82,9 @@ class Format2Csv(CsvFile):
 
 class Format2Rules(ReadingRules):
     number = 2
+    only_warns = True
 
     def describe(self, format_name: str, reader: type[FileSource[Any]], probe: Probe) -> FileInfo[Any]:
+        if probe.selection.config.classes:  # Stored numbers counted these, even if they look like numbers.
+            probe = replace(probe, selection=replace(probe.selection, text_targets=False))
         return (Format2Csv if format_name == "CSV" else reader).probe(probe)

@@ -89,13 +89,13 @@ def _require_nothing_hidden(settings: dict[str, Any]) -> None:
             )
 
 
-def _check_places(folder: RunFolder, settings: dict[str, Any], warn: Warn) -> None:
-    enclosing = {file_id(path) for path in (folder.path, *folder.path.resolve().parents)} - {None}
+def _check_places(folder: RunFolder, settings: dict[str, Any]) -> None:
+    """A run folder may lie inside a folder of data, since a search for files passes over it."""
     for key, pattern in data_patterns(settings):
-        if file_id(pattern) in enclosing:
-            warn(
-                f"run_dir lies in the folder of {key}, so a resume will take the run's own files for data. "
-                f"Give {key} as a glob, or choose a run_dir outside it."
+        if file_id(pattern) == file_id(folder.path):
+            raise InputError(
+                f"run_dir: {folder.path} is the folder of {key}, so the run's files would mix with the data. "
+                "Choose another run_dir."
             )
     permanent = settings.get("checkpoint", {}).get("permanent") or {}
     if archive := permanent.get("archive"):
@@ -124,7 +124,7 @@ class FolderOwner:
         self._made_folder = not os.path.lexists(self.folder.path)
         with writing_in(self.folder.path):
             require_free_run_folder(self.folder)
-            _check_places(self.folder, settings or {}, warn)
+            _check_places(self.folder, settings or {})
             self.lock.acquire()
         if self.folder.is_run() and not self.folder.has_record():
             warn(self.folder.damage_warning())

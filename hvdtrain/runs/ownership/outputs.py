@@ -158,14 +158,15 @@ def _require_replaceable(given: Path, output: Output, runs: list[RunFolder]) -> 
             raise InputError(f"{given} was there before the run. Choose another output, or move it away.")
 
 
-def _warn_if_among_data(given: Path, path: Path, settings: list[dict[str, Any]]) -> None:
-    enclosing = set(map(file_id, path.parents)) - {None}
+def _require_apart_from_data(given: Path, path: Path, settings: list[dict[str, Any]]) -> None:
+    """A search for files passes over our own folders, so what lies in those is safe from it."""
+    searched = itertools.takewhile(lambda folder: not is_our_folder(folder), path.parents)
+    enclosing = set(map(file_id, searched)) - {None}
     for key, pattern in itertools.chain(*map(data_patterns, settings)):
         if file_id(pattern) in enclosing or (pattern.startswith("/") and path.match(pattern)):
-            warnings.warn(
-                f"{given} falls under {key}, so later commands will take it for data.", stacklevel=1
+            raise InputError(
+                f"{given} falls under {key}, so later commands would take it for data. Choose another output."
             )
-            return
 
 
 def _require_allowed(
@@ -179,7 +180,7 @@ def _require_allowed(
         _require_no_input(given, output, runs, settings, reads)
         _require_replaceable(given, output, runs)
     if output.kind == "file":
-        _warn_if_among_data(given, output.path, settings)
+        _require_apart_from_data(given, output.path, settings)
 
 
 def claim_output(

@@ -113,6 +113,10 @@ class Head:
                 stacklevel=2,
             )
 
+    @property
+    def faults(self) -> set[str]:
+        return self._loss.faults
+
     def _comparable(self, target: tf.Tensor, output: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         output = tf.cast(output, tf.float64 if output.dtype == tf.float64 else tf.float32)
         return align(tf.cast(target, output.dtype), output), output

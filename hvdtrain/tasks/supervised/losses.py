@@ -1,6 +1,5 @@
 """A Keras loss, as a sum and a weight."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -61,6 +60,7 @@ class SummedLoss:
         self._per_sample: Callable[..., Any] = found
         self._own_call = None  # A Loss's own __call__, which gives one number.
         self._is_sum = False
+        self.faults: set[str] = set()  # A trace finds them.
         arguments = found.keywords if isinstance(found, partial) else {}
         if isinstance(found, keras.Loss):
             self._per_sample = found.call
@@ -86,8 +86,10 @@ class SummedLoss:
     def __call__(self, target: tf.Tensor, output: tf.Tensor, weight: tf.Tensor | None, mask: Any) -> LossPart:
         self._require_like_shapes(target, output)
         if self._own_call and weight is not None:
-            text = f"loss: with data.weight, {self.name}'s `call` is used and not its own `__call__`."
-            warnings.warn(text, stacklevel=2)
+            self.faults.add(
+                f"loss: {self.name}'s own `__call__` gives one number, so data.weight cannot apply. Move its "
+                "work into `call`, and return a value for each sample."
+            )
         compute = self._own_call if self._own_call and weight is None else self._per_sample
         values = compute(target, output)
         if isinstance(values, tuple):
@@ -101,10 +103,10 @@ class SummedLoss:
                 )
             return LossPart(values * tf.cast(samples, values.dtype), samples)
         if weight is not None and weight.shape[values.shape.rank :].num_elements() not in (1, None):
-            text = (
-                f"loss: {self.name} gives fewer values than data.weight has, so each gets its largest weight."
+            self.faults.add(
+                f"loss: {self.name} gives fewer values than data.weight has. Give a weight for each value, "
+                "or use a loss that gives a value for each weight."
             )
-            warnings.warn(text, stacklevel=2)
         factors = [factor for factor in (mask, mask_of(values), weight) if factor is not None]
         weights = tf.ones_like(values)
         for factor in factors:

@@ -1,7 +1,6 @@
 """From a batch's x, in its stored dtypes, to what the model is called with."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -20,6 +19,19 @@ def largest_exact_integer(dtype: str) -> int:
     if "int" in dtype:
         return int(np.iinfo(dtype).max)
     return 2 ** (ml_dtypes.finfo(tf.as_dtype(dtype).as_numpy_dtype).nmant + 1)
+
+
+def _lossy_cast(values: np.ndarray, dtype: str, are_ids: bool) -> Iterator[str]:
+    is_to_integers = "int" in dtype
+    can_be_ids = are_ids or values.dtype.name in _WIDE_INTEGERS or is_to_integers
+    if not can_be_ids or values.dtype.name == dtype or dtype in ("bool", "string"):
+        return
+    is_too_large = max(values.max().item(), -values.min().item()) > largest_exact_integer(dtype)
+    if is_too_large or (is_to_integers and values.dtype.kind == "f" and (values % 1).any()):
+        yield (
+            f"data.x holds {values.dtype} values that the model's {dtype} input cannot hold. Give the model "
+            f'a keras.Input(..., dtype="{values.dtype}"). If they are amounts, set data.normalize.'
+        )
 
 
 def _declare_input(model: keras.Sequential, spec: tf.TensorSpec, dtype: str | None) -> None:
@@ -63,7 +75,6 @@ class ModelInputs:
         self.has_preprocessor = has_preprocessor(model)
         self._has_embedding = any(isinstance(layer, keras.layers.Embedding) for layer in all_layers(model))
         self._keeps_integers = True
-        self._has_warned = False
         if _rounds_ids(model) and isinstance(specs, tf.TensorSpec):
             _declare_input(model, specs, "int64")
         elif _would_fix_open_sizes(model, specs):
@@ -151,37 +162,25 @@ class ModelInputs:
         return self(x), y, weight
 
     def first_bad_sample(self, x: Any) -> tuple[int, str] | None:
-        """XLA would clamp an id that is out of range, and a cast would wrap or round a large one."""
-        for values, declared, id_count in zip(
-            tf.nest.flatten(x), self._declared, self._id_counts, strict=False
-        ):
+        """XLA would clamp an id that is out of range."""
+        for values, id_count in zip(tf.nest.flatten(x), self._id_counts, strict=False):
             if id_count and values.max() >= id_count:
                 place = np.unravel_index(values.argmax(), values.shape)
                 return int(place[0]), (
                     f"data.x holds the id {values[place]:.17g}, but the Embedding has rows 0 to "
                     f"{id_count - 1}. Raise its input_dim, or mend the data."
                 )
-            if declared is not None:
-                self._warn_of_lossy_cast(values, declared.dtype, are_ids=bool(id_count))
-            elif not self._keeps_integers:
-                self._warn_of_lossy_cast(values, self._model.variable_dtype, are_ids=False)
-            elif self._has_embedding and values.dtype.kind == "f" and not (values % 1).any():
-                # A table's integers come as floats, which Keras casts to what the model computes in.
-                self._warn_of_lossy_cast(values, self._model.compute_dtype, are_ids=True)
         return None
 
-    def _warn_of_lossy_cast(self, values: np.ndarray, dtype: str, are_ids: bool) -> None:
-        is_to_integers = "int" in dtype
-        can_be_ids = are_ids or values.dtype.name in _WIDE_INTEGERS or is_to_integers
-        if self._has_warned or not can_be_ids or values.dtype.name == dtype or dtype in ("bool", "string"):
-            return
-        is_too_large = max(values.max().item(), -values.min().item()) > largest_exact_integer(dtype)
-        has_fractions = is_to_integers and values.dtype.kind == "f" and (values % 1).any()
-        if is_too_large or has_fractions:
-            self._has_warned = True
-            warnings.warn(
-                f"data.x holds {values.dtype} values that the model's {dtype} input cannot hold, so they "
-                "are changed on the way in. If they must be exact, give the model a "
-                f'keras.Input(..., dtype="{values.dtype}").',
-                stacklevel=2,
-            )
+    def lossy_casts(self, x: Any) -> Iterator[str]:
+        """Yields a message for each input whose ids or integers a cast would wrap, cut or round."""
+        for values, declared, id_count in zip(
+            tf.nest.flatten(x), self._declared, self._id_counts, strict=False
+        ):
+            if declared is not None:
+                yield from _lossy_cast(values, declared.dtype, are_ids=bool(id_count))
+            elif not self._keeps_integers:
+                yield from _lossy_cast(values, self._model.variable_dtype, are_ids=False)
+            elif self._has_embedding and values.dtype.kind == "f" and not (values % 1).any():
+                # A table's integers come as floats, which Keras casts to what the model computes in.
+                yield from _lossy_cast(values, self._model.compute_dtype, are_ids=True)

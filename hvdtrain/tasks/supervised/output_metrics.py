@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.config.settings import Named
-from hvdtrain.errors import one_line
+from hvdtrain.errors import InputError, one_line
 from hvdtrain.tasks.supervised.losses import OutputMeaning, match_rank
 from hvdtrain.tasks.supervised.stock import is_keras_name, look_up, name_of, stock_name
 
@@ -60,12 +60,10 @@ def _copy_of(metric: keras.Metric, name: str) -> keras.Metric:
     try:
         return type(metric).from_config(metric.get_config())
     except Exception as error:
-        warnings.warn(
-            f"metrics: {name} cannot be copied ({one_line(error)}), so it pools several outputs. Give each "
-            "output an object of its own: metrics={OUTPUT: [...]}.",
-            stacklevel=2,
-        )
-        return metric
+        raise InputError(
+            f"metrics: {name} cannot be copied ({one_line(error)}), so it would pool several outputs. Give "
+            "each output an object of its own: metrics={OUTPUT: [...]}."
+        ) from error
 
 
 def _kind_of_logits(meaning: OutputMeaning, target: tf.Tensor, output: tf.Tensor) -> str | None:

@@ -57,6 +57,7 @@ class Supervised(Task):
         self.model_inputs = ModelInputs(self.model, specs["x"])
         self._heads: dict[str, Head] = {}
         self._output_names: list[str] = []
+        self._unused_losses: list[str] = []
 
     def predict(self, batch: dict[str, Any]) -> Any:
         return self.model(self.model_inputs(batch["x"]), training=False)
@@ -69,7 +70,7 @@ class Supervised(Task):
         outputs = by_name(outputs, getattr(self.model, "output_names", ()))
         targets = targets_by_name(y, list(outputs))
         if not self._heads:
-            self._make_heads(targets, outputs)
+            self._make_heads(targets, outputs, training)
         if training and self.class_weights:
             weight = self._with_class_weights(weight, targets, outputs)
         present = targets_by_name(like_targets(y, batch.get("present", {})), list(outputs))
@@ -119,7 +120,7 @@ class Supervised(Task):
             )
         return {name: given.get(alias, 1.0) for name, alias in zip(names, known, strict=False)}
 
-    def _make_heads(self, targets: dict[str, Any], outputs: dict[str, Any]) -> None:
+    def _make_heads(self, targets: dict[str, Any], outputs: dict[str, Any], training: bool) -> None:
         if self.model.compiled:
             warnings.warn(
                 "The model is compiled, but its optimizer, loss and metrics are not used: those of the run's "
@@ -137,11 +138,14 @@ class Supervised(Task):
             self._heads[name] = Head(name, loss, metrics, target, outputs[name], self._activation_of(name))
         for key, setting in (("loss", self.loss_setting), ("metrics", self.metric_settings)):
             if unknown := outputs_named_in(setting) - known:
-                warnings.warn(
+                text = (
                     f'{key}: "{min(unknown)}" is no output with a target in data.y, so this is not used. '
-                    f"Those that have one: {', '.join(sorted(known - {LONE})) or 'the only output'}.",
-                    stacklevel=2,
+                    f"Those that have one: {', '.join(sorted(known - {LONE})) or 'the only output'}."
                 )
+                if key == "loss" and training:
+                    self._unused_losses.append(f"{text} Give it a target, or remove its loss.")
+                else:
+                    warnings.warn(text, stacklevel=2)
         # Those that layers keep and update themselves. Only the ones that a pass updates are logged.
         for layer in child_layers(self.model):
             self.metrics.update({metric.name: metric for metric in layer.metrics})
@@ -155,6 +159,13 @@ class Supervised(Task):
             else [layer for layer in self.model.layers if layer.name == output]
         )
         return getattr(layers[0], "activation", None) if layers else None
+
+    def faults_with(self, batch: dict[str, Any]) -> list[str]:
+        """Returns what would give a wrong result for a batch of NumPy arrays, though no op would fail."""
+        if type(self).loss is not Supervised.loss:
+            return []
+        of_losses = [fault for head in self._heads.values() for fault in sorted(head.faults)]
+        return [*self._unused_losses, *of_losses, *self.model_inputs.lossy_casts(batch["x"])]
 
     def first_bad_sample(self, batch: dict[str, Any]) -> tuple[int, str] | None:
         if type(self).loss is not Supervised.loss:  # A subclass may change the batch before it comes here.

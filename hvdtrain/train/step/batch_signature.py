@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from hvdtrain.data.feeding.loader import Loader
 from hvdtrain.formats.selection import nest
+from hvdtrain.formats.source import Rows
 from hvdtrain.train.task import Task
 
 Shape = tuple[int | None, ...]
@@ -97,4 +98,14 @@ def signature_of_fields(loader: Loader, samples: int) -> BatchSignature:
 
 def guard_with(task: Task, loader: Loader) -> None:
     """From now on, a sample that the task cannot take is refused with its place in the data."""
-    loader.guard = lambda rows: task.first_bad_sample(nest(rows))
+    faults_with = getattr(task, "faults_with", lambda batch: ())  # The task of a plain model has it.
+
+    def guard(rows: Rows) -> tuple[int, str] | None:
+        batch = nest(rows)
+        if bad_sample := task.first_bad_sample(batch):
+            return bad_sample
+        for fault in faults_with(batch):
+            loader.dataset.origin.schema.rules.refuse(fault)
+        return None
+
+    loader.guard = guard
