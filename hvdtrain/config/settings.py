@@ -261,7 +261,7 @@ class Config(Section):
     @classmethod
     def _remember_secrets(cls, values: Any) -> Any:
         """It comes before the checks, whose messages quote what they refuse."""
-        remember_secrets(values)
+        remember_secrets(_words_in(values))
         return values
 
     @model_validator(mode="after")
@@ -309,6 +309,15 @@ class Config(Section):
     def plain(self) -> dict[str, Any]:
         """The settings as YAML and JSON can hold them; a Python object is named, not stored."""
         return {name: plain(value) for name, value in self}
+
+
+def _words_in(value: Any) -> Any:
+    """Returns settings without their objects. One may be a mapping that reads a file for each key."""
+    if isinstance(value, Section | dict):
+        return {key: _words_in(item) for key, item in dict(value).items()}
+    if isinstance(value, list | tuple):
+        return [_words_in(item) for item in value]
+    return value if isinstance(value, str | int) else None
 
 
 def plain(value: Any) -> Any:

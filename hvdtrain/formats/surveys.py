@@ -1,10 +1,14 @@
 """What one field holds over all samples of a file, where each sample states its own shape."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 
 from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.errors import InputError
-from hvdtrain.formats.images.encoded_images import ImageDecoder
+from hvdtrain.formats.images.encoded_images import DEEP_COLOUR, ImageDecoder
+from hvdtrain.formats.info import FileInfo
 from hvdtrain.formats.source import Field, as_objects, common_shape
 
 PADDING_ADVICE = "Set data.pad: 0 to pad each batch, or even the samples out in data.transform"
@@ -49,6 +53,12 @@ class Survey:
                 "them alike."
             )
         self.add(found, where, _RESIZING_ADVICE)
+
+
+def note_losses(info: FileInfo[Any], losses: Iterable[str]) -> None:
+    """Takes the `warnings` of surveys. That values are cut is a fault."""
+    for text in dict.fromkeys(losses):
+        (info.faults if text == DEEP_COLOUR else info.warnings).append(text)
 
 
 def fitting(sample: np.ndarray, found: Field, where: str) -> np.ndarray:

@@ -5,6 +5,7 @@ import struct
 import zlib
 
 import numpy as np
+import pandas as pd
 import pytest
 import tifffile
 from hypothesis import given, settings
@@ -144,6 +145,17 @@ def test_what_a_sample_leaves_out_of_an_image_is_warned_of_once(tmp_path):
         open_data(tmp_path)
     alpha, animation = (str(warning.message) for warning in seen)
     assert "a.png (and 2 other files): its alpha" in alpha and "first frame" in animation
+
+
+def test_colour_that_would_be_cut_to_8_bits_is_refused(tmp_path):
+    deep = np.full((2, 2, 3), 200 * 257, ">u2")
+    (tmp_path / "a.ppm").write_bytes(b"P6 2 2 65535 " + deep.tobytes())
+    tifffile.imwrite(tmp_path / "a.tiff", deep.astype("u2"), photometric="rgb")
+    pd.DataFrame({"x": [(tmp_path / "a.tiff").read_bytes()], "y": [0]}).to_parquet(tmp_path / "a.parquet")
+    for name in ("a.ppm", "a.parquet"):
+        with pytest.raises(InputError, match=r"to 8 bits. Set data\.image\.bits"):
+            open_data(tmp_path / name)
+        assert (read_all(tmp_path / name, image={"bits": 8})["x"] == 200).all()
 
 
 def test_a_tiff_whose_bands_or_orientation_would_be_lost_is_refused(tmp_path):

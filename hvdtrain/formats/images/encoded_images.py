@@ -26,6 +26,7 @@ _DEEP_MODES = {"I;16": "uint16", "I;16B": "uint16", "I;16L": "uint16", "I": "int
 _GRAY_MODES = ("1", "L", "LA", *_DEEP_MODES)
 _MODES = {"gray": "L", "rgb": "RGB", "rgba": "RGBA"}
 _STRETCHES = {"L;2": 85, "L;4": 17}  # By which Pillow multiplies gray values of 2 and 4 bits.
+DEEP_COLOUR = "its images' 16-bit colour would be cut to 8 bits. Set data.image.bits: 8 to accept that."
 _PNG_DEPTH_AT = 24
 
 
@@ -92,9 +93,7 @@ class ImageDecoder:
             bits = image.getexif().get(ExifTags.Base.BitsPerSample, 8) if image.format == "TIFF" else 8
             has_deep_colour = np.max(bits) == 16 and image.mode not in _DEEP_MODES
         if has_deep_colour and not self.bits:
-            losses.append(
-                "its images' 16-bit colour is cut to 8 bits. Set data.image.bits: 8 to accept that."
-            )
+            losses.append(DEEP_COLOUR)
         if image.format != "MPO" and getattr(image, "is_animated", False):
             losses.append("only the first frame of its images is read.")
         return losses

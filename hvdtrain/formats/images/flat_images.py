@@ -68,8 +68,6 @@ def _losses(image: ImageFileBase, probe: Probe, is_mask: bool) -> list[str]:
         losses.append("its alpha channel is left out. Set data.image.mode to rgba to keep it, or to rgb.")
     if image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False):
         losses.append("it is an animation, and only its first frame is read.")
-    if image.format == "PPM" and image.mode == "RGB" and image.tile[0].codec_name != "raw":
-        losses.append("its values are scaled to 8 bits.")
     return losses
 
 
@@ -82,6 +80,13 @@ def _lost_bands(image: ImageFileBase, probe: Probe, is_mask: bool) -> list[str]:
         return []
     remedy = "For all, set data.per_file: true. For the colours alone, set data.image.mode."
     return [f"only {read} of its {stored} channels would be read. {remedy}"]
+
+
+def _lost_bits(image: ImageFileBase, probe: Probe) -> list[str]:
+    is_scaled = image.format == "PPM" and image.mode == "RGB" and image.tile[0].codec_name != "raw"
+    if is_scaled and not probe.selection.config.image.bits:
+        return ["its values would be scaled to 8 bits. Set data.image.bits: 8 to accept that."]
+    return []
 
 
 def _sample_field(image: ImageFileBase, depth: Depth | None, layout: ImageLayout, probe: Probe) -> Field:
@@ -114,7 +119,7 @@ def describe_image(
     layout.is_resized = probe.selection.config.image.size is not None
     fields = dict.fromkeys(keys, _sample_field(image, depth, layout, probe))
     info = FileInfo(1, fields, layout, warnings=_losses(image, probe, layout.is_mask), format="image")
-    info.faults = _lost_bands(image, probe, layout.is_mask)
+    info.faults = _lost_bands(image, probe, layout.is_mask) + _lost_bits(image, probe)
     return roles.noted_in(info, probe)
 
 

@@ -12,7 +12,7 @@ from hvdtrain.formats.images.encoded_images import ImageDecoder
 from hvdtrain.formats.info import FileInfo
 from hvdtrain.formats.selection import WORDS, Selection
 from hvdtrain.formats.source import TEXT, Field, as_objects
-from hvdtrain.formats.surveys import PADDING_ADVICE, Survey, as_rows, fitting
+from hvdtrain.formats.surveys import PADDING_ADVICE, Survey, as_rows, fitting, note_losses
 from hvdtrain.formats.tables.table_file import (
     MISSING_ADVICE,
     MOST_CLASSES,
@@ -150,6 +150,6 @@ def _kind_of(value: Value) -> Kind:
 def note_surveys(info: FileInfo[Any], surveys: Mapping[str, ValueSurvey]) -> None:
     """Once `info` has its fields."""
     info.labels = sorted({label for survey in surveys.values() for label in survey.labels})
-    info.warnings += dict.fromkeys(text for survey in surveys.values() for text in survey.warnings)
+    note_losses(info, (text for survey in surveys.values() for text in survey.warnings))
     content_bytes = sum(surveys[key].total_bytes for key, found in info.fields.items() if found.holds_objects)
     info.mean_bytes = mean_bytes(info.fields, content_bytes, info.length)
