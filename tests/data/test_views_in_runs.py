@@ -3,6 +3,7 @@
 import warnings
 
 import keras
+import loky
 import numpy as np
 import pandas as pd
 import pytest
@@ -26,6 +27,8 @@ def folder(tmp_path_factory, pools, tensorflow):
     """Trained on one rank without a break, and on three with one."""
     folder = tmp_path_factory.mktemp("views")
     view_cases.write_all(folder)
+    # A worker of an earlier test would grow by TensorFlow's size, which loky takes for a leak and warns of.
+    loky.get_reusable_executor(1).shutdown()
     with warnings.catch_warnings(action="error", category=UserWarning):
         view_cases.train_all(folder, folder / "one")
     for stop in (5, None):
