@@ -3,6 +3,7 @@
 import warnings
 
 import keras
+import loky
 import numpy as np
 import pandas as pd
 import pytest
@@ -26,6 +27,8 @@ def folder(tmp_path_factory, pools, tensorflow):
     """Trained on one rank without a break, and on three with one."""
     folder = tmp_path_factory.mktemp("views")
     view_cases.write_all(folder)
+    # A worker of an earlier test would grow by TensorFlow's size, which loky takes for a leak and warns of.
+    loky.get_reusable_executor(1).shutdown()
     with warnings.catch_warnings(action="error", category=UserWarning):
         view_cases.train_all(folder, folder / "one")
     for stop in (5, None):
@@ -144,7 +147,7 @@ def test_a_step_on_masked_targets_is_that_of_the_present_values(tmp_path, loss):
         np.testing.assert_allclose(weight, wanted, atol=1e-5)
 
 
-def test_lengths_share_a_trace_and_a_model_that_sees_the_padding_is_warned_of(tmp_path):
+def test_lengths_share_a_trace(tmp_path):
     traces = []
 
     class Counted(keras.layers.Layer):
@@ -156,11 +159,28 @@ def test_lengths_share_a_trace_and_a_model_that_sees_the_padding_is_warned_of(tm
         traces.clear()
         x = as_objects(np.ones((length, 2), "f4") for length in range(1, count))
         model = keras.Sequential([Counted(), keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1)])
-        data = {"train": (x, np.ones(len(x))), "pad": 0}
+        data = {"train": (x, np.ones(len(x))), "pad": 0, "model_sees_padding": True}
         toy.fit(tmp_path / str(count), model, data)
         return sum(traces)
 
     assert traces_for(9) == traces_for(81)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "recurrent", "sum"])
+def test_a_model_that_does_not_ignore_padding_is_refused(tmp_path, pooling):
+    def build(masks):
+        layers, steps = keras.layers, keras.Input((None, 2))
+        values = layers.Dense(3)(layers.Masking()(steps) if masks else steps)
+        if pooling == "sum":  # Padding shows in it only once the biases have moved.
+            pooled = keras.ops.sum(values * keras.ops.max(steps, -1, keepdims=True) if masks else values, 1)
+        else:
+            pooled = (layers.GlobalAveragePooling1D() if pooling == "mean" else layers.SimpleRNN(2))(values)
+        return keras.Model(steps, layers.Dense(1)(pooled))
+
+    data = {"train": (as_objects(np.ones((length, 2), "f4") for length in range(1, 5)), np.ones(4)), "pad": 0}
+    with pytest.raises(InputError, match=r"does not ignore padding.*mask_zero"):
+        toy.fit(tmp_path / "refused", build(masks=False), data)
+    assert toy.fit(tmp_path / "masked", build(masks=True), data)[0]["status"] == "finished"
 
 
 def test_text_by_characters_is_exported_with_its_line_breaks(tmp_path):
