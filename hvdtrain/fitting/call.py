@@ -180,8 +180,16 @@ class FitCall:
         earlier = self.sequence.unfinished
         inputs = self._replayed_inputs or (earlier and earlier.inputs_for(self._arguments))
         runs_once = self._script is not None and self.cluster.size == 1
+        fits = list(map(self.folder.fit, range(1, self.sequence.number + 1)))
         inputs = inputs or open_inputs(
-            self._model, self._arguments, self._given.data, seed, self.cluster, runs_once
+            self._model,
+            self._arguments,
+            self._given.data,
+            seed,
+            self.cluster,
+            runs_once,
+            fits,
+            self._given.init_from,
         )
         if any(own and own.is_replayed for own in (inputs.train, inputs.valid)):
             self._replayed_inputs = inputs

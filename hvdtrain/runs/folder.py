@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from hvdtrain.errors import InputError
 from hvdtrain.files import read_json, write_json
+from hvdtrain.redaction import redacted
 from hvdtrain.retries import retrying
 from hvdtrain.runs.metrics import Metrics
 from hvdtrain.runs.migrations.format_number import FORMAT, require_known_format
@@ -145,7 +146,7 @@ class RunFolder:
         return [attempt for entry in self.attempts() if (attempt := read_entry(entry))]
 
     def add_attempt(self, entry: dict[str, Any]) -> None:
-        write_json(self.record_file, {"format": FORMAT, "attempts": [*self.attempts(), entry]})
+        write_json(self.record_file, {"format": FORMAT, "attempts": [*redacted(self.attempts()), entry]})
 
     def has_record(self) -> bool:
         """Whether `run.json` is ours, and whole."""

@@ -1,14 +1,14 @@
 """Copies of users' files, kept with a run, a sweep or a checkpoint so that later commands need no others."""
 
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.config.references import anchored, is_code_key, is_reference, split_file_reference
-from hvdtrain.config.user_modules import files_used_by, importable_file, imported_from, is_library
-from hvdtrain.files import make_private_folder, replacing
+from hvdtrain.config.references import file_of, is_code_key, is_reference
+from hvdtrain.config.snapshot import is_source, source_of
+from hvdtrain.config.user_modules import files_used_by, imported_from, is_library
+from hvdtrain.files import make_private_folder, write_private
 
 
 def map_code(value: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
@@ -20,26 +20,19 @@ def map_code(value: Any, change: Callable[[str, Any], Any], key: str = "") -> An
     return change(key, value) if is_code_key(key) else value
 
 
-def _file_of(reference: str) -> Path | None:
-    if named := split_file_reference(anchored(reference, Path.cwd())):
-        return named[0]
-    module = reference.rpartition(":")[0]
-    return importable_file(module) if module.replace(".", "_").isidentifier() else None
-
-
 def source_files(settings: dict[str, Any]) -> dict[Path, Path]:
     """The files that the settings name and those that they import, under their places among the copies."""
     values: list[Any] = []
     map_code(settings, lambda key, value: values.append(value))
     files: set[Path] = set()
-    for named in filter(None, map(_file_of, filter(is_reference, values))):
+    for named in filter(None, map(file_of, filter(is_reference, values))):
         files |= files_used_by(named) | imported_from(named.parent)
     if not files:
         return {}
     root = Path(os.path.commonpath([file.parent for file in files]))
     while (root / "__init__.py") in files:  # A package is imported by its folder's name.
         root = root.parent
-    return {file.relative_to(root): file for file in sorted(files) if file.is_file()}
+    return {file.relative_to(root): file for file in sorted(files) if is_source(file)}
 
 
 def keep_sources(settings: dict[str, Any], target: Path) -> None:
@@ -48,8 +41,7 @@ def keep_sources(settings: dict[str, Any], target: Path) -> None:
         if (copy := target / place) != file:
             for folder in reversed(place.parents):
                 make_private_folder(target / folder)
-            with replacing(copy, private=True) as draft:
-                shutil.copyfile(file, draft)
+            write_private(copy, source_of(file))
 
 
 def _copy_of(reference: str, kept: Path) -> str:

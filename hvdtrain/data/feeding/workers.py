@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from hvdtrain.config import snapshot
 from hvdtrain.config.user_modules import MODULE_PREFIX
 from hvdtrain.errors import InputError, RunError, one_line
 
@@ -23,7 +24,9 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
-def _set_up(parent: int) -> None:
+def _set_up(parent: int, code: snapshot.Snapshot | None) -> None:
+    if code:  # A worker imports the user's files anew.
+        snapshot.activate(code)
     for number in _RANKS_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
@@ -71,7 +74,7 @@ class Workers:
             self.count,
             timeout=_IDLE_SECONDS,
             initializer=_set_up,
-            initargs=(os.getpid(),),
+            initargs=(os.getpid(), snapshot.active()),
             env={"CUDA_VISIBLE_DEVICES": ""},
         )
         future = pool.submit(_run, work, self._packed, *arguments)

@@ -81,7 +81,7 @@ def _trial_runs(tasks: list[TaskSummary]) -> list[_ShownRun]:
         _ShownRun.read(f"#{index + 1} repeat {repeat}", trial.folder, colour(index))
         for index, task in enumerate(tasks)
         for repeat, trial in enumerate(task.trials)
-        if trial.folder.is_run()
+        if trial.folder.is_run() and not trial.is_outdated
     ]
 
 
