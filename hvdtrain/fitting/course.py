@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hvdtrain.errors import ChangedError
-from hvdtrain.files import make_private_folder, read_json, write_json
+from hvdtrain.files import make_private_folder, read_json, write_json, write_private
 from hvdtrain.runs.checkpoints.checkpoint import DamagedError, read_manifest
 from hvdtrain.runs.checkpoints.manifest import Manifest
 from hvdtrain.runs.checkpoints.store import Store
@@ -204,7 +204,7 @@ class Course:
         for fit in self._run.fits() if drops_later_fits or not later else ():
             with suppress(OSError):
                 make_private_folder(fit.private)
-                write_json(_end_mark(fit), len(fit.attempts()))
+                write_private(_end_mark(fit), str(len(fit.attempts())))
 
 
 def _say(text: str) -> None:

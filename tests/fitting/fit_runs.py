@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from hvdtrain.runs.folder import RunFolder
 from tests.fitting import cases_across_samples, cases_of_one_process  # noqa: F401  (They add cases.)
 from tests.fitting.fit_cases import CASES
 from tests.helpers.leading import led
@@ -75,6 +76,7 @@ def findings(name, folder, backend, is_stopped, is_repeated, is_led=False):
                 by_us(name, folder, "stopped", stop=stop, **settings)
             resume = partial(by_us, name, folder, "stopped", **settings)
             fits["resumed"] = led(resume) if is_led else resume()
+            assert [start.step for start in RunFolder(folder / "stopped").history()] == [0, stop["step"]]
         elif is_led:
             fits["led"] = led(by_us, name, folder, "led", **settings)
         if is_repeated:

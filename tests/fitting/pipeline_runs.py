@@ -20,6 +20,7 @@ from hvdtrain.fitting.fit_sequence import _sequences
 from hvdtrain.fitting.leading import worth_sharing
 from hvdtrain.fitting.leading.shared_passes import passes_shared
 from hvdtrain.fitting.replacement import fits_replaced
+from hvdtrain.runs.folder import RunFolder
 from hvdtrain.upstream.patching import replaced
 from tests.fitting.fit_runs import outcome
 from tests.helpers.leading import led
@@ -156,7 +157,7 @@ def _trained(make, folder, run=None, **settings):
     else:
         _sequences.clear()
         settings |= {"run_dir": str(folder / run), "tensorboard": False}
-        with fits_replaced(Script(folder / "all.tfrecord", [], settings, 0.0, 3, "")):
+        with fits_replaced(Script(folder / "all.tfrecord", [], settings, 0.0, 3)):
             history = model.fit(**arguments, epochs=3, verbose=0)
     afterwards = next(iter(arguments["x"]))[1] if isinstance(arguments["x"], tf.data.Dataset) else []
     if hasattr(arguments["x"], "paths"):  # The script's own object must still have its own methods.
@@ -167,7 +168,9 @@ def _trained(make, folder, run=None, **settings):
 def _stopped_and_resumed(make, folder):
     with pytest.raises(hvdtrain.Stopped):
         _trained(make, folder, "stopped", stop={"step": 8})
-    return _trained(make, folder, "stopped")
+    found = _trained(make, folder, "stopped")
+    assert [start.step for start in RunFolder(folder / "stopped").history()] == [0, 8]
+    return found
 
 
 def findings(name, folder):
@@ -253,7 +256,7 @@ def draws_seen(folder, run, stop_at=None):
         _sequences.clear()
         (model := Noting()).compile()
         settings |= {"run_dir": str(folder / run), "tensorboard": False}
-        with fits_replaced(Script(folder / "all.tfrecord", [], settings, 0.0, 3, "")):
+        with fits_replaced(Script(folder / "all.tfrecord", [], settings, 0.0, 3)):
             model.fit(augmented(folder), epochs=2, verbose=0)
         return model.seen.numpy().tolist()
 

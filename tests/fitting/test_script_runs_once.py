@@ -146,7 +146,7 @@ def test_a_search_that_skips_its_finished_trials_resumes_with_its_own_seed(tmp_p
     jobs[0].wait(75), jobs[1].wait(0)
     seed = RunFolder(stopped / "runs/train").attempts()[0]["script_seed"]
     jobs = start(*command, cwd=stopped), start(f"seed={seed}", *command, cwd=same)
-    assert "holds another fit than this call's" in jobs[0].wait(0).output
+    assert "Resuming from step 4" in jobs[0].wait(0).output
     jobs[1].wait(0)
     resumed, with_other_seed, unbroken = ((own / "done.json").read_text() for own in (stopped, other, same))
     assert resumed == unbroken != with_other_seed

@@ -46,7 +46,7 @@ def test_a_stopped_run_evaluates_predicts_exports_and_reports_without_its_code(p
     for code in project.glob("*.py"):
         code.unlink()
     before = checkpoint_files(project / name)
-    has_python = name in ("table", "own_step", "own_task")
+    has_python = name in ("table", "cyrillic", "own_step", "own_task")
     if has_python:  # The folder has come from elsewhere.
         with pytest.raises(hvdtrain.InputError, match="--trust"):
             uses.use(project, name)

@@ -31,7 +31,8 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--db-password")
 args = parser.parse_args()
 args.hub, args.other, args.gain = os.environ["HF_TOKEN"], os.environ["SOME_VALUE"], 2.0
-SETTINGS = {{"key": credentials.KEY, "db": "mysql://me:{IN_THE_CODE["url"]}@db/x", "pin": {IN_THE_CODE["pin"]}, "calls": 0}}
+SETTINGS = {{"key": credentials.KEY, "db": "mysql://me:{IN_THE_CODE["url"]}@db/x"}}
+SETTINGS |= {{"pin": {IN_THE_CODE["pin"]}, "calls": 0}}
 SETTINGS |= {{"anything": os.environ["SOME_VALUE"], os.environ["HF_TOKEN"]: "as a key"}}
 
 

@@ -1,5 +1,6 @@
 """Knows files by all of their bytes, wherever they lie, and reads each only once while its stamp lasts."""
 
+import copy
 import hashlib
 import json
 import os
@@ -8,8 +9,11 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Self
 
+from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.ranks import Ranks
 from hvdtrain.errors import InputError
 from hvdtrain.files import cache_folder, is_url, read_json, write_text
@@ -54,6 +58,19 @@ def _read(path: str, ranks: Ranks) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
+def _read_together(ranks: Ranks, paths: list[str]) -> list[str | None]:
+    """Gives None for a file that its rank cannot read. Rank 0 then tries, which may be alone to see it."""
+
+    def read(path: str) -> str | None:
+        with suppress(InputError):
+            return _read(path, ranks)
+        return None
+
+    with ThreadPoolExecutor(_READERS) as readers:
+        shares = ranks.gather(list(readers.map(read, paths[ranks.rank :: ranks.size])))
+    return [shares[place % ranks.size][place // ranks.size] for place in range(len(paths))]
+
+
 class _Cache:
     """Holds the digests of one folder's files, each under a digest of the file's path and stamp."""
 
@@ -73,17 +90,21 @@ class _Cache:
 class Contents:
     """`earlier` is the `by_stamps` of a stored run, which spares the reading where the cache is gone."""
 
-    def __init__(self, ranks: Ranks, earlier: Mapping[str, str] | None = None) -> None:
+    def __init__(self, cluster: Cluster, earlier: Mapping[str, str] | None = None) -> None:
         self.by_stamps: dict[str, str] = {}
-        self._ranks = ranks
+        self._ranks: Ranks = cluster
         self._earlier = earlier or {}
+        self._readers = cluster.job.size
+        self._read_together = partial(cluster.on_all_ranks, _read_together, cluster)
 
-    def alone(self) -> "Contents":
-        """Returns one for work that rank 0 does by itself."""
-        ranks = Ranks()
-        ranks.tick = self._ranks.tick  # type: ignore[method-assign]
-        own = Contents(ranks, self._earlier)
-        own.by_stamps = self.by_stamps
+    def alone(self) -> Self:
+        """Returns one for work that rank 0 does by itself. A lead still has its helpers read."""
+        if self._ranks.size == 1:
+            return self
+        own = copy.copy(self)
+        own._ranks = Ranks()
+        own._ranks.tick = self._ranks.tick  # type: ignore[method-assign]
+        own._read_together = partial(_read_together, own._ranks)
         return own
 
     def of(self, paths: Sequence[str], counts_names: bool = False) -> str:
@@ -121,19 +142,16 @@ class Contents:
             print(f"Reading {size / 2**30:,.0f} GiB of data once, to know it again later.", file=sys.stderr)
         # Pages are small enough for a start that is cut off to keep most of what it has read.
         page_files = min(
-            _PAGE_FILES, ranks.size * max(_READERS, len(unread) * _NOTABLE_BYTES // max(size, 1))
+            _PAGE_FILES, self._readers * max(_READERS, len(unread) * _NOTABLE_BYTES // max(size, 1))
         )
         saved_at, start = time.monotonic(), 0
-        with ThreadPoolExecutor(_READERS) as readers:
-            while page := ranks.broadcast([files[place] for place in unread[start : start + page_files]]):
-                own = page[ranks.rank :: ranks.size]
-                shares = ranks.from_all(lambda: list(readers.map(_read, own, [ranks] * len(own))))  # noqa: B023
-                for number, place in enumerate(unread[start : start + page_files]):
-                    cache.digests[keys[place]] = shares[number % ranks.size][number // ranks.size]
-                start += page_files
-                if unread and time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
-                    cache.save(settled)
-                    saved_at = time.monotonic()
+        while page := ranks.broadcast([files[place] for place in unread[start : start + page_files]]):
+            for place, digest in zip(unread[start:], self._read_together(page), strict=False):
+                cache.digests[keys[place]] = digest or _read(files[place], ranks)
+            start += page_files
+            if unread and time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                cache.save(settled)
+                saved_at = time.monotonic()
         if unread:
             cache.save(settled)
         return [cache.digests[key] for key in keys]

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.config.libraries import is_library_class
-from hvdtrain.redaction import known_secrets, redacted
+from hvdtrain.redaction import HIDDEN, known_secrets, redacted
 from hvdtrain.runs.checkpoints.stable_names import by_class_name
 from hvdtrain.train.callbacks.caller import runs_users_code
 from hvdtrain.train.resuming.describing.keras_values import KerasDescriber
@@ -25,6 +25,7 @@ _MOST_VALUES_IN_JSON = 256
 _MOST_SHARED_VALUES = 100_000
 _DEEPEST = 8
 _SHARED = "(shared)"
+_UNCHANGED = {"unchanged": True}
 # Keras turns its sign on first use, along with a function that cannot be saved.
 _NOT_SAVED = ("min_delta", "params", "_model")
 
@@ -199,17 +200,20 @@ class Memory:
 
 
 def _without_unchanged(value: Any, at_first: Any) -> Any:
-    """A text that the script has put into a dict may be a secret that nothing marks as one."""
+    """What the script has put into a dict or an object may be a secret that nothing marks as one."""
     kind = next((own for own in ("dict", "object") if isinstance(value, dict) and own in value), None)
     if kind is None or not isinstance(at_first, dict) or kind not in at_first:
         return value
     before = {repr(key): item for key, item in at_first[kind]}
-    entries = [[key, _without_unchanged(item, before.get(repr(key)))] for key, item in value[kind]]
-    return {
-        kind: [
-            [key, item] for key, item in entries if not (type(item) is str and before.get(repr(key)) == item)
-        ]
-    }
+
+    def saved(key: Any, item: Any) -> Any:
+        return (
+            _UNCHANGED
+            if before.get(repr(key), _UNCHANGED) == item
+            else _without_unchanged(item, before.get(repr(key)))
+        )
+
+    return {kind: [[key, saved(key, item)] for key, item in value[kind]]}
 
 
 def _decoded(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
@@ -217,6 +221,8 @@ def _decoded(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
         return [_decoded(item, arrays) for item in value]
     if not isinstance(value, dict):
         return value
+    if value == _UNCHANGED:
+        return _UNCHANGED
     if "tuple" in value:
         return tuple(_decoded(value["tuple"], arrays))
     if "weights" in value:
@@ -230,8 +236,14 @@ def _decoded(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     return np.array(value["values"], value["dtype"]).reshape(value["shape"])
 
 
+def _holds_secret(key: Any, item: Any) -> bool:
+    return HIDDEN in str(redacted([key, {str(key): item}]))
+
+
 def _merged(held: Any, value: Any) -> Any:
     """Into the object that is held where that can be, since the script or the loss may hold it too."""
+    if value is _UNCHANGED:
+        return held
     if isinstance(value, _Weights):
         if not isinstance(held, keras.Layer):
             raise _NotPlainError
@@ -250,9 +262,11 @@ def _merged(held: Any, value: Any) -> Any:
         held.extend(items)
     elif isinstance(held, dict) and isinstance(value, dict):
         entries = {key: _merged(held.get(key), item) for key, item in value.items()}
-        texts = {key: item for key, item in held.items() if type(item) is str}  # They were not saved.
+        secrets = {
+            key: item for key, item in held.items() if _holds_secret(key, item)
+        }  # They were not saved.
         held.clear()
-        held.update(texts | entries)
+        held.update(secrets | entries)
     elif (
         isinstance(held, np.ndarray)
         and held.flags.writeable

@@ -119,13 +119,14 @@ class WrittenFiles:
             return
         self._stamps[name] = (status.st_size, status.st_mtime_ns)
         make_private_folder(self._run.private)
-        self._folder.mkdir(exist_ok=True)
+        make_private_folder(self._folder)
         start, size, how = self._state.get(name, (0, 0, "written"))
         if name in self._written or status.st_size < start + size:
             with replacing(copy, private=True) as draft:
                 shutil.copyfile(path, draft)
             self._state[name] = [0, copy.stat().st_size, "written"]
             return
+        copy.touch(0o600)
         with copy.open("ab") as file:
             file.truncate(size)
             file.writelines(_pieces(path, start + size, status.st_size - start - size))
