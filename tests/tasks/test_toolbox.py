@@ -229,7 +229,8 @@ def test_a_random_transform_repeats_across_a_resume_and_differs_between_epochs(p
 
     def jitter(sample, rng, training):
         noise = np.float32(rng.random() * training)
-        drawn.append((float(sample["x"][0]), float(noise)))
+        if training:
+            drawn.append((float(sample["x"][0]), float(noise)))
         return sample | {"x": sample["x"] + noise}
 
     settings = {"data__transform": jitter, "data__valid": None, "data__prefetch": False, "epochs": 2}
