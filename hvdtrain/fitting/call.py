@@ -27,7 +27,7 @@ from hvdtrain.fitting.inputs.own_files import are_files
 from hvdtrain.fitting.record import Background, Recorder, describe_data
 from hvdtrain.fitting.saved_generators import GlobalGenerators
 from hvdtrain.fitting.stale_caches import clear_stale_cache_locks
-from hvdtrain.formats.storage.contents import Contents
+from hvdtrain.formats.storage.contents import FileContents
 from hvdtrain.redaction import redacted
 from hvdtrain.runs.checkpoints.manifest import Facts
 from hvdtrain.runs.folder import RunFolder
@@ -203,7 +203,7 @@ class FitCall:
         stamps = cluster.from_chief(
             lambda: (own := self._stored()) and own.manifest.definition.identity.contents
         )
-        contents, facts = Contents(cluster, stamps), [Facts()]
+        contents, facts = FileContents(cluster, stamps), [Facts()]
         cluster.from_chief(
             lambda: facts.append(describe_data(self._model, self._arguments, self._given, contents.alone()))
         )
@@ -223,7 +223,7 @@ class FitCall:
         return fit
 
     def _run_in_place(
-        self, background: Background, data_facts: Facts, contents: Contents, generators: GlobalGenerators
+        self, background: Background, data_facts: Facts, contents: FileContents, generators: GlobalGenerators
     ) -> None:
         model, arguments, script = self._model, self._arguments, self._script
         sequence, cluster, seed = self.sequence, self.cluster, self._seed(background.seed)

@@ -17,7 +17,7 @@ from hvdtrain.fitting.batch import BatchLayout
 from hvdtrain.fitting.fit_state import FitState
 from hvdtrain.fitting.inputs.own_files import FileInput, are_files
 from hvdtrain.formats.source import Source
-from hvdtrain.formats.storage.contents import Contents
+from hvdtrain.formats.storage.contents import FileContents
 from hvdtrain.redaction import redacted
 from hvdtrain.runs.checkpoints.manifest import Definition, Facts, Identity
 from hvdtrain.runs.checkpoints.variables import Variables
@@ -55,7 +55,9 @@ class Background:
     facts: dict[str, Any] = field(default_factory=dict)  # Of the script, for run.json.
 
 
-def describe_data(model: keras.Model, arguments: FitArguments, config: Config, contents: Contents) -> Facts:
+def describe_data(
+    model: keras.Model, arguments: FitArguments, config: Config, contents: FileContents
+) -> Facts:
     """Call it before the data is opened, which moves a generator on. Our own files are left for later."""
     given = {name: getattr(arguments, name) for name in ("x", "y", "sample_weight", "validation_data")}
     given |= {f"data.{split}": getattr(config.data, split) for split in ("train", "valid", "test")}
@@ -97,7 +99,7 @@ class Recorder:
     callbacks: Sequence[keras.callbacks.Callback]
     background: Background
     data_facts: Facts
-    contents: Contents
+    contents: FileContents
     describes_again: bool  # Whether this process may come again with the objects that the attempt leaves.
 
     def _kept(self, variables: Variables, model_code: list[Any], compile_code: list[Any]) -> keeping.Kept:
@@ -204,6 +206,7 @@ class Recorder:
 
         def complete_on_rank_0() -> None:
             known.data["train"] = train.describe()
+            known.rest.loose |= definition.settings_of_the_result(config, model)
             known.rest += definition.describe_donor(config, self.contents.alone())
             known.contents = self.contents.by_stamps
             again: ExitStack | None = cleanup if self.describes_again else None
@@ -219,7 +222,7 @@ class Recorder:
                 made.beside_model.append("data.transform")
             transform = None if isinstance(config.data.transform, str) else config.data.transform
             needs_config = keeping.keras_configs.MODEL not in kept.files
-            python = python_copy(files, of_model.users_code, model if needs_config else None, transform)
+            python = python_copy(files, model if needs_config else None, transform)
             made.python = hashlib.sha256(python).hexdigest() if python else None
             archives[:] = zipped(kept.files), python
 

@@ -17,7 +17,7 @@ from hvdtrain.data.files.listing import list_files
 from hvdtrain.data.opening import is_files
 from hvdtrain.formats.selection import nest
 from hvdtrain.formats.source import Arrays
-from hvdtrain.formats.storage.contents import Contents
+from hvdtrain.formats.storage.contents import FileContents
 from hvdtrain.redaction import redacted
 from hvdtrain.runs.checkpoints.manifest import Definition, Facts, Identity
 from hvdtrain.runs.checkpoints.variables import Variables
@@ -71,7 +71,7 @@ def describe_task(task: Task) -> tuple[Facts, Facts, list[Any]]:
 
 
 def _describe_data(
-    split: str, config: Config, parts: Parts, dataset: Dataset | None, contents: Contents, rank: int
+    split: str, config: Config, parts: Parts, dataset: Dataset | None, contents: FileContents, rank: int
 ) -> Facts:
     """All ranks call it, to share the reading of files."""
     key, given, facts = f"data.{split}", getattr(config.data, split), Facts()
@@ -101,7 +101,9 @@ def _describe_data(
 def _live_facts(config: Config, parts: Parts, hooks: list[Hook], step: Step) -> definition.LiveFacts:
     model = parts.task.model
     of_loss, of_metrics, _ = describe_task(parts.task)
-    rest = identity.describe_steering(config, model, [parts.optimizer], hooks, parts.callbacks)
+    hooks = [own for own in hooks if not identity.only_watches(own, model)]
+    callbacks = [own for own in parts.callbacks if not identity.only_watches(own, model)]
+    rest = identity.describe_steering(config, model, [parts.optimizer], hooks, callbacks)
     rest += identity.describe_objects(
         keras.Model(), {"data.transform": identity.resolved(config.data.transform)}
     )
@@ -144,14 +146,20 @@ def record(
     """Call it before a checkpoint is restored."""
     config, cluster, _, saved, cleanup = occasion
     task, settings, dataset = parts.task, config.plain(), parts.feed.loader.dataset
-    contents = Contents(cluster, saved.manifest.definition.identity.contents if saved else None)
+    contents = FileContents(cluster, saved.manifest.definition.identity.contents if saved else None)
     known = Identity(
         settings=identity.defining_settings(settings, config.thread_count),
         data={},
         weights=identity.describe_weights(task.model),
         optimizer_state=f"{type(parts.optimizer).__name__} with {parts.optimizer_variables} variables",
         rest=_describe_data("train", config, parts, dataset, contents, cluster.rank),
-        scoring=Facts(firm={"data.weighted_metrics": str(config.data.weighted_metrics)}),
+        scoring=Facts(
+            firm={
+                "data.weighted_metrics": str(config.data.weighted_metrics),
+                "tester": str(settings["tester"]),
+                "data.test": "given" if config.data.test else "none",
+            }
+        ),
         remarks=definition.remarks_on(config),
         python=identity.PYTHON,
     )
@@ -175,6 +183,7 @@ def record(
         known.rest.firm |= identity.describe_selection(
             settings["data"], parts.splits.schema.get("classes", [])
         )
+        known.rest.loose |= definition.settings_of_the_result(config, task.model)
         known.rest += definition.describe_donor(config, contents.alone())
         known.contents = contents.by_stamps
         describe = partial(_live_facts, config, parts, hooks, step)
@@ -191,12 +200,9 @@ def record(
         known.traces = trace_digests(step, task.model, conditions, kept.scoring) if kept.scoring else None
         made.beside_model += ["data.transform"] * transform_changes_inputs(parts.feed.loader)
         made.beside_model += [OWN_PREDICT] * has_own_predict(task)
-        is_from_python = not isinstance(config.model, str)
         transform = None if isinstance(config.data.transform, str) else config.data.transform
-        needs_config = is_from_python and keeping.keras_configs.MODEL not in kept.files
-        python = python_copy(
-            files, model_code if is_from_python else [], task.model if needs_config else None, transform
-        )
+        needs_config = not isinstance(config.model, str) and keeping.keras_configs.MODEL not in kept.files
+        python = python_copy(files, task.model if needs_config else None, transform)
         made.python = hashlib.sha256(python).hexdigest() if python else None
         archives[:] = zipped(kept.files), python
 

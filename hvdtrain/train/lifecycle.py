@@ -59,9 +59,9 @@ def attempt_job(
         config, feed = job.config, job.step.feed
 
         # Resume, if there is a checkpoint.
-        state, scores_changed = job.first_state, False
+        state, scores_changed, must_score = job.first_state, False, False
         if saved:
-            state, scores_changed = resume.restore(
+            state, scores_changed, must_score = resume.restore(
                 saved, job.recorded, job.variables, config, cluster, reporter
             )
         feed.take_over(state.progress, state.places)
@@ -71,6 +71,7 @@ def attempt_job(
         hooks = job.hooks(state)
         resume.restore_hooks(saved, hooks)
         prepare_validation(hooks, run, scores_changed)
+        run.must_save |= must_score
         if earlier_result := attempt.result_if_already_finished(run):
             return earlier_result
 

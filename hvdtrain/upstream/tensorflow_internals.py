@@ -1,5 +1,6 @@
 """The private parts of TensorFlow that we rely on. tests/upstream/test_internals.py holds their contracts."""
 
+import inspect
 import random
 import uuid
 import weakref
@@ -12,7 +13,7 @@ import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDefLibrary
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry, ops
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops import resource_variable_ops, script_ops
 
 
 def as_tensor(value: Any) -> tf.Tensor:
@@ -89,6 +90,12 @@ def weakly(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     proxy = weakref.proxy(function)
     return lambda *arguments: proxy(*arguments)
+
+
+def python_behind(token: str) -> Any:
+    """Takes an op's token, and returns what was given to `tf.py_function` or `tf.numpy_function`."""
+    found = script_ops._py_funcs._funcs.get(token)
+    return found and inspect.unwrap(getattr(found, "_func", found))
 
 
 def _rename(function: Any, names: Mapping[str, str]) -> None:

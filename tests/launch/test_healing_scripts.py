@@ -1,10 +1,7 @@
 """Keras scripts under `hvdtrain launch`, which runs them again from the top after a loss."""
 
-import json
-import runpy
 import shutil
 import signal
-from types import SimpleNamespace
 
 import pytest
 
@@ -16,7 +13,7 @@ from tests.helpers.jobs import is_alive, run, start, wait_until
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 OPENING = """
-import os, random, sys, time
+import os, random, shutil, sys, time
 import keras, numpy as np, tensorflow as tf
 
 class Die(keras.callbacks.Callback):
@@ -46,7 +43,8 @@ class Drawing(keras.callbacks.Callback):
 
 model.fit(x, x[:, 1], callbacks=[Drawing()], verbose=0)
 between = draw()
-stamped = f"{time.time_ns()}/best.keras"
+shutil.rmtree("out", ignore_errors=True)
+stamped = f"out/{time.time_ns()}/best.keras"
 best = keras.callbacks.ModelCheckpoint(stamped, "loss", mode="max", save_best_only=True)
 drawing, early = Drawing(), keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True)
 callbacks = [early, best, drawing, Die()]
@@ -116,30 +114,6 @@ def test_random_data_and_random_callbacks_both_repeat(tmp_path):
     jobs = launched(tmp_path / "plain", WITH_RANDOM_DATA), launched(tmp_path, WITH_RANDOM_DATA, "has died")
     plain_end, healed_end = (job.wait(0).output.partition("The end")[2] for job in jobs)
     assert healed_end == plain_end != "" and len(incidents_of(tmp_path / "runs/train")) == 2
-
-
-@pytest.mark.parametrize(
-    ("later", "is_another"),
-    [
-        ("if False:\n    fit(1)\nfit(2)\nfit(2)", True),
-        ("# A remark.\nhistory = fit( 1 )\nfit(2)", False),
-        ("# fit(1)\nfit(3)\nfit(2)", False),
-        ("def main():\n    fit(1)\n    fit(2)\nmain()", False),
-    ],
-)
-def test_a_fit_belongs_to_its_call_through_edits(tmp_path, later, is_another):
-    from hvdtrain.fitting.call_sites import current_site, is_of_another_call
-
-    def first_site(text, script):
-        sites = []
-        script.write_text(text)
-        runpy.run_path(str(script), {"fit": lambda _: sites.append(current_site(script))}, "__main__")
-        return [call for call in sites[0] if call.module == "__main__"]
-
-    earlier = first_site("fit(1)\nfit(2)", tmp_path / "earlier.py")
-    fit = SimpleNamespace(saved_call_site=lambda: json.loads(json.dumps(earlier)))
-    script = tmp_path / "later.py"
-    assert is_of_another_call(fit, first_site(later, script), script) == is_another
 
 
 def test_the_kept_step_is_saved_if_a_script_cannot_run_again(tmp_path):

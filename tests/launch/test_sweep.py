@@ -123,6 +123,18 @@ def test_a_finished_trial_is_done_only_with_the_settings_code_and_data_that_it_h
     assert len(sweep.prepare()) == 1  # The sweep cannot see the files that a table lists.
 
 
+@pytest.mark.slow
+def test_a_sweep_never_shows_the_result_of_its_earlier_code(project, tmp_path):
+    sweep = hvdtrain.Sweep(project, tmp_path / "study", tasks=[{"steps": 1}])
+    score = sweep.run()[0].mean("valid_loss")
+    with (tmp_path / "model.py").open("a") as model:
+        model.write("keras.layers.Dense.call = lambda self, x: x @ self.kernel\n")
+    (task,) = sweep.run()
+    assert task.finished == [] and "the step: it computes something else" in str(task.trials[0])
+    command("report", tmp_path / "study")
+    assert f"{score:.4g}" not in (tmp_path / "study/report.html").read_text()
+
+
 def test_only_a_trials_own_settings_hold_its_secrets(project, tmp_path):
     project.write_text(f"{project.read_text()}# password: hunter2-a\nmodel_args: {{token: hunter2-b}}\n")
     file, study = tmp_path / "sweep.yaml", tmp_path / "runs/sweep"

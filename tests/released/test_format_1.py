@@ -49,16 +49,12 @@ def test_a_released_run_evaluates_predicts_exports_and_reports(released, name, d
     checkpoint = {path: path.read_bytes() for path in run.glob("checkpoints/*/*")}
     # The GPT holds its validation text out of the training text.
     overrides = {"data.train" if name == "gpt" else "data.valid": str(released / data)}
-    if name == "supervised":  # Its model is a file of Python, and the folder has come from elsewhere.
-        with pytest.raises(hvdtrain.InputError, match="--trust"):
-            hvdtrain.evaluate(run, overrides=overrides)
-    trust = name == "supervised"
-    assert hvdtrain.evaluate(run, overrides=overrides, trust=trust) == pytest.approx(
+    assert hvdtrain.evaluate(run, overrides=overrides) == pytest.approx(
         expected["stopped"]["scores"], rel=1e-4
     )
-    hvdtrain.predict(run, released / "predicted.npy", overrides=overrides, trust=trust)
+    hvdtrain.predict(run, released / "predicted.npy", overrides=overrides)
     np.testing.assert_allclose(np.load(released / "predicted.npy")[0], expected["first prediction"], **CLOSE)
-    keras_file, saved_model = hvdtrain.export(run, trust=trust)
+    keras_file, saved_model = hvdtrain.export(run)
     exported = keras.saving.load_model(keras_file)
     assert_weights(exported, expected["stopped"]["weights"])
     x = np.ones((2, 3), exported.inputs[0].dtype)

@@ -65,6 +65,5 @@ def test_exit_statuses(project):
     short = [str(project), "steps=2", "data.valid=null"]
     assert main([*short, "stop.step=1"]) == 75
     assert main([*short, "batch_size=0"]) == 2
-    failing = f"hooks=[{{name: {project.parent}/model.py:Slow, seconds: -1}}]"
-    assert main([*short, failing, f"run_dir={project.parent}/failing"]) == 1
+    assert main([*short, f"hooks=[{{name: {project.parent}/model.py:Slow, seconds: -1}}]"]) == 1
     assert main(short) == 0

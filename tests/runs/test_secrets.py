@@ -162,8 +162,9 @@ def test_a_run_that_is_full_of_secrets_writes_and_sends_none(tmp_path, monkeypat
         "'max_tokens': 512" in (run / "seen.txt").read_text()
         and "answer" in (run / "metrics.jsonl").read_text()
     )
-    leaks = [name for name in files_holding(MARK, run) if not name.startswith("checkpoints/")]
-    assert leaks == ["source/credentials.py"] and not open_to_others(run / "source")
+    copy_of_code, snapshot = files_holding(MARK, run)
+    assert copy_of_code.startswith(".hvdtrain/private.d/python-") and snapshot == "source/credentials.py"
+    assert not open_to_others((run / copy_of_code).parent) and not open_to_others(run / "source")
     for folder in (tmp_path / "cache", tmp_path / "near", outputs):
         assert any(folder.iterdir()) and not files_holding(MARK, folder)
 

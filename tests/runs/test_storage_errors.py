@@ -15,6 +15,7 @@ from hvdtrain import files, retries
 from hvdtrain.config.loading import load_config
 from hvdtrain.errors import InputError, RunError
 from hvdtrain.runs import lock
+from hvdtrain.runs.checkpoints.checkpoint import COMPUTATION
 from hvdtrain.runs.checkpoints.store import Store
 from hvdtrain.runs.metrics import Metrics
 from hvdtrain.runs.report.metrics_file import MetricsFile
@@ -85,7 +86,7 @@ def test_a_checkpoint_is_saved_and_read_whichever_call_fails(store, tmp_path, mo
         copy.retain(1, set())
         found = copy.newest(pytest.fail)
         copy.tidy(found.step)
-        assert copy.steps() == [step] and found.code() == b"code"
+        assert copy.steps() == [step] and found.file(COMPUTATION) == b"code"
         np.testing.assert_array_equal(values_of(found)[name], values[name])
 
     with_each_call_failing(monkeypatch, save_and_read)

@@ -1,5 +1,8 @@
 """What a resume notices, what it lets pass, and what lengthening a finished run does."""
 
+import os
+import shutil
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ from keras import layers
 
 import hvdtrain
 from hvdtrain import InputError
+from hvdtrain.formats.storage import contents
 from hvdtrain.runs.checkpoints import store
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.train.hooks.validation import direction_by_name
@@ -164,6 +168,51 @@ def test_one_changed_value_among_arrays_is_shown(script):
     y[1, 0] += 1
     with pytest.raises(InputError, match=r"data\.train's values"):
         other(data={"train": (x, y)})
+
+
+def test_accepting_a_change_does_not_give_back_the_finished_run(project):
+    train(project, steps=2)
+    with pytest.raises(InputError, match=r"schedule.value: (?s:.*)It has finished without that change"):
+        train(project, steps=2, schedule__value=0.5, accept_changes=True)
+    with pytest.raises(InputError, match="the length: 1 steps, but the run is at step 2"):
+        train(project, steps=1, accept_changes=True)
+    assert train(project, steps=3, schedule__value=0.5, accept_changes=True)["step"] == 3
+
+
+def test_a_table_is_known_by_all_of_its_rows_wherever_it_lies(tmp_path, monkeypatch):
+    def fit(folder):
+        settings = {
+            "loss": "mse",
+            "batch_size": 50,
+            "steps": 1,
+            "verbosity": "quiet",
+            "run_dir": tmp_path / "run",
+        }
+        data = {"train": str(tmp_path / folder / "table.csv"), "y": "y"}
+        return hvdtrain.Trainer(lambda: keras.Sequential([layers.Dense(1)]), data, **settings).train()
+
+    (tmp_path / "here").mkdir()
+    lines = ["x,y", *(f"{row},0" for row in range(1000))]
+    (tmp_path / "here/table.csv").write_text("\n".join(lines))
+    first = fit("here")
+    shutil.copytree(tmp_path / "here", tmp_path / "there", copy_function=shutil.copyfile)
+    assert fit("there") == first
+    with monkeypatch.context() as patches:  # Even without its cache, a start reads no file that is as it was.
+        patches.setenv("HVDTRAIN_CACHE", str(tmp_path / "empty"))
+        patches.setattr(contents, "_read", lambda *given: pytest.fail("It is read again."))
+        assert fit("here") == first
+    status = (tmp_path / "here/table.csv").stat()
+    lines[3] = "2,1"
+    (tmp_path / "here/table.csv").write_text("\n".join(lines))
+    os.utime(tmp_path / "here/table.csv", ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(InputError, match=r"data\.train's files: 1 file, content"):
+        fit("here")
+
+
+def test_a_finished_run_is_scored_again_on_other_test_data(project, tmp_path):
+    folders = [str(write_shards(tmp_path / f"test{seed}", (20,), seed=seed)) for seed in (1, 2)]
+    found = [train(project, steps=1, data__test=folder)["metrics"]["test_loss"] for folder in folders]
+    assert found[0] != found[1] == hvdtrain.evaluate(tmp_path / "run", split="test")["test_loss"]
 
 
 def test_edits_that_change_no_result_pass_in_silence(script, capsys):

@@ -118,6 +118,27 @@ def test_someone_elses_config_runs_none_of_its_python(project, as_a_colleague, l
     assert mark.exists() == (last == "Twice") and (folder / "run/export/model.keras").exists()
 
 
+def test_traces_keep_their_lookup_tables_of_any_types(tmp_path, as_a_colleague):
+    class Respelled(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.words = layers.StringLookup(vocabulary=["a", "b", "c"], invert=True)
+            self.ids = layers.StringLookup(vocabulary=["c", "a", "b"])
+            self.embedding = layers.Embedding(4, 2)
+
+        def call(self, x):
+            return self.embedding(self.ids(self.words(x)))
+
+    x, model = np.arange(8) % 4, Respelled()
+    model.compile("sgd", "mse")
+    hvdtrain.fit(model, x, np.ones((8, 2)), verbose=0, run_dir=tmp_path / "run")
+    as_a_colleague()
+    served = tf.saved_model.load(*map(str, hvdtrain.export(tmp_path / "run", tmp_path / "served")))
+    np.testing.assert_allclose(served.serve(x), model(x), atol=1e-6)
+    expected = model.evaluate(x, np.ones((8, 2)), verbose=0)
+    assert hvdtrain.evaluate(tmp_path / "run", (x, np.ones((8, 2))))["valid_loss"] == pytest.approx(expected)
+
+
 def test_a_trace_that_would_write_a_file_is_not_run(tmp_path):
     class Writing(layers.Layer):
         def call(self, x):

@@ -310,7 +310,6 @@ def test_each_way_of_stopping_saves_at_a_step_boundary(project, run, unbroken):
         found = train(
             project,
             stop__signals=["USR2"],
-            accept_changes=True,  # Of the hooks.
             hooks=at_first_step(lambda name=name: signal.raise_signal(signal.Signals[name])),
         )
         assert (found["status"], found["reason"], saved_steps(run)[-1]) == (
@@ -320,10 +319,9 @@ def test_each_way_of_stopping_saves_at_a_step_boundary(project, run, unbroken):
         )
     slow = [{"name": f"{project.parent}/model.py:Slow", "seconds": 0.2}]
     (run / "STOP").touch()
-    assert train(project, hooks=slow, accept_changes=True)["reason"] == "the stop file"
-    assert not (run / "STOP").exists()
+    assert train(project, hooks=slow)["reason"] == "the stop file" and not (run / "STOP").exists()
     assert train(project, hooks=slow, stop__after="1s")["reason"] == "stop.after"
-    train(project, accept_changes=True)
+    train(project)
     assert_same_run(run, unbroken)
 
 

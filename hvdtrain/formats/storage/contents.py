@@ -87,7 +87,7 @@ class _Cache:
             )
 
 
-class Contents:
+class FileContents:
     """`earlier` is the `by_stamps` of a stored run, which spares the reading where the cache is gone."""
 
     def __init__(self, cluster: Cluster, earlier: Mapping[str, str] | None = None) -> None:

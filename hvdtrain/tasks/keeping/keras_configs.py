@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from hvdtrain.runs.checkpoints.stable_names import named_layers
 from hvdtrain.upstream import keras_objects
 from hvdtrain.upstream.keras_internals import all_layers, own_weights
 from hvdtrain.upstream.patching import wrapped
@@ -38,6 +39,13 @@ def is_stock(config: Any) -> bool:
     return all(map(_is_of_keras, _objects_in(config)))
 
 
+def stock_objects(config: Any) -> Any:
+    """A checkpoint can come from anyone, so its config is checked again."""
+    if not is_stock(config):
+        raise ValueError("its config names code that is not Keras's")
+    return keras_objects.deserialized(config)
+
+
 def says_all(model: keras.Model) -> bool:
     """A config lacks a penalty that was put on a layer or a weight after it was made."""
     for layer in all_layers(model):
@@ -56,14 +64,24 @@ def _without_large_constant(get_config: Any, initializer: keras.initializers.Con
     return {"value": 0.0} if np.size(initializer.value) > _MOST_INITIAL_VALUES else get_config(initializer)
 
 
+def _with_assets(model: keras.Model) -> list[keras.Layer]:
+    """A task of keras-hub may or may not list its preprocessor among its layers."""
+    preprocessor = getattr(model, "preprocessor", None)
+    layers = dict.fromkeys(
+        [*all_layers(model), *(all_layers(preprocessor) if isinstance(preprocessor, keras.Layer) else ())]
+    )
+    return [
+        own for own in layers if hasattr(own, "save_assets") and type(own).__module__.startswith("keras_hub")
+    ]
+
+
 def _assets_of(model: keras.Model) -> Iterator[tuple[str, bytes]]:
     """Such as a tokenizer's files. The vocabularies of Keras's own layers are among a checkpoint's values."""
-    for place, layer in enumerate(all_layers(model)):
-        if hasattr(layer, "save_assets") and type(layer).__module__.startswith("keras_hub"):
-            with tempfile.TemporaryDirectory() as folder:
-                layer.save_assets(folder)
-                for file in filter(Path.is_file, sorted(Path(folder).iterdir())):
-                    yield f"assets/{place}/{file.name}", file.read_bytes()
+    for place, layer in enumerate(_with_assets(model)):
+        with tempfile.TemporaryDirectory() as folder:
+            layer.save_assets(folder)
+            for file in filter(Path.is_file, sorted(Path(folder).iterdir())):
+                yield f"assets/{place}/{file.name}", file.read_bytes()
 
 
 def described(model: keras.Model) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -72,8 +90,8 @@ def described(model: keras.Model) -> tuple[dict[str, Any], dict[str, bytes]]:
         config = keras_objects.serialized(model)
     config.pop("compile_config", None)
     adapters = [
-        [place, layer.lora_rank, layer.lora_alpha]
-        for place, layer in enumerate(all_layers(model))
+        [name, layer.lora_rank, layer.lora_alpha]
+        for name, layer in named_layers(model)
         if getattr(layer, "lora_enabled", False)
     ]
     return json.loads(json.dumps({"model": config, "adapters": adapters})), dict(_assets_of(model))
@@ -82,13 +100,17 @@ def described(model: keras.Model) -> tuple[dict[str, Any], dict[str, bytes]]:
 def model_from(files: Mapping[str, bytes], custom_objects: Mapping[str, Any] | None = None) -> keras.Model:
     """Without `custom_objects`, it makes nothing but Keras's own classes."""
     description = json.loads(files[MODEL])
-    if custom_objects is None and not is_stock(description):
-        raise ValueError("its config names code that is not Keras's")
-    model = keras_objects.deserialized(description["model"], custom_objects)
-    for place, rank, alpha in description["adapters"]:  # A layer's config does not tell of those inside it.
-        if not (layer := all_layers(model)[place]).lora_enabled:
+    config = description["model"]
+    model = (
+        stock_objects(config)
+        if custom_objects is None
+        else keras_objects.deserialized(config, custom_objects)
+    )
+    layers = dict(named_layers(model))
+    for name, rank, alpha in description["adapters"]:  # A layer's config does not tell of those inside it.
+        if not (layer := layers[name]).lora_enabled:
             layer.enable_lora(rank, alpha)
-    for place, layer in enumerate(all_layers(model)):
+    for place, layer in enumerate(_with_assets(model)):
         if names := [name for name in files if name.startswith(f"assets/{place}/")]:
             with tempfile.TemporaryDirectory() as folder:
                 for name in names:

@@ -5,7 +5,7 @@ import json
 import linecache
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -22,9 +22,10 @@ from hvdtrain.tasks.keeping import keras_configs
 from hvdtrain.tasks.keeping.archives import zipped
 from hvdtrain.tasks.keeping.constructor_configs import constructor_configs
 from hvdtrain.train.resuming.describing.instructions import reading_of
+from hvdtrain.train.resuming.identity import describe_model
 from hvdtrain.upstream import keras_objects
 
-SOURCE, DEFINITIONS = "source/", "definitions.json"
+SOURCE, DEFINITIONS, FACTS = "source/", "definitions.json", "facts.json"
 LAMBDA = "<lambda>"
 
 
@@ -62,12 +63,12 @@ def _maker_of(transform: Any) -> Any:
     return inner if inspect.isfunction(inner) else type(inner)
 
 
-def python_copy(
-    named_files: Mapping[str, bytes], users_code: Sequence[Any], model: keras.Model | None, transform: Any
-) -> bytes:
+def python_copy(named_files: Mapping[str, bytes], model: keras.Model | None, transform: Any) -> bytes:
     """`named_files` are a config's. `model` and `transform` are given if they came from Python."""
     files = {SOURCE + place: content for place, content in named_files.items()}
-    wanted = [*users_code, _maker_of(transform)] if transform else list(users_code)
+    described = None if model is None else describe_model(model, for_predicting=True)
+    users_code = described.users_code if described else []
+    wanted = [*users_code, _maker_of(transform)] if transform else users_code
     origins = {definition: _origin(definition) for definition in wanted}
     on_disk = {Path(file).absolute() for file, _ in origins.values() if file and is_source(Path(file))}
     used = set().union(*map(files_used_by, on_disk))
@@ -96,7 +97,8 @@ def python_copy(
     if definitions:
         index = {"definitions": definitions, "transform": transform and name_of(_maker_of(transform))}
         files[DEFINITIONS] = json.dumps(index).encode()
-    if model is not None:  # A model that Keras cannot describe is known by its traces alone.
+    if described:  # A model that Keras cannot describe is known by its traces alone.
+        files[FACTS] = described.facts.model_dump_json().encode()
         with (
             suppress(Exception),
             keras_objects.lambdas_by_name(name_of, str),

@@ -145,7 +145,8 @@ class ModelInputs:
 
     def __call__(self, x: Any) -> Any:
         if self.has_preprocessor:
-            return self._model.preprocess_samples(x)
+            # A language model's preprocessor makes the targets too.
+            return keras.utils.unpack_x_y_sample_weight(self._model.preprocess_samples(x))[0]
         leaves = tf.nest.flatten(x)
         if len(leaves) != len(self._declared):  # A subclass of the task has rearranged the batch.
             return x

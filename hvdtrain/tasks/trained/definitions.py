@@ -42,9 +42,8 @@ def _bound_by(statement: ast.stmt) -> set[str]:
         return {alias.asname or alias.name.partition(".")[0] for alias in statement.names}
     if not isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
         return set()
-    return {
-        own.id for own in ast.walk(statement) if isinstance(own, ast.Name) and isinstance(own.ctx, ast.Store)
-    }
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    return set().union(*map(_names_in, targets))  # So `Net.call = call` counts as a part of `Net`.
 
 
 def _names_in(node: ast.AST) -> set[str]:

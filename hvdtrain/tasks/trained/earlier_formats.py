@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from hvdtrain.config.references import blamed_on, is_reference
+from hvdtrain.config.references import blamed_on
 from hvdtrain.config.settings import Config
 from hvdtrain.data.preparing.preparation import Preparation
 from hvdtrain.errors import InputError
@@ -19,13 +19,12 @@ from hvdtrain.runs.migrations.format_2_code.rebuild import Rebuilder
 from hvdtrain.tasks.keeping.keras_configs import is_stock
 from hvdtrain.tasks.keeping.transform_probe import changes_inputs
 from hvdtrain.tasks.supervised.supervised import Supervised
-from hvdtrain.tasks.trained.restored import GIVE_MODEL, Restored, give_again, is_from_python, named_code
-from hvdtrain.train.task import Task
+from hvdtrain.tasks.trained.restored import GIVE_MODEL, Made, Restored, give_again, is_from_python, named_code
 
 
 @dataclass
 class RestoredFromEarlierFormat(Restored):
-    code: KeptCode | None = None  # Format 1 has none.
+    code: KeptCode | None  # Format 1 has none.
 
     def sources(self) -> Path:
         return super().sources() if self.code else RunFolder(self.run_dir).source
@@ -52,7 +51,7 @@ class RestoredFromEarlierFormat(Restored):
         key, setting = "data.transform", self.settings["data"]["transform"]
         if setting is not None and self._has_objects(key, setting):
             return self._rebuilt(key, give_again(key))
-        self.require_own_or_trusted(key, setting)
+        self.require_usable(key, setting)
         return setting
 
     def transform_changes_inputs(self) -> bool:
@@ -81,19 +80,15 @@ class RestoredFromEarlierFormat(Restored):
                 return keras.models.model_from_json(keras_json, custom_objects=dict(self.custom_objects))
         return None
 
-    def made(self, config: Config, scores: bool, reads_data: bool) -> tuple[Task, InputError | None]:
+    def made(self, config: Config, scores: bool) -> Made:
         model = self._model(config)
         if scores and not self.is_of_fit:
-            objects = {
-                key: self._rebuilt(key, give_again(key))
-                for key in ("loss", "metrics")
-                if self._has_objects(key, self.settings[key])
-                and (model is not None or is_reference(config.model) or not isinstance(config.model, str))
-            }
+            kept = [key for key in ("loss", "metrics") if self._has_objects(key, self.settings[key])]
+            objects = {key: self._rebuilt(key, give_again(key)) for key in kept}
             config = Config.parse(dict(config) | {"data": dict(config.data)} | objects)
         task = self.built(config, scores, Supervised(model) if isinstance(model, keras.Model) else model)
         # keras-hub's tasks compile themselves when they are made, with defaults of their own.
         if scores and self.is_of_fit and not (task.model.compiled and self.is_overridden("model")):
             arguments = self._rebuilt("compile", "From Python, pass the compiled model as model=.")
             keras.Model.compile(task.model, optimizer=None, jit_compile=False, **arguments)
-        return task, None
+        return Made(task)

@@ -15,6 +15,7 @@ from hvdtrain.runs.migrations.format_2_code.kept import CODE, KeptCode
 from hvdtrain.tasks.keeping.archives import unzipped
 from hvdtrain.tasks.keeping.python_copy import SOURCE
 from hvdtrain.tasks.trained.earlier_formats import RestoredFromEarlierFormat
+from hvdtrain.tasks.trained.present_format import RestoredFromPresentFormat
 from hvdtrain.tasks.trained.restored import Restored
 
 
@@ -42,7 +43,9 @@ def find_run(
     computation, python, code = map(base64.b64decode, texts)
     given = (is_trusted, overrides, custom_objects)
     if manifest.definition.identity.earlier is None:
-        return Restored(manifest, checkpoint, Path(run_dir), unzipped(computation), unzipped(python), *given)
+        return RestoredFromPresentFormat(
+            manifest, checkpoint, Path(run_dir), unzipped(python), *given, unzipped(computation)
+        )
     kept = KeptCode.from_bytes(code) if code else None
     files = {SOURCE + name: text for name, text in kept.files.items()} if kept else {}
-    return RestoredFromEarlierFormat(manifest, checkpoint, Path(run_dir), {}, files, *given, kept)
+    return RestoredFromEarlierFormat(manifest, checkpoint, Path(run_dir), files, *given, kept)

@@ -30,7 +30,8 @@ class Fitted(Task):
     def outputs_for(self, x: Any) -> Any:
         """As the model's own `predict` gives them."""
         if has_preprocessor(self.model):
-            x = self.model.preprocess_samples(x)
+            # A language model's preprocessor makes the targets too.
+            x, _, _ = keras.utils.unpack_x_y_sample_weight(self.model.preprocess_samples(x))
         return self.model.predict_step((x,))
 
     def predict(self, batch: dict[str, Any]) -> Any:

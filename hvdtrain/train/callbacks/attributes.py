@@ -19,7 +19,7 @@ from hvdtrain.redaction import HIDDEN, known_secrets, redacted
 from hvdtrain.runs.checkpoints.stable_names import by_class_name
 from hvdtrain.train.callbacks.caller import runs_users_code
 from hvdtrain.train.resuming.describing.keras_values import KerasDescriber
-from hvdtrain.train.resuming.describing.python_values import Variable
+from hvdtrain.train.resuming.describing.users_code import SharedVariable
 
 _MOST_VALUES_IN_JSON = 256
 _MOST_SHARED_VALUES = 100_000
@@ -46,7 +46,7 @@ class _Weights(NamedTuple):
     values: list[np.ndarray]
 
 
-class _SharedVariables(dict[str, Variable]):
+class _SharedVariables(dict[str, SharedVariable]):
     """The globals and the variables of enclosing functions that the callbacks may change."""
 
 

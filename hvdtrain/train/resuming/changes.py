@@ -16,7 +16,7 @@ from hvdtrain.runs.checkpoints.manifest import Facts, Identity, Manifest, Sketch
 from hvdtrain.runs.migrations.format_1_layers import UNSTABLE_SETTINGS, describe_layers
 from hvdtrain.runs.migrations.format_2_code.kept import kept_sources
 from hvdtrain.train.resuming.definition import Recorded
-from hvdtrain.train.resuming.describing.python_values import CODE
+from hvdtrain.train.resuming.describing.users_code import CODE
 from hvdtrain.train.resuming.sources import digests_of
 
 Lines = dict[str, str]  # Under each changed key, a line that shows the change.
@@ -149,6 +149,10 @@ class Changes:
         return any(key in self.certain for key in _CHANGE_ORDER)
 
     @property
+    def affect_scoring(self) -> bool:
+        return any(key.startswith(("metrics", "data.", "tester")) for key in self.remarked)
+
+    @property
     def is_hopeless(self) -> bool:
         """Returns whether accepting the changes cannot make the stored run go on."""
         return "the length" in self.certain or any(key.startswith(_NEVER_ACCEPTED) for key in self.certain)
@@ -215,6 +219,16 @@ def _facts_that_count(saved: Identity, now: Identity) -> tuple[Facts, Facts, Lin
     return saved.step + before, now.step + after, lines
 
 
+def _of_earlier_training(found: Lines, before: Facts, after: Facts) -> Lines:
+    """A script that loads the weights of a stage which it has cached lacks all else that the stage left."""
+    if not any(key.startswith("the earlier steps") for key in before.firm.keys() - after.firm):
+        return {}
+    prefixes = ("the earlier steps", "the state of optimizer", "the step's further variable")
+    return {
+        key: line for key, line in found.items() if key.startswith(prefixes) or key.endswith(".learning_rate")
+    }
+
+
 def _changes_since_earlier_format(
     earlier: Mapping[str, Any], now: Identity, model: keras.Model, folder: Path | None
 ) -> tuple[Lines, Lines]:
@@ -257,8 +271,15 @@ def changes_between(
         found = firm_changes(before, after)
         if then.python != now.python and not edits:
             found = {key: line for key, line in found.items() if not line.endswith("other code")}
-        certain |= {key: line for key, line in (of_step | found).items() if key not in certain}
-        loose, unknown = loose_changes(before, after), list(dict.fromkeys([*after.unknown, *before.unknown]))
+        is_cached_stage = is_fit and not edits and not recorded.has_ended and not is_complete
+        carried = _of_earlier_training(found, before, after) if is_cached_stage else {}
+        certain = certain | {
+            key: own for key, own in (of_step | found).items() if key not in certain | carried
+        }
+        loose, unknown = (
+            loose_changes(before, after) | carried,
+            list(dict.fromkeys([*after.unknown, *before.unknown])),
+        )
         unknown += saved.hooks.get("Callbacks", {}).get("unsaved", []) if is_complete else []
         remarked |= _among_known(then.scoring.firm, now.scoring.firm)
     else:

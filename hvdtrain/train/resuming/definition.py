@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import keras
 
 from hvdtrain.config.settings import Config
-from hvdtrain.formats.storage.contents import Contents
+from hvdtrain.formats.storage.contents import FileContents
 from hvdtrain.runs.checkpoints.manifest import Definition, Facts, Identity
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.train.callbacks.from_settings import settings_of
+from hvdtrain.upstream.keras_internals import all_layers
 
 
 class Recorded(NamedTuple):
@@ -31,7 +32,15 @@ def remarks_on(config: Config) -> dict[str, str]:
     return {}
 
 
-def describe_donor(config: Config, contents: Contents) -> Facts:
+def settings_of_the_result(config: Config, model: keras.Model) -> dict[str, str]:
+    """A run under way may change these. A finished one must not pass for the result of others."""
+    keys = ["early_stopping", *(["validation"] if config.early_stopping else [])]
+    if any(isinstance(layer, keras.layers.BatchNormalization) for layer in all_layers(model)):
+        keys += ["micro_batch_size", "sync_batchnorm"]
+    return {key: str(value) for key, value in config.plain().items() if key in keys}
+
+
+def describe_donor(config: Config, contents: FileContents) -> Facts:
     """A resume does not load `init_from` again, and so does not mind if it is gone or has trained on."""
     if (init_from := config.init_from) is None:
         return Facts()

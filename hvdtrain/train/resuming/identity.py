@@ -6,22 +6,28 @@ from typing import Any
 
 import keras
 
+from hvdtrain.config.libraries import is_library_class
 from hvdtrain.config.references import is_reference, resolve
 from hvdtrain.config.settings import Config, Named, flatten
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.errors import InputError
 from hvdtrain.formats.source import describe
-from hvdtrain.formats.storage.contents import Contents
+from hvdtrain.formats.storage.contents import FileContents
 from hvdtrain.redaction import redacted
 from hvdtrain.runs.checkpoints.manifest import Facts
 from hvdtrain.runs.checkpoints.stable_names import by_class_name, named_weights
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.optimizers import rated_optimizers
 from hvdtrain.train.resuming.describing.keras_values import KerasDescriber
+from hvdtrain.train.step.keras_steps import KERAS_LOOP
 from hvdtrain.upstream.keras_objects import decay_exclusions
 
 PYTHON = f"{sys.version_info[0]}.{sys.version_info[1]}"
 
+_WATCHING_CALLBACKS = (
+    *("Callback", "LambdaCallback", "CSVLogger", "TensorBoard", "ModelCheckpoint", "RemoteMonitor"),
+    "ProgbarLogger",
+)
 _DEFINING = (
     *("seed", "model_args", "loss", "batch_size", "optimizer", "schedule", "clip_norm", "precision", "exact"),
     *("compression", "loss_weights", "class_weight"),
@@ -83,7 +89,7 @@ def resolved(setting: Any) -> Any:
 
 
 def describe_objects(
-    model: keras.Model, objects: Mapping[str, Any], contents: Contents | None = None
+    model: keras.Model, objects: Mapping[str, Any], contents: FileContents | None = None
 ) -> Facts:
     """Each is described by itself, so that the same lines come of it when the run is opened again."""
     facts = Facts()
@@ -94,10 +100,25 @@ def describe_objects(
     return facts
 
 
-def describe_model(model: keras.Model) -> KerasDescriber:
+def describe_model(model: keras.Model, for_predicting: bool = False) -> KerasDescriber:
     describer = KerasDescriber(model)
+    if for_predicting:
+        describer.never_called |= {*KERAS_LOOP, "metrics", "reset_metrics", "evaluate"}
     describer.add_model()
     return describer
+
+
+def only_watches(observer: Hook | keras.callbacks.Callback, model: keras.Model) -> bool:
+    """Returns whether its code has no way to change the training, as with one that logs or saves."""
+    kind = type(observer)
+    if isinstance(observer, Hook):
+        if kind.gradients is not Hook.gradients:
+            return False
+    elif next(filter(is_library_class, kind.__mro__)).__name__ not in _WATCHING_CALLBACKS:
+        return False
+    describer = KerasDescriber(model)
+    describer.add("", observer)
+    return not describer.may_steer
 
 
 def describe_steering(

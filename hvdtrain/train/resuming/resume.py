@@ -129,6 +129,7 @@ def require_resumable(
 class Resumed(NamedTuple):
     state: RunState
     scores_changed: bool  # Then earlier validations cannot be compared with later ones.
+    must_score: bool = False  # It has finished, but was validated or tested in another way.
 
 
 def restore(
@@ -147,15 +148,18 @@ def restore(
         changes = require_resumable(saved, recorded, variables.model, config, reporter)
         with saved.checkpoint.values() as values:
             variables.restore(_Renamed(values, renumbered(earlier.identity.weights, variables.weights)))
-        return [changes.affect_order, changes.affect_scores]
+        return [changes.affect_order, changes.affect_scores, changes.is_complete and changes.affect_scoring]
 
-    order_changed, scores_changed = cluster.from_chief(restore_on_rank_0)
+    order_changed, scores_changed, must_score = cluster.from_chief(restore_on_rank_0)
     state = saved.manifest.state
     if order_changed:  # The place within the epoch means nothing in another order.
         state.progress.epoch_step = 0
     if earlier.ending != recorded.definition.ending:
         state.finished_because = None
-    return Resumed(state, scores_changed)
+    if must_score:
+        state.validated_step = 0
+        saved.manifest.hooks.pop("Tester", None)
+    return Resumed(state, scores_changed, must_score)
 
 
 def restore_hooks(saved: Saved | None, hooks: Sequence[Hook]) -> None:

@@ -95,10 +95,13 @@ class FunctionGraph:
         """Returns the keys, sorted, and their values, if this is the handle of a lookup table."""
         finds = (node.attr for node in self.nodes() if node.op == "LookupTableFindV2")
         for keys, values in {(own["Tin"].type, own["Tout"].type) for own in finds}:
-            try:
-                content = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=keys, Tvalues=values)
-            except tf.errors.OpError:  # It holds other types, or is no table.
+            try:  # An export with the wrong types would end the process, where a search only fails.
+                tf.raw_ops.LookupTableFindV2(
+                    table_handle=handle, keys=tf.zeros([0], keys), default_value=tf.zeros([], values)
+                )
+            except tf.errors.OpError:
                 continue
+            content = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=keys, Tvalues=values)
             order = np.argsort(as_array(content[0]))
             return [as_array(part)[order] for part in content]
         return None

@@ -1,6 +1,7 @@
 """What a function's compiled code does and reads. Comments, layout and the names of locals leave no mark."""
 
 import dis
+import itertools
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
@@ -18,7 +19,7 @@ Step = tuple[str, Any]  # ".", and an attribute's name; or "[", and a key.
 Chain = tuple[str, tuple[Step, ...]]  # Such as `args.rate`: a variable, and the way into it.
 
 
-class Reading(NamedTuple):
+class CodeReading(NamedTuple):
     """Its functions and comprehensions inside count too."""
 
     digest: str
@@ -26,6 +27,7 @@ class Reading(NamedTuple):
     attributes: set[str]  # The names of all that it reads, from any object.
     assigned: set[str]  # Globals and variables of enclosing functions.
     changes_values: bool  # It may put something into a list, a dict or an object.
+    sets_attributes: set[str]  # Those of other objects than its first argument.
     texts: list[str]
     imports: list[tuple[str, int]]  # The name of each module that it imports, and its leading dots.
 
@@ -94,7 +96,7 @@ def _chains(steps: list[dis.Instruction], names: set[str]) -> Iterator[Chain]:
 
 
 @lru_cache(maxsize=4096)
-def reading_of(code: CodeType) -> Reading:
+def reading_of(code: CodeType) -> CodeReading:
     by_code = [_steps(nested) for nested in _with_nested(code)]
     steps = [step for own in by_code for step in own]
 
@@ -103,12 +105,18 @@ def reading_of(code: CodeType) -> Reading:
 
     names = {*code.co_freevars, *code.co_varnames[: min(code.co_argcount, 1)]}
     attributes = set(values_of(*_ATTRIBUTE_READS, "LOAD_SUPER_ATTR", "IMPORT_FROM"))
-    return Reading(
+    return CodeReading(
         digest_of(_outline(code, code.co_freevars)),
         list(dict.fromkeys(chain for own in by_code for chain in _chains(own, names))),
         attributes,
         {*values_of("STORE_GLOBAL"), *(set(values_of("STORE_DEREF")) & set(code.co_freevars))},
         bool(values_of("STORE_SUBSCR", "STORE_ATTR") or attributes & _CHANGING_METHODS),
+        {
+            step.argval
+            for before, step in itertools.pairwise(steps)
+            if step.opname == "STORE_ATTR"
+            and (before.argval,) != code.co_varnames[: min(code.co_argcount, 1)]
+        },
         [value for value in values_of("LOAD_CONST") if isinstance(value, str)],
         [
             (step.argval, steps[place - 2].argval)

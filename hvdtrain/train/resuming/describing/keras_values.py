@@ -12,19 +12,20 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.config.libraries import is_library_class
+from hvdtrain.config.libraries import is_library_class, is_library_module
 from hvdtrain.formats.source import Arrays
-from hvdtrain.formats.storage.contents import Contents
+from hvdtrain.formats.storage.contents import FileContents
 from hvdtrain.runs.checkpoints.stable_names import named_layers, named_weights
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.resuming.describing.digests import array_text, digest_of, sketch_of
 from hvdtrain.train.resuming.describing.functions import FunctionGraph
 from hvdtrain.train.resuming.describing.instructions import reading_of
-from hvdtrain.train.resuming.describing.python_values import Describer
+from hvdtrain.train.resuming.describing.users_code import CodeDescriber
+from hvdtrain.train.sending.replicas import PYTHON_CALLS
 from hvdtrain.train.task import Task
 from hvdtrain.upstream import keras_objects, tensorflow_datasets
 from hvdtrain.upstream.keras_internals import own_weights, stored
-from hvdtrain.upstream.tensorflow_internals import on_host
+from hvdtrain.upstream.tensorflow_internals import on_host, python_behind
 
 _SETTING = re.compile(r"[A-Za-z][\w.]{0,30}")  # Such as the name of an activation.
 _NO_SETTINGS = {"self", "name", "verbose", "model", "layers", "inputs", "outputs", "metrics", "dtype"}
@@ -41,7 +42,8 @@ def _arguments_of_library(kind: Any) -> frozenset[str]:
     names: set[str] = set()
     for base in filter(is_library_class, kind.__mro__[:-1]):
         with suppress(TypeError, ValueError):
-            names |= inspect.signature(base.__init__).parameters.keys()
+            parameters = inspect.signature(base.__init__).parameters.values()
+            names |= {own.name for own in parameters if own.kind not in (own.VAR_KEYWORD, own.VAR_POSITIONAL)}
     return frozenset(names - _NO_SETTINGS - _ABOUT_SPEED)
 
 
@@ -50,10 +52,10 @@ def _is_numeric(variable: Any) -> bool:
     return dtype.is_floating or dtype.is_integer or dtype.is_bool
 
 
-class KerasDescriber(Describer):
+class KerasDescriber(CodeDescriber):
     """The model under training, and its layers and weights, are known by place wherever they are used."""
 
-    def __init__(self, model: keras.Model, contents: Contents | None = None) -> None:
+    def __init__(self, model: keras.Model, contents: FileContents | None = None) -> None:
         super().__init__(contents)
         self._model = model
         self._is_in_config = False
@@ -135,7 +137,11 @@ class KerasDescriber(Describer):
         arguments = _arguments_of_library(value.__class__)
         return lambda name: (
             name in arguments
-            or (inspect.isroutine(vars(value).get(name)) and hasattr(type(value), name) and name != "build")
+            or (
+                inspect.isroutine(vars(value).get(name))
+                and hasattr(type(value), name)
+                and name not in ("build", "loss")
+            )
         )
 
     def _config(self, key: str, config: Mapping[str, Any]) -> None:
@@ -205,7 +211,7 @@ class KerasDescriber(Describer):
         for place, stage in enumerate(stages):
             kind = tensorflow_datasets.stage_of(stage)
             settings = tensorflow_datasets.settings_of(stage)
-            if not settings and not tensorflow_datasets.inputs_of(stage):
+            if not settings and len(tensorflow_datasets.stages_of(stage)) == 1:
                 self.note_unknown(key, f"a {kind} dataset")
             for name, setting in settings.items():
                 inner = f"{key}.{place}.{kind}.{name}"
@@ -220,8 +226,12 @@ class KerasDescriber(Describer):
 
     def _map_function(self, key: str, function: FunctionGraph) -> None:
         self.facts.firm[key] = f"a function ({function.digest()})"
-        if function.calls_python:
-            self.note_unknown(key, "a call into Python")
+        tokens = [node.attr["token"].s.decode() for node in function.nodes() if node.op in PYTHON_CALLS]
+        for place, called in enumerate(map(python_behind, tokens)):
+            if is_library_module(getattr(called, "__module__", None)) or called is None:
+                self.note_unknown(key, "a call into Python")
+            else:
+                self.visit(f"{key}.python.{place}", called)
         for place, captured in enumerate(function.captures()):
             if captured is None:
                 self.note_unknown(key, "a resource of TensorFlow")
@@ -236,6 +246,8 @@ class KerasDescriber(Describer):
         """A pipeline's files are known if their names stand in it, and go unchanged to one reader."""
         nodes = [node for function in functions for node in function.nodes()]
         readers = {node.op for node in nodes if _READ_FILES.fullmatch(node.op)}
+        reading = [place for place, own in enumerate(functions) if own.op_types & readers]
+        nodes = [node for function in functions[: max(reading, default=0) + 1] for node in function.nodes()]
         builds_paths = any(
             node.op in _BUILD_PATHS or (node.op == "Add" and node.attr["T"].type == tf.string)
             for node in nodes

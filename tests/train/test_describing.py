@@ -1,0 +1,107 @@
+"""What the facts of an object notice, what they let pass, and what they say that they cannot know."""
+
+import argparse
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hvdtrain.cluster.startup import connect
+from hvdtrain.formats.storage.contents import FileContents
+from hvdtrain.runs.checkpoints.manifest import Facts
+from hvdtrain.train.resuming.changes import firm_changes, loose_changes
+from hvdtrain.train.resuming.describing.digests import sketch_of
+from hvdtrain.train.resuming.identity import describe_objects
+
+pytestmark = pytest.mark.usefixtures("tensorflow")
+
+
+def facts(value, is_data=True):
+    return describe_objects(keras.Model(), {"x": value}, FileContents(connect(None)) if is_data else None)
+
+
+@pytest.fixture
+def files(tmp_path):
+    paths = [tmp_path / f"{number}.txt" for number in range(3)]
+    for path in paths:
+        path.write_text("12")
+    return list(map(str, paths))
+
+
+def read_by_python(files):
+    def read(path):
+        return np.loadtxt(path.decode(), np.float32)
+
+    return tf.data.Dataset.from_tensor_slices(files).map(
+        lambda path: tf.numpy_function(read, [path], "float32")
+    )
+
+
+class ByFolder(keras.utils.PyDataset):
+    def __init__(self, files):
+        super().__init__()
+        self.folder = files[0].rpartition("/")[0]
+
+    def __getitem__(self, index):
+        return np.loadtxt(f"{self.folder}/{index}.txt")
+
+
+KNOWN = {
+    "names": lambda files: tf.data.Dataset.from_tensor_slices(files).map(tf.io.read_file),
+    "a pattern": lambda files: tf.data.Dataset.list_files(files[0].replace("0.txt", "*"), False).map(
+        tf.io.read_file
+    ),
+    "lines": lambda files: tf.data.TextLineDataset(files).map(
+        lambda line: tf.strings.regex_replace(line, "1", "2")
+    ),
+    "python": read_by_python,
+    "a folder": ByFolder,
+    "a mapped array": lambda files: np.asarray(np.memmap(files[-1], mode="r")),
+}
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_data_is_known_by_the_bytes_of_its_last_file(files, name):
+    before = facts(KNOWN[name](files))
+    assert before.unknown == [] and firm_changes(before, facts(KNOWN[name](files))) == {}
+    Path(files[-1]).write_text("13")
+    assert firm_changes(before, facts(KNOWN[name](files)))
+
+
+def test_what_cannot_be_seen_into_is_named(files):
+    folder = files[0].rpartition("/")[0]
+    unknown = [
+        tf.data.Dataset.from_generator(lambda: [1], output_signature=tf.TensorSpec([])),
+        tf.data.Dataset.from_tensor_slices(["/0.txt"]).map(lambda name: tf.io.read_file(folder + name)),
+        (number for number in range(3)),
+        lambda: pytest.approx(1),
+    ]
+    assert all(facts(own).unknown for own in unknown)
+
+
+def test_a_callback_is_known_by_what_it_reads_and_not_by_the_clock():
+    def callback(stamp, **arguments):
+        args, started, log = argparse.Namespace(**arguments), time.time(), f"logs/{stamp}"
+        return facts(keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: (args.rate, started, log)), False)
+
+    first = callback("20270101-120000", rate=0.1, epochs=1)
+    same = callback("20270102-093015", rate=0.1, epochs=9)
+    assert firm_changes(first, same) == loose_changes(first, same) == {}
+    assert list(firm_changes(first, callback("20270101-120000", rate=0.2))) == ["x.on_epoch_end.args.rate"]
+
+
+@settings(derandomize=True, deadline=None, max_examples=25)
+@given(st.integers(2, 9000), st.integers(0, 2**32))
+def test_a_sketch_passes_over_rounding_and_notices_a_swap(size, seed):
+    rng = np.random.default_rng(seed)
+    values = rng.normal(size=size).astype(np.float32)
+    rounded, swapped = values * (1 + 1e-7 * rng.normal(size=size)), values.copy()
+    ends = [values.argmin(), values.argmax()]
+    swapped[ends] = values[ends[::-1]]
+    first, *others = (Facts(sketches={"w": sketch_of(own)}) for own in (values, rounded, swapped))
+    assert [bool(firm_changes(first, other)) for other in others] == [False, True]
