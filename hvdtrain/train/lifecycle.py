@@ -71,7 +71,8 @@ def attempt_job(
         hooks = job.hooks(state)
         resume.restore_hooks(saved, hooks)
         prepare_validation(hooks, run, scores_changed)
-        run.must_save |= must_score
+        if must_score:
+            run.validated_step, run.must_save = 0, True
         if earlier_result := attempt.result_if_already_finished(run):
             return earlier_result
 

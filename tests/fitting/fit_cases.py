@@ -488,12 +488,12 @@ def a_callback_that_ends_an_epoch_early():
 
         def on_train_batch_end(self, batch, logs=None):
             self.seen += 1
-            if self.seen == 8 and current().rank in (self.rank, None):
+            if self.seen == 8 and current().rank >= self.share * (current().size - 1):
                 self.model.stop_training = True
 
     x, y = arrays()
     ours, theirs = Ending(), Ending()
-    ours.rank, theirs.rank = current().size - 1, current().rank
+    ours.share, theirs.share = 1, 0  # In ours, the last rank alone asks for the end.
     arguments = {"validation_data": arrays(20, 1), "callbacks": [ours], "for_keras": {"callbacks": [theirs]}}
     return classifier(), {"x": x, "y": y, "batch_size": 7, **arguments}
 

@@ -20,7 +20,7 @@ from hvdtrain.fitting.input_feed import EpochFeed
 from hvdtrain.fitting.inputs import scattering
 from hvdtrain.fitting.inputs.input_choice import open_input
 from hvdtrain.fitting.inputs.reading import Reading
-from hvdtrain.train.callbacks.attributes import Memory
+from hvdtrain.train.callbacks.attributes import Memory, shared_variables
 
 pytestmark = pytest.mark.usefixtures("tensorflow")
 small = st.integers(1, 12)
@@ -77,6 +77,35 @@ def test_passes_hold_each_sample_once_and_a_resume_goes_on_at_the_same_place(sam
     before = taken(stop, progress, places)
     assert before + taken(45 - stop, progress, json.loads(json.dumps(places))) == unbroken
     assert sorted(unbroken[:samples]) == sorted(unbroken[samples : 2 * samples]) == list(range(samples))
+
+
+def test_what_a_callback_keeps_outside_itself_comes_back():
+    def script():
+        calls = 0
+
+        class Tally:
+            best = None
+
+        class Counting(keras.callbacks.Callback):
+            epochs, losses = 0, []
+
+            def on_epoch_end(self, epoch, logs=None):
+                nonlocal calls
+                calls += 1
+                Tally.best = logs["loss"]
+                type(self).epochs += 1
+                self.losses.append(logs["loss"])
+
+        callback = Counting()
+        memory = Memory([callback], shared=shared_variables([callback], keras.Model()))
+        return callback, memory, lambda: (calls, Tally.best, Counting.epochs, Counting.losses)
+
+    callback, memory, _ = script()
+    callback.on_epoch_end(0, {"loss": 0.5})
+    saved, arrays = memory.save()
+    _, again, found = script()
+    again.restore(json.loads(json.dumps(saved)), arrays)
+    assert found() == (1, 0.5, 1, [0.5])
 
 
 def test_a_callback_gets_back_what_it_changed_and_keeps_its_new_settings():

@@ -98,6 +98,21 @@ def test_a_models_preprocessor_acts_once_in_training_prediction_and_export(tmp_p
         np.testing.assert_allclose(served.serve(pixels), expected, atol=1e-6)
 
 
+class MakingTargets(WithPreprocessor):
+    """Like keras-hub's language models, whose preprocessor makes the targets from the input."""
+
+    def preprocess_samples(self, x, y=None, sample_weight=None):
+        return self.preprocessor(x), self.preprocessor(x)[:, :2]
+
+
+def test_targets_that_a_preprocessor_makes_are_left_out_of_prediction_and_export(tmp_path):
+    x, y = arrays(12)
+    _, model = fit(tmp_path, MakingTargets, (x, y))
+    (path,) = hvdtrain.export(tmp_path, tmp_path / "served", model=MakingTargets)
+    served = tf.saved_model.load(str(path))
+    np.testing.assert_allclose(served.serve(x.astype(np.float32)), model(x / 255), atol=1e-6)
+
+
 def test_a_stateful_layer_is_refused(tmp_path):
     model = keras.Sequential([keras.Input((3, 5), batch_size=4), layers.SimpleRNN(2, stateful=True)])
     with pytest.raises(InputError, match="simple_rnn is stateful"):

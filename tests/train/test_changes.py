@@ -172,11 +172,11 @@ def test_one_changed_value_among_arrays_is_shown(script):
 
 def test_accepting_a_change_does_not_give_back_the_finished_run(project):
     train(project, steps=2)
-    with pytest.raises(InputError, match=r"schedule.value: (?s:.*)It has finished without that change"):
-        train(project, steps=2, schedule__value=0.5, accept_changes=True)
+    with pytest.raises(InputError, match=r"seed: (?s:.*)It has finished without that change"):
+        train(project, steps=2, seed=5, accept_changes=True)
     with pytest.raises(InputError, match="the length: 1 steps, but the run is at step 2"):
         train(project, steps=1, accept_changes=True)
-    assert train(project, steps=3, schedule__value=0.5, accept_changes=True)["step"] == 3
+    assert train(project, steps=3, seed=5, accept_changes=True)["step"] == 3
 
 
 def test_a_table_is_known_by_all_of_its_rows_wherever_it_lies(tmp_path, monkeypatch):

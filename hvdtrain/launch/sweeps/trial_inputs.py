@@ -65,9 +65,8 @@ class TrialInputs:
 
     def digest(self, trial: Trial) -> str:
         if (trial.settings.get("data") or {}).get("paths"):
-            return (
-                uuid.uuid4().hex
-            )  # A table lists the files, so only the trial can tell whether they changed.
+            # A table lists the files, so only the trial can tell whether they changed.
+            return uuid.uuid4().hex
         code = [
             (str(file), saved.content) for file in self._code_of(trial) if (saved := self.snapshot.find(file))
         ]

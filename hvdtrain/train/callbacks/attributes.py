@@ -47,7 +47,7 @@ class _Weights(NamedTuple):
 
 
 class _SharedVariables(dict[str, SharedVariable]):
-    """The globals and the variables of enclosing functions that the callbacks may change."""
+    """What the callbacks may change outside themselves."""
 
 
 def _values_of(owner: Any) -> dict[str, Any]:
@@ -262,9 +262,7 @@ def _merged(held: Any, value: Any) -> Any:
         held.extend(items)
     elif isinstance(held, dict) and isinstance(value, dict):
         entries = {key: _merged(held.get(key), item) for key, item in value.items()}
-        secrets = {
-            key: item for key, item in held.items() if _holds_secret(key, item)
-        }  # They were not saved.
+        secrets = {key: item for key, item in held.items() if _holds_secret(key, item)}  # Never saved.
         held.clear()
         held.update(secrets | entries)
     elif (

@@ -157,7 +157,6 @@ def restore(
     if earlier.ending != recorded.definition.ending:
         state.finished_because = None
     if must_score:
-        state.validated_step = 0
         saved.manifest.hooks.pop("Tester", None)
     return Resumed(state, scores_changed, must_score)
 

@@ -177,9 +177,8 @@ class Splitter:
         if samples is None or place is None or not (_is_grouped(op) or op.inputs[place] in self._varying):
             return None
         sizes = op.inputs[place].shape or ()
-        axis = (
-            1 if _is_grouped(op) and sizes[:1] == (1,) else 0
-        )  # BatchNorm's kernel may get [1, rows, 1, C].
+        # BatchNorm's kernel may get [1, rows, 1, C].
+        axis = 1 if _is_grouped(op) and sizes[:1] == (1,) else 0
         if len(sizes) < 2 or (size := sizes[axis]) is None or size % samples:
             return None
         return way_for(op, Anchor(False, place, Split(axis), samples))

@@ -54,9 +54,8 @@ def _as_one_op(layer: Any, inputs: tf.Tensor, is_within_piece: bool) -> tf.Tenso
         epsilon=layer.epsilon,
         name=WITHIN_PIECE if is_within_piece else None,
     )
-    _move_statistics(
-        layer, mean, unbiased * (1 - channels / inputs.shape.num_elements())
-    )  # Keras's is biased.
+    # Keras's variance is biased.
+    _move_statistics(layer, mean, unbiased * (1 - channels / inputs.shape.num_elements()))
     return outputs if is_image else tf.reshape(outputs, inputs.shape)
 
 

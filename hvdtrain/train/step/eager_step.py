@@ -56,9 +56,8 @@ class EagerStep(Stepper):
                 "train_step has made new weights, which checkpoints would miss. Build the model first."
             )
         self.clock.charge("compute")
-        self._variables.broadcast(
-            self._cluster
-        )  # The step's Python may have drawn other numbers on each rank.
+        # The step's Python may have drawn other numbers on each rank.
+        self._variables.broadcast(self._cluster)
         stop = bool(self._cluster.max(stop))
         self.clock.charge("communication")
         return Outcome({}, rate, math.nan, applied=True, stop=stop)

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import itertools
 import os
 import re
 import sys
@@ -17,9 +18,7 @@ import numpy as np
 from hvdtrain.config.libraries import is_library_class, is_library_module
 from hvdtrain.formats.storage.contents import FileContents, names_a_file
 from hvdtrain.redaction import redacted
-from hvdtrain.train.resuming.describing.digests import (
-    digest_of,
-)
+from hvdtrain.train.resuming.describing.digests import digest_of
 from hvdtrain.train.resuming.describing.instructions import CodeReading, Step, reading_of
 from hvdtrain.train.resuming.describing.python_values import NUMBERS, ValueDescriber
 
@@ -46,9 +45,9 @@ _NEVER_CALLED = {
 
 
 class SharedVariable(NamedTuple):
-    """A global, or a variable of an enclosing function."""
+    """A global, a variable of an enclosing function, or an attribute of a class."""
 
-    holder: dict[str, Any] | CellType
+    holder: dict[str, Any] | CellType | type
     name: str
 
     def get(self) -> Any:
@@ -56,11 +55,13 @@ class SharedVariable(NamedTuple):
             with suppress(ValueError):  # It has no value yet.
                 return self.holder.cell_contents
             return _ABSENT
-        return self.holder.get(self.name, _ABSENT)
+        return (vars(self.holder) if isinstance(self.holder, type) else self.holder).get(self.name, _ABSENT)
 
     def set(self, value: Any) -> None:
         if isinstance(self.holder, CellType):
             self.holder.cell_contents = value
+        elif isinstance(self.holder, type):
+            setattr(self.holder, self.name, value)
         else:
             self.holder[self.name] = value
 
@@ -98,9 +99,8 @@ class CodeDescriber(ValueDescriber):
     def __init__(self, contents: FileContents | None = None) -> None:
         super().__init__(contents)
         self.users_code: list[Any] = []  # The classes and functions that it has met.
-        self.changeable: dict[
-            str, SharedVariable
-        ] = {}  # Those that the code may assign to, or change in place.
+        # Those that the code may assign to, or change in place.
+        self.changeable: dict[str, SharedVariable] = {}
         self.never_called = set(_NEVER_CALLED)  # The names of methods.
         self.may_steer = False  # Whether the code may change anything but its own object.
         self._readers: list[str] = []
@@ -199,6 +199,7 @@ class CodeDescriber(ValueDescriber):
                 self._follow(f"{key}.{name}", value, way)
                 if name in reading.assigned or reading.changes_values:
                     self.changeable.setdefault(name, variable)
+                self._note_changeable_members(value, reading)
         self.changeable |= {name: _variable_of(function, name) for name in reading.assigned}
         self.may_steer |= bool(
             self.changeable
@@ -206,6 +207,20 @@ class CodeDescriber(ValueDescriber):
             or any(map(_STEERS.fullmatch, [*reading.attributes, *(name for name, _ in reading.chains)]))
         )
         self._surroundings(key, function, reading)
+
+    def _note_changeable_members(self, owner: Any, reading: CodeReading) -> None:
+        """A script may keep its tallies in a class, or in a module of its own."""
+        holder: type | dict[str, Any]
+        if isinstance(owner, type) and not is_library_class(owner):
+            holder = owner
+        elif isinstance(owner, ModuleType) and not is_library_module(owner.__name__):
+            holder = vars(owner)
+        else:
+            return
+        containers = {name for name, own in vars(owner).items() if isinstance(own, _CONTAINERS)}
+        in_place = reading.attributes & containers if reading.changes_values else set()
+        for name in sorted(reading.sets_attributes | in_place):
+            self.changeable.setdefault(f"{owner.__name__}.{name}", SharedVariable(holder, name))
 
     def _surroundings(self, key: str, function: FunctionType, reading: CodeReading) -> None:
         """Describes the modules, files and environment variables that the code itself names."""
@@ -248,6 +263,8 @@ class CodeDescriber(ValueDescriber):
                     done |= called
                 if not written and not name.startswith("_") and not hasattr(type(member), "__get__"):
                     self.visit(inner, member)
+        for base, function in itertools.product(own, functions):
+            self._note_changeable_members(base, reading_of(function.__code__))
         return functions
 
     def _method(self, key: str, function: FunctionType) -> None:
