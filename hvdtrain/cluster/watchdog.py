@@ -58,6 +58,7 @@ class Watchdog:
         self._awake = 0.0  # Seconds that this process has run; a suspended job must not time itself out.
         self._moved = (0, 0.0)  # The ticks of all ranks, and when they last changed.
         self._is_leaving = False
+        self._heard_bye = threading.Event()
         self.unwatched = self._connect(ranks)
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
         atexit.register(self._leave)
@@ -144,6 +145,7 @@ class Watchdog:
                 os._exit(message["exit"])
             elif "bye" in message:
                 self._lines.pop(line.rank, None)
+                self._heard_bye.set()
 
     def _check_silence(self) -> None:
         for rank, line in self._lines.items():
@@ -191,7 +193,8 @@ class Watchdog:
         """End the job for a failure of this rank."""
         if self._rank != 0 and 0 in self._lines:
             self._lines[0].send(failure=dataclasses.asdict(failure))
-            time.sleep(_LAST_WORDS_SECONDS + 10)
+            # Rank 0 ends the job, unless it has come to its own end meanwhile.
+            self._heard_bye.wait(_LAST_WORDS_SECONDS + 10)
         self._end(failure)
 
     def _end(self, failure: Failure) -> NoReturn:

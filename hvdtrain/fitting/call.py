@@ -27,6 +27,7 @@ from hvdtrain.fitting.inputs.own_files import are_files
 from hvdtrain.fitting.record import Background, Recorder, describe_data
 from hvdtrain.fitting.saved_generators import GlobalGenerators
 from hvdtrain.fitting.stale_caches import clear_stale_cache_locks
+from hvdtrain.fitting.script_draws import Draws
 from hvdtrain.formats.storage.contents import FileContents
 from hvdtrain.redaction import redacted
 from hvdtrain.runs.checkpoints.manifest import Facts
@@ -56,6 +57,7 @@ class Script:
     settings: dict[str, Any]
     started: float
     seed: int  # Of the global generators, when it starts.
+    draws: Draws
 
 
 def _callbacks(arguments: FitArguments, config: Config) -> list[Callback]:
@@ -152,7 +154,8 @@ class FitCall:
         seed = self.cluster.broadcast(self._given.seed if "seed" in self._settings else global_seed() % 2**32)
         if (script := self._script) is None:
             return Background(seed, script_arguments=sys.argv[1:] if main_script() else [])
-        return Background(seed, script.path, script.arguments, {script_record.SEED: script.seed})
+        facts = {script_record.SEED: script.seed}
+        return Background(seed, script.path, script.arguments, facts, script.draws.occasion())
 
     def _record(self, occasion: Occasion, describe: Callable[[], Recorded]) -> Recorded:
         """A call that has moved is described no second time, since tracing it has built its objects."""

@@ -53,6 +53,7 @@ class Background:
     script: Path | None = None
     script_arguments: Sequence[str] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)  # Of the script, for run.json.
+    occasion: str = ""  # A digest of the script's own seed and of the loops that it is in.
 
 
 def describe_data(
@@ -168,6 +169,7 @@ class Recorder:
             optimizer_state=f"{', '.join(states)}, and metrics and other state of {shapes or 'nothing'}",
             remarks=definition.remarks_on(config),
             python=identity.PYTHON,
+            occasion=self.background.occasion,
         )
         if arguments.shuffle == "batch":
             known.rest.firm["shuffle"] = "batch"

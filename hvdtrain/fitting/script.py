@@ -34,6 +34,7 @@ from hvdtrain.fitting.fit_sequence import end_courses, has_fitted
 from hvdtrain.fitting.leading.shared_passes import passes_shared
 from hvdtrain.fitting.replacement import fits_replaced, is_fitting
 from hvdtrain.fitting.script_devices import devices_left_to_ranks
+from hvdtrain.fitting.script_draws import Draws
 from hvdtrain.fitting.short_fits import ShortFits
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.train.callbacks.writing_once import models_written_once
@@ -155,6 +156,7 @@ def _run(script: Script, config: Config, folder: RunFolder, cluster: Cluster, im
         if "precision" in script.settings:
             patches.enter_context(precision(config.precision))
         patches.enter_context(devices_left_to_ranks())
+        patches.enter_context(script.draws.watched())
         patches.enter_context(wrapped(keras.Optimizer, "apply", partial(fits.note_update, imports)))
         patches.enter_context(wrapped(builtins, "__import__", imports.note))
         patches.enter_context(passes_shared(config))
@@ -190,7 +192,8 @@ def run_script(
     sys.path[0] = str(path.resolve().parent)
     folder = RunFolder(Path(config.run_dir) if "run_dir" in settings else default_run_dir(path))
     seed = config.seed if "seed" in settings else cluster.from_chief(partial(script_record.seed_for, folder))
-    script = Script(path.absolute(), arguments, settings, started, seed)
+    draws = Draws(seed if "seed" in settings else None)
+    script = Script(path.absolute(), arguments, settings, started, seed, draws)
     lead = None
     if cluster.size > 1 and not config.hooks:
         if cluster.rank == 0:

@@ -4,13 +4,14 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.upstream.patching import wrapped
+from hvdtrain.upstream.patching import replaced, wrapped
 
 # Layers
 
@@ -64,6 +65,17 @@ def global_seed_generator() -> keras.random.SeedGenerator:
     """It serves the calls of keras.random that give no seed."""
     with tf.init_scope():
         return keras.src.random.seed_generator.global_seed_generator()
+
+
+@contextmanager
+def default_seeds_varied(variation: Callable[[], int]) -> Iterator[None]:
+    """Varies the seeds that initializers and layers draw when they are given none. 0 leaves a seed as it is."""
+
+    def randint(lowest: int, highest: int) -> int:
+        return (random.randint(lowest, highest) - lowest + variation()) % (highest - lowest + 1) + lowest
+
+    with replaced(keras.src.random.seed_generator, "python_random", SimpleNamespace(randint=randint)):
+        yield
 
 
 def existing_global_seed_generator() -> keras.random.SeedGenerator | None:

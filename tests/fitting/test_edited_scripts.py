@@ -260,6 +260,37 @@ def test_an_ensemble_that_skips_its_finished_members(tmp_path):
     project.assert_as_in_plain_python()
 
 
+UNSEEDED_MEMBERS = MEMBERS.replace("keras.utils.set_random_seed(SEED)", "").replace(
+    "DATA", "x, y, 4, shuffle=False"
+)
+
+
+def test_the_members_of_an_unseeded_ensemble_differ_whichever_it_skips(tmp_path):
+    project = Project(tmp_path / "project", UNSEEDED_MEMBERS)
+    (project.folder / "stop").touch()
+    assert [project.run(seed=None), project.run(seed=None)] == [75, 0]
+    assert project.starts() == [1, 2, 1]
+    project.script.write_text(UNSEEDED_MEMBERS.replace("range(3)", "range(5)"))
+    assert project.run(seed=None) == 0
+    assert len(set(map(tuple, project.found().values()))) == 5
+
+
+@pytest.mark.parametrize("seed_at_second_start", [0, 1])
+def test_a_library_that_draws_at_the_first_start_alone_costs_no_steps(tmp_path, seed_at_second_start):
+    text = MEMBERS.replace("DATA", "x, y, 4, shuffle=False").replace("range(3)", "range(1)")
+    naming_a_run = "int(open('seed').read())); os.path.exists('runs') or __import__('random').random("
+    project = Project(tmp_path / "project", text.replace("SEED", naming_a_run))
+    (project.folder / "seed").write_text("0")
+    assert project.run(stop={"step": 2}) == 75
+    (project.folder / "seed").write_text(str(seed_at_second_start))
+    assert project.run() == 0
+    assert project.starts() == [1 if seed_at_second_start else 2]
+    forget_members(project)
+    if seed_at_second_start:  # Plain Python's copy has no earlier start.
+        project.replace("os.path.exists('runs')", "'skipped'")
+    project.assert_as_in_plain_python()
+
+
 def test_a_script_with_a_generator_resumes_but_runs_anew_once_it_has_ended(tmp_path, capsys):
     text = MEMBERS.replace("SEED", "0").replace("DATA", "batches(), steps_per_epoch=2")
     project = Project(tmp_path / "project", text.replace("range(3)", "range(2)"))

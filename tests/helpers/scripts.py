@@ -37,6 +37,7 @@ def _as_a_new_process(script, arguments):
 def by_hvdtrain(script, *arguments, **settings):
     """Returns the exit status. It needs the fixture `own_signals`."""
     settings = {"seed": 0, "tensorboard": False, "verbosity": "quiet"} | settings
+    settings = {key: value for key, value in settings.items() if value is not None}
     with _as_a_new_process(script, arguments):
         try:
             return run_script(

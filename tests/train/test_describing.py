@@ -1,6 +1,7 @@
 """What the facts of an object notice, what they let pass, and what they say that they cannot know."""
 
 import argparse
+import importlib
 import time
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdtrain.cluster.startup import connect
+from hvdtrain.config.libraries import is_library_module
 from hvdtrain.formats.storage.contents import FileContents
 from hvdtrain.runs.checkpoints.manifest import Facts
 from hvdtrain.train.resuming.changes import firm_changes, loose_changes
@@ -23,6 +25,32 @@ pytestmark = pytest.mark.usefixtures("tensorflow")
 
 def facts(value, is_data=True):
     return describe_objects(keras.Model(), {"x": value}, FileContents(connect(None)) if is_data else None)
+
+
+def test_an_object_that_resists_is_unknown_and_no_error():
+    class Lazy(dict):
+        def items(self):
+            raise NotImplementedError
+
+    holds_itself = {str(number): number for number in range(50)}
+    holds_itself["self"] = holds_itself
+    deep = []
+    for _ in range(2000):
+        deep = [deep]
+    for value in (Lazy(a=1), holds_itself, deep):
+        found = facts({"value": value, "rate": 0.5})
+        assert len(found.unknown) == 1 and found.firm["x.rate"] == "0.5"
+
+
+def test_a_package_is_a_library_in_any_folder_that_pip_has_filled(tmp_path, monkeypatch):
+    for package in ("tracking_client", "beside_it"):
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").touch()
+    (tmp_path / "other_name-1.0.dist-info").mkdir()
+    (tmp_path / "other_name-1.0.dist-info/RECORD").write_text("tracking_client/__init__.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert is_library_module(importlib.import_module("tracking_client").__name__)
+    assert not is_library_module(importlib.import_module("beside_it").__name__)
 
 
 @pytest.fixture

@@ -53,6 +53,7 @@ class Identity(BaseModel):
     remarks: dict[str, str] = {}  # What the user may well intend to change.
     sources: dict[str, str] = {}  # A digest of each of the user's files, without its comments.
     python: str = ""  # The version, on which digests of code depend.
+    occasion: str = ""  # A digest of a script's own seed and of the loops that it was in.
     contents: dict[str, str] = {}  # Digests of data files, under digests of their stamps.
     earlier: dict[str, Any] | None = None  # What format 1 or 2 recorded in place of the facts.
 

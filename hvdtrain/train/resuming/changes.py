@@ -16,6 +16,7 @@ from hvdtrain.runs.checkpoints.manifest import Facts, Identity, Manifest, Sketch
 from hvdtrain.runs.migrations.format_1_layers import UNSTABLE_SETTINGS, describe_layers
 from hvdtrain.runs.migrations.format_2_code.kept import kept_sources
 from hvdtrain.train.resuming.definition import Recorded
+from hvdtrain.train.resuming.describing.starting_values import SEED_OF_A_LAYER, keys_of_drawn
 from hvdtrain.train.resuming.describing.users_code import CODE
 from hvdtrain.train.resuming.sources import digests_of
 
@@ -223,10 +224,19 @@ def _of_earlier_training(found: Lines, before: Facts, after: Facts) -> Lines:
     """A script that loads the weights of a stage which it has cached lacks all else that the stage left."""
     if not any(key.startswith("the earlier steps") for key in before.firm.keys() - after.firm):
         return {}
-    prefixes = ("the earlier steps", "the state of optimizer", "the step's further variable")
+    prefixes = ("the earlier steps", "the state of optimizer", "the step's further variable", SEED_OF_A_LAYER)
     return {
         key: line for key, line in found.items() if key.startswith(prefixes) or key.endswith(".learning_rate")
     }
+
+
+def _of_other_draws(found: Lines, then: Identity, now: Identity, model: keras.Model) -> Lines:
+    """A script draws other weights from the same seed if it skips work, or a library draws only at first."""
+    starting = [key for key in found if key.startswith("the starting")]
+    if not starting or not now.occasion or then.occasion != now.occasion or firm_changes(then.step, now.step):
+        return {}
+    drawn = keys_of_drawn(model)
+    return {key: found[key] for key in starting if key in drawn or key.startswith(SEED_OF_A_LAYER)}
 
 
 def _changes_since_earlier_format(
@@ -271,8 +281,9 @@ def changes_between(
         found = firm_changes(before, after)
         if then.python != now.python and not edits:
             found = {key: line for key, line in found.items() if not line.endswith("other code")}
-        is_cached_stage = is_fit and not edits and not recorded.has_ended and not is_complete
-        carried = _of_earlier_training(found, before, after) if is_cached_stage else {}
+        goes_on = is_fit and not edits and not recorded.has_ended
+        carried = _of_earlier_training(found, before, after) if goes_on and not is_complete else {}
+        carried |= _of_other_draws(found, then, now, model) if goes_on else {}
         certain = certain | {
             key: own for key, own in (of_step | found).items() if key not in certain | carried
         }

@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 
+from hvdtrain.errors import RunError
 from hvdtrain.formats.storage.contents import FileContents, names_a_file
 from hvdtrain.redaction import HIDDEN, is_secret_name, known_secrets, redacted, without_secrets
 from hvdtrain.runs.checkpoints.manifest import Facts
@@ -33,6 +34,7 @@ from hvdtrain.train.resuming.describing.digests import (
 )
 
 _MOST_ITEMS_APART = 40
+_DEEPEST = 40
 NUMBERS = (bool, int, float, type(None))
 _WITHOUT_CONTENT = (logging.Logger, logging.LoggerAdapter, type(threading.Lock()), type(threading.RLock()))
 _KNOWN_BY_THEIR_TEXT = (np.dtype, slice, range, re.Pattern, complex, bytes, datetime.timedelta, type(...))
@@ -51,12 +53,10 @@ class ValueDescriber:
         self._secrets = known_secrets()
         self._seen: dict[int, tuple[str, Any]] = {}  # It holds each object, so that no other gets its id.
         self._has_found_files = False
+        self._depth = 0
 
     def add(self, key: str, value: Any) -> None:
-        try:
-            self.visit(key, value)
-        except RecursionError:
-            self.note_unknown(key, "nested too deeply")
+        self.visit(key, value)
 
     def note_unknown(self, key: str, what: str) -> None:
         self.facts.unknown.append(f"{key} ({what})")
@@ -71,12 +71,27 @@ class ValueDescriber:
         elif isinstance(value, str | os.PathLike):
             self.text(key, os.fsdecode(value))
         elif isinstance(value, tuple | frozenset):  # Python may or may not share equal ones.
-            self.visit_object(key, value)
+            self._look_inside(key, value)
         elif id(value) in self._seen:
             self.facts.firm[key] = self._seen[id(value)][0]
         else:
             self._seen[id(value)] = (f"as {key}", value)
+            self._look_inside(key, value)
+
+    def _look_inside(self, key: str, value: Any) -> None:
+        """An object that resists is unknown. It is no reason to fail a fit that Keras would run."""
+        if self._depth >= _DEEPEST:
+            self.note_unknown(key, "nested too deeply")
+            return
+        self._depth += 1
+        try:
             self.visit_object(key, value)
+        except RunError:
+            raise
+        except Exception as error:
+            self.note_unknown(key, f"looking into it raised {type(error).__name__}")
+        finally:
+            self._depth -= 1
 
     def label(self, value: Any, text: str) -> None:
         """From now on this text stands for the object."""
@@ -188,9 +203,11 @@ class ValueDescriber:
                 self.visit(f"{key}.{name}", member)
             return
         outer, self.facts = self.facts, Facts(sketches=self.facts.sketches)
-        for name, member in members.items():
-            self.visit(f"{key}.{name}", member)
-        inner, self.facts = self.facts, outer
+        try:
+            for name, member in members.items():
+                self.visit(f"{key}.{name}", member)
+        finally:
+            inner, self.facts = self.facts, outer
         outer.firm[f"{key}.all"], outer.loose[f"{key}.all"] = digest_of(inner.firm), digest_of(inner.loose)
         outer.sketches |= inner.sketches
         outer.unknown += inner.unknown[:1]

@@ -18,6 +18,8 @@ from hvdtrain.upstream.global_generators import global_generators_borrowed
 from hvdtrain.upstream.keras_internals import all_layers, is_seed_variable, own_weights
 from hvdtrain.upstream.tensorflow_internals import source_of_op_seeds
 
+SEED_OF_A_LAYER = "the starting seed of random layer"
+
 
 class Seeding(enum.Enum):
     """Who seeded the global generators before the model was built."""
@@ -42,6 +44,20 @@ def _drawn_by(weight: keras.Variable, layer: keras.Layer) -> keras.Initializer |
     return None
 
 
+def keys_of_drawn(model: keras.Model) -> set[str]:
+    """Returns the keys of the facts of those weights that are still as their initializers drew them."""
+    owners = _owners(model)
+    return {
+        f"the starting {name}"
+        for name, weight in named_weights(model).items()
+        if _drawn_by(weight, owners[id(weight)])
+    }
+
+
+def _owners(model: keras.Model) -> dict[int, keras.Layer]:
+    return {id(weight): layer for layer in all_layers(model) for weight in own_weights(layer)}
+
+
 def _loosen(facts: Facts, key: str) -> None:
     facts.loose[key] = f"values ({digest_of(facts.sketches.pop(key, None))})"
 
@@ -52,7 +68,7 @@ def describe_start(
     """Unless we have seeded the model, each start may draw other weights. Their initializer then counts."""
     describer = KerasDescriber(model)
     facts = describer.facts
-    owners = {id(weight): layer for layer in all_layers(model) for weight in own_weights(layer)}
+    owners = _owners(model)
     for name, weight in named_weights(model).items():
         key, layer = f"the starting {name}", owners[id(weight)]
         describer.variable(key, weight)
@@ -71,9 +87,10 @@ def describe_start(
             projection, norm = np.sum([(0, 0), *state.facts.sketches.values()], axis=0)
             facts.sketches[f"the state of optimizer {number + 1}"] = (float(projection), float(norm))
             facts.firm[f"the earlier steps of optimizer {number + 1}"] = f"{steps:,}"
-    counted = [own for own in others if seeding is Seeding.OURS or not is_seed_variable(own)]
-    for number, variable in enumerate(counted):
+    for number, variable in enumerate(own for own in others if not is_seed_variable(own)):
         describer.variable(f"the step's further variable {number + 1}", variable)
+    for number, variable in enumerate(filter(is_seed_variable, others) if seeding is Seeding.OURS else ()):
+        describer.variable(f"{SEED_OF_A_LAYER} {number + 1}", variable)
     for name, table in derived_state.tables_of(model).items():
         facts.firm[f"the vocabulary of {name}"] = digest_of(table)
     return facts
