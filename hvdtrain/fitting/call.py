@@ -26,8 +26,8 @@ from hvdtrain.fitting.fit_sequence import Unfinished, sequence_in
 from hvdtrain.fitting.inputs.own_files import are_files
 from hvdtrain.fitting.record import Background, Recorder, describe_data
 from hvdtrain.fitting.saved_generators import GlobalGenerators
-from hvdtrain.fitting.stale_caches import clear_stale_cache_locks
 from hvdtrain.fitting.script_draws import Draws
+from hvdtrain.fitting.stale_caches import clear_stale_cache_locks
 from hvdtrain.formats.storage.contents import FileContents
 from hvdtrain.redaction import redacted
 from hvdtrain.runs.checkpoints.manifest import Facts

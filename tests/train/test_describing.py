@@ -16,8 +16,8 @@ from hvdtrain.cluster.startup import connect
 from hvdtrain.config.libraries import is_library_module
 from hvdtrain.formats.storage.contents import FileContents
 from hvdtrain.runs.checkpoints.manifest import Facts
-from hvdtrain.train.resuming.changes import firm_changes, loose_changes
 from hvdtrain.train.resuming.describing.digests import sketch_of
+from hvdtrain.train.resuming.differences import firm_changes, loose_changes
 from hvdtrain.train.resuming.identity import describe_objects
 
 pytestmark = pytest.mark.usefixtures("tensorflow")

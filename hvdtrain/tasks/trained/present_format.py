@@ -34,8 +34,8 @@ from hvdtrain.tasks.supervised.supervised import Supervised
 from hvdtrain.tasks.trained.definitions import Definitions
 from hvdtrain.tasks.trained.fitted import Fitted
 from hvdtrain.tasks.trained.restored import GIVE_MODEL, Made, Restored, give_again, is_from_python
-from hvdtrain.train.resuming.changes import firm_changes, loose_changes, shown
 from hvdtrain.train.resuming.describing.users_code import CODE
+from hvdtrain.train.resuming.differences import firm_changes, loose_changes, shown
 from hvdtrain.train.resuming.identity import PYTHON, describe_model, describe_objects
 from hvdtrain.train.task import Task
 from hvdtrain.upstream import keras_objects

@@ -1,10 +1,9 @@
 """The differences between a checkpoint's run and this one, and what follows from them."""
 
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -12,15 +11,21 @@ from hvdtrain.config.references import is_code_key, is_reference
 from hvdtrain.config.settings import Config, flatten
 from hvdtrain.errors import ChangedError
 from hvdtrain.redaction import redacted
-from hvdtrain.runs.checkpoints.manifest import Facts, Identity, Manifest, Sketch
+from hvdtrain.runs.checkpoints.manifest import Facts, Identity, Manifest
 from hvdtrain.runs.migrations.format_1_layers import UNSTABLE_SETTINGS, describe_layers
 from hvdtrain.runs.migrations.format_2_code.kept import kept_sources
 from hvdtrain.train.resuming.definition import Recorded
 from hvdtrain.train.resuming.describing.starting_values import SEED_OF_A_LAYER, keys_of_drawn
-from hvdtrain.train.resuming.describing.users_code import CODE
+from hvdtrain.train.resuming.differences import (
+    Lines,
+    among_all,
+    among_known,
+    firm_changes,
+    loose_changes,
+    shown,
+    with_names_of,
+)
 from hvdtrain.train.resuming.sources import digests_of
-
-Lines = dict[str, str]  # Under each changed key, a line that shows the change.
 
 _CHANGE_ORDER = (
     "seed",
@@ -36,74 +41,7 @@ _CHANGE_SCORES = (
     *("data.split_by", "data.time", "data.patch", "data.missing", "data.categorical", "data.text"),
     *("data.tokens", "data.normalize", "data.channels", "data.pad"),
 )
-# A key of these that one side lacks was found without being named.
-_FOUND_IF_UNNAMED = ("data.x", "data.y", "data.weight", "data.classes", "init_from's weights")
 _NEVER_ACCEPTED = ("weights.", "optimizer_state")
-_ROUNDING = 1e-5  # Of an array's norm. Other processors and numbers of threads stay within it.
-_MOST_SHOWN = 12
-_MOST_CHARACTERS_SHOWN = 160
-
-
-def renumbered(saved: Collection[str], now: Collection[str]) -> dict[str, str]:
-    """Returns the new name of each, if they differ only as `forward_lstm` and `forward_lstm_3` do."""
-
-    def stems(names: Collection[str]) -> list[str]:
-        return [re.sub(r"_\d+", "", name) for name in names]
-
-    is_renumbered = stems(saved) == stems(now) and set(saved) != set(now)
-    return dict(zip(saved, now, strict=True)) if is_renumbered else {}
-
-
-def _with_names_of(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-    new_names = renumbered(saved, now)
-    return {new_names.get(name, name): value for name, value in saved.items()}
-
-
-def _line(key: str, before: Any, after: Any) -> str:
-    if str(before).startswith(CODE) and str(after).startswith(CODE):
-        return f"{key}: other code"
-    return f"{key}: {str(before)[:_MOST_CHARACTERS_SHOWN]} -> {str(after)[:_MOST_CHARACTERS_SHOWN]}"
-
-
-def _among_known(before: Mapping[str, Any], after: Mapping[str, Any]) -> Lines:
-    return {key: _line(key, own, after[key]) for key, own in before.items() if after.get(key, own) != own}
-
-
-def _among_all(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "") -> Lines:
-    """Of an object that one side lacks, the members are not listed."""
-    both, either = before.keys() & after, {**before, **after}
-    keys = [
-        key
-        for key in either
-        if key in both or (owner := key.rpartition(".")[0]) in both or owner not in either
-    ]
-    return {
-        prefix + key: _line(prefix + key, before.get(key, "none"), after.get(key, "none"))
-        for key in keys
-        if before.get(key) != after.get(key) and (prefix or key not in _FOUND_IF_UNNAMED or key in both)
-    }
-
-
-def _are_close(one: Sketch | None, other: Sketch | None) -> bool:
-    if one is None or other is None:
-        return False
-    return all(
-        abs(own - theirs) <= _ROUNDING * max(one[1], other[1]) for own, theirs in zip(one, other, strict=True)
-    )
-
-
-def firm_changes(before: Facts, after: Facts) -> Lines:
-    sketches = _with_names_of(before.sketches, after.sketches)
-    moved = [
-        key for key in sketches | after.sketches if not _are_close(sketches.get(key), after.sketches.get(key))
-    ]
-    return _among_all(_with_names_of(before.firm, after.firm), after.firm) | {
-        key: f"{key}: other values" for key in moved
-    }
-
-
-def loose_changes(before: Facts, after: Facts) -> Lines:
-    return _among_all(_with_names_of(before.loose, after.loose), after.loose)
 
 
 def _wherever(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,21 +56,6 @@ def _wherever(settings: Mapping[str, Any]) -> dict[str, Any]:
         key: short(value) if is_code_key(key) and is_reference(value) else value
         for key, value in redacted(settings).items()
     }
-
-
-def shown(changes: Lines) -> list[str]:
-    """One change may show under several keys, as in a setting and in the object that it made."""
-    by_text: dict[tuple[str, str], str] = {}
-    for key, line in changes.items():
-        owner = (
-            "the starting"
-            if key.startswith("the starting")
-            else key.removeprefix("layers.").partition(".")[0]
-        )
-        by_text.setdefault((owner, line.removeprefix(key)), line)
-    lines = list(by_text.values())
-    more = [f"and {len(lines) - _MOST_SHOWN} more"] if len(lines) > _MOST_SHOWN else []
-    return lines[:_MOST_SHOWN] + more
 
 
 @dataclass(frozen=True)
@@ -239,64 +162,67 @@ def _of_other_draws(found: Lines, then: Identity, now: Identity, model: keras.Mo
     return {key: found[key] for key in starting if key in drawn or key.startswith(SEED_OF_A_LAYER)}
 
 
-def _changes_since_earlier_format(
+class _Findings(NamedTuple):
+    firm: Lines  # These are changes for certain.
+    loose: Lines  # These may differ between two starts of one program.
+    unknown: list[str]  # These cannot be compared.
+    edits: Lines  # Of the user's files and the script's arguments.
+
+
+def _edits(before: Mapping[str, str], after: Mapping[str, str]) -> Lines:
+    return {key: f"{key}: edited" for key in among_known(before, after)}
+
+
+def _findings_since_earlier_format(
     earlier: Mapping[str, Any], now: Identity, model: keras.Model, folder: Path | None
-) -> tuple[Lines, Lines]:
-    """Returns the changes of its settings, and those of its files. It has no facts to compare."""
-    found = _among_known(earlier.get("numbers", {}), now.step.firm | now.rest.firm)
+) -> _Findings:
+    """It has recorded some numbers, its layers and its files, but no facts."""
+    found = among_known(earlier.get("numbers", {}), now.step.firm | now.rest.firm)
     if layers := earlier.get("layers"):
         own = describe_layers(model)
-        changes = _among_all(flatten(_with_names_of(layers, own)), flatten(own), "layers.")
+        changes = among_all(flatten(with_names_of(layers, own)), flatten(own), "layers.")
         found |= {key: line for key, line in changes.items() if not key.endswith(UNSTABLE_SETTINGS)}
     arguments = earlier.get("arguments")
     sources = digests_of(
         kept_sources(folder) if folder else {}, arguments and arguments.replace("none", "").split()
     )
-    return found, {key: f"{key}: edited" for key in _among_known(sources, now.sources)}
+    unknown = ["the run (an earlier release recorded less of it)"]
+    return _Findings(found, {}, unknown, _edits(sources, now.sources))
 
 
-def changes_between(
-    saved: Manifest, folder: Path | None, recorded: Recorded, model: keras.Model, config: Config
-) -> Changes:
-    """`folder` is the checkpoint's."""
+def _findings(saved: Manifest, recorded: Recorded, model: keras.Model, is_complete: bool) -> _Findings:
     then, now = saved.definition.identity, recorded.definition.identity
-    is_fit = recorded.definition.fit is not None
-    length, is_complete = _length_change(saved, config)
-    is_complete &= (
-        saved.state.finished_because is None or saved.definition.ending == recorded.definition.ending
+    edits = _edits(then.sources, now.sources)
+    before, after, of_step = _facts_that_count(then, now)
+    found = firm_changes(before, after)
+    if then.python != now.python and not edits:
+        found = {key: line for key, line in found.items() if not line.endswith("other code")}
+    excused: Lines = {}
+    if recorded.definition.fit is not None and not edits and not recorded.has_ended:
+        excused = _of_other_draws(found, then, now, model)
+        if not is_complete:
+            excused |= _of_earlier_training(found, before, after)
+    firm = {key: line for key, line in (of_step | found).items() if key not in excused}
+    unknown = list(dict.fromkeys([*after.unknown, *before.unknown]))
+    if is_complete:
+        unknown += saved.hooks.get("Callbacks", {}).get("unsaved", [])
+    return _Findings(firm, loose_changes(before, after) | excused, unknown, edits)
+
+
+def _changed_settings(then: Identity, now: Identity) -> Lines:
+    """The kinds of data, weights and optimizer state count too, since every format records them."""
+    compare = among_all if then.earlier is None else among_known
+    return (
+        compare(_wherever(then.settings), _wherever(now.settings))
+        | among_all(then.data, now.data, "data.")
+        | among_all(with_names_of(then.weights, now.weights), now.weights, "weights.")
+        | among_known({"optimizer_state": then.optimizer_state}, {"optimizer_state": now.optimizer_state})
     )
-    is_over = recorded.has_ended and is_complete
-    compare = _among_all if then.earlier is None else _among_known
-    certain = compare(_wherever(then.settings), _wherever(now.settings)) | _among_all(
-        then.data, now.data, "data."
-    )
-    certain |= _among_all(_with_names_of(then.weights, now.weights), now.weights, "weights.")
-    certain |= _among_known(
-        {"optimizer_state": then.optimizer_state}, {"optimizer_state": now.optimizer_state}
-    )
-    remarked = _among_known(then.remarks, now.remarks)
-    if then.earlier is None:
-        edits = {key: f"{key}: edited" for key in _among_known(then.sources, now.sources)}
-        before, after, of_step = _facts_that_count(then, now)
-        found = firm_changes(before, after)
-        if then.python != now.python and not edits:
-            found = {key: line for key, line in found.items() if not line.endswith("other code")}
-        goes_on = is_fit and not edits and not recorded.has_ended
-        carried = _of_earlier_training(found, before, after) if goes_on and not is_complete else {}
-        carried |= _of_other_draws(found, then, now, model) if goes_on else {}
-        certain = certain | {
-            key: own for key, own in (of_step | found).items() if key not in certain | carried
-        }
-        loose, unknown = (
-            loose_changes(before, after) | carried,
-            list(dict.fromkeys([*after.unknown, *before.unknown])),
-        )
-        unknown += saved.hooks.get("Callbacks", {}).get("unsaved", []) if is_complete else []
-        remarked |= _among_known(then.scoring.firm, now.scoring.firm)
-    else:
-        found, edits = _changes_since_earlier_format(then.earlier, now, model, folder)
-        certain |= found
-        loose, unknown = {}, ["the run (an earlier release recorded less of it)"]
+
+
+def _doubts(findings: _Findings, is_over: bool, is_fit: bool) -> Lines:
+    """Nothing is in doubt while an unchanged program goes on. `is_over` says that it had run to its end."""
+    _, loose, unknown, edits = findings
     # Weights that are drawn anew in each process are no reason not to train on.
     drawn = {key: line for key, line in loose.items() if key.startswith("the starting")}
     doubts = {key: line for key, line in loose.items() if key not in drawn} if edits or is_over else {}
@@ -304,13 +230,32 @@ def changes_between(
         doubts |= {key: line for key, line in drawn.items() if is_fit or not key.endswith("as drawn")}
     if unknown and (edits or (is_over and is_fit)):
         doubts |= edits | {own: f"{own} cannot be compared" for own in unknown}
-    is_scored_anew = any(_affects_score(key, config.best.metric) for key in certain | remarked)
+    return doubts
+
+
+def changes_between(
+    saved: Manifest, folder: Path | None, recorded: Recorded, model: keras.Model, config: Config
+) -> Changes:
+    """`folder` is the checkpoint's."""
+    then, now = saved.definition.identity, recorded.definition.identity
+    length, is_complete = _length_change(saved, config)
+    if saved.state.finished_because is not None and saved.definition.ending != recorded.definition.ending:
+        is_complete = False
+    remarked = among_known(then.remarks, now.remarks)
+    if then.earlier is None:
+        findings = _findings(saved, recorded, model, is_complete)
+        remarked |= among_known(then.scoring.firm, now.scoring.firm)
+    else:
+        findings = _findings_since_earlier_format(then.earlier, now, model, folder)
+    certain = _changed_settings(then, now)
+    certain |= {key: line for key, line in findings.firm.items() if key not in certain}
+    doubts = _doubts(findings, recorded.has_ended and is_complete, recorded.definition.fit is not None)
     return Changes(
-        certain | length,
-        doubts,
-        bool(loose or unknown) and not doubts,
-        remarked,
-        is_scored_anew,
-        bool(edits),
-        is_complete,
+        certain=certain | length,
+        doubts=doubts,
+        has_passed_doubts=bool(findings.loose or findings.unknown) and not doubts,
+        remarked=remarked,
+        affect_scores=any(_affects_score(key, config.best.metric) for key in certain | remarked),
+        is_edited=bool(findings.edits),
+        is_complete=is_complete,
     )

@@ -25,8 +25,9 @@ from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.migrations.stored_reading import schema_for_resuming
 from hvdtrain.runs.reporter import Reporter
 from hvdtrain.train.hook import Hook
-from hvdtrain.train.resuming.changes import Changes, changes_between, renumbered
+from hvdtrain.train.resuming.changes import Changes, changes_between
 from hvdtrain.train.resuming.definition import Recorded
+from hvdtrain.train.resuming.differences import renumbered
 from hvdtrain.train.resuming.fine_tuning import inherited_assets, inherited_schema
 
 
