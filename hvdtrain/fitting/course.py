@@ -159,7 +159,7 @@ class Course:
             _say(self._new_run_text(move.sets_aside, self._set_aside(move.number)))
         place = self._run.fit(move.number)
         if not place.checkpoint_steps() and (found := self._in_earlier_runs(compare)):
-            _say(f"This fit is the same as {found.folder.path}, and goes on from there.")
+            _say(f"This fit is the same as {found.folder.path}, so what that one has trained is used.")
             bring_back(found.folder, place)
             self._stored.pop(place.path, None)
         return move.number

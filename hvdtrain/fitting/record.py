@@ -31,6 +31,7 @@ from hvdtrain.train.hook import Hook
 from hvdtrain.train.job import Occasion
 from hvdtrain.train.resuming import definition, identity, sources
 from hvdtrain.train.resuming.describing.keras_values import KerasDescriber
+from hvdtrain.train.resuming.describing.python_values import GLOBAL_GENERATORS, state_text
 from hvdtrain.train.resuming.describing.starting_values import Seeding, describe_start, users_seeding
 from hvdtrain.train.resuming.describing.traces import trace_digests
 from hvdtrain.train.step.keras_steps import overridden_methods
@@ -45,6 +46,10 @@ _PLAIN_ARGUMENTS = (
 _FURTHER_SETTINGS = ("max_skipped", "rollback", "early_stopping", "best", "validation")
 
 
+def _states_of_generators() -> dict[str, str]:
+    return {key: state_text(generator) for key, generator in GLOBAL_GENERATORS.items()}
+
+
 @dataclass(frozen=True)
 class Background:
     """What led up to a fit."""
@@ -54,6 +59,7 @@ class Background:
     script_arguments: Sequence[str] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)  # Of the script, for run.json.
     occasion: str = ""  # A digest of the script's own seed and of the loops that it is in.
+    generators: dict[str, str] = field(default_factory=_states_of_generators)
 
 
 def describe_data(
@@ -141,6 +147,7 @@ class Recorder:
         rest += identity.describe_objects(
             keras.Model(), {"data.transform": identity.resolved(config.data.transform)}
         )
+        rest.loose |= {key: own for key, own in self.background.generators.items() if key in rest.loose}
         others = [own for own in state.others if not is_metric_variable(own)]
         others += filter(is_seed_variable, state.used)
         seeding = Seeding.OURS if self.background.script else users_seeding()

@@ -69,7 +69,7 @@ def global_seed_generator() -> keras.random.SeedGenerator:
 
 @contextmanager
 def default_seeds_varied(variation: Callable[[], int]) -> Iterator[None]:
-    """Varies the seeds that initializers and layers draw when they are given none. 0 leaves a seed as it is."""
+    """Varies the seeds that initializers and layers draw for themselves. 0 leaves a seed as it is."""
 
     def randint(lowest: int, highest: int) -> int:
         return (random.randint(lowest, highest) - lowest + variation()) % (highest - lowest + 1) + lowest

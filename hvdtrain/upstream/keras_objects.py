@@ -5,7 +5,7 @@ tests/train/test_kept_code.py holds their contracts.
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -153,10 +153,12 @@ def rate_setting(optimizer: keras.Optimizer) -> Any:
     return float(rate.numpy()) if isinstance(rate, keras.Variable) else rate
 
 
-def decay_exclusions(optimizer: keras.Optimizer) -> str:
-    """The names given to `exclude_from_weight_decay`."""
+def decay_exclusions(optimizer: keras.Optimizer, weights: Sequence[keras.Variable]) -> list[Any]:
+    """Returns the names that `exclude_from_weight_decay` was given, and the places of its variables."""
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
-    return "|".join(sorted(pattern.pattern.split("|"))) if pattern else ""
+    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+    places = [place for place, weight in enumerate(weights) if optimizer._var_key(weight) in keys]
+    return [*(sorted(pattern.pattern.split("|")) if pattern else ()), *places]
 
 
 # Wiring

@@ -215,6 +215,92 @@ def test_random_edits_between_runs_and_stops(tmp_path, seed, request):
     project.assert_as_in_plain_python(story)
 
 
+STEERED = """
+import json
+import keras, numpy as np, pandas
+
+keras.utils.set_random_seed(1)
+np.random.seed(3)
+x, y = np.load("x.npy"), np.load("y.npy")
+BETA = 1.0
+
+
+@keras.saving.register_keras_serializable()
+def weighted(y, predicted):
+    return BETA * (y - predicted) ** 2
+
+
+class Batches(keras.utils.PyDataset):
+    scale = 1.0
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return x[5 * index : 5 * index + 5] * self.scale, y[5 * index : 5 * index + 5]
+
+
+class Steering(keras.callbacks.Callback):
+    def __init__(self):
+        self.rng, self.log, self.best = np.random.default_rng(0), pandas.DataFrame({"loss": []}), None
+
+    def on_epoch_end(self, epoch, logs=None):
+        global BETA
+        BETA /= 2  # As in Keras, the traced step goes on with the first value.
+        batches.scale += 1
+        self.model.layers[0].trainable = False
+        self.model.optimizer.learning_rate = self.model.top_rate * self.rng.random() * np.random.random()
+        self.log.loc[epoch] = logs["val_loss"]
+        if epoch == 0:
+            self.model.early = self.model.get_weights()[0]
+            self.best = keras.models.clone_model(self.model)
+            self.best.set_weights(self.model.get_weights())
+
+
+model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2), keras.layers.Dense(1)])
+model.top_rate = 0.02
+optimizer = keras.optimizers.SGD(weight_decay=0.5)
+optimizer.exclude_from_weight_decay(model.weights[:1])
+model.compile(optimizer, weighted)
+batches, steering = Batches(), Steering()
+model.fit(batches, validation_data=(x, y), epochs=3, callbacks=[steering], shuffle=False, verbose=0)
+found = {"last": model(x), "best": steering.best(x), "early": model.early, "log": steering.log["loss"]}
+found["settings"] = [BETA, batches.scale, len(model.trainable_weights)]
+json.dump({key: np.ravel(own).tolist() for key, own in found.items()}, open("found.json", "w"))
+"""
+
+
+def test_all_that_a_callback_has_changed_outlasts_a_stop_and_is_given_back(tmp_path):
+    project = Project(tmp_path / "project", STEERED)
+    assert [project.run(stop={"step": step}) for step in (4, 5, None)] == [75, 75, 0]
+    project.assert_as_in_plain_python()
+    assert project.run() == 0 and project.starts() == [3]
+    project.assert_as_in_plain_python()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("0.02", "0.01", "the model.top_rate: 0.02 -> 0.01"),
+        ("weights[:1]", "weights[:2]", "optimizer.without_decay"),
+        ("np.random.seed(3)", "np.random.seed(4)", "NumPy's global generator"),
+    ],
+)
+def test_an_edit_of_what_steers_a_fit_from_outside(tmp_path, old, new, named, capsys):
+    project = Project(tmp_path / "project", STEERED)
+    assert project.run(stop={"step": 4}) == 75
+    project.replace(old, new)
+    assert project.run() == 0 and named in capsys.readouterr().err
+    project.assert_as_in_plain_python()
+
+
+def test_a_resume_names_what_no_checkpoint_could_hold(tmp_path):
+    project = Project(tmp_path / "project", STEERED.replace("BETA /= 2", "self.seen = iter([epoch])"))
+    assert project.run(stop={"step": 4}) == 75
+    with pytest.warns(UserWarning, match=r"No checkpoint can hold callbacks.Steering.seen \(a list_iterator"):
+        project.run()
+
+
 MEMBERS = """
 import json, os, sys
 import keras, numpy as np

@@ -20,7 +20,8 @@ from hvdtrain.fitting.input_feed import EpochFeed
 from hvdtrain.fitting.inputs import scattering
 from hvdtrain.fitting.inputs.input_choice import open_input
 from hvdtrain.fitting.inputs.reading import Reading
-from hvdtrain.train.callbacks.attributes import Memory, shared_variables
+from hvdtrain.train.callbacks.attributes import Memory
+from hvdtrain.train.callbacks.outside_state import outside_state
 
 pytestmark = pytest.mark.usefixtures("tensorflow")
 small = st.integers(1, 12)
@@ -97,7 +98,7 @@ def test_what_a_callback_keeps_outside_itself_comes_back():
                 self.losses.append(logs["loss"])
 
         callback = Counting()
-        memory = Memory([callback], shared=shared_variables([callback], keras.Model()))
+        memory = Memory([callback], shared=outside_state([callback], keras.Model()))
         return callback, memory, lambda: (calls, Tally.best, Counting.epochs, Counting.losses)
 
     callback, memory, _ = script()

@@ -1,12 +1,16 @@
 """What the facts of an object notice, what they let pass, and what they say that they cannot know."""
 
 import argparse
+import collections
+import datetime
+import enum
 import importlib
 import time
 from pathlib import Path
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from hypothesis import given, settings
@@ -110,6 +114,36 @@ def test_what_cannot_be_seen_into_is_named(files):
         lambda: pytest.approx(1),
     ]
     assert all(facts(own).unknown for own in unknown)
+
+
+def test_files_beside_the_named_ones_are_unknown(files):
+    class Pairs(keras.utils.PyDataset):
+        def __getitem__(self, index):
+            return np.loadtxt(files[index]), np.loadtxt(Path(files[index]).with_suffix(".labels"))
+
+    assert facts(Pairs()).unknown == ["x.__getitem__ (files whose names it works out)"]
+
+
+def an_enum(rate):
+    kind = enum.Enum("Size", {"SMALL": rate}, module=__name__)
+    return lambda: kind.SMALL.value
+
+
+VALUES = {
+    "a day": lambda own: datetime.date(2020, 1, own),
+    "a day as text": lambda own: f"2020-01-0{own}",
+    "a table's index": lambda own: pd.DataFrame({"a": [1]}, pd.to_datetime([f"2020-01-0{own}"])),
+    "a mask": lambda own: np.ma.masked_equal([1, 2], own),
+    "a default": lambda own: collections.defaultdict(lambda: own),
+    "an order": lambda own: dict([("a", 1), ("b", 2)][:: 3 - 2 * own]),
+    "an enum": an_enum,
+}
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_a_value_is_known_by_all_that_code_can_take_from_it(name):
+    first, same, other = (facts(VALUES[name](own), False) for own in (1, 1, 2))
+    assert first == same and firm_changes(first, other) | loose_changes(first, other)
 
 
 def test_a_callback_is_known_by_what_it_reads_and_not_by_the_clock():

@@ -1,13 +1,15 @@
 """What callbacks have noted in their attributes, as JSON and arrays for a checkpoint."""
 
+import datetime
 import hashlib
+import importlib
 import io
-import math
 import os
+import random
+import sys
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import keras
@@ -17,13 +19,19 @@ import tensorflow as tf
 from hvdtrain.config.libraries import is_library_class
 from hvdtrain.redaction import HIDDEN, known_secrets, redacted
 from hvdtrain.runs.checkpoints.stable_names import by_class_name
-from hvdtrain.train.callbacks.caller import runs_users_code
-from hvdtrain.train.resuming.describing.keras_values import KerasDescriber
-from hvdtrain.train.resuming.describing.users_code import SharedVariable
+from hvdtrain.train.callbacks.outside_state import (
+    DEEPEST,
+    MOST_SHARED_VALUES,
+    OutsideState,
+    is_plain_object,
+    size_of,
+)
+from hvdtrain.train.resuming.describing.python_values import GENERATORS
+from hvdtrain.train.resuming.differences import firm_changes
+from hvdtrain.train.resuming.identity import describe_model
+from hvdtrain.upstream.global_generators import global_generators_borrowed
 
 _MOST_VALUES_IN_JSON = 256
-_MOST_SHARED_VALUES = 100_000
-_DEEPEST = 8
 _SHARED = "(shared)"
 _UNCHANGED = {"unchanged": True}
 # Keras turns its sign on first use, along with a function that cannot be saved.
@@ -44,44 +52,49 @@ class _Attributes(dict[str, Any]):
 
 class _Weights(NamedTuple):
     values: list[np.ndarray]
+    original: keras.Model | None  # The model of which their owner is a clone, if it is one.
 
 
-class _SharedVariables(dict[str, SharedVariable]):
-    """What the callbacks may change outside themselves."""
+class _GeneratorState(NamedTuple):
+    state: Any
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        raise _NotPlainError
+
+
+def _is_frame(value: Any) -> bool:
+    return "pandas" in sys.modules and type(value) is sys.modules["pandas"].DataFrame
+
+
+_MAKERS: dict[str, Callable[[Any], Any]] = {
+    "tuple": tuple,
+    "set": set,
+    "moment": datetime.datetime.fromisoformat,
+    "dict": dict,
+    "object": _Attributes,
+    "generator": _GeneratorState,
+    "frame": lambda parts: importlib.import_module("pandas").DataFrame.from_dict(parts, "tight"),
+}
 
 
 def _values_of(owner: Any) -> dict[str, Any]:
     return (
-        {name: own.get() for name, own in owner.items()}
-        if isinstance(owner, _SharedVariables)
-        else vars(owner)
+        {name: own.get() for name, own in owner.items()} if isinstance(owner, OutsideState) else vars(owner)
     )
-
-
-def _size(value: Any, depth: int = 0) -> int:
-    """Counts the numbers that it holds, roughly."""
-    if isinstance(value, list | tuple | deque | dict) and depth < _DEEPEST:
-        items = value.values() if isinstance(value, dict) else value
-        return len(value) if len(value) > _MOST_SHARED_VALUES else sum(_size(own, depth + 1) for own in items)
-    if _is_plain_object(value) and depth < _DEEPEST:
-        return _size(vars(value), depth + 1)
-    return math.prod(value.shape) if isinstance(value, np.ndarray | tf.Tensor) else 1
-
-
-def _is_plain_object(value: Any) -> bool:
-    """Such as one with which a script keeps track of its best scores."""
-    kinds = type(value).__mro__[:-1]
-    return hasattr(value, "__dict__") and (
-        type(value) is SimpleNamespace or not any(map(is_library_class, kinds))
-    )
-
-
-def shared_variables(callbacks: Sequence[keras.callbacks.Callback], model: keras.Model) -> _SharedVariables:
-    """It leaves out what is as large as data, which callbacks only read."""
-    describer = KerasDescriber(model)
-    describer.add("callbacks", list(filter(runs_users_code, callbacks)))
-    found = describer.changeable.items()
-    return _SharedVariables({name: own for name, own in found if _size(own.get()) <= _MOST_SHARED_VALUES})
 
 
 class Memory:
@@ -90,17 +103,24 @@ class Memory:
     def __init__(
         self,
         callbacks: Sequence[keras.callbacks.Callback],
-        saved_weights: Sequence[Any] = (),
-        shared: _SharedVariables | None = None,
+        model: keras.Model | None = None,
+        shared: OutsideState | None = None,
     ) -> None:
-        self._saved_weights = set(map(id, saved_weights))
+        self._model = model
+        self._saved_weights = set(map(id, model.weights if model else ()))
+        self._clones: dict[int, tuple[keras.Layer, bool]] = {}  # By id, which holding the layer keeps.
         self._callbacks: dict[str, Any] = by_class_name(callbacks) | ({_SHARED: shared} if shared else {})
         self._secrets = known_secrets()
-        self._users = {name: own for name, own in self._callbacks.items() if not is_library_class(type(own))}
-        self._held_at_first = {name: dict(vars(own)) for name, own in self._users.items()}
+        self._held_at_first = {
+            name: dict(_values_of(own))
+            for name, own in self._callbacks.items()
+            if name == _SHARED or not is_library_class(type(own))
+        }
+        self.unsaved: list[str] = []  # What the latest save had to leave out.
         self._arrays: dict[str, np.ndarray] = {}
         self._named_bests: dict[int, tuple[str, np.ndarray]] = {}  # By id, which holding the array keeps.
         self._at_first = {name: self._attributes(callback) for name, callback in self._callbacks.items()}
+        self._held_back: dict[str, tuple[Any, Any]] = {}  # The value that it has instead, and its own.
         self._restored: set[tuple[str, str]] = set()
 
     def _name_of(self, array: np.ndarray) -> str:
@@ -109,6 +129,18 @@ class Memory:
             return self._named_bests[id(array)][0]
         digest = hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
         return f"{array.shape} {array.dtype} {digest[:12]}"
+
+    def _is_clone(self, layer: keras.Layer) -> bool:
+        """Returns whether `clone_model` makes it again, as it does the copy in which the best is kept."""
+        if self._model is None or type(layer) is not type(self._model):
+            return False
+        if id(layer) not in self._clones:
+            own, other = (describe_model(one, for_predicting=True).facts for one in (layer, self._model))
+            self._clones[id(layer)] = (
+                layer,
+                all(key.endswith(".trainable") for key in firm_changes(own, other)),
+            )
+        return self._clones[id(layer)][1]
 
     def _entries(self, entries: Mapping[Any, Any], depth: int) -> list[list[Any]]:
         """A secret is left out, and stays as the script has it when the rest comes back."""
@@ -125,18 +157,27 @@ class Memory:
             return value
         if isinstance(value, np.number | np.bool_):
             return value.item()
-        if depth > _DEEPEST:
+        if depth > DEEPEST:
             raise _NotPlainError
         if isinstance(value, list | deque):
             return [self._encoded(item, name, depth + 1) for item in value]
         if type(value) is tuple:
             return {"tuple": [self._encoded(item, name, depth + 1) for item in value]}
+        if type(value) is set:
+            return {"set": sorted((self._encoded(item, name, depth + 1) for item in value), key=str)}
+        if type(value) is datetime.datetime:
+            return {"moment": value.isoformat()}
+        if isinstance(value, GENERATORS) and not depth and not isinstance(value, random.SystemRandom):
+            return {"generator": self._encoded(_state_of(value))}
+        if _is_frame(value) and size_of(value) <= MOST_SHARED_VALUES:
+            return {"frame": self._encoded(value.to_dict("tight"), name, depth)}
         if isinstance(value, dict):
             return {"dict": self._entries(value, depth + 1)}
-        if _is_plain_object(value):
+        if is_plain_object(value):
             return {"object": self._entries(vars(value), depth + 1)}
         if isinstance(value, keras.Layer) and not set(map(id, value.weights)) <= self._saved_weights:
-            return {"weights": [self._encoded(weight) for weight in value.weights]}
+            weights = [self._encoded(weight) for weight in value.weights]
+            return {"weights": weights, "is_clone": self._is_clone(value)}
         if not isinstance(value, np.ndarray | tf.Tensor | tf.Variable | keras.Variable):
             raise _NotPlainError
         array = np.asarray(value)
@@ -156,16 +197,29 @@ class Memory:
                     found[name] = self._encoded(value, name)
         return found
 
-    def unsaved(self) -> list[str]:
-        """Names what the user's callbacks have come to hold that no checkpoint can."""
-        lost = []
-        for name, callback in self._users.items():
-            saved, at_first = self._attributes(callback), self._held_at_first[name]
-            for key, value in vars(callback).items():
-                is_new = key not in saved and key not in _NOT_SAVED and value is not at_first.get(key)
-                if is_new and not (callable(value) or isinstance(value, str | io.IOBase | os.PathLike)):
-                    lost.append(f"callbacks.{name}.{key} (a {type(value).__name__} that the fit has made)")
+    def _unsaved(self, name: str, saved: Collection[str]) -> list[str]:
+        """Names what a callback of the user's has come to hold that no checkpoint can."""
+        if name not in self._held_at_first:
+            return []
+        at_first, lost = self._held_at_first[name], []
+        for key, value in _values_of(self._callbacks[name]).items():
+            if key in _NOT_SAVED or value is at_first.get(key):
+                continue
+            if isinstance(value, keras.Layer):  # Its weights are saved, but only a clone can be made again.
+                is_lost = key in saved and not self._is_clone(value)
+            else:
+                is_lost = not (
+                    key in saved or callable(value) or isinstance(value, str | io.IOBase | os.PathLike)
+                )
+            if is_lost:
+                lost.append(f"callbacks.{name}.{key} (a {type(value).__name__} that the fit has made)")
         return lost
+
+    def not_made_again(self, unsaved: Collection[str]) -> list[str]:
+        """Returns those of an earlier `unsaved` that the callbacks have not made anew at their beginning."""
+        if unsaved:
+            self.save()
+        return sorted(set(unsaved) - set(self.unsaved))
 
     def save(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The attributes by callback, and the arrays that they name."""
@@ -177,26 +231,80 @@ class Memory:
             for array in map(np.asarray, callback.best_weights or ())
         }
         changed: dict[str, Any] = {}
+        self.unsaved = []
         for name, callback in self._callbacks.items():
-            at_first = self._at_first[name]
+            at_first, now = self._at_first[name], self._attributes(callback)
+            self.unsaved += self._unsaved(name, now)
             changed[name] = {
                 key: _without_unchanged(value, at_first.get(key))
-                for key, value in self._attributes(callback).items()
+                for key, value in now.items()
                 if key not in at_first or at_first[key] != value or (name, key) in self._restored
             }
+        if self._held_back:
+            changed[_SHARED] |= self._still_held_back()
         text = str(changed)
         return changed, {name: array for name, array in self._arrays.items() if name in text}
 
-    def restore(self, saved: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    def _decoded(self, value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+        if isinstance(value, list):
+            return [self._decoded(item, arrays) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if value == _UNCHANGED:
+            return _UNCHANGED
+        if "array" in value:
+            return arrays[value["array"]].copy()
+        if "values" in value:
+            return np.array(value["values"], value["dtype"]).reshape(value["shape"])
+        if "weights" in value:
+            return _Weights(
+                self._decoded(value["weights"], arrays), self._model if value.get("is_clone") else None
+            )
+        ((kind, content),) = value.items()
+        return _MAKERS[kind](self._decoded(content, arrays))
+
+    def hold_back(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns `saved` without what the step must be traced without, as it was in the first epoch."""
+        if _SHARED not in self._callbacks or self._model is None:
+            return dict(saved)
+        shared, values = self._callbacks[_SHARED], saved.get(_SHARED, {})
+        without_arrays = [key for key, own in values.items() if "'array'" not in str(own)]
+        keys = shared.fixed_by_tracing(without_arrays, self._model)
+        self._held_back = {key: (shared[key].get(), values[key]) for key in keys}
+        return {**saved, _SHARED: {key: own for key, own in values.items() if key not in keys}}
+
+    def _still_held_back(self) -> dict[str, Any]:
+        """One that a callback has set meanwhile keeps that value."""
+        shared = self._callbacks[_SHARED]
+        return {
+            key: own
+            for key, (instead, own) in self._held_back.items()
+            if np.array_equal(shared[key].get(), instead)
+        }
+
+    def release(self) -> None:
+        """Restores what was held back."""
+        if self._held_back:
+            self.restore({_SHARED: self._still_held_back()}, {})
+            self._held_back = {}
+
+    def restore(self, saved: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> list[str]:
+        """Returns the names of what has no place to go, such as a model that the callback has not made."""
+        lost = []
         for name, callback in self._callbacks.items():
+            held = _values_of(callback)
             for key, value in saved.get(name, {}).items():
-                with suppress(_NotPlainError):  # A model that the callback has not made this time.
-                    merged = _merged(_values_of(callback).get(key), _decoded(value, arrays))
-                    if not isinstance(callback, _SharedVariables):
-                        setattr(callback, key, merged)
-                    elif key in callback:
-                        callback[key].set(merged)
                 self._restored.add((name, key))
+                try:
+                    merged = _merged(held.get(key), self._decoded(value, arrays))
+                except _NotPlainError:
+                    lost.append(f"callbacks.{name}.{key}")
+                    continue
+                if not isinstance(callback, OutsideState):
+                    setattr(callback, key, merged)
+                elif key in callback:
+                    callback[key].set(merged)
+        return lost
 
 
 def _without_unchanged(value: Any, at_first: Any) -> Any:
@@ -216,26 +324,6 @@ def _without_unchanged(value: Any, at_first: Any) -> Any:
     return {kind: [[key, saved(key, item)] for key, item in value[kind]]}
 
 
-def _decoded(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
-    if isinstance(value, list):
-        return [_decoded(item, arrays) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if value == _UNCHANGED:
-        return _UNCHANGED
-    if "tuple" in value:
-        return tuple(_decoded(value["tuple"], arrays))
-    if "weights" in value:
-        return _Weights(_decoded(value["weights"], arrays))
-    if "dict" in value:
-        return dict(_decoded(value["dict"], arrays))
-    if "object" in value:
-        return _Attributes(_decoded(value["object"], arrays))
-    if "array" in value:
-        return arrays[value["array"]].copy()
-    return np.array(value["values"], value["dtype"]).reshape(value["shape"])
-
-
 def _holds_secret(key: Any, item: Any) -> bool:
     return HIDDEN in str(redacted([key, {str(key): item}]))
 
@@ -245,11 +333,19 @@ def _merged(held: Any, value: Any) -> Any:
     if value is _UNCHANGED:
         return held
     if isinstance(value, _Weights):
+        if not isinstance(held, keras.Layer) and value.original is not None:
+            with global_generators_borrowed():
+                held = keras.models.clone_model(value.original)
         if not isinstance(held, keras.Layer):
             raise _NotPlainError
         held.set_weights(value.values)
+    elif isinstance(value, _GeneratorState):
+        _set_state(held, value.state)
+    elif isinstance(held, set) and isinstance(value, set):
+        held.clear()
+        held.update(value)
     elif isinstance(value, _Attributes):
-        if not _is_plain_object(held):
+        if not is_plain_object(held):
             raise _NotPlainError
         _merged(vars(held), dict(value))
     elif isinstance(held, tf.Variable | keras.Variable):

@@ -19,9 +19,10 @@ from hvdtrain.runs.checkpoints.stable_names import by_class_name
 from hvdtrain.runs.checkpoints.variables import Variables
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.train.callbacks import reopening
-from hvdtrain.train.callbacks.attributes import Memory, shared_variables
+from hvdtrain.train.callbacks.attributes import Memory
 from hvdtrain.train.callbacks.caller import Callback, Caller
 from hvdtrain.train.callbacks.logs import Logs, TrainingLogs, with_arrays
+from hvdtrain.train.callbacks.outside_state import outside_state
 from hvdtrain.train.callbacks.writing_once import models_written_once
 from hvdtrain.train.callbacks.written_files import WrittenFiles
 from hvdtrain.train.hook import Hook
@@ -69,8 +70,8 @@ class Callbacks(Hook):
         for callback in callbacks:
             callback.set_model(self._model)
             callback.set_params(self._params)
-        shared = shared_variables(self.caller.callbacks, self._model)
-        self._memory = Memory(self.caller.callbacks, self._model.weights, shared)
+        shared = outside_state(self.caller.callbacks, self._model)
+        self._memory = Memory(self.caller.callbacks, self._model, shared)
         if self._cluster.rank == 0:
             self._files = WrittenFiles(self._folder, self.state.setdefault("files", {}))
             self._files.put_back()
@@ -103,16 +104,22 @@ class Callbacks(Hook):
             if progress.epoch_step:
                 self.caller.call("on_epoch_begin", progress.epoch)
         run.state.assigned_rates = assigned_rates
-        self._recall()
+        self._recall(self._memory.hold_back(self.state["memory"]))
 
-    def _recall(self) -> None:
+    def _recall(self, memory: dict[str, Any]) -> None:
         cluster, attached = self._cluster, self._variables.attached
         kinds = cluster.broadcast({name: [array.shape, array.dtype.name] for name, array in attached.items()})
         arrays = {
             name: cluster.broadcast_array(attached[name] if cluster.rank == 0 else np.empty(shape, dtype))
             for name, (shape, dtype) in kinds.items()
         }
-        self._memory.restore(self.state["memory"], arrays)
+        lost = self._memory.restore(memory, arrays)
+        if lost := self._memory.not_made_again(self.state.get("unsaved", [])) or lost:
+            warnings.warn(
+                f"No checkpoint can hold {', '.join(lost)}, so that is as at the start. Keep numbers, "
+                "arrays, lists or dicts there, if the callback or the script still needs it.",
+                stacklevel=1,
+            )
         for name, found in self._model_savers().items():
             if earlier := self.state.get("model_files", {}).get(name):
                 reopening.carry_over(Path(earlier), Path(found.filepath))
@@ -148,7 +155,8 @@ class Callbacks(Hook):
         if self.has_started:
             return
         self._attach([found for found in self.caller.callbacks if found not in self.caller.writers])
-        self._recall()
+        self._recall(self.state["memory"])
+        self._model.stop_training = self.state.get("stop_training", False)
 
     def before_step(self, run: Run) -> None:
         progress = run.progress
@@ -172,6 +180,7 @@ class Callbacks(Hook):
             return
         self._epoch_logs = self._logs.of_epoch() | self._validation_logs
         self._validation_logs = {}
+        self._memory.release()  # By now the step and the validation have been traced.
         self.caller.call("on_epoch_end", run.progress.epoch_number - 1, logs=self._epoch_logs)
         self._has_ended_epoch = True
         if self._model.optimizer is not self._optimizer:
@@ -184,9 +193,10 @@ class Callbacks(Hook):
 
     def at_end(self, run: Run) -> None:
         self._is_training = False
+        self._memory.release()
         with self._variables.finalizing():
             self.caller.call("on_train_end", logs=self._epoch_logs)
-        self.state["unsaved"] = self._memory.unsaved()
+        self.state["stop_training"] = bool(self._model.stop_training)
         self._has_ended_epoch = True
 
     def before_save(self) -> None:
@@ -197,6 +207,7 @@ class Callbacks(Hook):
             self._files.keep(looks_at_all=self._has_ended_epoch)
             self._has_ended_epoch = False
         self.state["memory"], self._variables.attached = self._memory.save()
+        self.state["unsaved"] = self._memory.unsaved
         self.state["model_files"] = {name: found.filepath for name, found in self._model_savers().items()}
         self.state["csv_sizes"] = {
             name: reopening.size_of(found) for name, found in self._csv_loggers().items()

@@ -18,6 +18,7 @@ from hvdtrain.runs.checkpoints.manifest import Facts
 from hvdtrain.runs.checkpoints.stable_names import by_class_name, named_weights
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.optimizers import rated_optimizers
+from hvdtrain.train.resuming.describing.digests import digest_of
 from hvdtrain.train.resuming.describing.keras_values import KerasDescriber
 from hvdtrain.train.step.keras_steps import KERAS_LOOP
 from hvdtrain.upstream.keras_objects import decay_exclusions
@@ -118,6 +119,7 @@ def only_watches(observer: Hook | keras.callbacks.Callback, model: keras.Model) 
         return False
     describer = KerasDescriber(model)
     describer.add("", observer)
+    describer.add_uses_of_model()
     return not describer.may_steer
 
 
@@ -135,7 +137,8 @@ def describe_steering(
     for index, optimizer in enumerate(inner for own in optimizers for inner in rated_optimizers(own)):
         key = f"optimizer_{index}" if index else "optimizer"
         describer.add_optimizer(key, optimizer)
-        describer.add(f"{key}.without_decay", decay_exclusions(optimizer))
+        if exclusions := decay_exclusions(optimizer, list(named_weights(model).values())):
+            facts.firm[f"{key}.without_decay"] = f"{len(exclusions)} exclusions ({digest_of(exclusions)})"
         if sets_rate:
             facts.firm.pop(f"{key}.learning_rate", None)
     for name, weight in named_weights(model).items():
@@ -145,6 +148,7 @@ def describe_steering(
         named = by_class_name([own for own in found if type(own) is not keras.callbacks.History])
         facts.firm[key] = ", ".join(named) or "none"
         describer.members(key, named)
+    describer.add_uses_of_model()
     if describer.reads_length:
         facts.firm["the length, which a callback reads"] = str(config.epochs or config.steps)
     return facts

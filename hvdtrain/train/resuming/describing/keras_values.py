@@ -29,6 +29,7 @@ from hvdtrain.upstream.tensorflow_internals import on_host, python_behind
 
 _SETTING = re.compile(r"[A-Za-z][\w.]{0,30}")  # Such as the name of an activation.
 _NO_SETTINGS = {"self", "name", "verbose", "model", "layers", "inputs", "outputs", "metrics", "dtype"}
+_OF_KERAS = ("name", "built", "compiled", "history", "optimizer", "loss", "build", "stop_training", "call")
 _ABOUT_SPEED = {"workers", "use_multiprocessing", "max_queue_size", "jit_compile"}
 _BUILD_PATHS = {"StringJoin", "ReduceJoin", "StringFormat", "StaticRegexReplace", "RegexReplace"}
 _READ_FILES = re.compile(
@@ -37,7 +38,7 @@ _READ_FILES = re.compile(
 
 
 @cache
-def _arguments_of_library(kind: Any) -> frozenset[str]:
+def arguments_of_library(kind: Any) -> frozenset[str]:
     """Returns the names of what the constructors of its library classes take."""
     names: set[str] = set()
     for base in filter(is_library_class, kind.__mro__[:-1]):
@@ -71,6 +72,32 @@ class KerasDescriber(CodeDescriber):
         self._layer("model", self._model)
         for name, layer in named_layers(self._model):
             self._layer(f"layers.{name}", layer)
+
+    def parts_of_model(self) -> dict[str, Any]:
+        layers = {f"layer {place}": layer for place, (_, layer) in enumerate(named_layers(self._model), 1)}
+        optimizer = getattr(self._model, "optimizer", None)
+        return {"the model": self._model, **layers, **({"the optimizer": optimizer} if optimizer else {})}
+
+    def add_uses_of_model(self) -> None:
+        """Describes the user's attributes and methods there that the code may use, which no trace shows."""
+        done = set(_OF_KERAS)
+        while names := self.attributes_read - done:
+            done |= names
+            for key, part in self.parts_of_model().items():
+                for name in sorted(names - arguments_of_library(part.__class__)):
+                    self._add_member(f"{key}.{name}", part, name)
+
+    def _add_member(self, key: str, part: Any, name: str) -> None:
+        member = inspect.getattr_static(part, name, None)
+        if name not in vars(part):
+            holder = next((base for base in type(part).__mro__ if name in vars(base)), object)
+            if is_library_class(holder):
+                return
+            member = getattr(member, "fget", getattr(member, "__func__", member))
+        # The variables are among the starting values.
+        if member is not None and not isinstance(member, keras.Variable | tf.Variable | keras.Metric):
+            self.met[key] = member
+            self.add(key, member)
 
     def add_optimizer(self, key: str, optimizer: keras.Optimizer) -> None:
         self.add(key, optimizer)
@@ -134,7 +161,7 @@ class KerasDescriber(CodeDescriber):
     @staticmethod
     def _settings_of(value: Any) -> Callable[[str], bool]:
         """A function that is set on the object, such as a `train_step`, takes the place of a method."""
-        arguments = _arguments_of_library(value.__class__)
+        arguments = arguments_of_library(value.__class__)
         return lambda name: (
             name in arguments
             or (

@@ -14,8 +14,9 @@ import random
 import re
 import sys
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,6 +37,12 @@ from hvdtrain.train.resuming.describing.digests import (
 _MOST_ITEMS_APART = 40
 _DEEPEST = 40
 NUMBERS = (bool, int, float, type(None))
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+# Each under the key of the fact which says that some code draws from it.
+GLOBAL_GENERATORS = {
+    "NumPy's global generator": np.random.rand.__self__,  # type: ignore[attr-defined]
+    "Python's global generator": random.random.__self__,  # type: ignore[attr-defined]
+}
 _WITHOUT_CONTENT = (logging.Logger, logging.LoggerAdapter, type(threading.Lock()), type(threading.RLock()))
 _KNOWN_BY_THEIR_TEXT = (np.dtype, slice, range, re.Pattern, complex, bytes, datetime.timedelta, type(...))
 
@@ -52,7 +59,7 @@ class ValueDescriber:
         self._contents = contents
         self._secrets = known_secrets()
         self._seen: dict[int, tuple[str, Any]] = {}  # It holds each object, so that no other gets its id.
-        self._has_found_files = False
+        self._has_found_files = self._has_found_folder = False
         self._depth = 0
 
     def add(self, key: str, value: Any) -> None:
@@ -109,7 +116,7 @@ class ValueDescriber:
             self.files(key, [text])
         elif text == HIDDEN:
             self.facts.firm[key] = HIDDEN
-        elif self._contents or not re.search(r"[\d/]", text):
+        elif self._contents or not re.search(r"[\d/]", text) or _is_fixed_date(text):
             self.facts.firm[key] = f"a text ({digest_of(text)})"
         else:  # It may name a file to write, which many a script numbers anew each time it starts.
             self.facts.loose[key] = f"a text ({digest_of(without_passing_parts(text))})"
@@ -117,11 +124,14 @@ class ValueDescriber:
     def files(self, key: str, paths: Sequence[str]) -> None:
         assert self._contents is not None
         self._has_found_files = True
+        self._has_found_folder |= Path(paths[0]).is_dir()
         self.facts.firm[key] = self._contents.of(paths, counts_names=True)
 
     def visit_object(self, key: str, value: Any) -> None:
         firm, kind = self.facts.firm, type(value).__name__
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ma.MaskedArray):
+            self.members(key, {"values": value.data, "mask": np.ma.getmaskarray(value)})
+        elif isinstance(value, np.ndarray):
             self.array(key, value)
         elif isinstance(value, list | tuple | deque | set | frozenset):
             self.items(key, sorted(value, key=repr) if isinstance(value, set | frozenset) else list(value))
@@ -131,15 +141,19 @@ class ValueDescriber:
             self._mapping(key, value)
         elif isinstance(value, _KNOWN_BY_THEIR_TEXT):
             firm[key] = f"a {kind} ({digest_of(without_secrets(repr(value), self._secrets))})"
-        elif isinstance(value, (*_WITHOUT_CONTENT, datetime.date)):
+        elif isinstance(value, _WITHOUT_CONTENT):
             firm[key] = f"a {kind}"
-        elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
-            self.facts.loose[key] = f"a generator's state ({digest_of(_state_of(value))})"
+        elif isinstance(value, datetime.date):
+            firm[key] = "the present" if _is_present(value) else str(value)
+        elif isinstance(value, GENERATORS):
+            self.facts.loose[key] = state_text(value)
         elif isinstance(value, argparse.Namespace | SimpleNamespace) or dataclasses.is_dataclass(value):
             self.members(key, getattr(value, "__dict__", {}))
         elif type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy"):
             columns = value.items() if hasattr(value, "columns") else [("values", value)]
             self.members(key, {str(name): np.asarray(column) for name, column in columns})
+            if hasattr(value, "index") and not callable(value.index):
+                self.visit(f"{key}.(index)", np.asarray(value.index))
         elif type(value).__module__.startswith("h5py") and value:
             self.members(key, {"file": value.file.filename, "name": value.name})
         elif hasattr(value, "tocoo"):
@@ -185,6 +199,8 @@ class ValueDescriber:
             self.members(key, {str(place): item for place, item in enumerate(items)})
 
     def _mapping(self, key: str, mapping: Mapping[Any, Any]) -> None:
+        if isinstance(mapping, defaultdict):
+            self.visit(f"{key}.(default)", mapping.default_factory)
         if len(mapping) > _MOST_ITEMS_APART:
             self.items(f"{key}.keys", list(mapping))
             self.items(key, list(redacted(dict(mapping), "", self._secrets).values()))
@@ -194,6 +210,8 @@ class ValueDescriber:
             is_plain = re.fullmatch(r"[\w-]{1,24}", str(name)) and without_secrets(str(name)) == str(name)
             named[str(name) if is_plain else f"({digest_of(redacted(str(name)))})"] = item
         self.facts.firm[key] = f"{len(named)} entries"
+        if len(named) > 1:  # One that is made from a set has another order in each process.
+            self.facts.loose[f"{key}.(order)"] = f"an order ({digest_of(list(named))})"
         self.members(key, named)
 
     def members(self, key: str, members: Mapping[str, Any]) -> None:
@@ -211,6 +229,23 @@ class ValueDescriber:
         outer.firm[f"{key}.all"], outer.loose[f"{key}.all"] = digest_of(inner.firm), digest_of(inner.loose)
         outer.sketches |= inner.sketches
         outer.unknown += inner.unknown[:1]
+
+
+def _is_present(moment: datetime.date) -> bool:
+    """A day's margin covers every time zone, and a start before midnight."""
+    return abs(moment.toordinal() - datetime.date.today().toordinal()) <= 1
+
+
+def _is_fixed_date(text: str) -> bool:
+    """Such as the day that divides the data. It is no time stamp."""
+    try:
+        return not _is_present(datetime.datetime.fromisoformat(text))
+    except ValueError:
+        return False
+
+
+def state_text(generator: Any) -> str:
+    return f"a generator's state ({digest_of(_state_of(generator))})"
 
 
 def _state_of(generator: Any) -> Any:

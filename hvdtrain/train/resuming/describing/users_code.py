@@ -1,5 +1,6 @@
 """Describes the user's code that may run, and the values that this code can reach."""
 
+import enum
 import functools
 import importlib
 import inspect
@@ -20,12 +21,12 @@ from hvdtrain.formats.storage.contents import FileContents, names_a_file
 from hvdtrain.redaction import redacted
 from hvdtrain.train.resuming.describing.digests import digest_of
 from hvdtrain.train.resuming.describing.instructions import CodeReading, Step, reading_of
-from hvdtrain.train.resuming.describing.python_values import NUMBERS, ValueDescriber
+from hvdtrain.train.resuming.describing.python_values import GLOBAL_GENERATORS, NUMBERS, ValueDescriber
 
 CODE = "code "  # Then a digest, which depends on the version of Python.
 
 _ABSENT = object()
-_CONTAINERS = (np.ndarray, list, tuple, deque, set, frozenset, Mapping)
+CONTAINERS = (np.ndarray, list, tuple, deque, set, frozenset, Mapping)
 # Calls of any other library may keep or fetch something where we cannot see it, as a tracking server does.
 _ONLY_COMPUTE = {
     *("numpy", "tensorflow", "keras", "keras_hub", "hvdtrain", "scipy", "pandas", "sklearn", "skimage"),
@@ -36,6 +37,9 @@ _STEERS = re.compile(
     r"assign\w*|scatter\w*|set_\w+|load_\w+|apply\w*|finish|setattr|fit|train\w+|compile|seed"
 )
 _READS_FILES = re.compile(r"open|load|load_img|loadtxt|loadmat|fromfile|imread|read_\w+|File|memmap")
+_LEAVES_FOLDER = {"replace", "sub", "parent", "parents", "dirname"}
+_RENAMES = {"with_suffix", "with_name", "with_stem", "splitext", "stem", "basename"}
+_FILE_ENDING = re.compile(r"\.[A-Za-z]\w{0,4}$")
 # What these do shows in the attributes that they set, or is no part of training.
 _NEVER_CALLED = {
     *("__init__", "__post_init__", "__new__", "__repr__", "__str__", "__hash__", "__eq__", "__del__"),
@@ -45,9 +49,9 @@ _NEVER_CALLED = {
 
 
 class SharedVariable(NamedTuple):
-    """A global, a variable of an enclosing function, or an attribute of a class."""
+    """A global, a variable of an enclosing function, or an attribute of a class or an object."""
 
-    holder: dict[str, Any] | CellType | type
+    holder: Any
     name: str
 
     def get(self) -> Any:
@@ -55,15 +59,17 @@ class SharedVariable(NamedTuple):
             with suppress(ValueError):  # It has no value yet.
                 return self.holder.cell_contents
             return _ABSENT
-        return (vars(self.holder) if isinstance(self.holder, type) else self.holder).get(self.name, _ABSENT)
+        if type(self.holder) is dict:
+            return self.holder.get(self.name, _ABSENT)
+        return getattr(self.holder, self.name, _ABSENT)
 
     def set(self, value: Any) -> None:
         if isinstance(self.holder, CellType):
             self.holder.cell_contents = value
-        elif isinstance(self.holder, type):
-            setattr(self.holder, self.name, value)
-        else:
+        elif type(self.holder) is dict:
             self.holder[self.name] = value
+        elif value is not self.get():
+            setattr(self.holder, self.name, value)
 
 
 def _variable_of(function: FunctionType, name: str) -> SharedVariable:
@@ -103,12 +109,27 @@ class CodeDescriber(ValueDescriber):
         self.changeable: dict[str, SharedVariable] = {}
         self.never_called = set(_NEVER_CALLED)  # The names of methods.
         self.may_steer = False  # Whether the code may change anything but its own object.
+        self.met: dict[str, Any] = {}  # The values that the code names.
+        self.variables_read: set[str] = set()
+        self.attributes_read: set[str] = set()  # Of any object.
+        self.attributes_set: set[str] = set()  # Of other objects than a method's own.
+        self.changes_values = False  # Whether it may change a container in place.
+        self._texts: set[str] = set()
         self._readers: list[str] = []
 
     def add(self, key: str, value: Any) -> None:
         super().add(key, value)
         if self._readers and not self._has_found_files:
             self.note_unknown(self._readers.pop(), "code that reads files")
+        elif self._readers and self._works_out_names():
+            self.note_unknown(self._readers.pop(), "files whose names it works out")
+
+    def _works_out_names(self) -> bool:
+        """Returns whether the code may read more than the files found, such as a mask beside each image."""
+        if self.attributes_read & _LEAVES_FOLDER:
+            return True
+        endings = [text for text in self._texts if _FILE_ENDING.search(text) and not names_a_file(text)]
+        return not self._has_found_folder and bool(endings or self.attributes_read & _RENAMES)
 
     def visit_object(self, key: str, value: Any) -> None:
         if isinstance(value, ModuleType):
@@ -123,7 +144,9 @@ class CodeDescriber(ValueDescriber):
             self.function(key, value)
         elif isinstance(value, type) and not is_library_class(value):
             self.methods(key, value, also={"__init__", "__post_init__", "build"})
-        elif not (is_library_class(type(value)) or isinstance(value, _CONTAINERS)):
+            if issubclass(value, enum.Enum):
+                self.members(key, value.__members__)
+        elif not (is_library_class(type(value)) or isinstance(value, CONTAINERS)):
             self.instance(key, value)
         elif callable(value) and isinstance(getattr(value, "__name__", None), str):
             self._library_function(key, value)
@@ -138,8 +161,14 @@ class CodeDescriber(ValueDescriber):
                 return
         self.facts.firm[key] = function.__name__
         self._use_of(key, getattr(function, "__module__", None) or "builtins")
+        self._note_global_draws(function)
         if isinstance(getattr(function, "__self__", None), list | dict | deque):
             self.visit(f"{key}.self", function.__self__)
+
+    def _note_global_draws(self, function: Any) -> None:
+        for key, generator in GLOBAL_GENERATORS.items():
+            if inspect.isroutine(function) and getattr(function, "__self__", None) is generator:
+                self.facts.loose[key] = "drawn from"
 
     def _generator(self, key: str, generator: Any) -> None:
         """What it will give cannot be known. Before its first item, its code and its arguments can."""
@@ -166,13 +195,16 @@ class CodeDescriber(ValueDescriber):
         """Describes only what the code takes from a value, so `args.rate` does not count `args.epochs`."""
         library = None
         for step in way:
+            self.met.setdefault(key, value)
             if isinstance(value, ModuleType) and is_library_module(value.__name__):
                 library = library or value.__name__
             if self.is_labelled(value) or (inner := _inside(value, step)) is _ABSENT:
                 break
             key, value = f"{key}.{step[1] if str(step[1]).isidentifier() else digest_of(step[1])}", inner
+        self.met.setdefault(key, value)
         if library:
             self._use_of(key, library)
+            self._note_global_draws(value)
         if value is sys.argv:
             self.facts.loose[key] = f"arguments ({digest_of(redacted(sys.argv[1:]))})"
         elif not library or isinstance(value, (*NUMBERS, str)):
@@ -191,7 +223,19 @@ class CodeDescriber(ValueDescriber):
             code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False
         )
         self.members(key, dict(defaults) | (function.__kwdefaults__ or {}))
-        for name, way in reading.chains:
+        self.attributes_read |= reading.attributes
+        self.attributes_set |= reading.sets_attributes
+        self.changes_values |= reading.changes_values
+        self._texts |= set(reading.texts)
+        names, chains = {name for name, _ in reading.chains}, list(reading.chains)
+        self.variables_read |= names
+        if names & {"getattr", "hasattr", "setattr"}:
+            self.attributes_read |= set(reading.texts)
+        if "setattr" in names:
+            self.attributes_set |= set(filter(str.isidentifier, reading.texts))
+        if names & {"globals", "eval"}:
+            chains += [(word, ()) for text in reading.texts for word in re.findall(r"\w+", text)]
+        for name, way in chains:
             variable = _variable_of(function, name)
             value = variable.get()
             is_own = name in code.co_varnames or name in ("__class__", "__file__", "__name__")
@@ -217,7 +261,7 @@ class CodeDescriber(ValueDescriber):
             holder = vars(owner)
         else:
             return
-        containers = {name for name, own in vars(owner).items() if isinstance(own, _CONTAINERS)}
+        containers = {name for name, own in vars(owner).items() if isinstance(own, CONTAINERS)}
         in_place = reading.attributes & containers if reading.changes_values else set()
         for name in sorted(reading.sets_attributes | in_place):
             self.changeable.setdefault(f"{owner.__name__}.{name}", SharedVariable(holder, name))

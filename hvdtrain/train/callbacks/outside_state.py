@@ -1,0 +1,139 @@
+"""Finds what the user's callbacks may change outside themselves."""
+
+import math
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from numbers import Real
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import keras
+
+from hvdtrain.config.libraries import is_library_class
+from hvdtrain.runs.checkpoints.stable_names import named_layers
+from hvdtrain.train.callbacks.caller import runs_users_code
+from hvdtrain.train.resuming.describing.instructions import reading_of
+from hvdtrain.train.resuming.describing.keras_values import KerasDescriber, arguments_of_library
+from hvdtrain.train.resuming.describing.python_values import GENERATORS
+from hvdtrain.train.resuming.describing.users_code import CONTAINERS, SharedVariable
+from hvdtrain.train.resuming.identity import describe_model
+from hvdtrain.upstream.keras_internals import compile_arguments
+
+MOST_SHARED_VALUES = 100_000
+DEEPEST = 8
+_OPEN_TO_USERS = (keras.Layer, keras.Optimizer, keras.utils.PyDataset, FunctionType)
+_KEPT_BY_THE_RUN = {"stop_training", "stop_evaluating", "learning_rate", "optimizer", "history", "trainable"}
+
+
+class OutsideState(dict[str, SharedVariable]):
+    def fixed_by_tracing(self, keys: Collection[str], model: keras.Model) -> list[str]:
+        """Returns those that hold a number or a flag which the step reads, and so keeps once it is traced."""
+        numbers = [key for key in self if key in keys and _is_number_or_flags(self[key])]
+        if not numbers or model.run_eagerly:
+            return []
+        step = describe_model(model)
+        step.members("compile", compile_arguments(model))
+        names = step.attributes_read | step.variables_read
+
+        def is_read(holder: Any, name: str) -> bool:
+            if isinstance(holder, keras.Layer | keras.Optimizer):
+                return name in names or name in arguments_of_library(holder.__class__)
+            return name in names or isinstance(holder, _Freezing)
+
+        return [key for key in numbers if is_read(*self[key])]
+
+
+def is_plain_object(value: Any) -> bool:
+    """Such as one with which a script keeps track of its best scores."""
+    kinds = type(value).__mro__[:-1]
+    return hasattr(value, "__dict__") and (
+        type(value) is SimpleNamespace or not any(map(is_library_class, kinds))
+    )
+
+
+def size_of(value: Any, depth: int = 0) -> int:
+    """Counts the numbers that it holds, roughly."""
+    if isinstance(value, list | tuple | deque | dict | set) and depth < DEEPEST:
+        if len(value) > MOST_SHARED_VALUES:
+            return len(value)
+        return sum(size_of(own, depth + 1) for own in (value.values() if isinstance(value, dict) else value))
+    if is_plain_object(value) and depth < DEEPEST:
+        return size_of(vars(value), depth + 1)
+    is_array = is_library_class(type(value)) and hasattr(type(value), "__array__")
+    return math.prod(own or 1 for own in getattr(value, "shape", ())) if is_array else 1
+
+
+class _Freezing:
+    """A layer's flag also sets those of its children, so all of them are one value, with parents first."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._layers = [model, *(layer for _, layer in named_layers(model))]
+
+    @property
+    def flags(self) -> tuple[bool, ...]:
+        return tuple(layer.trainable for layer in self._layers)
+
+    @flags.setter
+    def flags(self, flags: Sequence[bool]) -> None:
+        for layer, flag in zip(self._layers, flags, strict=True):
+            if layer.trainable != flag:
+                layer.trainable = flag
+
+
+def _is_number_or_flags(variable: SharedVariable) -> bool:
+    return isinstance(variable.get(), Real) or isinstance(variable.holder, _Freezing)
+
+
+class _CallbacksDescriber(KerasDescriber):
+    """Whatever feeds the fit gets its own state back as it is replayed, so that must not be restored too."""
+
+    def visit_object(self, key: str, value: Any) -> None:
+        if isinstance(value, keras.utils.PyDataset):
+            return
+        known = set(self.met) if is_plain_object(value) else None
+        super().visit_object(key, value)
+        if known is not None:  # It may be a sampler behind the data.
+            self.met = {
+                name: own
+                for name, own in self.met.items()
+                if name in known or not isinstance(own, GENERATORS)
+            }
+
+
+def _replayed_by(owner: Any) -> set[str]:
+    if not isinstance(owner, keras.utils.PyDataset):
+        return set()
+    methods = (getattr(type(owner), name) for name in ("on_epoch_begin", "on_epoch_end"))
+    return set().union(*(reading_of(own.__code__).attributes for own in methods))
+
+
+def _may_be_written_on(owner: Any) -> bool:
+    if isinstance(owner, type | ModuleType | keras.callbacks.Callback) or not hasattr(owner, "__dict__"):
+        return False
+    return isinstance(owner, _OPEN_TO_USERS) or not is_library_class(type(owner))
+
+
+def _attributes(describer: KerasDescriber) -> Iterator[tuple[str, SharedVariable]]:
+    """Code does not show which object gets an attribute, so the name counts for all that it can reach."""
+    owners = {id(owner): (key, owner) for key, owner in (describer.met | describer.parts_of_model()).items()}
+    for key, owner in owners.values():
+        if isinstance(owner, GENERATORS):
+            yield key, SharedVariable({"generator": owner}, "generator")
+        elif _may_be_written_on(owner):
+            held = {name for name, own in vars(owner).items() if isinstance(own, CONTAINERS)}
+            in_place = describer.attributes_read & held if describer.changes_values else set()
+            names = describer.attributes_set | (in_place - _replayed_by(owner))
+            for name in sorted(names - _KEPT_BY_THE_RUN):
+                yield f"{key}.{name}", SharedVariable(owner, name)
+
+
+def outside_state(callbacks: Sequence[keras.callbacks.Callback], model: keras.Model) -> OutsideState:
+    """It leaves out what is as large as data, which callbacks only read."""
+    describer = _CallbacksDescriber(model)
+    for place, callback in enumerate(filter(runs_users_code, callbacks)):
+        describer.add(f"callbacks.{place}", callback)
+    describer.add_uses_of_model()
+    found = describer.changeable | dict(_attributes(describer))
+    if "trainable" in describer.attributes_set:
+        found["the trainable layers"] = SharedVariable(_Freezing(model), "flags")
+    return OutsideState({key: own for key, own in found.items() if size_of(own.get()) <= MOST_SHARED_VALUES})
