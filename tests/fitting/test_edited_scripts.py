@@ -294,6 +294,19 @@ def test_an_edit_of_what_steers_a_fit_from_outside(tmp_path, old, new, named, ca
     project.assert_as_in_plain_python()
 
 
+def test_a_number_that_is_set_as_each_epoch_begins_stays_as_the_step_first_saw_it(tmp_path):
+    ramp = (
+        "    def on_epoch_begin(self, epoch, logs=None):\n        global BETA\n        BETA = 1.0 + epoch\n\n"
+    )
+    text = STEERED.replace("    def on_epoch_end", ramp + "    def on_epoch_end")
+    project = Project(tmp_path / "project", text)
+    assert [project.run(stop={"step": step}) for step in (3, 7, None)] == [75, 75, 0]
+    project.assert_as_in_plain_python()
+    project.replace("1.0 + epoch", "2.0 + epoch")
+    with pytest.raises(hvdtrain.InputError, match="changed BETA before the first step"):
+        project.run()
+
+
 def test_a_resume_names_what_no_checkpoint_could_hold(tmp_path):
     project = Project(tmp_path / "project", STEERED.replace("BETA /= 2", "self.seen = iter([epoch])"))
     assert project.run(stop={"step": 4}) == 75

@@ -37,7 +37,6 @@ class Memory:
         model: keras.Model | None = None,
         shared: OutsideState | None = None,
     ) -> None:
-        self._model = model
         self._codec = Codec(model)
         self._callbacks: dict[str, Any] = by_class_name(callbacks) | ({_SHARED: shared} if shared else {})
         self._held_at_first = {
@@ -47,7 +46,6 @@ class Memory:
         }
         self.unsaved: list[str] = []  # What the latest save had to leave out.
         self._at_first = {name: self._attributes(callback) for name, callback in self._callbacks.items()}
-        self._held_back: dict[str, tuple[Any, Any]] = {}  # The value that it has instead, and its own.
         self._restored: set[tuple[str, str]] = set()
 
     def _attributes(self, callback: keras.callbacks.Callback) -> dict[str, Any]:
@@ -94,35 +92,8 @@ class Memory:
                 for key, value in now.items()
                 if key not in at_first or at_first[key] != value or (name, key) in self._restored
             }
-        if self._held_back:
-            changed[_SHARED] |= self._still_held_back()
         text = str(changed)
         return changed, {name: array for name, array in self._codec.arrays.items() if name in text}
-
-    def hold_back(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns `saved` without what the step must be traced without, as it was in the first epoch."""
-        if _SHARED not in self._callbacks or self._model is None:
-            return dict(saved)
-        shared, values = self._callbacks[_SHARED], saved.get(_SHARED, {})
-        without_arrays = [key for key, own in values.items() if "'array'" not in str(own)]
-        keys = shared.fixed_by_tracing(without_arrays, self._model)
-        self._held_back = {key: (shared[key].get(), values[key]) for key in keys}
-        return {**saved, _SHARED: {key: own for key, own in values.items() if key not in keys}}
-
-    def _still_held_back(self) -> dict[str, Any]:
-        """One that a callback has set meanwhile keeps that value."""
-        shared = self._callbacks[_SHARED]
-        return {
-            key: own
-            for key, (instead, own) in self._held_back.items()
-            if np.array_equal(shared[key].get(), instead)
-        }
-
-    def release(self) -> None:
-        """Restores what was held back."""
-        if self._held_back:
-            self.restore({_SHARED: self._still_held_back()}, {})
-            self._held_back = {}
 
     def restore(self, saved: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> list[str]:
         """Returns the names of what has no place to go, such as a model that the callback has not made."""

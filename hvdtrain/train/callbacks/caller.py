@@ -66,6 +66,7 @@ class Caller:
         self._cluster = cluster
         self._once = once_on(cluster)
         self.around_users_code: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.around_event: Callable[[], AbstractContextManager[None]] = nullcontext
         self.around_writing: Callable[[], AbstractContextManager[None]] = nullcontext
         users = list(filter(runs_users_code, callbacks))
         # Over all ranks, since a script may give some of them more callbacks than others.
@@ -88,7 +89,7 @@ class Caller:
         """Every rank calls it alike."""
         logs = {} if logs is None else logs
         for callback in self.callbacks:
-            with ExitStack() as manners:
+            with self.around_event(), ExitStack() as manners:
                 if self._cluster.rank != 0:
                     manners.enter_context(redirect_stdout(io.StringIO()))
                 if _listens(callback, (event, event.replace("train_batch", "batch"))) or isinstance(

@@ -22,7 +22,8 @@ from hvdtrain.train.callbacks import reopening
 from hvdtrain.train.callbacks.attributes import Memory
 from hvdtrain.train.callbacks.caller import Callback, Caller
 from hvdtrain.train.callbacks.logs import Logs, TrainingLogs, with_arrays
-from hvdtrain.train.callbacks.outside_state import outside_state
+from hvdtrain.train.callbacks.outside_state import OutsideState, outside_state
+from hvdtrain.train.callbacks.traced_numbers import TracedNumbers
 from hvdtrain.train.callbacks.writing_once import models_written_once
 from hvdtrain.train.callbacks.written_files import WrittenFiles
 from hvdtrain.train.hook import Hook
@@ -58,6 +59,7 @@ class Callbacks(Hook):
         self._validation_logs: Logs = {}
         self._epoch_logs: Logs | None = None
         self._memory = Memory([])
+        self._traced = TracedNumbers(OutsideState(), model)
         self._patches = ExitStack()
         self._is_training = self._has_ended_epoch = False
         self.has_started = False
@@ -72,6 +74,8 @@ class Callbacks(Hook):
             callback.set_params(self._params)
         shared = outside_state(self.caller.callbacks, self._model)
         self._memory = Memory(self.caller.callbacks, self._model, shared)
+        self._traced = TracedNumbers(shared, self._model)
+        self.caller.around_event = self._traced.revealed
         if self._cluster.rank == 0:
             self._files = WrittenFiles(self._folder, self.state.setdefault("files", {}))
             self._files.put_back()
@@ -104,16 +108,17 @@ class Callbacks(Hook):
             if progress.epoch_step:
                 self.caller.call("on_epoch_begin", progress.epoch)
         run.state.assigned_rates = assigned_rates
-        self._recall(self._memory.hold_back(self.state["memory"]))
+        self._recall()
+        self._traced.hide()
 
-    def _recall(self, memory: dict[str, Any]) -> None:
+    def _recall(self) -> None:
         cluster, attached = self._cluster, self._variables.attached
         kinds = cluster.broadcast({name: [array.shape, array.dtype.name] for name, array in attached.items()})
         arrays = {
             name: cluster.broadcast_array(attached[name] if cluster.rank == 0 else np.empty(shape, dtype))
             for name, (shape, dtype) in kinds.items()
         }
-        lost = self._memory.restore(memory, arrays)
+        lost = self._memory.restore(self.state["memory"], arrays)
         if lost := self._memory.not_made_again(self.state.get("unsaved", [])) or lost:
             warnings.warn(
                 f"No checkpoint can hold {', '.join(lost)}, so that is as at the start. Keep numbers, "
@@ -155,7 +160,7 @@ class Callbacks(Hook):
         if self.has_started:
             return
         self._attach([found for found in self.caller.callbacks if found not in self.caller.writers])
-        self._recall(self.state["memory"])
+        self._recall()
         self._model.stop_training = self.state.get("stop_training", False)
 
     def before_step(self, run: Run) -> None:
@@ -164,6 +169,8 @@ class Callbacks(Hook):
             self.caller.call("on_epoch_begin", progress.epoch)
         if self.caller.wants_train_batches:
             self.caller.call("on_train_batch_begin", progress.epoch_step)
+        if progress.step == 0:
+            self._cluster.on_all_ranks(self._traced.require_unchanged)
 
     def around_validation(self, evaluate: Callable[[], Logs]) -> Logs:
         self.caller.call("on_test_begin")
@@ -180,7 +187,7 @@ class Callbacks(Hook):
             return
         self._epoch_logs = self._logs.of_epoch() | self._validation_logs
         self._validation_logs = {}
-        self._memory.release()  # By now the step and the validation have been traced.
+        self._traced.reveal()  # By now the step and the validation have been traced.
         self.caller.call("on_epoch_end", run.progress.epoch_number - 1, logs=self._epoch_logs)
         self._has_ended_epoch = True
         if self._model.optimizer is not self._optimizer:
@@ -193,7 +200,7 @@ class Callbacks(Hook):
 
     def at_end(self, run: Run) -> None:
         self._is_training = False
-        self._memory.release()
+        self._traced.reveal()
         with self._variables.finalizing():
             self.caller.call("on_train_end", logs=self._epoch_logs)
         self.state["stop_training"] = bool(self._model.stop_training)
@@ -206,7 +213,8 @@ class Callbacks(Hook):
                     self._files.note_event_files(board.log_dir)
             self._files.keep(looks_at_all=self._has_ended_epoch)
             self._has_ended_epoch = False
-        self.state["memory"], self._variables.attached = self._memory.save()
+        with self._traced.revealed():
+            self.state["memory"], self._variables.attached = self._memory.save()
         self.state["unsaved"] = self._memory.unsaved
         self.state["model_files"] = {name: found.filepath for name, found in self._model_savers().items()}
         self.state["csv_sizes"] = {
@@ -216,6 +224,7 @@ class Callbacks(Hook):
     def close(self) -> None:
         """A run that stops has not ended, so only those that hold files open are told."""
         self._patches.close()
+        self._traced.reveal()
         if self._is_training:
             for writer in self.caller.writers:
                 writer.on_train_end({})

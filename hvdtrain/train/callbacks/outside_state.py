@@ -2,8 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
-from numbers import Real
+from collections.abc import Iterator, Sequence
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -13,11 +12,9 @@ from hvdtrain.config.libraries import is_library_class
 from hvdtrain.runs.checkpoints.stable_names import named_layers
 from hvdtrain.train.callbacks.caller import runs_users_code
 from hvdtrain.train.resuming.describing.instructions import reading_of
-from hvdtrain.train.resuming.describing.keras_values import KerasDescriber, arguments_of_library
+from hvdtrain.train.resuming.describing.keras_values import KerasDescriber
 from hvdtrain.train.resuming.describing.python_values import GENERATORS
 from hvdtrain.train.resuming.describing.users_code import CONTAINERS, SharedVariable
-from hvdtrain.train.resuming.identity import describe_model
-from hvdtrain.upstream.keras_internals import compile_arguments
 
 MOST_SHARED_VALUES = 100_000
 DEEPEST = 8
@@ -26,21 +23,7 @@ _KEPT_BY_THE_RUN = {"stop_training", "stop_evaluating", "learning_rate", "optimi
 
 
 class OutsideState(dict[str, SharedVariable]):
-    def fixed_by_tracing(self, keys: Collection[str], model: keras.Model) -> list[str]:
-        """Returns those that hold a number or a flag which the step reads, and so keeps once it is traced."""
-        numbers = [key for key in self if key in keys and _is_number_or_flags(self[key])]
-        if not numbers or model.run_eagerly:
-            return []
-        step = describe_model(model)
-        step.members("compile", compile_arguments(model))
-        names = step.attributes_read | step.variables_read
-
-        def is_read(holder: Any, name: str) -> bool:
-            if isinstance(holder, keras.Layer | keras.Optimizer):
-                return name in names or name in arguments_of_library(holder.__class__)
-            return name in names or isinstance(holder, _Freezing)
-
-        return [key for key in numbers if is_read(*self[key])]
+    pass
 
 
 def is_plain_object(value: Any) -> bool:
@@ -63,7 +46,7 @@ def size_of(value: Any, depth: int = 0) -> int:
     return math.prod(own or 1 for own in getattr(value, "shape", ())) if is_array else 1
 
 
-class _Freezing:
+class Freezing:
     """A layer's flag also sets those of its children, so all of them are one value, with parents first."""
 
     def __init__(self, model: keras.Model) -> None:
@@ -78,10 +61,6 @@ class _Freezing:
         for layer, flag in zip(self._layers, flags, strict=True):
             if layer.trainable != flag:
                 layer.trainable = flag
-
-
-def _is_number_or_flags(variable: SharedVariable) -> bool:
-    return isinstance(variable.get(), Real) or isinstance(variable.holder, _Freezing)
 
 
 class _CallbacksDescriber(KerasDescriber):
@@ -135,5 +114,5 @@ def outside_state(callbacks: Sequence[keras.callbacks.Callback], model: keras.Mo
     describer.add_uses_of_model()
     found = describer.changeable | dict(_attributes(describer))
     if "trainable" in describer.attributes_set:
-        found["the trainable layers"] = SharedVariable(_Freezing(model), "flags")
+        found["the trainable layers"] = SharedVariable(Freezing(model), "flags")
     return OutsideState({key: own for key, own in found.items() if size_of(own.get()) <= MOST_SHARED_VALUES})
