@@ -50,7 +50,8 @@ def test_a_run_survives_killed_and_frozen_ranks_and_a_kill_during_a_save(project
         (37, 1, signal.SIGSTOP, "has been silent"),
         (46, 0, signal.SIGSTOP, "has been silent"),
     ):
-        job = start(*settings, slowly(project, 5, step=step), ranks=3)
+        # The hook that died has patched a library, so it counts as one that may steer.
+        job = start(*settings, slowly(project, 5, step=step), "accept_changes=true", ranks=3)
         job.wait_for_step(folder, step)
         job.ranks()[rank].send_signal(sent)
         assert_ends_naming(job, folder, rank, cause)

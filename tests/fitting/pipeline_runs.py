@@ -20,6 +20,7 @@ from hvdtrain.fitting.fit_sequence import _sequences
 from hvdtrain.fitting.leading import worth_sharing
 from hvdtrain.fitting.leading.shared_passes import passes_shared
 from hvdtrain.fitting.replacement import fits_replaced
+from hvdtrain.fitting.script_draws import Draws
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.upstream.patching import replaced
 from tests.fitting.fit_runs import outcome
@@ -157,7 +158,7 @@ def _trained(make, folder, run=None, **settings):
     else:
         _sequences.clear()
         settings |= {"run_dir": str(folder / run), "tensorboard": False}
-        with fits_replaced(Script(folder / "all.tfrecord", [], settings, 0.0, 3)):
+        with fits_replaced(Script(folder / "all.tfrecord", [], settings, 0.0, 3, Draws(3))):
             history = model.fit(**arguments, epochs=3, verbose=0)
     afterwards = next(iter(arguments["x"]))[1] if isinstance(arguments["x"], tf.data.Dataset) else []
     if hasattr(arguments["x"], "paths"):  # The script's own object must still have its own methods.
@@ -256,7 +257,7 @@ def draws_seen(folder, run, stop_at=None):
         _sequences.clear()
         (model := Noting()).compile()
         settings |= {"run_dir": str(folder / run), "tensorboard": False}
-        with fits_replaced(Script(folder / "all.tfrecord", [], settings, 0.0, 3)):
+        with fits_replaced(Script(folder / "all.tfrecord", [], settings, 0.0, 3, Draws(3))):
             model.fit(augmented(folder), epochs=2, verbose=0)
         return model.seen.numpy().tolist()
 

@@ -96,6 +96,7 @@ def describe_objects(
     facts = Facts()
     for key, value in objects.items():
         describer = KerasDescriber(model, contents)
+        describer.skips_logs = True
         describer.add(key, value)
         facts += describer.facts
     return facts

@@ -108,6 +108,7 @@ class CodeDescriber(ValueDescriber):
         # Those that the code may assign to, or change in place.
         self.changeable: dict[str, SharedVariable] = {}
         self.never_called = set(_NEVER_CALLED)  # The names of methods.
+        self.skips_logs = False  # Whether a list counts for nothing where the code only appends to it.
         self.may_steer = False  # Whether the code may change anything but its own object.
         self.met: dict[str, Any] = {}  # The values that the code names.
         self.variables_read: set[str] = set()
@@ -196,6 +197,8 @@ class CodeDescriber(ValueDescriber):
         library = None
         for step in way:
             self.met.setdefault(key, value)
+            if self.skips_logs and isinstance(value, list) and step == (".", "append"):
+                return
             if isinstance(value, ModuleType) and is_library_module(value.__name__):
                 library = library or value.__name__
             if self.is_labelled(value) or (inner := _inside(value, step)) is _ABSENT:
