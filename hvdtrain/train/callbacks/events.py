@@ -170,7 +170,7 @@ class Callbacks(Hook):
         if self.caller.wants_train_batches:
             self.caller.call("on_train_batch_begin", progress.epoch_step)
         if progress.step == 0:
-            self._cluster.on_all_ranks(self._traced.require_unchanged)
+            self._traced.require_unchanged()
 
     def around_validation(self, evaluate: Callable[[], Logs]) -> Logs:
         self.caller.call("on_test_begin")
