@@ -1,6 +1,7 @@
 """The pure logic of `fit`: sharing a batch, its bytes, its epochs, and what callbacks remember."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -20,8 +21,10 @@ from hvdtrain.fitting.input_feed import EpochFeed
 from hvdtrain.fitting.inputs import scattering
 from hvdtrain.fitting.inputs.input_choice import open_input
 from hvdtrain.fitting.inputs.reading import Reading
+from hvdtrain.runs.folder import RunFolder
 from hvdtrain.train.callbacks.attributes import Memory
 from hvdtrain.train.callbacks.outside_state import outside_state
+from hvdtrain.train.callbacks.written_files import WrittenFiles
 
 pytestmark = pytest.mark.usefixtures("tensorflow")
 small = st.integers(1, 12)
@@ -78,6 +81,16 @@ def test_passes_hold_each_sample_once_and_a_resume_goes_on_at_the_same_place(sam
     before = taken(stop, progress, places)
     assert before + taken(45 - stop, progress, json.loads(json.dumps(places))) == unbroken
     assert sorted(unbroken[:samples]) == sorted(unbroken[samples : 2 * samples]) == list(range(samples))
+
+
+def test_a_file_that_another_thread_writes_meanwhile_is_not_the_callbacks(tmp_path):
+    state = {}
+    files = WrittenFiles(RunFolder(tmp_path), state)
+    with files.watched(), ThreadPoolExecutor(1) as other:
+        (tmp_path / "scores.txt").write_text("0.5")
+        other.submit((tmp_path / "draft").write_text, "a checkpoint").result()
+    files.keep(looks_at_all=True)
+    assert list(state) == [str(tmp_path / "scores.txt")]
 
 
 def test_what_a_callback_keeps_outside_itself_comes_back():

@@ -8,6 +8,7 @@ import hashlib
 import io
 import os
 import shutil
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -47,6 +48,7 @@ class WrittenFiles:
         self._state = state
         self._written: dict[str, None] = {}  # Since the last copy, from their start.
         self._growing: dict[str, None] = {}  # They may be open still, or be opened to append.
+        self._thread: int | None = None  # The one on which a callback is running.
         self._stamps: dict[str, tuple[int, int]] = {}
 
     def _copy_of(self, path: str) -> Path:
@@ -78,6 +80,8 @@ class WrittenFiles:
     def _open(
         self, original: Callable[..., Any], file: Any, mode: str = "r", *more: Any, **named: Any
     ) -> Any:
+        if threading.get_ident() != self._thread:  # Such as the one that is writing a checkpoint meanwhile.
+            return original(file, mode, *more, **named)
         if "a" in mode:
             self.note_growing(file)
         elif mode.strip("rbt") and (name := self._name_of(file)):
@@ -98,6 +102,7 @@ class WrittenFiles:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
+        self._thread = threading.get_ident()
         with ExitStack() as patches:
             for module in (builtins, io):
                 patches.enter_context(wrapped(module, "open", self._open))
