@@ -31,7 +31,7 @@ from hvdtrain.train.hook import Hook
 from hvdtrain.train.job import Occasion
 from hvdtrain.train.resuming import definition, identity, sources
 from hvdtrain.train.resuming.describing.keras_values import KerasDescriber
-from hvdtrain.train.resuming.describing.python_values import GLOBAL_GENERATORS, state_text
+from hvdtrain.train.resuming.describing.python_values import GLOBAL_DRAWS, state_text
 from hvdtrain.train.resuming.describing.starting_values import Seeding, describe_start, users_seeding
 from hvdtrain.train.resuming.describing.traces import trace_digests
 from hvdtrain.train.step.keras_steps import overridden_methods
@@ -47,7 +47,7 @@ _FURTHER_SETTINGS = ("max_skipped", "rollback", "early_stopping", "best", "valid
 
 
 def _states_of_generators() -> dict[str, str]:
-    return {key: state_text(generator) for key, generator in GLOBAL_GENERATORS.items()}
+    return {key: state_text(generator) for key, generator in GLOBAL_DRAWS.items()}
 
 
 @dataclass(frozen=True)

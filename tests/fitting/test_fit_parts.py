@@ -1,6 +1,7 @@
 """The pure logic of `fit`: sharing a batch, its bytes, its epochs, and what callbacks remember."""
 
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
@@ -81,6 +82,20 @@ def test_passes_hold_each_sample_once_and_a_resume_goes_on_at_the_same_place(sam
     before = taken(stop, progress, places)
     assert before + taken(45 - stop, progress, json.loads(json.dumps(places))) == unbroken
     assert sorted(unbroken[:samples]) == sorted(unbroken[samples : 2 * samples]) == list(range(samples))
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_callbacks_own_generator_goes_on(kind):
+    class Drawing(keras.callbacks.Callback):
+        def __init__(self):
+            self.rng = kind(0)
+
+    first, second = Drawing(), Drawing()
+    memory = Memory([first])
+    first.rng.random()
+    saved, arrays = memory.save()
+    Memory([second]).restore(json.loads(json.dumps(saved)), arrays)
+    assert second.rng.random() == first.rng.random() != kind(0).random()
 
 
 def test_a_file_that_another_thread_writes_meanwhile_is_not_the_callbacks(tmp_path):

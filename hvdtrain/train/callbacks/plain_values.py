@@ -21,7 +21,7 @@ from hvdtrain.train.callbacks.outside_state import (
     is_plain_object,
     size_of,
 )
-from hvdtrain.train.resuming.describing.python_values import GENERATORS
+from hvdtrain.train.resuming.describing.python_values import GENERATORS, state_of
 from hvdtrain.train.resuming.differences import firm_changes
 from hvdtrain.train.resuming.identity import describe_model
 from hvdtrain.upstream.global_generators import global_generators_borrowed
@@ -49,12 +49,6 @@ class _Weights(NamedTuple):
 
 class _GeneratorState(NamedTuple):
     state: Any
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
 def _set_state(generator: Any, state: Any) -> None:
@@ -142,7 +136,7 @@ class Codec:
         if type(value) is datetime.datetime:
             return {"moment": value.isoformat()}
         if isinstance(value, GENERATORS) and not depth and not isinstance(value, random.SystemRandom):
-            return {"generator": self.encoded(_state_of(value))}
+            return {"generator": self.encoded(state_of(value))}
         if _is_frame(value) and size_of(value) <= MOST_SHARED_VALUES:
             return {"frame": self.encoded(value.to_dict("tight"), name, depth)}
         if isinstance(value, dict):

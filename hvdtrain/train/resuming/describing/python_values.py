@@ -39,7 +39,7 @@ _DEEPEST = 40
 NUMBERS = (bool, int, float, type(None))
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 # Each under the key of the fact which says that some code draws from it.
-GLOBAL_GENERATORS = {
+GLOBAL_DRAWS = {
     "NumPy's global generator": np.random.rand.__self__,  # type: ignore[attr-defined]
     "Python's global generator": random.random.__self__,  # type: ignore[attr-defined]
 }
@@ -61,9 +61,6 @@ class ValueDescriber:
         self._seen: dict[int, tuple[str, Any]] = {}  # It holds each object, so that no other gets its id.
         self._has_found_files = self._has_found_folder = False
         self._depth = 0
-
-    def add(self, key: str, value: Any) -> None:
-        self.visit(key, value)
 
     def note_unknown(self, key: str, what: str) -> None:
         self.facts.unknown.append(f"{key} ({what})")
@@ -245,12 +242,13 @@ def _is_fixed_date(text: str) -> bool:
 
 
 def state_text(generator: Any) -> str:
-    return f"a generator's state ({digest_of(_state_of(generator))})"
+    return f"a generator's state ({digest_of(state_of(generator))})"
 
 
-def _state_of(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
+    """Returns it in plain values, which the generator takes back."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
-        return [np.asarray(part).tolist() for part in generator.get_state()]
+        return tuple(np.asarray(part).tolist() for part in generator.get_state())
     return None if isinstance(generator, random.SystemRandom) else generator.getstate()

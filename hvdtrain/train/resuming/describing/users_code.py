@@ -21,7 +21,7 @@ from hvdtrain.formats.storage.contents import FileContents, names_a_file
 from hvdtrain.redaction import redacted
 from hvdtrain.train.resuming.describing.digests import digest_of
 from hvdtrain.train.resuming.describing.instructions import CodeReading, Step, reading_of
-from hvdtrain.train.resuming.describing.python_values import GLOBAL_GENERATORS, NUMBERS, ValueDescriber
+from hvdtrain.train.resuming.describing.python_values import GLOBAL_DRAWS, NUMBERS, ValueDescriber
 
 CODE = "code "  # Then a digest, which depends on the version of Python.
 
@@ -119,7 +119,7 @@ class CodeDescriber(ValueDescriber):
         self._readers: list[str] = []
 
     def add(self, key: str, value: Any) -> None:
-        super().add(key, value)
+        self.visit(key, value)
         if self._readers and not self._has_found_files:
             self.note_unknown(self._readers.pop(), "code that reads files")
         elif self._readers and self._works_out_names():
@@ -167,7 +167,7 @@ class CodeDescriber(ValueDescriber):
             self.visit(f"{key}.self", function.__self__)
 
     def _note_global_draws(self, function: Any) -> None:
-        for key, generator in GLOBAL_GENERATORS.items():
+        for key, generator in GLOBAL_DRAWS.items():
             if inspect.isroutine(function) and getattr(function, "__self__", None) is generator:
                 self.facts.loose[key] = "drawn from"
 
