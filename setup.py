@@ -2,11 +2,13 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+# launch/version_matrix.sh tests each lower bound. Only what we reach into has an upper one.
+TENSORFLOW_VERSIONS = ">=2.18,<2.22"
 FORMAT_EXTRAS = {
-    "netcdf": ["cftime>=1.6,<2"],
-    "nifti": ["nibabel>=5.3,<6"],
-    "s3": ["s3fs>=2025.1"],
-    "zarr": ["cftime>=1.6,<2", "zarr>=3.1,<4"],
+    "netcdf": ["cftime>=1.6.4"],
+    "nifti": ["nibabel>=5.3"],
+    "s3": ["s3fs>=2025.2"],
+    "zarr": ["cftime>=1.6.4", "zarr>=3.1"],
 }
 
 setup(
@@ -20,41 +22,43 @@ setup(
     package_data={"hvdtrain": ["py.typed", "runs/report/*.j2", "kernels/source/*"]},
     entry_points={"console_scripts": ["hvdtrain = hvdtrain.cli.main:main"]},
     # Horovod is absent on purpose: pip cannot build it. `hvdtrain install-horovod` does.
+    # So is TensorFlow: pip would install it over a site's tensorflow-cpu or tensorflow-rocm.
     install_requires=[
-        "tensorflow>=2.21,<2.22",
-        "keras>=3.16,<3.17",
-        "mpi4py>=4.1,<5",
-        "numpy>=2.4,<3",
-        "tqdm>=4.66,<5",
-        "pydantic>=2.12,<3",
-        "chardet>=7.8,<8",
+        "keras>=3.12,<3.17",
+        "mpi4py>=4.1",
+        "numpy>=1.26",
+        "packaging>=23",
+        "tqdm>=4.66",
+        "pydantic>=2.9",
+        "chardet>=7.8",
         "clevercsv>=0.8.5",
-        "tifffile>=2025.1",
-        "psutil>=7,<8",
+        "tifffile>=2025.1.10",
+        "psutil>=5.9.8",
         "h5py>=3.11",
-        "hdf5plugin>=7,<8",
-        "pyarrow>=27,<28",
-        "pillow>=13,<14",
-        "google-crc32c>=1.7,<2",
-        "ml_dtypes>=0.5,<1,!=0.7.0",  # It takes 1.5 s to import, and 0.6 a hundredth of that.
-        "tensorboard>=2.21,<3",
-        "matplotlib>=3.10,<4",
-        "jinja2>=3.1,<4",
-        "cloudpickle>=3,<4",
-        "isal>=1.7,<2",
-        "loky>=3.5,<4",
-        "wheel>=0.45,<1",
-        "pyyaml>=6,<7",
+        "hdf5plugin>=5",
+        "pyarrow>=18",
+        "pillow>=11",
+        "google-crc32c>=1.6",
+        "ml_dtypes>=0.4,!=0.7.0",  # It takes 1.5 s to import, and 0.6 a hundredth of that.
+        "tensorboard>=2.18",
+        "matplotlib>=3.9",
+        "jinja2>=3.1",
+        "cloudpickle>=3",
+        "isal>=1.7",
+        "loky>=3.5",
+        "wheel>=0.45",
+        "pyyaml>=6.0.1",
     ],
     extras_require={
-        "gpu": ["tensorflow[and-cuda]>=2.21,<2.22"],
-        "keras2": ["tf_keras>=2.21,<2.22"],
-        "notify": ["apprise>=2,<3"],
+        "tensorflow": [f"tensorflow{TENSORFLOW_VERSIONS}"],
+        "gpu": [f"tensorflow[and-cuda]{TENSORFLOW_VERSIONS}"],
+        "keras2": [f"tf_keras{TENSORFLOW_VERSIONS}"],
+        "notify": ["apprise>=2"],
         **FORMAT_EXTRAS,
         "test": [
             *(package for packages in FORMAT_EXTRAS.values() for package in packages),
             "aiosmtpd>=1.4,<2",
-            "apprise>=2,<3",
+            "apprise>=2",
             "hypothesis>=6.100,<7",
             "import-linter>=2.18,<3",
             "mypy>=2.5,<2.6",
@@ -64,7 +68,6 @@ setup(
             "pytest-timeout>=2.4,<3",
             "pytest-xdist>=3.8,<4",
             "ruff>=0.17,<0.18",
-            "tf_keras>=2.21,<2.22",
             "trustme>=1.2,<2",
             "types-psutil",
             "types-PyYAML",

@@ -53,7 +53,7 @@ fi
 wanted="$(pwd) $(cksum <setup.py)"
 if [ "$(cat .venv/installed 2>/dev/null)" != "$wanted" ]; then
   echo "Installing hvdtrain and TensorFlow into .venv"
-  .venv/bin/python -m pip install --quiet --editable '.[test]'
+  .venv/bin/python -m pip install --quiet --editable '.[tensorflow,keras2,test]'
   echo "$wanted" >.venv/installed
 fi
 .venv/bin/python -m hvdtrain install-horovod "$@"
