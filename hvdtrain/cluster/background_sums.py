@@ -23,10 +23,8 @@ class BackgroundSums:
         self._thread = ThreadPoolExecutor(1, "sums")
         self._started: list[Future[Any]] = []
 
-    def start(self, values: Any) -> None:
-        """A flat array, or a tensor that is to stay on its GPU."""
-        add_up = self._backend.sum if isinstance(values, np.ndarray) else self._backend.sum_gradients
-        self._started.append(self._thread.submit(add_up, values))
+    def start(self, values: np.ndarray) -> None:
+        self._started.append(self._thread.submit(self._backend.sum, values))
 
     def finish(self) -> list[Any]:
         """The sums, which hold until the next is started."""
@@ -62,7 +60,7 @@ class StreamedSums(BackgroundSums):
         terms = np.empty((self._size, counts[self._rank]), total.dtype)
         return _Room(counts, terms, np.empty_like(terms[0]), total)
 
-    def start(self, values: Any) -> None:
+    def start(self, values: np.ndarray) -> None:
         parts = pieces.slices(len(values), values.itemsize)
         if self._count == len(self._rooms):
             self._totals.append(np.empty_like(values))

@@ -13,6 +13,7 @@ from typing import Any
 
 from hvdtrain.cluster.granted_gpus import bus_address, gpu_grant, preload_libraries, why_no_gpu
 from hvdtrain.cluster.placement import usable_cores
+from hvdtrain.cluster.simulated_gpu import SIMULATED_DEVICE, simulates_gpu, start_simulation
 from hvdtrain.cluster.tensor_memory import keep_freed_memory, without_garbage_collection
 from hvdtrain.errors import InputError
 
@@ -86,8 +87,19 @@ def start_tensorflow(threads: int, local_rank: int, local_size: int) -> int:
                 f"TensorFlow has started on all cores, so the ranks will compete. {remedy}", stacklevel=2
             )
     with quiet_stderr():
+        if simulates_gpu():
+            start_simulation()
         tf.constant(0) + 0
     return tf.config.threading.get_intra_op_parallelism_threads()
+
+
+def own_gpu() -> str | None:
+    """Returns the device that this rank trains on, unless that is the host. All others are invisible."""
+    import tensorflow as tf
+
+    if simulates_gpu():
+        return SIMULATED_DEVICE
+    return "GPU:0" if tf.config.get_visible_devices("GPU") else None
 
 
 def _gpu_number(gpu: Any) -> int:
@@ -99,6 +111,8 @@ def gpu_address() -> str | None:
     """Equal for the ranks of a host that share a GPU, whichever GPUs each is allowed to see."""
     import tensorflow as tf
 
+    if simulates_gpu():
+        return f"simulated by process {os.getpid()}"
     gpus = tf.config.get_visible_devices("GPU")
     return bus_address(_gpu_number(gpus[0])) if gpus else None
 
@@ -107,6 +121,8 @@ def describe_device() -> str:
     """Such as "CPU, 4 threads" or "GPU 0 (NVIDIA H100)". TensorFlow must have started."""
     import tensorflow as tf
 
+    if simulates_gpu():
+        return "GPU (simulated on the CPU)"
     if gpus := tf.config.get_visible_devices("GPU"):
         model = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "unknown model")
         return f"GPU {_gpu_number(gpus[0])} ({model})"

@@ -6,7 +6,7 @@ import os
 import sys
 import sysconfig
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,13 @@ import numpy as np
 from hvdtrain.cluster import pieces
 from hvdtrain.cluster.devices import quiet_stderr
 from hvdtrain.cluster.mpi_libraries import require_one_mpi
+from hvdtrain.cluster.nccl import start_nccl, unused_fabric
+from hvdtrain.cluster.simulated_gpu import simulates_gpu
 from hvdtrain.cluster.transport import Transport
 from hvdtrain.errors import InputError, one_line
 
 _BROADCAST_TYPES = ("float16", "float32", "float64", "int32", "int64")
+_FIRST_SUM = 1 << 20  # Values.
 _REBUILD = (
     "Rebuild it with `hvdtrain install-horovod --force` (for GPUs, add --gpu), or train without it: "
     "backend=mpi."
@@ -73,11 +76,18 @@ def _tune() -> None:
     # hvd.init() does this only where it is safe for any script.
     os.environ.setdefault("HOROVOD_WAKE_ON_ENQUEUE", "1")
     os.environ.setdefault("HOROVOD_CYCLE_TIME", "200")
+    # The GPU then waits for NCCL, and the host need not.
+    os.environ.setdefault("HOROVOD_ENABLE_ASYNC_COMPLETION", "1")
     # The watchdog reports stalls. Horovod's own check would fire on slow saves, and Gloo's on slow starts.
     os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
     os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(
         max(int(os.environ.get("HOROVOD_GLOO_TIMEOUT_SECONDS", 0)), 600)
     )
+
+
+def _name_for(kind: str, values: Any) -> str:
+    """Horovod remembers a message by its name, and must agree on it anew if its size has changed."""
+    return f"{kind}_of_{math.prod(values.shape)}_{values.dtype.name}"
 
 
 class HorovodTransport(Transport):
@@ -95,35 +105,45 @@ class HorovodTransport(Transport):
         self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
         self._reducers: dict[Any, Any] = {}
         self._avoids_gpus = False
+        self._zero: Any = None
 
     @property
     def is_built_for_gpus(self) -> bool:
-        return bool(self._hvd.cuda_built())
+        return bool(self._hvd.cuda_built()) or simulates_gpu()
 
-    def choose_gpu_link(self, gpus: Sequence[str | None]) -> None:
-        """From every rank's GPU. NCCL refuses two ranks on one, and Horovod a mix of GPUs and CPUs."""
+    def link_gpus(self, gpus: Sequence[str | None], gather: Callable[[list[str]], list[list[str]]]) -> None:
+        """Takes every rank's GPU. NCCL refuses two ranks on one, and Horovod a mix of GPUs and CPUs."""
         self._avoids_gpus = None in gpus or len(set(gpus)) < len(gpus)
-        if not self._avoids_gpus:
-            self.gpu_link = "NCCL" if self._hvd.nccl_built() else "CUDA-aware MPI"
+        if self._avoids_gpus or self.gpu_link or self.size == 1:
+            return
+        self._zero = self._tf.Variable([0.0], trainable=False)
+        if not self._hvd.nccl_built():
+            self.gpu_link = "Horovod in NCCL's place" if simulates_gpu() else "CUDA-aware MPI"
+            return
+        own = start_nccl(lambda: self.sum_gradients(self._tf.zeros(_FIRST_SUM)).numpy())
+        transports = sorted({name for names in gather(own) for name in names})
+        self.gpu_link = f"NCCL over {' and '.join(transports)}" if transports else "NCCL"
+        if self.rank == 0 and (text := unused_fabric(transports)):
+            warnings.warn(text, stacklevel=1)
 
     def _placed(self) -> AbstractContextManager[Any]:
-        return self._tf.device("CPU") if self._avoids_gpus else nullcontext()
+        return self._tf.device("CPU:0") if self._avoids_gpus else nullcontext()
 
     def _on_host(self, operation: str, values: np.ndarray, **arguments: Any) -> np.ndarray:
-        with self._tf.device("CPU"):
+        with self._tf.device("CPU:0"):
             result = getattr(self._hvd.mpi_ops, operation)(self._tf.constant(values), **arguments)
         return np.asarray(memoryview(result[0] if isinstance(result, tuple | list) else result))
 
     def _sum(self, values: np.ndarray) -> np.ndarray:
-        return self._on_host("_allreduce", values, op=self._hvd.Sum, name="sum")
+        return self._on_host("_allreduce", values, op=self._hvd.Sum, name=_name_for("sum", values))
 
     def _max(self, values: np.ndarray) -> np.ndarray:
-        return self._on_host("_allreduce", values, op=self._hvd.Max, name="max")
+        return self._on_host("_allreduce", values, op=self._hvd.Max, name=_name_for("max", values))
 
     def _reduce_with_tape(self, flat: Any) -> Any:
         from hvdtrain.cluster.plain_horovod import summed_gradient
 
-        with self._placed():
+        with self._placed(), self._tf.name_scope(_name_for("gradients", flat)):
             return summed_gradient(flat)
 
     def broadcast_variables(self, variables: Sequence[Any]) -> None:
@@ -151,6 +171,17 @@ class HorovodTransport(Transport):
             spec = self._tf.TensorSpec(flat.shape, flat.dtype)
             self._reducers[key] = Compiled(self._reduce_with_tape, [spec])
         return self._reducers[key](flat)
+
+    def sum_in_graph(self, tensors: Sequence[Any], dtype: Any, name: str, after: Any) -> tuple[Any, Any]:
+        tf = self._tf
+        # TensorFlow takes Horovod's op for a pure one, and would work out a sum of constants by itself.
+        mark = self._zero.read_value() if after is None else after
+        flat = tf.concat([tf.reshape(tf.cast(own, dtype), [-1]) for own in (*tensors, mark)], 0)
+        total = self._hvd.mpi_ops._allreduce(flat, name, self._hvd.Sum, ignore_name_scope=True)
+        return total[:-1], total[-1:]
+
+    def concatenate_on_gpu(self, rows: Any, name: str) -> Any:
+        return self._hvd.allgather(rows, name)
 
     def _broadcast(self, content: np.ndarray) -> np.ndarray:
         return self._on_host("broadcast", content, root_rank=0, name="broadcast") if len(content) else content

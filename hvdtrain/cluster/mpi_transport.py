@@ -86,7 +86,7 @@ class MpiTransport(Transport):
     def sum_gradients(self, flat: Any) -> Any:
         if self.size == 1:
             return flat
-        values = np.asarray(memoryview(flat) if "CPU" in flat.device else flat)
+        values = np.asarray(memoryview(flat) if flat.device.endswith("CPU:0") else flat)
         if (self._gradients.shape, self._gradients.dtype) != (values.shape, values.dtype):
             self._gradients = aligned_empty(values.shape, values.dtype)
         for piece in pieces.slices(len(values), values.itemsize):

@@ -144,9 +144,10 @@ def _link_gpus(cluster: Cluster) -> None:
     backend = cluster.backend
     if isinstance(backend, HorovodTransport) and backend.is_built_for_gpus:
         addresses = cluster.gather(gpu_address())
-        backend.choose_gpu_link(
-            [address and f"{host} {address}" for host, address in zip(cluster.hosts, addresses, strict=True)]
-        )
+        gpus = [
+            address and f"{host} {address}" for host, address in zip(cluster.hosts, addresses, strict=True)
+        ]
+        backend.link_gpus(gpus, cluster.gather)
 
 
 def connect(backend: str | None = "auto", threads: int | None = None) -> Cluster:

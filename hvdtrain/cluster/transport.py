@@ -29,6 +29,18 @@ class Transport:
         """The sum of a TensorFlow vector, as a tensor or an array that is valid until the next call."""
         return flat
 
+    def sum_in_graph(self, tensors: Sequence[Any], dtype: Any, name: str, after: Any) -> tuple[Any, Any]:
+        """With a `gpu_link`, adds to a trace the sum of some tensors, which it gives end to end.
+
+        It also returns an end mark. A sum that gets it as `after` waits for this one, and a function that
+        returns it takes part in the sum even if it has no use for the result.
+        """
+        raise NotImplementedError
+
+    def concatenate_on_gpu(self, rows: Any, name: str) -> Any:
+        """With a `gpu_link`, returns the rows of all ranks, end to end."""
+        raise NotImplementedError
+
     def broadcast(self, content: np.ndarray) -> np.ndarray:
         """Rank 0's bytes. Every rank passes as many."""
         return self._piece_by_piece(self._broadcast, content)

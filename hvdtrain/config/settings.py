@@ -234,7 +234,7 @@ class Config(Section):
     precision: Literal["float32", "mixed_bfloat16", "mixed_float16", "float64"] = "float32"
     allow_cpu: bool = False  # Whether a job that was granted GPUs may train without them.
     exact: bool = False
-    deterministic: bool = True
+    deterministic: bool = False
     sync_batchnorm: bool = True
     compression: Literal["bfloat16"] | None = None
     shared_update: Literal["auto", True, False] = "auto"

@@ -15,12 +15,14 @@ class Progress:
     skipped: int = 0
     skipped_in_a_row: int = 0
 
-    def advance(self, samples: int, tokens: float, skipped: bool, ends_epoch: bool) -> None:
-        self.step += 1
-        self.samples += samples
+    def count_outcome(self, tokens: float, skipped: bool) -> None:
         self.tokens += tokens
         self.skipped += skipped
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
+
+    def advance(self, samples: int, ends_epoch: bool) -> None:
+        self.step += 1
+        self.samples += samples
         self.epoch_step += 1
         if ends_epoch:
             self.epoch, self.epoch_step = self.epoch + 1, 0

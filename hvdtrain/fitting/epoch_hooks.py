@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import keras
 import numpy as np
 
 from hvdtrain.config.settings import Config
+from hvdtrain.runs.reporter import Reporter
 from hvdtrain.train.callbacks.events import Callbacks
 from hvdtrain.train.callbacks.logs import Logs, TrainingLogs, with_arrays
 from hvdtrain.train.hook import Hook
@@ -18,6 +19,7 @@ from hvdtrain.train.hooks.validation import Validation
 from hvdtrain.train.run import Run
 from hvdtrain.train.scoring.evaluation import Evaluator, flat_scores
 from hvdtrain.train.step.keras_steps import as_python, flat_logs
+from hvdtrain.train.step.outcome import Outcome
 from hvdtrain.upstream.tensorflow_internals import Compiled
 
 
@@ -84,11 +86,14 @@ class NonFiniteWarning(Hook):
         self._has_warned = False
 
     def after_step(self, run: Run) -> None:
-        total, _ = run.outcome.pairs.get("loss", (0, 0))
-        if run.outcome.applied and math.isnan(total) and not self._has_warned:
+        run.when_known(partial(self._look, run.reporter, run.progress.step))
+
+    def _look(self, reporter: Reporter, step: int, outcome: Outcome) -> None:
+        total, _ = outcome.pairs.get("loss", (0, 0))
+        if outcome.applied and math.isnan(total) and not self._has_warned:
             self._has_warned = True
-            run.reporter.note(
-                f"The loss is nan at step {run.progress.step:,}. As in Keras, training goes on. To end it, "
+            reporter.note(
+                f"The loss is nan at step {step:,}. As in Keras, training goes on. To end it, "
                 "use keras.callbacks.TerminateOnNaN; to skip such updates, set max_skipped.",
                 warning=True,
             )

@@ -53,9 +53,10 @@ from hvdtrain.train.resuming.definition import Recorded
 from hvdtrain.train.resuming.fine_tuning import freeze, load_initial_weights
 from hvdtrain.train.step.draws import DrawCounters
 from hvdtrain.train.step.eager_step import EagerStep
-from hvdtrain.train.step.making import require_determinism
+from hvdtrain.train.step.kernel_choice import choose_kernels
 from hvdtrain.train.step.precision import apply_precision
-from hvdtrain.train.step.step import Step, Stepper
+from hvdtrain.train.step.step import Stepper
+from hvdtrain.train.step.xla import xla_setting
 from hvdtrain.train.task import Task
 from hvdtrain.upstream.keras_internals import compile_mark
 
@@ -76,12 +77,6 @@ def _default_rates(schedule: ScheduleConfig, optimizers: Sequence[keras.Optimize
     if len(optimizers) > 1 and (schedule.value is not None or schedule.values):
         raise InputError("schedule: each optimizer has its own rate, so give no value here.")
     return [rate for found in optimizers for rate in rates_to_start_from(schedule, found)]
-
-
-def _xla_setting(config: Config, model: keras.Model, step: Stepper) -> str | bool:
-    if config.xla == "auto" and isinstance(step, Step) and model.jit_compile and not config.recompute:
-        return "as compiled"
-    return config.xla
 
 
 def _acts_within_epochs(config: Config) -> bool:
@@ -140,9 +135,9 @@ class FitFrontEnd:
             )
 
     def __call__(self, occasion: Occasion) -> Job:
-        config, cluster, reporter, saved, _ = occasion
+        config, cluster, reporter, saved, cleanup = occasion
         model, data = self._model, self._inputs.train
-        require_determinism(config, cluster, reporter)
+        choose_kernels(config, cluster, reporter, cleanup)
         self._require_possible(config, cluster)
         apply_precision(model, config.precision, is_prebuilt=True)
         if config.init_from:
@@ -166,6 +161,8 @@ class FitFrontEnd:
         scoring_traces = [trace for own in self._scored.values() if (trace := own.scoring.trace)]
         variables = state.variables(scoring_traces, draws.variable)
         step = traced or EagerStep(state.optimizers, variables, data.signature(cluster), feed, cluster)
+        if traced:
+            feed.copy_ahead(traced.batches.signature)
         if default_rates := _default_rates(config.schedule, state.optimizers):
             step.steered = [inner for own in state.optimizers for inner in steered_optimizers(own)]
         occasion = occasion._replace(config=config)
@@ -182,7 +179,7 @@ class FitFrontEnd:
             recorded,
             partial(self._hooks, occasion, state, variables, step, own_hooks),
             RunState(Progress(epoch=self._arguments.initial_epoch)),
-            _xla_setting(config, model, step),
+            xla_setting(config, bool(model.jit_compile)),
             facts=self._recorder.background.facts,
         )
 

@@ -76,6 +76,7 @@ def made_step(
         goes_by_rows=never_by_rows if settings.edits else always_by_rows,
         recomputes=config.recompute,
         is_users_code=has_loss_scale or bool(overridden_methods(model, "train_step")),
+        draws_by_xla=bool(model.jit_compile),
     )
     tracer = Tracer(computation)
     if config.micro_batch_size == "auto":

@@ -1,17 +1,25 @@
 """An Input's passes, cut into epochs as Keras cuts them."""
 
 import warnings
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from hvdtrain.data.feeding.feed import Feed, StepData
+from hvdtrain.cluster.devices import own_gpu
+from hvdtrain.data.feeding.feed import Feed, MicroBatch, StepData
 from hvdtrain.data.progress import Progress
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.division import Division
 from hvdtrain.fitting.inputs.base import Input, Share, Span
 from hvdtrain.fitting.inputs.own_files import FileInput
 from hvdtrain.formats.source import Field, Rows
+from hvdtrain.train.step.batch_signature import BatchSignature
+from hvdtrain.train.step.gpu import on_their_way
+
+
+class _Arriving(NamedTuple):
+    share: Share
+    micro_batches: Iterator[MicroBatch]
 
 
 class EpochFeed(Feed):
@@ -24,6 +32,8 @@ class EpochFeed(Feed):
         self._rank = rank
         self._done = 0  # Steps of the epoch under way.
         self._shares: Generator[Share, None, None] | None = None
+        self._device: str | None = None  # The GPU to which batches are copied ahead.
+        self._ahead: _Arriving | Exception | None = None
         # Where that epoch began, the digests of the last batch, and the length of the last whole pass.
         self._place: dict[str, Any] = {"epoch": 0, "pass": 0, "first": 0, "digests": None, "length": None}
         self.divide(division)
@@ -103,7 +113,19 @@ class EpochFeed(Feed):
             else "Make the code that reads x faster, or give it more cores."
         )
 
-    def next_step(self) -> StepData:
+    def copy_ahead(self, signature: BatchSignature) -> None:
+        """On a GPU, each batch is read one step early from now on, and copied during that step."""
+        if signature.is_dense and signature.has_fixed_shapes:
+            self._device = own_gpu()
+
+    @property
+    def has_read_ahead(self) -> bool:
+        return isinstance(self._ahead, _Arriving)
+
+    def arriving(self, micro_batches: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
+        return on_their_way(self._device, micro_batches) if self._device else iter(micro_batches)
+
+    def _read(self) -> _Arriving:
         if self._shares is None:
             self._shares = self.shares(self._span())
         share = next(self._shares, None)
@@ -112,13 +134,28 @@ class EpochFeed(Feed):
                 f"x gives no more batches, after {self._done:,} in this epoch. It must give all of them "
                 "again for each epoch, and after a resume."
             )
+        return _Arriving(share, self.arriving(share.micro_batches))
+
+    def _read_ahead(self) -> None:
+        try:
+            self._ahead = self._read()
+        except Exception as error:  # The step before it is still to be taken.
+            self._ahead = error
+
+    def next_step(self) -> StepData:
+        ahead, self._ahead = self._ahead, None
+        if isinstance(ahead, Exception):
+            raise ahead
+        share, micro_batches = ahead or self._read()
         self._done += 1
         self._place["digests"] = share.digests
         ends_epoch = share.ends_pass or self._done == self._steps
         ends_data = share.ends_pass and not self.data.can_restart
         if ends_epoch:
             self._end_epoch(share.ends_pass and not ends_data)
-        return StepData(share.samples, iter(share.micro_batches), ends_epoch, ends_data)
+        elif self._device and self.data.reading.data.prefetch:
+            self._read_ahead()
+        return StepData(share.samples, micro_batches, ends_epoch, ends_data)
 
     def _end_epoch(self, ends_pass: bool) -> None:
         place = self._place
@@ -142,7 +179,7 @@ class EpochFeed(Feed):
     def _stop_reading(self) -> None:
         if self._shares is not None:
             self._shares.close()
-        self._shares = None
+        self._shares = self._ahead = None
 
     def close(self) -> None:
         self._stop_reading()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.kernels.installing import instruction_set, library_path
 
 OP_TYPE = "HvdtrainKernel"
@@ -21,14 +22,14 @@ class OutputSpec(NamedTuple):
 def library() -> Any:
     """The ops, or None if they are not built for this machine, or if it trains on a GPU."""
     name = instruction_set()
-    if name is None or not library_path(name).exists() or tf.config.get_visible_devices("GPU"):
+    if name is None or not library_path(name).exists() or own_gpu():
         return None
     return tf.load_op_library(str(library_path(name)))
 
 
 def are_missing() -> bool:
     """Whether they would serve here, if they were built."""
-    return bool(instruction_set()) and library() is None and not tf.config.get_visible_devices("GPU")
+    return bool(instruction_set()) and library() is None and not own_gpu()
 
 
 def call(

@@ -12,6 +12,7 @@ from typing import Any
 import keras
 
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.cluster.ranks import Ranks
 from hvdtrain.config.references import blamed_on
 from hvdtrain.config.settings import Config
@@ -63,9 +64,9 @@ from hvdtrain.train.resuming.fine_tuning import freeze, load_initial_weights
 from hvdtrain.train.step.batch_signature import guard_with, signature_of_fields
 from hvdtrain.train.step.copies import Copies
 from hvdtrain.train.step.draws import DrawCounters, Reseeding, model_seed
-from hvdtrain.train.step.gpu import copied_to, own_gpu
+from hvdtrain.train.step.gpu import copied_to
+from hvdtrain.train.step.kernel_choice import choose_kernels
 from hvdtrain.train.step.making import (
-    require_determinism,
     share_for,
     statistics_for,
     update_settings,
@@ -76,8 +77,9 @@ from hvdtrain.train.step.pass_size import fitting_size
 from hvdtrain.train.step.precision import computes_in_float16, precision
 from hvdtrain.train.step.step import Step
 from hvdtrain.train.step.tracing import Computation, Tracer
+from hvdtrain.train.step.xla import xla_setting
 from hvdtrain.train.task import Task
-from hvdtrain.upstream.keras_internals import global_seed_generator, stored
+from hvdtrain.upstream.keras_internals import global_seed_generator, stored, suits_xla
 
 
 def task(config: Config, assets: Mapping[str, Any]) -> Task:
@@ -166,7 +168,6 @@ def _parts(
     schema: Schema | None = None,
 ) -> Parts:
     require_batch_fits(config, cluster.size)
-    require_determinism(config, cluster, reporter)
     seeding = users_seeding() if isinstance(config.model, keras.Model | Task) else Seeding.OURS
     own_task = task(config, assets)
     own_sources: dict[str, Source] = {}
@@ -266,6 +267,7 @@ def _loss_scale(parts: Parts) -> LossScale:
 def job_and_parts(occasion: Occasion) -> tuple[Job, Parts]:
     config, cluster, reporter, saved, cleanup = occasion
     cleanup.enter_context(precision(config.precision))
+    choose_kernels(config, cluster, reporter, cleanup)
     assets = resume.assets(saved, config.init_from, cluster)
     schema = resume.schema(saved, config.init_from, cluster)
     parts = _parts(config, cluster, reporter, assets, saved is None, schema)
@@ -292,7 +294,7 @@ def job_and_parts(occasion: Occasion) -> tuple[Job, Parts]:
         parts.default_rates,
         recorded,
         hooks,
-        xla=config.xla,
+        xla=xla_setting(config, bool(own_gpu()) and suits_xla(parts.task.model)),
         loss_scale=loss_scale,
     )
     return job, parts

@@ -242,6 +242,7 @@ class Attempt:
         saved_hooks = list(hooks)
 
         def manifest(run: Run, permanent: bool) -> Manifest:
+            run.settle()
             for hook in saved_hooks:
                 hook.before_save()
             return manifest_of(recorded.definition, run.state, saved_hooks, self._seconds(), permanent)

@@ -43,7 +43,7 @@ class Job:
     recorded: Recorded
     hooks: Callable[[RunState], list[Hook]]  # What runs after each step, in this order.
     first_state: RunState = field(default_factory=RunState)
-    xla: str | bool = "auto"  # The setting, or "as compiled" for a model with jit_compile.
+    xla: str | bool = "auto"  # As `xla_setting` gives it.
     loss_scale: LossScale = field(default_factory=LossScale)
     facts: Mapping[str, Any] = field(default_factory=dict)  # For the attempt's entry in run.json.
 

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Collection, Sequence
+from functools import partial
 
 from hvdtrain.cluster.stop_request import stop_reason
+from hvdtrain.config.settings import Config
+from hvdtrain.data.progress import Progress
 from hvdtrain.errors import RunError
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.learning_rate import LearningRates
 from hvdtrain.train.run import Run
-from hvdtrain.train.step.step import Outcome
+from hvdtrain.train.step.outcome import Outcome
 
 
 class DivergedError(RunError):
@@ -32,11 +35,11 @@ def train_until_end(
         if run.progress.step + 1 in left_out:
             _pass_over_step(run, rates)
         else:
-            _take_step(run, rates)
-        _require_finite_updates(run, max_skipped)
+            _take_step(run, rates, max_skipped)
         for hook in hooks:
             hook.after_step(run)
         run.step.clock.charge("other")
+    run.settle()
     if run.is_finished:
         for hook in hooks:
             hook.at_end(run)
@@ -49,19 +52,37 @@ def _pass_over_step(run: Run, rates: LearningRates) -> None:
     run.step.clock.charge("data")
     run.cluster.sum(0)  # Like any step, it ends on no rank before all have begun it.
     run.step.clock.charge("communication")
-    run.outcome = Outcome({}, next(iter(rates.for_next_step()), 0.0), math.nan, applied=False, stop=False)
-    run.progress.advance(data.samples, 0, True, data.ends_epoch)
+    run.expect(partial(Outcome, {}, next(iter(rates.for_next_step()), 0.0), math.nan, applied=False))
+    run.settle()
+    run.progress.advance(data.samples, data.ends_epoch)
+    run.progress.count_outcome(0, skipped=True)
     run.progress.skipped_in_a_row = 0
 
 
-def _take_step(run: Run, rates: LearningRates) -> None:
+def _count(progress: Progress, samples: int, outcome: Outcome) -> None:
+    _, loss_weight = outcome.pairs.get("loss", (0, samples))
+    progress.count_outcome(loss_weight, not outcome.applied)
+
+
+def _needs_each_outcome(config: Config) -> bool:
+    """Returns whether something may read the counts of a step before the next has begun."""
+    return bool(config.hooks or config.rollback or config.schedule.unit == "tokens")
+
+
+def _take_step(run: Run, rates: LearningRates, max_skipped: int) -> None:
     progress, clock = run.progress, run.step.clock
     clock.charge("other")
     data = run.step.feed.next_step()
     clock.charge("data")
-    run.outcome = run.step(progress.step, data, rates.for_next_step(), stop=stop_reason() is not None)
-    _, loss_weight = run.outcome.pairs.get("loss", (0, data.samples))
-    progress.advance(data.samples, loss_weight, not run.outcome.applied, data.ends_epoch)
+    taken = run.step(progress.step, data, rates.for_next_step(), stop=stop_reason() is not None)
+    run.expect(taken.outcome)
+    # Ranks may settle at different times, so they judge only here, where all know the same steps.
+    _require_finite_updates(run, max_skipped)
+    progress.advance(data.samples, data.ends_epoch)
+    run.when_known(partial(_count, progress, data.samples))
+    if taken.is_done or data.ends_epoch or run.is_finished or _needs_each_outcome(run.config):
+        run.settle()
+        _require_finite_updates(run, max_skipped)
     if data.ends_data and not run.is_finished:
         run.finish("the generator is exhausted")
         run.reporter.note(
@@ -69,7 +90,7 @@ def _take_step(run: Run, rates: LearningRates) -> None:
             "again, let it loop for ever and give steps_per_epoch.",
             warning=True,
         )
-    if run.outcome.stop:
+    if taken.stop:
         run.stopped_because = next(reason for reason in run.cluster.gather(stop_reason()) if reason)
 
 

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from hvdtrain.config.references import blamed_on, construct, is_reference, resolve
@@ -12,6 +13,7 @@ from hvdtrain.config.schedule import ScheduleConfig
 from hvdtrain.config.settings import Named
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.runs.checkpoints.variables import MAIN_OPTIMIZER
+from hvdtrain.train.step.gpu import as_argument
 from hvdtrain.upstream.keras_internals import (
     copy_decay_exclusions,
     has_decay_exclusions,
@@ -160,7 +162,8 @@ def has_final_weights(optimizer: keras.Optimizer) -> bool:
 def set_rates(optimizers: Sequence[keras.Optimizer], rates: Sequence[Any]) -> None:
     for optimizer, rate in zip(optimizers, rates, strict=True):
         # Through the value, since the Keras variable's own assign is watched for the hooks' sake.
-        optimizer.learning_rate.value.assign(rate, read_value=False)
+        variable = optimizer.learning_rate.value
+        variable.assign(as_argument(np.array(rate, variable.dtype.as_numpy_dtype)), read_value=False)
 
 
 def apply_gradients(

@@ -1,6 +1,6 @@
 """A run under way, as hooks see it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -12,7 +12,8 @@ from hvdtrain.data.feeding.feed import Feed
 from hvdtrain.data.progress import Progress
 from hvdtrain.runs.checkpoints.run_state import RunState
 from hvdtrain.runs.reporter import Reporter
-from hvdtrain.train.step.step import Outcome, Stepper
+from hvdtrain.train.step.outcome import Outcome
+from hvdtrain.train.step.step import Stepper
 from hvdtrain.train.task import Task
 
 T = TypeVar("T")
@@ -44,15 +45,46 @@ class Run:
     state: RunState
 
     # These last no longer than the attempt.
-    outcome: Outcome = field(init=False)
     stopped_because: str | None = None
     must_save: bool = False  # Set it to save after this step.
+    _outcome: Outcome = field(init=False)
+    _awaited: Callable[[], Outcome] | None = field(default=None, init=False)
+    _listeners: list[Callable[[Outcome], None]] = field(default_factory=list, init=False)
 
     progress = _InState[Progress]()
     metrics = _InState[dict[str, Any]]()
     best = _InState[dict[str, Any] | None]()
     validated_step = _InState[int]()
     finished_because = _InState[str | None]()
+
+    @property
+    def outcome(self) -> Outcome:
+        """Returns that of the last step, for which it waits on a GPU."""
+        self.settle()
+        return self._outcome
+
+    def expect(self, outcome: Callable[[], Outcome]) -> None:
+        """A step has been started, and `outcome` waits for its end."""
+        self.settle()
+        self._awaited = outcome
+
+    def when_known(self, listener: Callable[[Outcome], None]) -> None:
+        """Has it hear the last step's outcome, without waiting for that. It must use no collective."""
+        if self._awaited:
+            self._listeners.append(listener)
+        else:
+            listener(self._outcome)
+
+    def settle(self) -> None:
+        """Waits for the last step, so that all counts and sums include it."""
+        if self._awaited is None:
+            return
+        self.step.clock.charge("other")
+        self._outcome, self._awaited = self._awaited(), None
+        self.step.clock.charge("compute")
+        listeners, self._listeners = self._listeners, []
+        for listener in listeners:
+            listener(self._outcome)
 
     @property
     def model(self) -> keras.Model:

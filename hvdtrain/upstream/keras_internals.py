@@ -117,6 +117,12 @@ def calls_replaced(calls: Mapping[keras.Layer, Callable[..., Any]]) -> Any:
     return _methods_replaced("call", calls)
 
 
+def moments_replaced(layer: keras.layers.BatchNormalization, moments: Callable[..., Any]) -> Any:
+    """A context in which `moments(inputs, mask)` gives the mean and the variance of the layer's batch."""
+    is_stock = type(layer)._moments is keras.layers.BatchNormalization._moments
+    return _methods_replaced("_moments", {layer: moments} if is_stock else {})
+
+
 # Losses and metrics
 
 
@@ -235,6 +241,16 @@ DATA_OF_FIT = "_use_cached_eval_dataset"
 def class_with_fit() -> Any:
     """The base of all models that defines it. A subclass's own `fit` ends by calling this one."""
     return keras.src.backend.tensorflow.trainer.Trainer
+
+
+def suits_xla(model: keras.Model) -> bool:
+    """Whether Keras would compile this model's steps on a GPU."""
+    return bool(keras.src.trainers.trainer.model_supports_jit(model))
+
+
+def xla_chosen_as_on_gpu() -> Any:
+    """A context in which `jit_compile="auto"` means what it does on a machine with a GPU."""
+    return replaced(class_with_fit(), "_resolve_auto_jit_compile", suits_xla)
 
 
 def order_of_arrays(samples: int, batch_size: int, shuffle: bool | str) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDefLibrary
 from tensorflow.python.eager import context
-from tensorflow.python.framework import op_def_registry, ops
+from tensorflow.python.framework import config, op_def_registry, ops
 from tensorflow.python.ops import resource_variable_ops, script_ops
 
 
@@ -25,7 +25,7 @@ def as_tensor(value: Any) -> tf.Tensor:
 
 def on_host(values: Any) -> np.ndarray:
     """Unlike `numpy()`, it shares the memory of a tensor on the CPU."""
-    if isinstance(values, np.ndarray) or "CPU" not in values.device or values.dtype == tf.bfloat16:
+    if isinstance(values, np.ndarray) or not values.device.endswith("CPU:0") or values.dtype == tf.bfloat16:
         return np.asarray(values)
     return np.asarray(memoryview(values))
 
@@ -184,6 +184,15 @@ def is_in_control_flow() -> bool:
             return True
         graph = getattr(graph, "outer_graph", None)
     return False
+
+
+def is_deterministic() -> bool:
+    """Whether TensorFlow takes repeatable kernels only."""
+    return bool(config.is_op_determinism_enabled())
+
+
+def set_determinism(is_on: bool) -> None:
+    (config.enable_op_determinism if is_on else config.disable_op_determinism)()
 
 
 def global_seed() -> int:

@@ -73,7 +73,7 @@ def test_passes_hold_each_sample_once_and_a_resume_goes_on_at_the_same_place(sam
         for _ in range(count):
             step = feed.next_step()
             found += next(step.micro_batches).rows["1"].tolist()
-            progress.advance(step.samples, 0, False, step.ends_epoch)
+            progress.advance(step.samples, step.ends_epoch)
             assert progress.epoch_step < (steps or 99)
         return found
 

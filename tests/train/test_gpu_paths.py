@@ -63,7 +63,7 @@ def test_no_op_of_the_step_needs_the_host(tmp_path, monkeypatch):
             step = run.step
             functions = [
                 *compiled_step(run),
-                *(own.updater.applier._compiled_update for own in step.updates.values()),
+                *(own.updater.applier._compiled_update for own in step.updates),
             ]
             found.update(xla=step.xla, ops=set().union(*(function.op_types() for function in functions)))
 

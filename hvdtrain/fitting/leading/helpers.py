@@ -17,6 +17,7 @@ from hvdtrain.fitting.leading.sent_step import SentPass, SentStep
 from hvdtrain.train.sending.replicas import Replicas
 from hvdtrain.train.sending.sent_traces import obstacle_to_sending
 from hvdtrain.train.step.batchnorm import Statistics
+from hvdtrain.train.step.kernel_choice import KernelChoice, present_choice
 from hvdtrain.train.step.tracing import Tracer
 from hvdtrain.train.step.whole_batches import WholeBatches
 from hvdtrain.train.updaters.update_settings import UpdateSettings
@@ -36,6 +37,7 @@ class Helpers:
     def __init__(self, lead: Lead, note: Callable[[str], None]) -> None:
         self._lead = lead
         self._note = note
+        lead.made_on_all_ranks(KernelChoice, *present_choice())
         self._replicas = lead.made_on_all_ranks(Replicas, lead, lead=lead)
 
     def can_share(self, tracer: Tracer, feed: EpochFeed, statistics: Statistics = Statistics.BATCH) -> bool:

@@ -1,6 +1,7 @@
 """How each rank gets its share of a batch, when only the lead has the data that the script has given."""
 
-from collections.abc import Generator, Sequence
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -93,7 +94,7 @@ class Inbox:
         self.signature = self.feed.data.signature(alone)
         self._cluster = cluster
         self._lead: Any = lead
-        self._micro_batches: list[MicroBatch] = []
+        self._received: deque[Iterator[MicroBatch]] = deque(maxlen=2)
         facts = feed and plain({name: getattr(feed.data.reading, name) for name in _OF_READING})
         self._reading = Reading(cluster=alone, data=DataConfig(), **cluster.broadcast(facts))
 
@@ -117,16 +118,18 @@ class Inbox:
 
     def _keep(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
         """The lead's go to its step through its feed."""
-        self._micro_batches = [] if self._lead else micro_batches
+        if not self._lead:
+            self._received.append(self.feed.arriving(micro_batches))
         return micro_batches
 
     def spread(self, maker: int, made: CutBatch | None = None) -> tuple[int, list[MicroBatch]]:
         """Returns the samples of the batch that one rank has made, and this rank's share. Without one, 0."""
         samples, by_rank = made or (0, [[]] * self._cluster.size)
         (samples,), own = scattered(self._cluster, self.feed.data.layout, [samples], by_rank, maker)
-        return samples, self._keep(own)
+        return samples, self._keep(own) if samples else own
 
-    def take(self, samples: int) -> StepData:
-        """Returns a helper's share of the batch that came last."""
-        micro_batches, self._micro_batches = self._micro_batches, []
-        return StepData(samples, iter(micro_batches))
+    def take(self, samples: int, has_read_ahead: bool = False) -> StepData:
+        """Returns a helper's share of the batch that came last, or of the one before that."""
+        while len(self._received) > 1 + has_read_ahead:
+            self._received.popleft()
+        return StepData(samples, self._received.popleft())

@@ -14,7 +14,8 @@ from hvdtrain.train.optimizers import set_rates
 from hvdtrain.train.sending.replicas import Replicas
 from hvdtrain.train.sending.sent_traces import SentTracer
 from hvdtrain.train.step.batchnorm import Statistics
-from hvdtrain.train.step.step import Outcome, Step
+from hvdtrain.train.step.outcome import Taken
+from hvdtrain.train.step.step import Step
 from hvdtrain.train.step.tracing import Controls, Tracer
 from hvdtrain.train.step.whole_batches import WholeBatches
 from hvdtrain.train.updaters.update_settings import UpdateSettings
@@ -39,24 +40,31 @@ class SentStep(Step):
         super().__init__(
             self._tracer, inbox.feed, replicas, UpdateSettings(**settings), Statistics[statistics]
         )
+        inbox.feed.copy_ahead(inbox.signature)
 
-    def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Outcome:
+    def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Taken:
         set_rates(self.steered, rates)  # Now, so that the helpers get them.
         runs_python = self._tracer.calls_python or self.inbox.feed.data.runs_users_code
         self._replicas.expects_assignments = data.ends_epoch or runs_python or not self.inbox.is_left_alone
         self._replicas.watched_throughout = self._tracer.left_alone() if runs_python else []
-        return self._replicas.on_all_ranks(SentStep.take, self, number, data.samples, data=data, rates=rates)
+        arguments = self, number, data.samples, self.inbox.feed.has_read_ahead
+        return self._replicas.on_all_ranks(SentStep.take, *arguments, data=data, rates=rates)
 
     def take(
-        self, number: int, samples: int, data: StepData | None = None, rates: Sequence[float] = ()
-    ) -> Outcome:
+        self,
+        number: int,
+        samples: int,
+        has_read_ahead: bool,
+        data: StepData | None = None,
+        rates: Sequence[float] = (),
+    ) -> Taken:
         if data is None:
             self.clock.skip()
-            data = self.inbox.take(samples)
-        outcome = super().__call__(number, data, rates, stop_reason() is not None)
-        if outcome.stop:
+            data = self.inbox.take(samples, has_read_ahead)
+        taken = super().__call__(number, data, rates, stop_reason() is not None)
+        if taken.stop:
             request_stop(next(filter(None, self._replicas.cluster.gather(stop_reason()))))
-        return outcome
+        return taken
 
     def usage_of_ranks(self, cluster: Cluster) -> np.ndarray:
         """A helper waits while the lead does anything else, so only its time for computing is its own."""

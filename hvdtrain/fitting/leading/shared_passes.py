@@ -64,7 +64,10 @@ class _Pass:
         self._step = getattr(model, f"{kind}_step")
         self._like: Any = None
         draws = _draws[kind].setdefault(model, DrawCounters.new(config.seed))
-        self.tracer = Tracer(Computation(model, self._traced, data.signature(lead), draws, is_training=False))
+        signature, by_xla = data.signature(lead), bool(model.jit_compile)
+        self.tracer = Tracer(
+            Computation(model, self._traced, signature, draws, is_training=False, draws_by_xla=by_xla)
+        )
 
     def _traced(self, batch: Any, *unused: Any) -> list[tf.Tensor]:
         self._like = self._step(batch)

@@ -51,7 +51,7 @@ def _decode_png(path: str) -> np.ndarray:
     import tensorflow as tf
 
     try:
-        with tf.device("CPU"):
+        with tf.device("CPU:0"):
             return tf.io.decode_png(read_whole(path), dtype=tf.uint16).numpy()
     except tf.errors.InvalidArgumentError:
         raise ValueError("its PNG data is damaged") from None

@@ -209,7 +209,7 @@ class TfRecordFile(FileSource[RecordLayout]):
             for key, feature in features.items()
         }
         try:
-            with tf.device("CPU"):
+            with tf.device("CPU:0"):
                 parsed = tf.io.parse_example(records, specs)
         except tf.errors.InvalidArgumentError as error:
             raise ValueError(error.message.split("}} ")[-1].split(" [Op:")[0]) from None

@@ -69,7 +69,7 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
 
 def write_checkpoint(folder: Path, values: Mapping[str, tf.Tensor], manifest: Manifest) -> None:
     """Fill a folder that holds at most the computation, durably."""
-    with tf.device("CPU"):
+    with tf.device("CPU:0"):
         variables = [tf.Variable(value) for value in values.values()]
         checkpoint = tf.train.Checkpoint(variables=variables)
         tf.train.CheckpointManager(checkpoint, str(folder), max_to_keep=1).save(manifest.step)
@@ -117,7 +117,7 @@ class _StoredValues(Mapping[str, np.ndarray]):
         self._prefix.with_suffix(".index").stat()
         key = listed_variable_key("variables", self._places[name])
         # Not tf.train.load_checkpoint, which crashes the process if a read of the index fails.
-        with tf.init_scope(), tf.device("CPU"):
+        with tf.init_scope(), tf.device("CPU:0"):
             return tf.raw_ops.RestoreV2(
                 prefix=str(self._prefix),
                 tensor_names=[key],

@@ -82,7 +82,7 @@ class Packing:
 
 def unpacked(row: np.ndarray, places: list[Place]) -> dict[str, tf.Tensor]:
     values = {}
-    with tf.device("CPU"):
+    with tf.device("CPU:0"):
         for name, dtype_name, shape, start in places:
             dtype = tf.as_dtype(dtype_name)
             stop = start + math.prod(shape) * dtype.size

@@ -154,6 +154,6 @@ class Variables:
 
     def snapshot(self) -> dict[str, tf.Tensor]:
         """The values now. On a CPU nothing is copied: TensorFlow copies a variable on its next write."""
-        with tf.device("CPU"):
+        with tf.device("CPU:0"):
             values = {name: tf.identity(variable) for name, variable in self.by_name.items()}
             return values | {name: tf.constant(array) for name, array in self.beside_variables().items()}

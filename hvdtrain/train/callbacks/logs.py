@@ -7,6 +7,7 @@ import numpy as np
 from hvdtrain.data.progress import Tally
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.run import Run
+from hvdtrain.train.step.outcome import Outcome
 
 Logs = dict[str, Any]
 
@@ -25,12 +26,19 @@ class TrainingLogs(Hook):
         if run.progress.epoch_step == 0:
             self.state["sums"] = {}
 
-    def after_step(self, run: Run) -> None:
+    def _add(self, outcome: Outcome) -> None:
         tally = Tally(self.state.setdefault("sums", {}))
-        for name, (total, weight) in run.outcome.pairs.items():
+        for name, (total, weight) in outcome.pairs.items():
             tally.add(name, total, weight)
 
+    def start(self, run: Run) -> None:
+        self._settle = run.settle
+
+    def after_step(self, run: Run) -> None:
+        run.when_known(self._add)
+
     def after_batch(self) -> Logs:
+        self._settle()
         return Tally(self.state["sums"]).means()
 
     def of_epoch(self) -> Logs:

@@ -8,6 +8,7 @@ from hvdtrain.data.progress import Tally
 from hvdtrain.runs.timing import PARTS, Seconds, busy_seconds, mean_split
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.run import Run
+from hvdtrain.train.step.outcome import Outcome
 
 
 class _Mark(NamedTuple):
@@ -19,6 +20,7 @@ class _Mark(NamedTuple):
 
     @classmethod
     def now(cls, run: Run) -> "_Mark":
+        run.settle()
         return cls(run.step.usage_of_ranks(run.cluster), run.progress.step, run.progress.samples)
 
     def seconds_since(self, earlier: "_Mark") -> list[Seconds]:
@@ -55,10 +57,13 @@ class _Interval(Hook):
             self._tally.pairs.clear()
         self._since = now
 
-    def after_step(self, run: Run) -> None:
-        if run.outcome.applied:
-            for name, (total, weight) in run.outcome.pairs.items():
+    def _add(self, outcome: Outcome) -> None:
+        if outcome.applied:
+            for name, (total, weight) in outcome.pairs.items():
                 self._tally.add(name, total, weight)
+
+    def after_step(self, run: Run) -> None:
+        run.when_known(self._add)
         if self._is_due(run):
             self._flush(run)
 

@@ -1,6 +1,7 @@
 """Under `hvdtrain launch`: keeping each step in the memory of two hosts, and saying how far the run is."""
 
 import base64
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.cluster import lifeline
+from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.runs.checkpoints.manifest import Manifest
 from hvdtrain.runs.checkpoints.mirror import (
     MirrorWriter,
@@ -31,6 +33,13 @@ from hvdtrain.train.run import Run
 from hvdtrain.train.step.copies import Copies
 
 _CONSEQUENCE = ", so a loss may take the run back to its last checkpoint"
+_SHARE_OF_TIME = 0.03  # For copies off a GPU, which take longer than many a step.
+_LONGEST_STRIDE = 1000
+
+
+def stride_for(copy_seconds: float, step_seconds: float) -> int:
+    """Returns how many steps must pass for a copy of the state to take a small share of the time."""
+    return max(1, min(math.ceil(copy_seconds / _SHARE_OF_TIME / step_seconds), _LONGEST_STRIDE))
 
 
 class _Keeper:
@@ -100,23 +109,26 @@ class _Keeper:
             arrays[name] = cluster.broadcast_array(own[name] if name in own else np.empty(shape, dtype))
         return arrays
 
-    def keep(self, describe: Callable[[], dict[str, Any]] = dict) -> bool:
-        """Keeps the step that has just ended, and returns whether that has worked."""
+    def keep(self, describe: Callable[[], dict[str, Any]] = dict) -> int:
+        """Keeps the step that has just ended. Returns after how many to do so again, or 0 if it failed."""
         cluster = self._cluster
+        described = describe() if cluster.rank == 0 else {}
+        began = time.perf_counter()
         if self._writer:
             with self._noting_failure():
                 self._writer.copy_share()
-        described = describe() if cluster.rank == 0 else {}
-        if cluster.max(self._has_failed):  # Also the sign that all shares are there.
+        # This is also the sign that all shares are there.
+        has_failed, seconds = cluster.max([self._has_failed, time.perf_counter() - began])
+        if has_failed:
             self._writer = None
             clear_mirror(self._mirror)
-            return False
+            return 0
         described = cluster.broadcast(described)
         arrays = self._new_arrays(described["arrays"])
         if self._writer:
             with self._noting_failure():
                 self._writer.commit(described, arrays)
-        return True
+        return stride_for(seconds, described["step_seconds"]) if own_gpu() else 1
 
 
 class Mirroring(Hook):
@@ -143,8 +155,11 @@ class Mirroring(Hook):
         self.seconds = 0.0  # Spent on keeping steps.
         self._last_permanent: list[int] = []
         self._last_step_ended: float | None = None
+        self._stride = 1  # One in so many steps is kept.
+        self._has_told_stride = False
 
     def start(self, run: Run) -> None:
+        self._kept_step, self._kept_at = run.progress.step, time.perf_counter()
         if not lifeline.keeps_steps():
             return
         if not all(found.shape.is_fully_defined() for found in self._variables.by_name.values()):
@@ -162,21 +177,41 @@ class Mirroring(Hook):
         if permanent:
             self._last_permanent = [run.progress.step]
         manifest = self._manifest(run, permanent)
+        seconds, steps = time.perf_counter() - self._kept_at, run.progress.step - self._kept_step
         arrays = self._variables.beside_variables()
         return {
             "manifest": manifest.model_dump(exclude={"definition"}),
+            "step_seconds": seconds / steps,
             "pinned": [*manifest.best_steps, *self._last_permanent],
             "arrays": {name: [array.dtype.name, array.shape] for name, array in arrays.items()},
         }
 
+    def _is_due(self, run: Run) -> bool:
+        """A step that a later manifest may name is always kept."""
+        step = run.progress.step
+        is_best = run.best is not None and run.best["step"] == step
+        is_named = is_best or is_permanent(run.config.checkpoint.permanent, run.progress)
+        return is_named or step - self._kept_step >= self._stride
+
+    def _keep(self, run: Run) -> None:
+        run.settle()
+        run.step.clock.charge("other")
+        describe = partial(self._described, run)
+        self._stride = run.step.copies.on_all_ranks(_Keeper.keep, self._keeper, describe=describe)
+        self._kept_step, self._kept_at = run.progress.step, time.perf_counter()
+        self.seconds += run.step.clock.charge("checkpoint")
+        if not self._stride:
+            self._keeper = None
+        elif self._stride > 1 and not self._has_told_stride:
+            self._has_told_stride = True
+            run.reporter.note(
+                f"A copy off the GPU is slow, so healing keeps about one step in {self._stride:,}."
+            )
+
     def after_step(self, run: Run) -> None:
         # A run that is cut off while it ends takes its last step again, and so ends as an unbroken one.
-        if self._keeper and not run.is_finished:
-            run.step.clock.charge("other")
-            describe = partial(self._described, run)
-            if not run.step.copies.on_all_ranks(_Keeper.keep, self._keeper, describe=describe):
-                self._keeper = None
-            self.seconds += run.step.clock.charge("checkpoint")
+        if self._keeper and not run.is_finished and self._is_due(run):
+            self._keep(run)
         if run.cluster.rank == 0:
             now = time.monotonic()
             # The first step compiles, which is part of starting.

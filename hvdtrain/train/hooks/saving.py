@@ -3,8 +3,7 @@
 import time
 from collections.abc import Callable
 
-import tensorflow as tf
-
+from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.config.settings import CheckpointConfig, PermanentConfig
 from hvdtrain.config.units import parse_duration
 from hvdtrain.data.progress import Progress
@@ -62,7 +61,7 @@ class Saving(Hook):
         if run.stopped_because or is_permanent(self._config.permanent, run.progress):
             return True
         # Saves made while updates are being skipped could push out the last checkpoint that trains.
-        return run.outcome.applied and (run.must_save or self._interval_has_passed(run.progress))
+        return (run.must_save or self._interval_has_passed(run.progress)) and run.outcome.applied
 
     def _would_be_kept(self, run: Run) -> bool:
         """Whether it is among the last `keep` epochs before the run is known to end or stop."""
@@ -105,7 +104,7 @@ class Saving(Hook):
         if self._unwritten_best and self._unwritten_best.manifest.step in contents.manifest.best_steps:
             self._writer.save(self._unwritten_best)
         self._unwritten_best = None
-        if contents.size > self._config.copy_up_to and not tf.config.get_visible_devices("GPU"):
+        if contents.size > self._config.copy_up_to and not own_gpu():
             # The writer reads the variables' own memory, which an update would have to copy first.
             run.step.before_update = self._writer.wait
         self._writer.save(contents)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.cluster.stop_request import STOP_FILE_REASON, request_stop
 from hvdtrain.config.settings import StopConfig
 from hvdtrain.train.hook import Hook
@@ -47,7 +48,12 @@ class StopConditions(Hook):
         limit = self._config.after
         if limit and run.cluster.rank == 0:
             # If we go on: this step's successor, the one that carries the vote, a save under way, and ours.
-            needed = 2 * self._longest_step + 2 * self._save_seconds() + min(0.05 * limit, 30)
+            # On GPUs the vote is heard one step later.
+            needed = (
+                (3 if own_gpu() else 2) * self._longest_step
+                + 2 * self._save_seconds()
+                + min(0.05 * limit, 30)
+            )
             if now - self._started + needed >= limit:
                 request_stop("stop.after")
 

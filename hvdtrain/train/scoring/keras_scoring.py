@@ -52,7 +52,13 @@ class KerasScoring:
             return
         function, is_own = partial(keras_test_step, model), bool(overridden_methods(model, "test_step"))
         computation = Computation(
-            model, function, signature, draws.for_scoring(), False, is_users_code=is_own
+            model,
+            function,
+            signature,
+            draws.for_scoring(),
+            False,
+            is_users_code=is_own,
+            draws_by_xla=bool(model.jit_compile),
         )
         self.trace, self._run = runner(Tracer(computation))
 

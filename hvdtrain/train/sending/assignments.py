@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.train.step.gpu import own_gpu
+from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.upstream.tensorflow_internals import Compiled, on_host
 
 

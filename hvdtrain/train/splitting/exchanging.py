@@ -10,7 +10,7 @@ import tensorflow as tf
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.train.splitting.graph import Value
 from hvdtrain.train.splitting.labels import Split
-from hvdtrain.train.splitting.nodes import Exchange, Node
+from hvdtrain.train.splitting.nodes import Emitter, Exchange, Node
 
 _MOST_WIDENED_VALUES = 1 << 16  # Larger sums travel in 32 bits, like gradients.
 
@@ -48,6 +48,29 @@ def _summed_over_ranks(arrays: Sequence[np.ndarray], cluster: Cluster) -> list[n
             shape = arrays[place].shape
             sums[place], total = total[: math.prod(shape)].reshape(shape), total[math.prod(shape) :]
     return sums
+
+
+def can_stay_on_gpu(node: Node) -> bool:
+    value = value_of(node)
+    is_number = value.dtype.is_floating or value.dtype == tf.int64  # TensorFlow keeps int32 on the host.
+    return node.exchange == Exchange.SUM and is_number and value.shape is not None and None not in value.shape
+
+
+def add_sums_on_gpu(
+    emitter: Emitter, nodes: Sequence[Node], cluster: Cluster, after: tf.Tensor | None
+) -> tf.Tensor:
+    """Adds one message for a wave's sums to the trace, and returns its end mark."""
+    own = [emitter[node.inputs[0]] for node in nodes]
+    if not emitter.piece.counts:
+        own = [tf.zeros(value_of(node).shape, value_of(node).dtype) for node in nodes]
+    sizes = [tf.TensorShape(value_of(node).shape).num_elements() for node in nodes]
+    is_narrow = sum(sizes) > _MOST_WIDENED_VALUES and all(tensor.dtype.size <= 4 for tensor in own)
+    dtype = tf.float32 if is_narrow else tf.float64
+    name = f"sums_{nodes[0].wave}_of_{sum(sizes)}_{dtype.name}"
+    total, end = cluster.backend.sum_in_graph(own, dtype, name, after)
+    for node, part in zip(nodes, tf.split(total, sizes), strict=True):
+        emitter.known[node.ports[0]] = tf.cast(tf.reshape(part, value_of(node).shape), value_of(node).dtype)
+    return end
 
 
 class Collection:

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from hvdtrain.train.splitting.exchanging import Collection, value_of
@@ -26,6 +25,7 @@ from hvdtrain.train.splitting.segments import (
     add_work_of_piece,
     argument_specs,
     argument_values,
+    as_riders,
     kept_past,
     packed_for,
     ports_from_outside,
@@ -146,7 +146,7 @@ class ManyPieces:
             packed = self._round(own, values, all_pieces if own.wanted else (), late)
             if own.update:
                 sums = self._updates[own.update](packed, partial(whole_lookups_of, own.update, late))
-                values[own.update.ports[0]] = np.asarray(sums, np.float32)
+                values[own.update.ports[0]] = as_riders(sums)
             else:
                 deque(packed, maxlen=0)
         deque(all_pieces, maxlen=0)  # The feed goes on only once all have been taken.

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.train.splitting.exchanging import Collection, value_of
+from hvdtrain.train.splitting.exchanging import Collection, add_sums_on_gpu, can_stay_on_gpu, value_of
 from hvdtrain.train.splitting.labels import Piece
 from hvdtrain.train.splitting.nodes import Emitter, Exchange, Node, Port
 from hvdtrain.train.splitting.segments import (
@@ -19,6 +19,7 @@ from hvdtrain.train.splitting.segments import (
     add_work_of_piece,
     argument_specs,
     argument_values,
+    as_riders,
     kept_past,
     packed_for,
     ports_from_outside,
@@ -26,6 +27,13 @@ from hvdtrain.train.splitting.segments import (
 )
 from hvdtrain.train.splitting.waves import Plan, Wave
 from hvdtrain.upstream.tensorflow_internals import weakly
+
+
+class _Marks(NamedTuple):
+    """Each exchange takes the mark of the one before, so that all ranks make them all, in one order."""
+
+    on_host: tf.Tensor
+    on_gpu: tf.Tensor | None = None
 
 
 class _Stage:
@@ -54,23 +62,27 @@ class OnePiece:
             stage.needed_later = {port for later in self._stages[number + 1 :] for port in later.inputs}
             stage.kept = [port for node in stage.nodes for port in node.ports if port in stage.needed_later]
         self._called_by_graphs: list[Any] = []
-        self._segments: dict[tuple[int, bool], list[Segment]] = {}
+        self._segments: dict[tuple[int, bool, int | None], list[Segment]] = {}
 
     def prepare(self, piece: Piece) -> list[Segment]:
-        if (piece.size, piece.counts) not in self._segments:
+        fixed_start = piece.start if self._setting.xla else None
+        key = piece.size, piece.counts, fixed_start
+        if key not in self._segments:
             specs = argument_specs(self._plan.arguments, piece)
             segments = []
             for number, stage in enumerate(self._stages):
-                segments.append(Segment(stage.inputs, specs, piece, partial(self._build, number)))
+                segments.append(
+                    Segment(stage.inputs, specs, piece, partial(self._build, number, fixed_start))
+                )
                 specs.update(
                     zip(stage.kept, map(tf.TensorSpec.from_tensor, segments[-1].outputs[0]), strict=True)
                 )
                 if stage.update:
                     specs[stage.update.ports[0]] = tf.TensorSpec([None], tf.float32)
-            self._segments[piece.size, piece.counts] = segments
-        return self._segments[piece.size, piece.counts]
+            self._segments[key] = segments
+        return self._segments[key]
 
-    def _build(self, number: int, emitter: Emitter) -> Any:
+    def _build(self, number: int, fixed_start: int | None, emitter: Emitter) -> Any:
         stage = self._stages[number]
         across = [
             port
@@ -79,22 +91,23 @@ class OnePiece:
             if node.exchange or node.wave != port.node.wave
         ]
         wanted = [*across, *stage.kept, *stage.wanted]
-        token = emitter.piece.start
+        marks = _Marks(emitter.piece.start)
+        if fixed_start is not None:
+            emitter.piece = emitter.piece._replace(start=tf.constant(fixed_start))
         for wave in stage.waves:
             if self._setting.xla:
                 emitter.add(node for node in wave.nodes if not node.per_piece)
                 add_work_of_piece(emitter, [node for node in wave.nodes if node.per_piece], wanted, xla=True)
             else:
                 emitter.add(wave.nodes)
-            token = self._add_exchanges(emitter, wave.exchanges, token)
+            marks = self._add_exchanges(emitter, wave.exchanges, marks)
         kept = [kept_past(self._plan.updates[number:], port, emitter[port]) for port in stage.kept]
         if stage.update is None:
-            return kept, emitter.tensors(self._plan.results), None, token
+            return kept, emitter.tensors(self._plan.results), None, marks
         packed = packed_for(stage.update, self._updates[number], emitter)
-        return kept, emitter.tensors(stage.update.whole_lookups), packed, token
+        return kept, emitter.tensors(stage.update.whole_lookups), packed, marks
 
-    def _add_exchanges(self, emitter: Emitter, nodes: list[Node], token: tf.Tensor) -> tf.Tensor:
-        """Each takes the token of the one before, so that all ranks make them in one order."""
+    def _add_exchanges(self, emitter: Emitter, nodes: list[Node], marks: _Marks) -> _Marks:
         sent = []
         for node in nodes:
             if node.exchange == Exchange.SAME or self._setting.cluster.size == 1:
@@ -102,7 +115,12 @@ class OnePiece:
             else:
                 sent.append(node)
         if not sent:
-            return token
+            return marks
+        if self._setting.cluster.backend.gpu_link and all(map(can_stay_on_gpu, sent)):
+            return marks._replace(on_gpu=add_sums_on_gpu(emitter, sent, self._setting.cluster, marks.on_gpu))
+        return marks._replace(on_host=self._add_exchange_on_host(emitter, sent, marks.on_host))
+
+    def _add_exchange_on_host(self, emitter: Emitter, sent: list[Node], token: tf.Tensor) -> tf.Tensor:
         self._called_by_graphs.append(partial(self._exchange, sent, emitter.piece.counts))
         exchange = weakly(self._called_by_graphs[-1])
         inputs = [emitter[node.inputs[0]] for node in sent]
@@ -138,5 +156,5 @@ class OnePiece:
             sums = updating(
                 (packed.pop() for _ in range(len(packed))), partial(whole_lookups_of, stage.update, lookups)
             )
-            values[stage.update.ports[0]] = np.asarray(sums, np.float32)
+            values[stage.update.ports[0]] = as_riders(sums)
         return last(values, piece.start)[1]

@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.train.splitting.graph import in_order
+from hvdtrain.train.splitting.compiled_draws import is_drawn_by_xla
+from hvdtrain.train.splitting.graph import Op, in_order
 from hvdtrain.train.splitting.labels import Piece
 from hvdtrain.train.splitting.nodes import Emitter, Node, Port, UpdateNode, spec_of
 from hvdtrain.train.splitting.rules.sliced_draws import is_draw
@@ -39,8 +40,8 @@ class UpdateStandIn(Protocol):
     def send(self, packed: Any) -> Any:
         """It is traced too, if the update sums in the pass."""
 
-    def __call__(self, packed: Iterable[Any], whole_lookups: Callable[[], list[Lookup | None]]) -> np.ndarray:
-        """Takes all that this rank's pieces have packed, updates, and returns the sums of the riders."""
+    def __call__(self, packed: Iterable[Any], whole_lookups: Callable[[], list[Lookup | None]]) -> Any:
+        """Takes what this rank's pieces have packed, updates, and returns a vector that the riders begin."""
 
 
 class OwnPiece(NamedTuple):
@@ -83,16 +84,20 @@ def ports_from_outside(nodes: Iterable[Node], wanted: Iterable[Port]) -> list[Po
     return [port for port in dict.fromkeys(ports) if port.node not in inside and not port.node.is_constant]
 
 
+def _suits_xla(op: Op) -> bool:
+    return is_drawn_by_xla(op) if is_draw(op) else not takes_varying_sizes(op)
+
+
 def add_work_of_piece(emitter: Emitter, nodes: Sequence[Node], wanted: Sequence[Port], xla: bool) -> None:
     """`wanted` are the ports that anything else reads.
 
-    Draws stay out of XLA, which has other numbers. So do ops that it would compile anew in each step.
+    A draw stays out of XLA unless it is to have XLA's numbers. So do ops that it would compile in each step.
     """
     if not xla:
         emitter.add(nodes)
         return
     own = set(nodes)
-    unsuited = [node for node in nodes if node.op and (is_draw(node.op) or takes_varying_sizes(node.op))]
+    unsuited = [node for node in nodes if node.op and not _suits_xla(node.op)]
     outside = in_order(unsuited, lambda node: [source for source in node.sources if source in own])
     emitter.add(outside)
     inside = own.difference(outside)
@@ -100,15 +105,18 @@ def add_work_of_piece(emitter: Emitter, nodes: Sequence[Node], wanted: Sequence[
         ordered = [node for node in nodes if node in inside]
         inputs = ports_from_outside(ordered, [])
 
-        def run(start: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
-            inner = Emitter(dict(zip(inputs, tensors, strict=True)), emitter.piece._replace(start=start))
+        start = emitter.piece.start
+        known_start = tf.get_static_value(start)
+
+        def run(*tensors: tf.Tensor) -> list[tf.Tensor]:
+            # An argument would be copied from the host in each step, for which the host waits.
+            piece = emitter.piece._replace(start=start if known_start is None else tf.constant(known_start))
+            inner = Emitter(dict(zip(inputs, tensors, strict=True)), piece)
             inner.add(ordered)
             return inner.tensors(outputs)
 
         compiled = tf.function(run, jit_compile=True, autograph=False)
-        emitter.known.update(
-            zip(outputs, compiled(emitter.piece.start, *emitter.tensors(inputs)), strict=True)
-        )
+        emitter.known.update(zip(outputs, compiled(*emitter.tensors(inputs)), strict=True))
 
 
 def packed_for(update: UpdateNode, updating: UpdateStandIn, emitter: Emitter) -> Any:
@@ -121,6 +129,14 @@ def packed_for(update: UpdateNode, updating: UpdateStandIn, emitter: Emitter) ->
     lookups = [(rows(ids), rows(values)) if is_split else None for ids, values, is_split in update.lookups]
     packed = updating.pack(Contribution([*map(part, update.summed)], lookups, [*map(part, update.riders)]))
     return updating.send(packed) if updating.sums_in_pass else packed
+
+
+def as_riders(vector: Any) -> Any:
+    """Returns what an update has given as the port of its riders takes it. A tensor stays on its device."""
+    if isinstance(vector, np.ndarray):
+        with np.errstate(all="ignore"):
+            return vector.astype(np.float32, copy=False)
+    return vector if vector.dtype == tf.float32 else tf.cast(vector, tf.float32)
 
 
 def whole_lookups_of(update: UpdateNode, values: Sequence[Any]) -> list[Lookup | None]:

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from hvdtrain.kernels.batch_normalization import WITHIN_PIECE
 from hvdtrain.train.splitting.graph import GROUP_SUM
-from hvdtrain.upstream.keras_internals import all_layers, calls_replaced
+from hvdtrain.upstream.keras_internals import all_layers, calls_replaced, moments_replaced
 
 
 class Statistics(Enum):
@@ -92,8 +92,31 @@ def _within_piece(layer: Any, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
     return tf.cast(outputs, layer.compute_dtype)
 
 
+def _moments_in_one_exchange(axis: int, inputs: tf.Tensor, mask: None) -> tuple[tf.Tensor, tf.Tensor]:
+    """Keras needs the mean before it starts on the variance, so the ranks would meet twice each way.
+
+    Here each sample is centred on its own mean, and the small rest is done in float64. It is the same
+    function with the same derivatives, since Keras too takes no gradient through the centre.
+    """
+    others = [other for other in range(1, inputs.shape.rank) if other != axis]
+    means = tf.reduce_mean(inputs, others, keepdims=True)
+    spreads = tf.reduce_mean(tf.math.squared_difference(inputs, tf.stop_gradient(means)), others)
+    means, spreads = (
+        tf.cast(tf.squeeze(means, others) if others else means, tf.float64),
+        tf.cast(spreads, tf.float64),
+    )
+    centres = tf.stop_gradient(means)
+    mean = tf.reduce_mean(means, 0)
+    mean_square = tf.reduce_mean(spreads + centres * (2 * means - centres), 0)
+    centre = tf.stop_gradient(mean)
+    variance = mean_square - centre * (2 * mean - centre)
+    variance -= tf.stop_gradient(tf.minimum(variance, 0))  # Rounding may take that of equal values below 0.
+    return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
+
+
 def _call(
     layer: Any,
+    is_cut: bool,
     is_within_piece: bool,
     fusing_graph: tf.Graph | None,
     inputs: tf.Tensor,
@@ -108,11 +131,14 @@ def _call(
             return _as_one_op(layer, inputs, is_within_piece)
         if is_within_piece:
             return _within_piece(layer, inputs, mask)
+        if is_cut and mask is None and not layer.synchronized and inputs.dtype != tf.float64:
+            with moments_replaced(layer, partial(_moments_in_one_exchange, layer.axis % rank)):
+                return type(layer).call(layer, inputs, training, mask)
     return type(layer).call(layer, inputs, training, mask)
 
 
 def batchnorm_replaced(
-    model: keras.Model, statistics: Statistics, fuses: bool
+    model: keras.Model, statistics: Statistics, is_cut: bool, fuses: bool
 ) -> AbstractContextManager[None]:
     """Only while a step is traced, so that the model stays plain Keras."""
     graph = tf.compat.v1.get_default_graph() if fuses else None
@@ -123,4 +149,6 @@ def batchnorm_replaced(
         )
 
     layers = [layer for layer in batchnorm_layers(model) if layer.built and "call" not in vars(layer)]
-    return calls_replaced({layer: partial(_call, layer, is_within_piece(layer), graph) for layer in layers})
+    return calls_replaced(
+        {layer: partial(_call, layer, is_cut, is_within_piece(layer), graph) for layer in layers}
+    )

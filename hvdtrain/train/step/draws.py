@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.data.seeds import Purpose, derive
+from hvdtrain.train.step.gpu import as_argument
 from hvdtrain.train.task import Task
 from hvdtrain.upstream.keras_internals import (
     all_layers,
@@ -96,4 +97,4 @@ class Reseeding:
 
     def __call__(self, seed: np.ndarray) -> None:
         if self._reseed:
-            self._reseed(seed)
+            self._reseed(as_argument(seed))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -15,7 +16,8 @@ from hvdtrain.train.optimizers import rated_optimizers, set_rates
 from hvdtrain.train.step.batch_signature import BatchSignature
 from hvdtrain.train.step.copies import Copies
 from hvdtrain.train.step.keras_steps import flat_logs
-from hvdtrain.train.step.step import Outcome, Stepper
+from hvdtrain.train.step.outcome import Outcome, Taken
+from hvdtrain.train.step.step import Stepper
 from hvdtrain.train.step.whole_batches import whole_batch
 from hvdtrain.upstream.tensorflow_internals import as_tensor
 
@@ -45,7 +47,7 @@ class EagerStep(Stepper):
         self._cluster = cluster
         self._weight_count = len(variables.model.weights)
 
-    def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Outcome:
+    def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Taken:
         model = self._variables.model
         set_rates(self.steered, rates)
         rate = self._rate(self._optimizers, rates)
@@ -60,4 +62,4 @@ class EagerStep(Stepper):
         self._variables.broadcast(self._cluster)
         stop = bool(self._cluster.max(stop))
         self.clock.charge("communication")
-        return Outcome({}, rate, math.nan, applied=True, stop=stop)
+        return Taken(partial(Outcome, {}, rate, math.nan, applied=True), stop)

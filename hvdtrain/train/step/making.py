@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 
 import keras
-import tensorflow as tf
 
-from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.settings import Config
 from hvdtrain.config.units import counted, format_size
 from hvdtrain.data.feeding.shares import BatchShare
@@ -19,10 +17,11 @@ from hvdtrain.train.splitting.exchanging import value_of
 from hvdtrain.train.splitting.graph import Op
 from hvdtrain.train.splitting.nodes import Exchange
 from hvdtrain.train.step.batchnorm import Statistics, batchnorm_layers
-from hvdtrain.train.step.gpu import own_gpu
+from hvdtrain.train.step.kernel_choice import unrepeatable_ops_refused
 from hvdtrain.train.step.step import Step
-from hvdtrain.train.step.xla import pays_by_rule, xla_compiles, xla_wins_trial
+from hvdtrain.train.step.xla import uses_xla
 from hvdtrain.train.updaters.update_settings import UpdateSettings
+from hvdtrain.upstream.tensorflow_internals import is_deterministic
 
 _NAMED_OPS = 4
 
@@ -52,6 +51,7 @@ def update_settings(config: Config, own_hooks: Sequence[Hook], is_one_pass: bool
         config.shared_update,
         config.overlap,
         is_one_pass,
+        may_use_xla=config.xla is not False,
     )
 
 
@@ -60,35 +60,14 @@ def with_pass_size(config: Config, size: int, reporter: Reporter) -> Config:
     return config.model_copy(update={"micro_batch_size": size})
 
 
-def _uses_xla(
-    setting: str | bool, earlier: bool | None, step: Step, cluster: Cluster, reporter: Reporter
-) -> bool:
-    signature = step.batches.signature
-    if setting and any(None in slot.shape for slot in signature.slots):
-        if setting in (True, "trial"):
-            reporter.note(
-                "xla is not used, since it would compile anew for each padded length.", warning=True
-            )
-        return False
-    if isinstance(setting, bool):
-        return setting
-    if step.batches.tracer.recomputes:
-        return False
-    if earlier is not None:
-        return earlier
-    if setting == "as compiled":
-        return xla_compiles(step, cluster)
-    if setting == "auto":
-        pays = signature.has_fixed_shapes and pays_by_rule(step.op_types, bool(own_gpu()))
-        return pays and xla_compiles(step, cluster)
-    wins = xla_wins_trial(step, cluster)
-    reporter.note(f"XLA {'won' if wins else 'did not win'} its trial; this run keeps that choice.")
-    return wins
-
-
 def _prepare(step: Step, setting: str | bool, earlier: bool | None, reporter: Reporter | None = None) -> bool:
-    step.batches.xla = _uses_xla(setting, earlier, step, step.copies.cluster, reporter or Reporter())
+    """XLA comes first, since the route of the gradients depends on it."""
+    cluster = step.copies.cluster
+    step.batches.xla = uses_xla(setting, earlier, step, cluster, reporter or Reporter())
     step.prepare()
+    if is_deterministic():
+        with unrepeatable_ops_refused():
+            step.dry_run()
     return step.batches.xla
 
 
@@ -148,16 +127,5 @@ def remark_on_cutting(step: Step, model: keras.Model, reporter: Reporter) -> Non
         reporter.note(
             f"A batch is cut into {counted(groups, 'piece')}, so some of the {share.ranks} ranks "
             "have nothing to do. Lower micro_batch_size.",
-            warning=True,
-        )
-
-
-def require_determinism(config: Config, cluster: Cluster, reporter: Reporter) -> None:
-    if config.deterministic and own_gpu():
-        tf.config.experimental.enable_op_determinism()
-    if config.exact and cluster.threads != config.thread_count:
-        reporter.note(
-            "exact: TensorFlow had started with another thread count, which changes the bits. Call "
-            "hvdtrain.init(threads=1) first.",
             warning=True,
         )

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.cluster.free_memory import PeakMeter, free_bytes, release_freed_memory
 from hvdtrain.cluster.transport import Transport
 from hvdtrain.data.feeding.feed import Feed, MicroBatch, StepData
 from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.formats.source import Rows
 from hvdtrain.train.splitting.labels import Piece
-from hvdtrain.train.step.gpu import own_gpu
 from hvdtrain.train.step.step import unchanged
 from hvdtrain.train.step.tracing import Controls, Tracer
 from hvdtrain.train.step.update import Discarding
@@ -22,6 +22,7 @@ from hvdtrain.train.step.whole_batches import WholeBatches
 
 _USABLE = 0.8  # Of the free memory. A heap fragments as a run goes on.
 _LATER_COPIES = 3  # Of the weights: the sum over micro-batches, that over ranks, and a checkpoint's.
+_FUSION_BYTES = 128 << 20  # Horovod takes them from TensorFlow when it first fuses two sums.
 _MOST_GROWTH, _LEAST_GROWTH = 16, 1.25
 
 
@@ -82,7 +83,7 @@ def fitting_size(tracer: Tracer, feed: Feed, most: int, for_data: int, cluster: 
         return partial(_run_once, batches, program.trace.written, rows, size)
 
     if own_gpu():
-        held_back = tf.zeros([later // 4])
+        held_back = tf.zeros([(later + _FUSION_BYTES * (cluster.job.size > 1)) // 4])
         size = largest_that_runs(most, lambda size: pass_of(size)())
         del held_back
     else:

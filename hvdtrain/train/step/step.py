@@ -1,10 +1,10 @@
 """One training step: the one path for every model, feed, backend, precision and number of ranks."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import keras
@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.cluster.free_memory import peak_memory
 from hvdtrain.data.feeding.feed import Feed, MicroBatch, StepData
 from hvdtrain.errors import InputError
@@ -22,12 +23,14 @@ from hvdtrain.train.optimizers import rated_optimizers, set_rates
 from hvdtrain.train.splitting.waves import UpdateRequest
 from hvdtrain.train.step.batchnorm import Statistics
 from hvdtrain.train.step.copies import Copies
+from hvdtrain.train.step.gpu import as_argument
+from hvdtrain.train.step.outcome import Outcome, Taken, outcome_of, read_in_background
 from hvdtrain.train.step.tracing import Controls, Trace, Traces
 from hvdtrain.train.step.update import Turn, Updating
 from hvdtrain.train.step.whole_batches import WholeBatches
 from hvdtrain.train.updaters.layout import Layout
 from hvdtrain.train.updaters.update_settings import UpdateSettings
-from hvdtrain.train.updaters.updater_choice import make_updater
+from hvdtrain.train.updaters.updater_choice import UpdaterChoice
 from hvdtrain.upstream.keras_internals import is_metric_variable, is_seed_variable, stored
 from hvdtrain.upstream.tensorflow_internals import Compiled
 
@@ -38,16 +41,6 @@ class Results(NamedTuple):
     names: Mapping[str, Any]  # Its keys name the rows of `pairs`. Its values are (), and so no tensors.
     pairs: Any  # A sum and its weight, for "loss" and for each named term.
     logs: Mapping[str, Any]  # What Keras's `train_step` returned.
-
-
-class Outcome(NamedTuple):
-    """Global values, equal on all ranks."""
-
-    pairs: dict[str, tuple[float, float]]  # (sum, weight) of "loss" and of each named term.
-    rate: float
-    gradient_norm: float
-    applied: bool
-    stop: bool  # Whether any rank asked to. The vote rides along with the gradients.
 
 
 class Stepper:
@@ -67,7 +60,7 @@ class Stepper:
     def xla(self) -> bool:
         return False
 
-    def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Outcome:
+    def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Taken:
         raise NotImplementedError
 
     def usage_of_ranks(self, cluster: Cluster) -> np.ndarray:
@@ -99,7 +92,10 @@ class Step(Stepper):
         self.trace = self.batches.usual_trace()
         self.op_types = self.trace.op_types
         self.reseed: Callable[[int], None] = lambda number: None
-        self.updates: dict[tuple[int, ...], Updating] = {}
+        self._choices: dict[tuple[int, ...], UpdaterChoice] = {}
+        self._updates: dict[tuple[tuple[int, ...], bool], Updating] = {}
+        self._is_on_gpu = bool(own_gpu())
+        self._earlier: Callable[[], Outcome] | None = None  # Of a step that the host has not waited for.
         self._cluster = cluster
         self._settings = settings
         self._turn = Turn()
@@ -120,16 +116,21 @@ class Step(Stepper):
     def xla(self) -> bool:
         return self.batches.xla
 
+    @property
+    def updates(self) -> list[Updating]:
+        """Returns those that suit the present choice of XLA."""
+        return [own for (_, xla), own in self._updates.items() if xla == self.xla]
+
     def prepare(self) -> None:
         self.batches.program(self.batches.signature.usual_samples)
-        self.route = next((own.route for own in self.updates.values()), "allreduces inside the step")
+        self.route = next((own.route for own in self.updates), "allreduces inside the step")
 
     def _note_exchange(self, seconds: float) -> None:
         self.clock.move(seconds, "compute", "communication")
 
     def _update_for(self, trace: Trace, request: UpdateRequest) -> tuple[Updating, int]:
         application = trace.applications[request.number]
-        if application.key not in self.updates:
+        if application.key not in self._choices:
             layout = Layout(application.dense, application.by_rows, request.riders)
             distinct = {own.key: own for own in trace.applications}.values()
             writers = Counter(id(stored(weight)) for own in distinct for weight in (*own.dense, *own.by_rows))
@@ -142,11 +143,13 @@ class Step(Stepper):
                     writers[id(stored(own))] == 1 for own in (*layout.trained, *layout.by_rows)
                 ),
             )
-            updater = make_updater(layout, application.optimizer, settings, self.copies, self.feed.share)
-            self.updates[application.key] = Updating(
-                application, updater, self._cluster, self._turn, self.clock
+            self._choices[application.key] = UpdaterChoice(
+                layout, application.optimizer, settings, self.copies, self.feed.share
             )
-        updating = self.updates[application.key]
+        if (key := (application.key, self.xla)) not in self._updates:
+            updater = self._choices[application.key].for_pass(self.xla)
+            self._updates[key] = Updating(application, updater, self._cluster, self._turn, self.clock)
+        updating = self._updates[key]
         return updating, updating.updater.layout.rider_size
 
     def _timed(self, micro_batches: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
@@ -156,45 +159,61 @@ class Step(Stepper):
             yield micro_batch
             self.clock.charge("compute")
 
-    def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Outcome:
+    def __call__(self, number: int, data: StepData, rates: Sequence[float], stop: bool) -> Taken:
         set_rates(self.steered, rates)
         self.reseed(number)
         rate = self._rate(self.trace.optimizers, rates)
         if rate is None and not self.trace.applications:
             rate = float(rated_optimizers(self.trace.optimizers[0])[0].learning_rate)
         before = self._snapshot() if self.assigned and self._settings.skips_non_finite else []
-        outcome = self._run(data, stop, rate)
+        read = self._run(data, stop, rate)
+        # A dynamic loss scale must hear of an overflow before the next step.
+        if self._is_on_gpu and self._turn.vectors and not self.loss_scale.is_dynamic:
+            return self._without_waiting(read, before, stop)
+        outcome = read()
+        self.clock.charge("compute")
         if not outcome.applied:
             for variable, value in zip(self.assigned, before, strict=True):
                 variable.assign(value)
         self.loss_scale.observe(outcome.applied)
-        return outcome
+        stop = outcome.has_stop_votes if self._turn.vectors else bool(self._cluster.max(stop))
+        return Taken(lambda: outcome, stop)
 
-    def _run(self, data: StepData, stop: bool, rate: float | None, is_dry: bool = False) -> Outcome:
-        turn = self._turn
-        turn.samples, turn.stop, turn.loss_scale, turn.is_dry = (
-            data.samples,
-            stop,
-            self.loss_scale.value,
-            is_dry,
-        )
-        turn.before_update, turn.updates = self.before_update, []
-        controls = Controls(np.array(stop, np.float32), np.array(self.loss_scale.value, np.float32))
+    def _without_waiting(self, read: Callable[[], Outcome], before: list[tf.Tensor], stop: bool) -> Taken:
+        """The host stays one step ahead of the GPU, and so hears the other ranks' votes one step late."""
+        if before:
+            self._undo_if_skipped(self._turn.vectors, before)
+        earlier, self._earlier = self._earlier, read_in_background(read)
+        with self._cluster.waiting():
+            has_votes = earlier is not None and earlier().has_stop_votes
+        self.clock.charge("compute")
+        return Taken(self._earlier, stop if self._cluster.size == 1 else has_votes, is_done=False)
+
+    @cached_property
+    def _undo_if_skipped(self) -> Callable[[list[Any], list[tf.Tensor]], None]:
+        def undo(vectors: list[tf.Tensor], before: list[tf.Tensor]) -> None:
+            applied = tf.reduce_all([vector[-1] > 0 for vector in vectors])
+            for variable, value in zip(self.assigned, before, strict=True):
+                variable.assign(tf.where(applied, variable, value), read_value=False)
+
+        return tf.function(undo, autograph=False)
+
+    def _run(
+        self, data: StepData, stop: bool, rate: float | None, is_dry: bool = False
+    ) -> Callable[[], Outcome]:
+        turn, scale = self._turn, self.loss_scale.value
+        turn.samples, turn.stop, turn.loss_scale, turn.is_dry = data.samples, stop, scale, is_dry
+        turn.before_update, turn.vectors = self.before_update, []
+        controls = Controls(*(as_argument(np.array(number, np.float32)) for number in (stop, scale)))
         results = self.batches(data._replace(micro_batches=self._timed(data.micro_batches)), controls)
         self.logs = results.logs
-        pairs = dict(zip(results.names, map(tuple, results.pairs.numpy().tolist()), strict=True))
-        self.clock.charge("compute")
-        if not (updates := turn.updates):
-            return Outcome(pairs, rate or 0.0, math.nan, True, bool(self._cluster.max(stop)))
-        norm = math.hypot(*(update.gradient_norm for update in updates))
-        applied = all(update.applied for update in updates)
-        return Outcome(pairs, updates[0].rate if rate is None else rate, norm, applied, updates[0].stop)
+        return partial(outcome_of, list(results.names), results.pairs, turn.vectors, rate)
 
     def dry_run(self, samples: int | None = None) -> Outcome:
         """Takes a step on example data, and leaves every variable as it was. All ranks call it."""
         with unchanged(self.trace.written):
             data = self.feed.example_step(samples or self.batches.signature.usual_samples)
-            return self._run(data, False, None, is_dry=True)
+            return self._run(data, False, None, is_dry=True)()
 
 
 @contextmanager

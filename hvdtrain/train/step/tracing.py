@@ -9,17 +9,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.errors import InputError
 from hvdtrain.kernels.layers import faster_layers
 from hvdtrain.kernels.library import library
 from hvdtrain.kernels.op_replacement import with_faster_ops
+from hvdtrain.train.splitting.compiled_draws import draw_by_xla
 from hvdtrain.train.splitting.effects import written_handles
 from hvdtrain.train.splitting.graph import UPDATE, Graph
 from hvdtrain.train.splitting.importing import Importer
 from hvdtrain.train.step.batch_signature import BatchSignature, ShapeKey
 from hvdtrain.train.step.batchnorm import Statistics, batchnorm_replaced
 from hvdtrain.train.step.draws import DrawCounters
-from hvdtrain.train.step.gpu import own_gpu
 from hvdtrain.train.step.marks import Application, Marks, RowChoice, always_by_rows
 from hvdtrain.train.step.recomputation import recompute_activations
 from hvdtrain.upstream.keras_internals import output_losses_unweighted, stored
@@ -55,6 +56,7 @@ class Computation:
     recomputes: bool = False
     # Keras runs the second trace of a step that makes variables, and only users' code can tell the two apart.
     is_users_code: bool = True
+    draws_by_xla: bool = False
 
 
 class Manner(NamedTuple):
@@ -173,7 +175,7 @@ class Tracer:
             with ExitStack() as patches:
                 patches.enter_context(tf.variable_creator_scope(self._make_variable))
                 patches.enter_context(marks.in_place_of_apply())
-                patches.enter_context(batchnorm_replaced(model, manner.statistics, fuses))
+                patches.enter_context(batchnorm_replaced(model, manner.statistics, manner.is_cut, fuses))
                 if (
                     computation.signature.may_open_samples
                     and key[0][0] != computation.signature.usual_samples
@@ -203,7 +205,10 @@ class Tracer:
         results, marks = found
         is_usual = key == computation.signature.key(computation.signature.usual_samples)
         draws = computation.draws if is_usual else computation.draws.for_other_shapes()
-        return _imported(source, results, marks, draws)
+        trace = _imported(source, results, marks, draws)
+        if computation.draws_by_xla:
+            draw_by_xla(trace.graph)
+        return trace
 
 
 def _imported(source: Compiled, results: Any, marks: Marks, draws: DrawCounters) -> Trace:

@@ -8,13 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.train.clock import Clock
 from hvdtrain.train.splitting.segments import Contribution, Lookup
-from hvdtrain.train.step.gpu import own_gpu, way_off_gpu
+from hvdtrain.train.step.gpu import way_off_gpu
 from hvdtrain.train.step.marks import Application
 from hvdtrain.train.updaters.plain import Updater
 from hvdtrain.train.updaters.rows import LookedUpRows
-from hvdtrain.train.updaters.update_settings import Update
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Turn:
     loss_scale: float = 1.0
     is_dry: bool = False  # The gradients are summed, and nothing is applied.
     before_update: Callable[[], None] = lambda: None
-    updates: list[Update] = field(default_factory=list)
+    vectors: list[Any] = field(default_factory=list)  # What each update has returned.
 
 
 class Updating:
@@ -37,12 +37,15 @@ class Updating:
         self.sums_in_pass = updater.sums_in_pass
         self.route = updater.route
         if application.looked_up:
-            self.route += f", and embeddings by rows{way_off_gpu(cluster, can_stay=False)}"
+            self.route = (
+                f"{updater.method}, and embeddings by rows{way_off_gpu(cluster, updater.can_stay_on_gpu)}"
+            )
         self._rows = LookedUpRows(updater.layout, application.looked_up, cluster)
         self._cluster = cluster
         self._turn = turn
         self._clock = clock
-        self._waits_for_gpu = bool(own_gpu()) and cluster.size > 1 and not updater.sums_in_pass
+        stays_on_gpu = bool(cluster.backend.gpu_link and updater.can_stay_on_gpu)
+        self._waits_for_gpu = bool(own_gpu()) and cluster.size > 1 and not (stays_on_gpu or self.sums_in_pass)
 
     def pack(self, contribution: Contribution) -> Any:
         dtype = self.updater.layout.dtype
@@ -54,7 +57,7 @@ class Updating:
     def send(self, packed: Any) -> Any:
         return self.updater.send(packed[0]), packed[1]
 
-    def __call__(self, packed: Iterable[Any], whole_lookups: Callable[[], list[Lookup | None]]) -> np.ndarray:
+    def __call__(self, packed: Iterable[Any], whole_lookups: Callable[[], list[Lookup | None]]) -> Any:
         turn, clock, lookups = self._turn, self._clock, []
 
         def vectors() -> Iterator[Any]:
@@ -65,7 +68,7 @@ class Updating:
 
         own = self.updater.add_own(vectors(), turn.stop, turn.samples)
         if self._waits_for_gpu:
-            tf.test.experimental.sync_devices()  # The sum must wait anyway, and would be blamed for it.
+            tf.test.experimental.sync_devices()  # A sum on the host must wait anyway, and would be blamed.
         clock.charge("compute")
         turn.before_update()
         clock.charge("checkpoint")
@@ -73,9 +76,9 @@ class Updating:
             summed = self.updater.add_ranks(own, turn.stop, turn.samples)
         rows = self._rows.of_batch(lookups, whole_lookups())
         clock.charge("communication")
-        turn.updates.append(self.updater.applier.apply(summed, rows, turn.loss_scale, turn.is_dry))
+        turn.vectors.append(self.updater.applier.apply(summed, rows, turn.loss_scale, turn.is_dry))
         clock.charge("compute")
-        return turn.updates[-1].riders
+        return turn.vectors[-1]
 
 
 class Discarding:
@@ -89,7 +92,7 @@ class Discarding:
     def send(self, packed: Any) -> Any:
         return packed
 
-    def __call__(self, packed: Iterable[Any], whole_lookups: Callable[[], list[Lookup | None]]) -> np.ndarray:
+    def __call__(self, packed: Iterable[Any], whole_lookups: Callable[[], list[Lookup | None]]) -> Any:
         for _ in packed:
             pass
         return np.zeros(0, np.float32)

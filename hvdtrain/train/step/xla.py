@@ -8,10 +8,16 @@ import time
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.devices import own_gpu
+from hvdtrain.config.settings import Config
+from hvdtrain.errors import one_line
+from hvdtrain.runs.reporter import Reporter
 from hvdtrain.train.step.step import Step
+from hvdtrain.upstream.tensorflow_internals import is_deterministic
 
 _WORTHWHILE = 0.95
 _TRIAL_TURNS = 6
+_MOST_QUOTED = 300  # Characters.
 
 
 def _seconds_of_a_step(step: Step, xla: bool) -> float:
@@ -22,27 +28,37 @@ def _seconds_of_a_step(step: Step, xla: bool) -> float:
     return time.perf_counter() - start
 
 
-def pays_by_rule(op_types: set[str], is_on_gpu: bool) -> bool:
-    """A rule, unlike a trial, repeats. XLA is slow at loops, and lacks cuDNN's LSTM."""
-    if any(re.search("PyFunc|While|Print|CudnnRNN", op) for op in op_types):
+def xla_setting(config: Config, keras_compiles: bool) -> str | bool:
+    """Returns the setting, or "as Keras" where Keras would use XLA. On a GPU we go by Keras alone."""
+    if config.xla != "auto":
+        return config.xla
+    if config.recompute or is_deterministic():  # Keras too does without XLA then.
         return False
-    if is_on_gpu:
-        return True
-    # On CPUs it wins with attention that our kernels do not serve, and loses with convolutions.
-    has_attention = "Softmax" in op_types and bool(op_types & {"Einsum", "BatchMatMulV2"})
-    return has_attention and not any("Conv" in op for op in op_types)
+    if keras_compiles:
+        return "as Keras"
+    return False if own_gpu() else "auto"
 
 
-def xla_compiles(step: Step, cluster: Cluster) -> bool:
+def pays_on_cpu(op_types: set[str]) -> bool:
+    """A rule, unlike a trial, repeats. XLA wins with attention that our kernels do not serve."""
+    if any(re.search("PyFunc|While|Print|Conv", op) for op in op_types):
+        return False
+    return "Softmax" in op_types and bool(op_types & {"Einsum", "BatchMatMulV2"})
+
+
+def _compiles(step: Step, cluster: Cluster, reporter: Reporter) -> bool:
+    fault = None
     try:
         _seconds_of_a_step(step, xla=True)
-        failures = 0
-    except tf.errors.OpError:  # XLA lacks an op.
-        failures = 1
-    return not cluster.sum(failures)
+    except tf.errors.OpError as error:  # XLA lacks an op.
+        fault = one_line(error)
+    fault = next(filter(None, cluster.gather(fault)), None)
+    if fault and own_gpu():
+        reporter.note(f"The step runs without XLA, which cannot compile it: {fault[:_MOST_QUOTED]}")
+    return fault is None
 
 
-def xla_wins_trial(step: Step, cluster: Cluster) -> bool:
+def _wins_trial(step: Step, cluster: Cluster) -> bool:
     """Times both ways in turns, on all ranks."""
     plain, compiled = [], []
     try:
@@ -56,3 +72,28 @@ def xla_wins_trial(step: Step, cluster: Cluster) -> bool:
         medians = [1, math.inf]
     all_plain, all_compiled = cluster.sum(medians)
     return bool(all_compiled < _WORTHWHILE * all_plain)
+
+
+def uses_xla(
+    setting: str | bool, earlier: bool | None, step: Step, cluster: Cluster, reporter: Reporter
+) -> bool:
+    """`earlier` is the run's choice so far. It holds for a trial only, since the device may have changed."""
+    signature = step.batches.signature
+    if setting and any(None in slot.shape for slot in signature.slots):
+        if setting in (True, "trial"):
+            reporter.note(
+                "xla is not used, since it would compile anew for each padded length.", warning=True
+            )
+        return False
+    if isinstance(setting, bool):
+        return setting
+    if setting == "as Keras":
+        return _compiles(step, cluster, reporter)
+    if setting == "auto":
+        pays = signature.has_fixed_shapes and pays_on_cpu(step.op_types)
+        return pays and _compiles(step, cluster, reporter)
+    if earlier is not None:
+        return earlier
+    wins = _wins_trial(step, cluster)
+    reporter.note(f"XLA {'won' if wins else 'did not win'} its trial; this run keeps that choice.")
+    return wins

@@ -1,19 +1,20 @@
 """From the summed vector to new weights, by any Keras optimizer. Every rank updates all of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.train.optimizers import apply_gradients, rated_optimizers
 from hvdtrain.train.step.copies import Copies
-from hvdtrain.train.step.gpu import own_gpu
+from hvdtrain.train.step.gpu import as_argument
 from hvdtrain.train.updaters.fused_adam import fused_adam, suits_kernel
 from hvdtrain.train.updaters.layout import TOTALS_SIZE, Layout, Totals, flattened, shaped_like
 from hvdtrain.train.updaters.update_settings import Update, UpdateSettings
-from hvdtrain.upstream.tensorflow_internals import Compiled
+from hvdtrain.upstream.tensorflow_internals import Compiled, variable_behind
 
 
 def _summed_by_row(numbers: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
@@ -22,46 +23,92 @@ def _summed_by_row(numbers: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
 
 
 class ByOptimizer:
+    """With `is_one_program`, XLA compiles all of the update, as Keras does on a GPU."""
+
     def __init__(
-        self, layout: Layout, optimizer: keras.Optimizer, settings: UpdateSettings, copies: Copies
+        self,
+        layout: Layout,
+        optimizer: keras.Optimizer,
+        settings: UpdateSettings,
+        copies: Copies,
+        is_one_program: bool = False,
     ) -> None:
         self.layout = layout
-        self._compiled_update = copies.compiled(lambda: _TracedUpdate(layout, optimizer, settings).compiled)
+        self._compiled_update = copies.compiled(
+            lambda: _TracedUpdate(layout, optimizer, settings, is_one_program).compiled
+        )
 
-    def apply(self, summed: Any, rows: Sequence[Any], loss_scale: float, is_dry: bool) -> Update:
+    def apply(self, summed: Any, rows: Sequence[Any], loss_scale: float, is_dry: bool) -> tf.Tensor:
         if isinstance(summed, list):
             summed = flattened(summed, self.layout.dtype)
-        numbers = np.array([loss_scale, is_dry], self.layout.dtype.as_numpy_dtype)
-        found = self._compiled_update(summed, numbers, *rows).numpy()
-        stop_votes, rate, norm, applied = found[-4:].tolist()
-        return Update(found[: self.layout.rider_size], rate, norm, bool(applied), stop_votes > 0)
+        numbers = as_argument(np.array([loss_scale, is_dry], self.layout.dtype.as_numpy_dtype))
+        return self._compiled_update(summed, numbers, np.array(is_dry, np.int32), *rows)
 
 
 class _TracedUpdate:
-    def __init__(self, layout: Layout, optimizer: keras.Optimizer, settings: UpdateSettings) -> None:
+    def __init__(
+        self, layout: Layout, optimizer: keras.Optimizer, settings: UpdateSettings, is_one_program: bool
+    ) -> None:
         self.layout = layout
         self.settings = settings
         self._optimizer = optimizer
+        self._is_one_program = is_one_program
         self._apply_gradient = self._apply_optimizer
         self._rated = rated_optimizers(optimizer)
         # It must see an overflow, to lower its scale, and then skips the step itself.
         self._skips_itself = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-        are_cheap = [suits_kernel(inner) or type(inner) is keras.optimizers.SGD for inner in self._rated]
-        takes_rows = layout.by_rows and settings.as_keras
-        is_stock = all(type(inner).__module__.startswith("keras") for inner in self._rated)
-        if not takes_rows and (is_stock or not settings.as_keras) and (own_gpu() or not all(are_cheap)):
-            # XLA fuses the many small ops that Keras spends on each weight.
+        if self._gains_by_xla_on_cpu():
             self._apply_gradient = tf.function(self._apply_optimizer, jit_compile=True, autograph=False)
         specs = [tf.TensorSpec([size], layout.dtype) for size in (layout.size, 2)]
+        specs.append(tf.TensorSpec([], tf.int32))
         for weight in layout.by_rows:
             specs += [tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, *weight.shape[1:]], layout.dtype)]
         with fused_adam(self._rated, settings.as_keras):
-            self.compiled = Compiled(self._update, specs)
+            self.compiled = Compiled(self._as_one_program if is_one_program else self._update, specs)
 
-    def _update(self, summed: tf.Tensor, numbers: tf.Tensor, *rows: tf.Tensor) -> tf.Tensor:
-        """Divide, let hooks edit, clip, and apply if all is finite."""
+    def _gains_by_xla_on_cpu(self) -> bool:
+        """XLA fuses the many small ops that Keras spends on each weight."""
+        settings = self.settings
+        if own_gpu() or not settings.may_use_xla:
+            return False
+        is_stock = all(type(inner).__module__.startswith("keras") for inner in self._rated)
+        if settings.as_keras and (self.layout.by_rows or not is_stock):
+            return False
+        return not all(suits_kernel(inner) or type(inner) is keras.optimizers.SGD for inner in self._rated)
+
+    def _as_one_program(
+        self, summed: tf.Tensor, numbers: tf.Tensor, is_dry: tf.Tensor, *rows: tf.Tensor
+    ) -> tf.Tensor:
+        return tf.function(
+            lambda: self._update(summed, numbers, numbers[1], *rows), jit_compile=True, autograph=False
+        )()
+
+    def _commit_if(self, condition: tf.Tensor, commit: Callable[[], None]) -> None:
+        if not self._is_one_program:
+            tf.cond(condition, commit, lambda: None)
+            return
+        # A branch would make the host wait for the condition. XLA fuses this choice into the update.
+        traced = tf.function(commit, autograph=False).get_concrete_function()
+        variables = [own for own in map(variable_behind, traced.captured_inputs) if own is not None]
+        before = [variable.read_value() for variable in variables]
+        traced()
+        for variable, value in zip(variables, before, strict=True):
+            variable.assign(tf.where(condition, variable, value), read_value=False)
+
+    def _gradient_of_rows(self, weight: keras.Variable, ids: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+        if own_gpu():  # The host would wait to learn how many ids are distinct.
+            return tf.math.unsorted_segment_sum(values, ids, weight.shape[0])
+        return _summed_by_row(ids, values)
+
+    def _update(
+        self, summed: tf.Tensor, numbers: tf.Tensor, is_dry: tf.Tensor, *rows: tf.Tensor
+    ) -> tf.Tensor:
+        """Divide, let hooks edit, clip, and apply if all is finite.
+
+        `is_dry` is among the `numbers` too. A branch wants it on the host, and XLA on the device.
+        """
         layout, clip_norm = self.layout, self.settings.clip_norm
-        loss_scale, is_dry = tf.unstack(numbers)
+        loss_scale = numbers[0]
         rest = summed[layout.gradient_size :]
         totals = Totals(*tf.unstack(rest[-TOTALS_SIZE:]))
         # An optimizer with a loss scale of its own expects its gradients times that.
@@ -75,7 +122,8 @@ class _TracedUpdate:
             gradient = flattened(
                 edit(shaped_like(gradient, layout.trained), list(layout.trained)), layout.dtype
             )
-        norm = tf.sqrt(2 * sum(map(tf.nn.l2_loss, [gradient, *map(_summed_by_row, row_ids, row_values)])))
+        of_rows = map(self._gradient_of_rows, layout.by_rows, row_ids, row_values)
+        norm = tf.sqrt(2 * sum(map(tf.nn.l2_loss, [gradient, *of_rows])))
         for change in (clip_norm / tf.maximum(norm, clip_norm) if clip_norm else None, own_scale):
             if change is not None:
                 gradient, row_values = gradient * change, [values * change for values in row_values]
@@ -86,11 +134,15 @@ class _TracedUpdate:
             )
 
         rate = tf.cast(self._rated[0].learning_rate, layout.dtype)
-        # Every rank holds the same sums, so all skip or none does.
-        never_skips = self._skips_itself or not self.settings.skips_non_finite
-        applies = tf.math.is_finite(norm + totals.loss) | never_skips
-        tf.cond(applies & tf.equal(is_dry, 0), commit, lambda: None)
-        return tf.concat([rest, [rate, norm, tf.cast(applies, layout.dtype)]], axis=0)
+        if self._skips_itself or not self.settings.skips_non_finite:
+            applies = tf.constant(True)
+            self._commit_if(tf.equal(is_dry, 0), commit)
+        else:
+            # Every rank holds the same sums, so all skip or none does.
+            applies = tf.math.is_finite(norm + totals.loss)
+            self._commit_if(applies & tf.equal(is_dry, 0), commit)
+        update = Update(totals.stop_votes, rate, norm, tf.cast(applies, layout.dtype))
+        return tf.concat([rest[:-TOTALS_SIZE], list(update)], axis=0)
 
     def _has_own_scale(self) -> bool:
         return self._skips_itself or bool(self._optimizer.loss_scale_factor)

@@ -12,7 +12,6 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.mpi_transport import MpiTransport
 from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.train.splitting.segments import Contribution
-from hvdtrain.train.step.gpu import own_gpu
 from hvdtrain.train.step.op_order import run_in_turn
 from hvdtrain.train.updaters.layout import Layout, flattened
 from hvdtrain.train.updaters.plain import Updater
@@ -20,11 +19,11 @@ from hvdtrain.train.updaters.shared_adam import SharedAdam
 from hvdtrain.train.updaters.update_settings import Applier, UpdateSettings
 from hvdtrain.upstream.tensorflow_internals import on_host, weakly
 
-_BUCKET = 1 << 20  # Values. A bucket is large beside a link's latency, and small beside a model.
+LEAST_BUCKET = 1 << 20  # Values. A bucket is large beside a link's latency, and small beside a model.
 _PER_RANK = 1 << 16  # The least that each rank's part of a bucket should have.
 
 
-def _buckets(sizes: list[int], least: int) -> Iterator[slice]:
+def buckets_of(sizes: list[int], least: int) -> Iterator[slice]:
     """Neighbours, from the model's end, where the backward pass starts."""
     stop = len(sizes)
     for start in reversed(range(len(sizes))):
@@ -37,6 +36,7 @@ class OverlappedUpdater(Updater):
     """For one pass on each rank. A rank without samples takes one that does not count."""
 
     method = "allreduces during the backward pass"
+    can_stay_on_gpu = False
     sums_in_pass = True
 
     def __init__(
@@ -44,9 +44,8 @@ class OverlappedUpdater(Updater):
     ) -> None:
         super().__init__(layout, applier, settings, cluster, share)
         self._sizes = [math.prod(weight.shape) for weight in layout.trained]
-        self._buckets = list(_buckets(self._sizes, max(_BUCKET, _PER_RANK * cluster.size)))
-        self._stays_on_gpu = bool(own_gpu()) and cluster.backend.gpu_link is not None
-        can_stream = isinstance(cluster.control, MpiTransport) and not self._stays_on_gpu
+        self._buckets = list(buckets_of(self._sizes, max(LEAST_BUCKET, _PER_RANK * cluster.size)))
+        can_stream = isinstance(cluster.control, MpiTransport)
         self._sums = (StreamedSums if can_stream else BackgroundSums)(cluster)
         self._called_by_graphs = self._start_sum
 
@@ -60,7 +59,7 @@ class OverlappedUpdater(Updater):
         return rest
 
     def _start_sum(self, bucket: tf.Tensor) -> None:
-        self._sums.start(bucket if self._stays_on_gpu else on_host(bucket))
+        self._sums.start(on_host(bucket))
 
     def add_ranks(self, own: Any, stop: bool, samples: int) -> Any:
         if stop:  # A rank without samples has packed nothing but zeros.

@@ -121,13 +121,13 @@ class SharedAdam:
             with self._cluster.waiting():
                 run_kernel("wait_on_host", np.append(addresses_of(self._barrier), self.host.size))
 
-    def apply(self, summed: Any, rows: Sequence[Any], loss_scale: float, is_dry: bool) -> Update:
+    def apply(self, summed: Any, rows: Sequence[Any], loss_scale: float, is_dry: bool) -> np.ndarray:
         """Of the gradients in `summed`, only this rank's blocks are read."""
         layout = self._layout
         is_apart = isinstance(summed, list)
         *dense, rest = map(on_host, summed) if is_apart else layout.arrays_in(on_host(summed))
         totals = Totals(*rest[-TOTALS_SIZE:].tolist())
-        riders = rest[:-TOTALS_SIZE].copy()
+        riders = rest[:-TOTALS_SIZE].astype(np.float64)
         factor = 1 / loss_scale / totals.divisor if totals.divisor else 0.0
         sparse = [_by_row(*pair, self._settings.as_keras) for pair in zip(rows[::2], rows[1::2], strict=True)]
         gradients = self._table_of(dense, sparse)
@@ -145,7 +145,7 @@ class SharedAdam:
             inputs = (gradients, for_weights.astype(np.float32), for_step, self._variables.group_addresses)
             run_kernel("adam_on_blocks", *self._blocks.for_kernel, *inputs)
         self._wait_for_host()
-        return Update(riders, rate, norm, is_taken, totals.stop_votes > 0)
+        return np.concatenate([riders, Update(totals.stop_votes, rate, norm, is_taken)])
 
     def _table_of(self, dense: list[np.ndarray], sparse: list[_Rows]) -> np.ndarray:
         table = np.zeros((len(dense) + len(sparse), _GRADIENT_FIELDS), np.int64)

@@ -24,21 +24,28 @@ class UpdateSettings:
     # For `fit`: Adam rounds as Keras's does, and each lookup of an embedding's row is squared by itself.
     as_keras: bool = False
     skips_non_finite: bool = True  # Keras applies them.
+    may_use_xla: bool = True
 
 
 class Update(NamedTuple):
-    riders: np.ndarray  # The sums that travelled with the gradients.
+    """An update returns one vector: the sums that travelled with the gradients, and at its end these."""
+
+    stop_votes: float
     rate: float  # The first optimizer's.
     gradient_norm: float
-    applied: bool
-    stop: bool
+    applied: float
+
+    @classmethod
+    def ending(cls, vector: np.ndarray) -> "Update":
+        return cls(*vector[-len(cls._fields) :].tolist())
 
 
 class Applier(Protocol):
     """From the sum over all ranks to new weights."""
 
-    def apply(self, summed: Any, rows: Sequence[Any], loss_scale: float, is_dry: bool) -> Update:
+    def apply(self, summed: Any, rows: Sequence[Any], loss_scale: float, is_dry: bool) -> Any:
         """`summed` is the layout's vector, or a list as from its `pack_apart`.
 
         `rows` are the ids and then the values, for each weight that goes by rows. A dry one changes nothing.
+        It returns the vector that `Update` describes, which may still lie on the GPU.
         """

@@ -7,14 +7,15 @@ from typing import NamedTuple
 import keras
 
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.errors import InputError
 from hvdtrain.train.step.copies import Copies
-from hvdtrain.train.step.gpu import own_gpu
 from hvdtrain.train.updaters.by_optimizer import ByOptimizer
 from hvdtrain.train.updaters.compressed import CompressedUpdater
 from hvdtrain.train.updaters.exact import ExactUpdater
 from hvdtrain.train.updaters.layout import Layout
+from hvdtrain.train.updaters.on_gpu_link import OverlappedOnGpuUpdater
 from hvdtrain.train.updaters.one_host import OneHostUpdater
 from hvdtrain.train.updaters.overlapped import OverlappedUpdater
 from hvdtrain.train.updaters.plain import Updater
@@ -28,12 +29,14 @@ class Situation(NamedTuple):
     settings: UpdateSettings
     ranks: int
     overlaps: bool
+    has_gpu_link: bool
     shares_all: bool  # All ranks update one copy of the weights.
 
 
 # A run gets the first whose test it passes.
 UPDATERS: dict[type[Updater], Callable[[Situation], bool]] = {
     CompressedUpdater: lambda run: run.settings.compression == "bfloat16" and run.ranks > 1,
+    OverlappedOnGpuUpdater: lambda run: run.overlaps and run.has_gpu_link,
     OverlappedUpdater: lambda run: run.overlaps,
     OneHostUpdater: lambda run: run.shares_all,
     ExactUpdater: lambda run: run.settings.exact,
@@ -47,16 +50,7 @@ def _is_chosen(key: str, setting: str | bool, pays: bool, obstacle: str | None) 
     return not obstacle and (pays if setting == "auto" else bool(setting))
 
 
-def _applier(layout: Layout, optimizer: keras.Optimizer, settings: UpdateSettings, copies: Copies) -> Applier:
-    size = layout.gradient_size + sum(math.prod(weight.shape) for weight in layout.by_rows)
-    own = copies.value(lambda: obstacle_to_sharing(layout, optimizer, settings))
-    obstacle = next(filter(None, copies.cluster.gather(own)), None)
-    if _is_chosen("shared_update", settings.shared_update, size >= _LARGE_MODEL, obstacle):
-        return SharedAdam(layout, optimizer, settings, copies)
-    return ByOptimizer(layout, optimizer, settings, copies)
-
-
-def _overlaps(layout: Layout, settings: UpdateSettings, cluster: Cluster) -> bool:
+def _overlaps(layout: Layout, settings: UpdateSettings, cluster: Cluster, xla: bool) -> bool:
     if cluster.size == 1:
         return False
     needs = {
@@ -70,21 +64,54 @@ def _overlaps(layout: Layout, settings: UpdateSettings, cluster: Cluster) -> boo
     obstacle = next((need for need, is_met in needs.items() if not is_met), None)
     # On one host's CPUs, the sums would only take the cores from the pass.
     has_link = len(set(cluster.hosts)) > 1 or bool(own_gpu())
-    return _is_chosen(
-        "overlap", settings.overlap, has_link and layout.gradient_size >= _LARGE_MODEL, obstacle
-    )
+    # XLA gives all gradients at once, when nothing is left to overlap with.
+    pays = has_link and layout.gradient_size >= _LARGE_MODEL and not xla
+    return _is_chosen("overlap", settings.overlap, pays, obstacle)
 
 
-def make_updater(
-    layout: Layout,
-    optimizer: keras.Optimizer,
-    settings: UpdateSettings,
-    copies: Copies,
-    share: BatchShare,
-) -> Updater:
-    """All ranks call it together."""
-    cluster, applier = copies.cluster, _applier(layout, optimizer, settings, copies)
-    shares_all = isinstance(applier, SharedAdam) and applier.host.size == cluster.size
-    situation = Situation(settings, cluster.size, _overlaps(layout, settings, cluster), shares_all)
-    kind = next(kind for kind, applies in UPDATERS.items() if applies(situation))
-    return kind(layout, applier, settings, cluster, share)
+class UpdaterChoice:
+    """The updaters of one optimizer's call. XLA's trial asks for two, which share all that they can."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        optimizer: keras.Optimizer,
+        settings: UpdateSettings,
+        copies: Copies,
+        share: BatchShare,
+    ) -> None:
+        self._layout = layout
+        self._optimizer = optimizer
+        self._settings = settings
+        self._copies = copies
+        self._share = share
+        self._appliers: dict[bool, Applier] = {}
+        self._updaters: dict[tuple[type[Updater], bool], Updater] = {}
+
+    def _new_applier(self, is_one_program: bool) -> Applier:
+        layout, optimizer, settings, copies = self._layout, self._optimizer, self._settings, self._copies
+        size = layout.gradient_size + sum(math.prod(weight.shape) for weight in layout.by_rows)
+        own = copies.value(lambda: obstacle_to_sharing(layout, optimizer, settings))
+        obstacle = next(filter(None, copies.cluster.gather(own)), None)
+        if _is_chosen("shared_update", settings.shared_update, size >= _LARGE_MODEL, obstacle):
+            return SharedAdam(layout, optimizer, settings, copies)
+        return ByOptimizer(layout, optimizer, settings, copies, is_one_program)
+
+    def for_pass(self, xla: bool) -> Updater:
+        """All ranks call it together. `xla` is whether the pass is compiled."""
+        layout, settings, cluster = self._layout, self._settings, self._copies.cluster
+        is_one_program = xla and bool(own_gpu()) and not settings.edits
+        if is_one_program not in self._appliers:
+            self._appliers[is_one_program] = self._new_applier(is_one_program)
+        applier = self._appliers[is_one_program]
+        situation = Situation(
+            settings,
+            cluster.size,
+            overlaps=_overlaps(layout, settings, cluster, xla),
+            has_gpu_link=cluster.backend.gpu_link is not None,
+            shares_all=isinstance(applier, SharedAdam) and applier.host.size == cluster.size,
+        )
+        kind = next(kind for kind, applies in UPDATERS.items() if applies(situation))
+        if (kind, is_one_program) not in self._updaters:
+            self._updaters[kind, is_one_program] = kind(layout, applier, settings, cluster, self._share)
+        return self._updaters[kind, is_one_program]

@@ -9,11 +9,11 @@ import keras
 import tensorflow as tf
 
 import hvdtrain
+from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.kernels.library import library
 from hvdtrain.runs.checkpoints.manifest import TraceDigests
 from hvdtrain.train.resuming.describing.digests import digest_of
 from hvdtrain.train.resuming.describing.functions import FunctionGraph
-from hvdtrain.train.step.gpu import own_gpu
 from hvdtrain.train.step.step import Step, Stepper
 from hvdtrain.upstream.keras_internals import all_layers
 

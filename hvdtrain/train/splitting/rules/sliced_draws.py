@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from hvdtrain.train.splitting.compiled_draws import is_drawn_by_xla
 from hvdtrain.train.splitting.graph import Op
 from hvdtrain.train.splitting.labels import WHOLE, Anchor, Piece, Split, Way
 from hvdtrain.train.splitting.rules.table import rule, run_as_it_is
@@ -19,6 +20,8 @@ def is_draw(op: Op) -> bool:
 @rule(*_SLICEABLE)
 def _sliced_draw(op: Op, anchor: Anchor) -> Way | None:
     if not anchor.is_output or anchor.split != Split() or op.inputs[3].integers == [_THREEFRY]:
+        return None
+    if is_drawn_by_xla(op) and op.type == "StatelessRandomNormalV2":  # XLA pairs its values by the shape.
         return None
     per_count = 2 if op.outputs[0].dtype.size == 8 else 4
 

@@ -1,0 +1,54 @@
+"""Starting NCCL, and learning from its log which ways it has found between the GPUs."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from hvdtrain.errors import InputError, one_line
+
+# Without its plug-in for such a fabric, NCCL takes TCP and says nothing.
+_REMEDIES_BY_FABRIC = {
+    "cxi": "These hosts have Slingshot, for which NCCL needs the site's aws-ofi-nccl plug-in.",
+    "infiniband": "These hosts have InfiniBand or RoCE. Load the site's libibverbs, or see NCCL_DEBUG=INFO.",
+}
+_DEVICE_CLASSES = Path("/sys/class")
+
+
+def transports_in(log: str) -> list[str]:
+    """Returns names such as P2P, SHM, Socket and IB."""
+    found = re.findall(r"NCCL INFO Channel .* via (?:NET/([^/\n]+)|(P2P|SHM))", log)
+    return sorted({network or within_host for network, within_host in found})
+
+
+def unused_fabric(transports: list[str]) -> str | None:
+    """Returns a warning if the sums go over TCP although this host has something faster."""
+    for name, remedy in _REMEDIES_BY_FABRIC.items():
+        if "Socket" in transports and any(_DEVICE_CLASSES.glob(f"{name}/*")):
+            return f"NCCL sends the gradients over TCP, which is several times slower. {remedy}"
+    return None
+
+
+def start_nccl(first_sum: Callable[[], object]) -> list[str]:
+    """Returns this rank's transports, or none if the user has asked for NCCL's log and so gets it."""
+    # It then takes all its memory now, before TensorFlow can fill the GPU.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+    with tempfile.NamedTemporaryFile("r", prefix="hvdtrain-nccl-", errors="replace") as log:
+        ours = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": log.name}
+        if any(name in os.environ for name in ours):
+            ours = {}
+        os.environ.update(ours)
+        try:
+            first_sum()
+        except Exception as error:
+            causes = re.findall(r"NCCL WARN (.*)", log.read()) or [one_line(error)]
+            raise InputError(
+                f"NCCL cannot connect the GPUs: {causes[0].rstrip('.')}. Each rank must see all the GPUs "
+                "of its host, so give srun --gpu-bind=none beside --gpus-per-task. NCCL_DEBUG=INFO tells "
+                "more, and backend=mpi trains without NCCL."
+            ) from None
+        finally:
+            for name in ours:
+                del os.environ[name]
+        return transports_in(log.read())

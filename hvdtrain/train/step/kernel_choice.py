@@ -1,0 +1,67 @@
+"""Which of a GPU's kernels TensorFlow may take: repeatable ones only, and ones that round to TF32."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import tensorflow as tf
+
+from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.devices import own_gpu
+from hvdtrain.config.settings import Config
+from hvdtrain.errors import InputError, one_line
+from hvdtrain.runs.reporter import Reporter
+from hvdtrain.upstream.tensorflow_internals import is_deterministic, set_determinism
+
+
+class KernelChoice:
+    """Holds until it is closed. TensorFlow has these switches once in a process, for the script too."""
+
+    def __init__(self, deterministic: bool, tf32: bool) -> None:
+        self._before = present_choice()
+        self._choose(deterministic, tf32)
+
+    @staticmethod
+    def _choose(deterministic: bool, tf32: bool) -> None:
+        set_determinism(deterministic)
+        tf.config.experimental.enable_tensor_float_32_execution(tf32)
+
+    def close(self) -> None:
+        self._choose(*self._before)
+
+
+def present_choice() -> tuple[bool, bool]:
+    """Returns the arguments with which another rank makes the same `KernelChoice`."""
+    return is_deterministic(), tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+def are_kernels_repeatable() -> bool:
+    return not own_gpu() or is_deterministic()
+
+
+def choose_kernels(config: Config, cluster: Cluster, reporter: Reporter, cleanup: ExitStack) -> None:
+    if (config.deterministic or config.exact) and not are_kernels_repeatable():
+        set_determinism(True)
+        cleanup.callback(set_determinism, False)
+    if config.exact and cluster.threads != config.thread_count:
+        reporter.note(
+            "exact: TensorFlow had started with another thread count, which changes the bits. Call "
+            "hvdtrain.init(threads=1) first.",
+            warning=True,
+        )
+
+
+@contextmanager
+def unrepeatable_ops_refused() -> Iterator[None]:
+    """TensorFlow knows which ops have no repeatable kernel, but tells only when one runs."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        if not (is_deterministic() and "determinis" in error.message.lower()):
+            raise
+        node = re.search(r"\[\[\{\{node ([^}]+)\}\}\]\]", error.message)
+        op = f"the op {node[1]}" if node else "an op"
+        raise InputError(
+            f"deterministic: {op} of the step has no repeatable kernel ({one_line(error)}). Train without "
+            "`deterministic`, `exact` and enable_op_determinism, or take that op out of the model."
+        ) from None
