@@ -4,13 +4,16 @@ import signal
 import pytest
 from hypothesis import settings
 
-from tests.helpers.jobs import Job
-from tests.helpers.pool import Pools
+from hvdtrain.cluster.simulated_gpu import simulates_gpu
+from tests.helpers.jobs import ON_SIMULATED_GPU, Job
+from tests.helpers.pool import Pools, check_ops_if_simulating
 from tests.helpers.sleeping_ranks import library_to_preload
 from tests.helpers.toy import write_project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+if simulates_gpu():
+    os.environ.update(ON_SIMULATED_GPU)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,6 +31,7 @@ def tensorflow():
     import hvdtrain
 
     hvdtrain.init(threads=1)
+    check_ops_if_simulating()
 
 
 @pytest.fixture(scope="session", autouse=True)

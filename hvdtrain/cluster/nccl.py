@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hvdtrain.errors import InputError, one_line
 
+LOG_SETTINGS = ("NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "NCCL_DEBUG_FILE")
 # Without its plug-in for such a fabric, NCCL takes TCP and says nothing.
 _REMEDIES_BY_FABRIC = {
     "cxi": "These hosts have Slingshot, for which NCCL needs the site's aws-ofi-nccl plug-in.",
@@ -22,12 +23,12 @@ def transports_in(log: str) -> list[str]:
     return sorted({network or within_host for network, within_host in found})
 
 
-def unused_fabric(transports: list[str]) -> str | None:
-    """Returns a warning if the sums go over TCP although this host has something faster."""
+def unused_fabric(transports: list[str]) -> str:
+    """Returns a warning if the sums go over TCP although this host has something faster, or else nothing."""
     for name, remedy in _REMEDIES_BY_FABRIC.items():
         if "Socket" in transports and any(_DEVICE_CLASSES.glob(f"{name}/*")):
             return f"NCCL sends the gradients over TCP, which is several times slower. {remedy}"
-    return None
+    return ""
 
 
 def start_nccl(first_sum: Callable[[], object]) -> list[str]:
@@ -35,8 +36,8 @@ def start_nccl(first_sum: Callable[[], object]) -> list[str]:
     # It then takes all its memory now, before TensorFlow can fill the GPU.
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     with tempfile.NamedTemporaryFile("r", prefix="hvdtrain-nccl-", errors="replace") as log:
-        ours = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": log.name}
-        if any(name in os.environ for name in ours):
+        ours = dict(zip(LOG_SETTINGS, ("INFO", "INIT", log.name), strict=True))
+        if any(map(os.environ.get, LOG_SETTINGS)):
             ours = {}
         os.environ.update(ours)
         try:

@@ -139,8 +139,10 @@ class EpochFeed(Feed):
     def _read_ahead(self) -> None:
         try:
             self._ahead = self._read()
-        except Exception as error:  # The step before it is still to be taken.
-            self._ahead = error
+        except Exception as error:
+            if self.data.reading.cluster.size > 1:  # The other ranks may be waiting for this one's batch.
+                raise
+            self._ahead = error  # The step before it is still to be taken.
 
     def next_step(self) -> StepData:
         ahead, self._ahead = self._ahead, None

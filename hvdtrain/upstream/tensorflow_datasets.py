@@ -118,3 +118,16 @@ REPEATABLE_STAGES: dict[str, Callable[[Dataset, Dataset], Dataset | None]] = {
     "Batch": _batched_like,
     "ParallelBatch": _batched_like,
 }
+
+
+def unseeded_ops(dataset: tf.data.Dataset) -> list[str]:
+    """Returns the kinds of random op in the functions of a pipeline that were given no seed."""
+    try:
+        content = dataset._as_serialized_graph(
+            external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE
+        )
+    except tf.errors.OpError:  # It holds something that has no written form.
+        return []
+    functions = tf.compat.v1.GraphDef.FromString(content.numpy()).library.function
+    draws = [node for function in functions for node in function.node_def if "seed2" in node.attr]
+    return sorted({node.op for node in draws if not (node.attr["seed"].i or node.attr["seed2"].i)})

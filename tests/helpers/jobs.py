@@ -13,10 +13,16 @@ from typing import ClassVar
 import psutil
 
 from hvdtrain.cluster.placement import mpirun_command
+from hvdtrain.cluster.simulated_gpu import SWITCH
 from hvdtrain.files import read_json_lines
 
 ROOT = Path(__file__).parents[2]
 HVDTRAIN = [sys.executable, "-m", "hvdtrain"]
+# The steps are tiny and many, so compiling them well would take most of the time.
+ON_SIMULATED_GPU = {
+    SWITCH: "1",
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false",
+}
 HOROVODRUN = str(Path(sys.executable).with_name("horovodrun"))
 
 

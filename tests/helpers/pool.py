@@ -15,7 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers.jobs import Job, launcher, wait_until
+from hvdtrain.cluster.simulated_gpu import simulates_gpu
+from tests.helpers.jobs import ON_SIMULATED_GPU, Job, launcher, wait_until
 
 _USUAL = (3, "mpirun")  # Three ranks share a batch unevenly, and show mistakes of order.
 
@@ -37,15 +38,15 @@ def _as_path(found):
 class Pool:
     """A function that fails or hangs fails its own test. The next call gets new ranks."""
 
-    def __init__(self, size, command, folders):
-        self._size, self._command, self._folders = size, command, folders
+    def __init__(self, size, command, folders, variables):
+        self._size, self._command, self._folders, self._variables = size, command, folders, variables
         self._job = None
 
     def _start(self):
         self._folder = self._folders.mktemp("pool")
         self._numbers = itertools.count()
         command = [*self._command, sys.executable, "-m", "tests.helpers.pool", self._folder]
-        self._job = Job(command, outlives_test=True, HOROVOD_TIMELINE="DYNAMIC")
+        self._job = Job(command, outlives_test=True, HOROVOD_TIMELINE="DYNAMIC", **self._variables)
 
     def run(self, function, *arguments, seconds=300, **keywords):
         """Returns each rank's result. What the ranks printed meanwhile is then in `output`."""
@@ -84,8 +85,11 @@ class Pools:
         self._pools = {}
 
     def of(self, size, kind="mpirun"):
+        """The kind "gpu" is mpirun's, with a simulated GPU for each rank."""
         if (size, kind) not in self._pools:
-            self._pools[size, kind] = Pool(size, launcher(size, kind), self._folders)
+            command = launcher(size, "mpirun" if kind == "gpu" else kind)
+            variables = ON_SIMULATED_GPU if kind == "gpu" else {}
+            self._pools[size, kind] = Pool(size, command, self._folders, variables)
         return self._pools[size, kind]
 
     def close(self, keep_usual=False):
@@ -94,10 +98,18 @@ class Pools:
                 pool.close()
 
 
+def check_ops_if_simulating():
+    if simulates_gpu():
+        from tests.helpers.gpu_kernels import refuse_our_ops_without_gpu_kernel
+
+        refuse_our_ops_without_gpu_kernel()
+
+
 def _serve(folder):
     import hvdtrain
 
     rank = hvdtrain.init(threads=1).rank
+    check_ops_if_simulating()
     for number in itertools.count():
         request = folder / f"{number}.request"
         while not request.exists():

@@ -1,96 +1,148 @@
-"""What can be shown of the GPU step without a GPU: by the list of kernels, and on logical devices."""
+"""The decisions of a run on GPUs, taken on simulated ones. Each op that we add must have a GPU kernel."""
 
-import subprocess
-import sys
-import time
-
-import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from tensorflow.python.framework.kernels import get_registered_kernels_for_op
+from hypothesis import given
+from hypothesis import strategies as st
 
-import hvdtrain
-from hvdtrain.tasks import build
-from hvdtrain.train.step import making, tracing, xla
-from hvdtrain.train.updaters import by_optimizer
-from tests.helpers.toy import compiled_step, fit, train
+from hvdtrain.cluster.simulated_gpu import simulates_gpu
+from hvdtrain.train.hooks.mirroring import stride_for
+from hvdtrain.train.step import xla
+from tests.fitting.test_fit import assert_like_keras
+from tests.helpers.jobs import ON_SIMULATED_GPU, start
+from tests.train import gpu_cases
 
-pytestmark = pytest.mark.usefixtures("tensorflow")
-
-ON_A_SECOND_DEVICE = """
-import numpy as np, tensorflow as tf
-from hvdtrain.train.step.gpu import copied_to
-
-cpu, = tf.config.list_physical_devices("CPU")
-tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-rows = copied_to("CPU:1", {"x": np.ones(3, np.float32), "text": np.array([b"a"], object)})
-assert rows["x"].backing_device.endswith("CPU:1") and isinstance(rows["text"], np.ndarray)
-"""
+slow = pytest.mark.slow
 
 
-@pytest.mark.slow
-def test_numbers_are_copied_to_the_device_and_text_is_not():
-    subprocess.run([sys.executable, "-c", ON_A_SECOND_DEVICE], check=True, timeout=120)
+@pytest.fixture
+def gpus(pools):
+    return pools.of(3, "gpu")
 
 
-def test_one_batch_is_copied_ahead_and_the_run_is_the_same(project, tmp_path, monkeypatch):
-    usual = train(project, run_dir=tmp_path / "usual", steps=3)
-    copies, copied_to = [], build.copied_to
-    monkeypatch.setattr(build, "own_gpu", lambda: "CPU:0")
-    monkeypatch.setattr(build, "copied_to", lambda *given: (copies.append(1), copied_to(*given))[1])
-
-    class OneAhead(hvdtrain.Hook):
-        def after_step(self, run):
-            deadline = time.monotonic() + 20
-            while len(copies) <= run.progress.step and time.monotonic() < deadline:
-                time.sleep(0.01)
-            assert len(copies) == run.progress.step + 1
-
-    ahead = train(project, run_dir=tmp_path / "ahead", steps=3, hooks=[OneAhead()])
-    assert ahead["weights_sha256"] == usual["weights_sha256"]
+@slow
+def test_a_fit_gives_what_keras_gives_with_xla_in_few_messages(gpus, tmp_path):
+    lead, *helpers = gpus.run(gpu_cases.fit_beside_keras, "noisy", tmp_path)
+    assert_like_keras(lead["ours"], lead["keras"])
+    step = lead["step"]
+    assert step["xla"] and not step["is_deterministic"]
+    assert {"MaxPoolGrad", "StatelessRandomUniformV2", "ResourceApplyAdam"} <= set(step["in_xla"])
+    assert step["route"].startswith("one allreduce, and embeddings by rows, by Horovod")
+    # BatchNorm sends once each way, and the gradients once. Nothing goes through Python or a branch.
+    assert len(step["messages"]) == len(set(step["messages"])) == 3
+    assert all(sorted(own["step"]["messages"]) == sorted(step["messages"]) for own in helpers)
+    assert not {"PyFuncStateless", "EagerPyFunc", "If", "StatelessIf", "Unique"} & step["ops"].keys()
 
 
-@pytest.mark.slow
-def test_no_op_of_the_step_needs_the_host(tmp_path, monkeypatch):
-    for module in (tracing, by_optimizer, making):
-        monkeypatch.setattr(module, "own_gpu", lambda: "GPU:0")
-    monkeypatch.setattr(tracing, "library", lambda: None)
-    found = {}
+@slow
+@pytest.mark.parametrize("name", ["mixed_float16", "own step", "pipeline"])
+def test_what_determinism_forbids_runs_by_default(gpus, tmp_path, name):
+    lead, *_ = gpus.run(gpu_cases.fit_beside_keras, name, tmp_path, xla=False)
+    limit = 1e-3 if name == "mixed_float16" else 1e-5
+    np.testing.assert_allclose(lead["ours"]["weights"], lead["keras"]["weights"], rtol=0, atol=limit)
+    assert not lead["step"]["is_deterministic"]
 
-    class Looks(hvdtrain.Hook):
-        def after_step(self, run):
-            step = run.step
-            functions = [
-                *compiled_step(run),
-                *(own.updater.applier._compiled_update for own in step.updates),
-            ]
-            found.update(xla=step.xla, ops=set().union(*(function.op_types() for function in functions)))
 
-    layers = keras.layers
-    body = [layers.Conv2D(4, 3), layers.BatchNormalization(), layers.Dropout(0.1), layers.Flatten()]
-    model = keras.Sequential([keras.Input((6, 6, 2)), *body, layers.Dense(1)])
-    data = np.ones((4, 6, 6, 2), np.float32), np.ones((4, 1), np.float32)
-    fit(tmp_path, model, data, hooks=[Looks()], clip_norm=1)
+@slow
+def test_a_model_that_keras_would_not_compile_overlaps_in_few_buckets(gpus, tmp_path):
+    lead, *_ = gpus.run(gpu_cases.fit_beside_keras, "wide", tmp_path)
+    assert_like_keras(lead["ours"], lead["keras"])
+    step = lead["step"]
+    assert not step["xla"] and not step["in_xla"] and "during the backward pass, by Horovod" in step["route"]
+    assert 2 < len(step["messages"]) == len(set(step["messages"])) <= 5
+    assert "EagerPyFunc" not in step["ops"]
 
-    def runs_on_gpus(op):
-        return any(
-            kernel.device_type in ("GPU", "DEFAULT") for kernel in get_registered_kernels_for_op(op).kernel
-        )
 
-    assert found["xla"] and "Conv2DBackpropFilter" in found["ops"]
-    if tf.test.is_built_with_cuda():
-        assert not [op for op in found["ops"] if not runs_on_gpus(op)]
+@slow
+@pytest.mark.parametrize("settings", [{"deterministic": True}, {"exact": True, "micro_batch_size": 6}])
+def test_repeatable_kernels_hold_on_all_ranks_and_only_during_the_fit(gpus, tmp_path, settings):
+    ranks = gpus.run(gpu_cases.fit_beside_keras, "embeddings", tmp_path, **settings)
+    assert_like_keras(ranks[0]["ours"], ranks[0]["keras"])
+    for own in ranks:
+        assert own["step"]["is_deterministic"] and not own["step"]["xla"] and not own["stays_deterministic"]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "xla", "op"),
+    [
+        ("clock", "auto", "Timestamp"),
+        ("pooling", True, "MaxPool"),
+        ("pipeline", "auto", "SampleDistortedBoundingBox"),
+    ],
+)
+def test_an_op_without_a_repeatable_kernel_is_refused_by_name(gpus, tmp_path, name, xla, op):
+    for text, steps, is_deterministic in gpus.run(
+        gpu_cases.refusal, name, tmp_path, deterministic=True, xla=xla
+    ):
+        assert text.startswith("deterministic: ") and op in text and "train without" in text
+        assert not steps and not is_deterministic
+
+
+@slow
+def test_cudnns_lstm_is_split_and_gives_what_the_plain_one_gives(gpus, tmp_path):
+    found, *_ = gpus.run(gpu_cases.lstm_by_cudnn, tmp_path)
+    assert "CudnnRNNBackpropV3" in found["traced"] and not found["gathers"]
+    assert_like_keras(found["ours"], found["keras"])
+
+
+@slow
+@pytest.mark.parametrize("is_fit", [True, False])
+def test_the_host_does_not_wait_between_steps_and_batches_are_copied_ahead(gpus, tmp_path, is_fit):
+    for marks in gpus.run(gpu_cases.waits_and_reads, tmp_path, is_fit):
+        waits, reads, are_on_device = zip(*marks, strict=True)
+        assert len(waits) == 8 and waits[1] > 0 and len(set(waits[1:])) == 1
+        assert all(are_on_device)
+        assert not is_fit or reads == (2, 3, 4, 5, 6, 7, 8, 8)
+
+
+@slow
+@pytest.mark.skipif(simulates_gpu(), reason="it needs a run without the switch beside it")
+def test_a_skipped_step_is_undone_and_counted_as_on_the_cpu(gpus, tmp_path, tensorflow):
+    expected = gpu_cases.config_with_a_skipped_step(tmp_path / "cpu")
+    found, *_ = gpus.run(gpu_cases.config_with_a_skipped_step, tmp_path / "gpu")
+    assert found["skipped"] == expected["skipped"] == 1
+    assert found["weights"] == pytest.approx(expected["weights"], abs=1e-5)
+    assert found["rows"] == [pytest.approx(row, rel=1e-4) for row in expected["rows"]]
+
+
+@slow
+def test_all_ranks_end_a_diverged_run_with_the_same_steps(gpus, tmp_path):
+    (text,) = set(gpus.run(gpu_cases.config_that_diverges, tmp_path))
+    assert "for 3 steps in a row, up to step 5." in text
+
+
+@slow
+def test_one_ranks_vote_stops_all_a_step_later(gpus, tmp_path):
+    assert gpus.run(gpu_cases.stop_asked_by_one_rank, tmp_path) == [["interrupted", 4, "SIGUSR1"]] * 3
+
+
+@slow
+def test_weights_that_differ_by_rounding_are_made_equal_and_others_are_refused(gpus, tmp_path):
+    first, *others = gpus.run(gpu_cases.drift, tmp_path / "rounding", 1e-6)
+    assert isinstance(first, list) and others == [first] * 2
+    assert all("rank 2 on" in text for text in gpus.run(gpu_cases.drift, tmp_path / "fault", 0.01))
+
+
+@pytest.mark.whole_walk
+@pytest.mark.timeout(1500)
+def test_the_doctor_passes_each_of_its_checks():
+    lines = start("doctor", "--gpu", **ON_SIMULATED_GPU).wait(0, 1400).output.splitlines()
+    for name in ("pooling", "embeddings", "mixed_float16", "own step", "pipeline", "healing", "gradients"):
+        assert any(line.startswith(f"ok        {name}") for line in lines), name
+    assert sum("times plain Keras" in line for line in lines) == 2
+
+
+@given(st.floats(1e-6, 1), st.floats(0.04, 100))
+def test_healing_spends_at_most_3_percent_on_copies_off_the_gpu(copy_seconds, step_seconds):
+    stride = stride_for(copy_seconds, step_seconds)
+    assert copy_seconds / (stride * step_seconds) <= 0.03 * (1 + 1e-9)
+    assert stride == 1 or copy_seconds / ((stride - 1) * step_seconds) > 0.03
 
 
 @pytest.mark.parametrize(
-    ("ops", "on_cpu", "on_gpu"),
-    [
-        ({"Conv2D"}, False, True),
-        ({"Softmax", "Einsum"}, True, True),
-        ({"CudnnRNNV3"}, False, False),
-        ({"Softmax", "Einsum", "While"}, False, False),
-    ],
+    ("ops", "pays"),
+    [({"Conv2D"}, False), ({"Softmax", "Einsum"}, True), ({"Softmax", "Einsum", "While"}, False)],
 )
-def test_when_xla_is_chosen(ops, on_cpu, on_gpu):
-    assert (xla.pays_by_rule(ops, False), xla.pays_by_rule(ops, True)) == (on_cpu, on_gpu)
+def test_when_xla_is_chosen_on_a_cpu(ops, pays):
+    assert xla.pays_on_cpu(ops) == pays

@@ -1,13 +1,21 @@
 """Installing for GPUs, and telling the truth about them, with stand-ins for the driver and the toolkit."""
 
 import dataclasses
+import os
 import subprocess
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 from hvdtrain.cli.doctor import gpu_comparison, gpu_trial
-from hvdtrain.cluster import devices, granted_gpus
+from hvdtrain.cluster import devices, granted_gpus, nccl
 from hvdtrain.cluster.horovod_transport import HorovodTransport
 from hvdtrain.errors import InputError
 from hvdtrain.launch.sweeps.gpus import gpu_names
@@ -59,22 +67,84 @@ def test_granted_gpus_that_are_not_seen_are_refused_with_the_cause(tmp_path, mon
         devices.require_granted_gpus(allow_cpu=False)
 
 
+def linked(monkeypatch, gpus, log="", error=None):
+    """Returns a transport whose first sum has written `log` where NCCL would."""
+
+    def first_sum(zeros):
+        assert os.environ["NCCL_RUNTIME_CONNECT"] == "0"  # NCCL then takes its memory before any step.
+        if "NCCL_DEBUG_FILE" in os.environ:
+            Path(os.environ["NCCL_DEBUG_FILE"]).write_text(log)
+        if error:
+            raise error
+        return zeros
+
+    backend = HorovodTransport.__new__(HorovodTransport)
+    backend._hvd, backend._tf, backend.size = SimpleNamespace(nccl_built=lambda: True), tf, 2
+    backend.sum_gradients = first_sum
+    monkeypatch.delenv("NCCL_RUNTIME_CONNECT", raising=False)
+    monkeypatch.setattr(gpu, "own_gpu", lambda: "GPU:0")
+    backend.link_gpus(gpus, lambda own: [own])
+    return backend
+
+
+def nccl_log(*ways):
+    return "".join(f"n1:71:93 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] {way}\n" for way in ways)
+
+
+@pytest.mark.usefixtures("tensorflow")
 @pytest.mark.parametrize(
     ("gpus", "kind", "route"),
     [
-        (["a", "b"], Updater, "one allreduce, by NCCL"),
+        (["a", "b"], Updater, "one allreduce, by NCCL over AWS Libfabric and P2P"),
         (["a", "a"], Updater, "one allreduce, through the host"),
         (["a", None], Updater, "one allreduce, through the host"),
         (["a", "b"], ExactUpdater, "a fixed tree, through the host"),
         (["a", "b"], CompressedUpdater, "bfloat16 on the wire, through the host"),
     ],
 )
-def test_the_route_names_nccl_only_where_it_is_used(monkeypatch, gpus, kind, route):
-    backend = HorovodTransport.__new__(HorovodTransport)
-    backend._hvd = SimpleNamespace(nccl_built=lambda: True)
-    backend.choose_gpu_link(gpus)
-    monkeypatch.setattr(gpu, "own_gpu", lambda: "GPU:0")
+def test_the_route_names_nccl_and_its_transport_only_where_it_is_used(monkeypatch, gpus, kind, route):
+    backend = linked(
+        monkeypatch, gpus, nccl_log("via P2P/CUMEM/read", "[send] via NET/AWS Libfabric/2/GDRDMA")
+    )
     assert kind(None, None, None, SimpleNamespace(size=2, backend=backend), None).route == route
+    assert "NCCL_DEBUG" not in os.environ
+
+
+@pytest.mark.usefixtures("tensorflow")
+def test_tcp_beside_a_faster_fabric_is_named_with_its_remedy(monkeypatch, tmp_path):
+    (tmp_path / "cxi/cxi0").mkdir(parents=True)
+    monkeypatch.setattr(nccl, "_DEVICE_CLASSES", tmp_path)
+    with pytest.warns(UserWarning, match="over TCP.*aws-ofi-nccl"):
+        backend = linked(monkeypatch, ["a", "b"], nccl_log("[receive] via NET/Socket/0", "via SHM/direct"))
+    assert backend.gpu_link == "NCCL over SHM and Socket"
+
+
+@pytest.mark.usefixtures("tensorflow")
+def test_a_user_who_asks_for_nccls_log_keeps_it(monkeypatch):
+    monkeypatch.setenv("NCCL_DEBUG", "WARN")
+    assert linked(monkeypatch, ["a", "b"]).gpu_link == "NCCL" and os.environ["NCCL_DEBUG"] == "WARN"
+
+
+@pytest.mark.usefixtures("tensorflow")
+def test_gpus_that_nccl_cannot_connect_are_refused_in_its_words(monkeypatch):
+    log = "n1:71:93 [0] transport/p2p.cc:277 NCCL WARN Cuda failure 'invalid device ordinal'\n"
+    with pytest.raises(InputError, match=r"invalid device ordinal.*--gpu-bind=none"):
+        linked(monkeypatch, ["a", "b"], log, RuntimeError("ncclCommInitRank failed"))
+
+
+@pytest.mark.usefixtures("tensorflow")
+def test_a_gpu_takes_the_bounds_of_a_range_from_the_host():
+    """That is how a step gets its rate and its seed without a copy."""
+    for kernel in get_registered_kernels_for_op("Range").kernel:
+        assert kernel.device_type != "GPU" or {"start", "limit", "delta"} <= set(kernel.host_memory_arg)
+
+
+@pytest.mark.usefixtures("tensorflow")
+@given(st.lists(st.floats(-(2.0**60), 2.0**60, width=32, allow_subnormal=False), min_size=1, max_size=3))
+def test_numbers_reach_the_gpu_unchanged(numbers):
+    with mock.patch.object(gpu, "own_gpu", lambda: "GPU:0"):
+        for values in (np.array(numbers, np.float32), np.array(numbers[0]), np.array(numbers, np.int64) // 2):
+            np.testing.assert_array_equal(gpu.as_argument(values).numpy(), values, strict=True)
 
 
 def test_a_sweep_chooses_among_the_gpus_that_it_was_granted(monkeypatch):

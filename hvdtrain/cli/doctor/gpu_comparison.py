@@ -1,21 +1,23 @@
 """`hvdtrain doctor --gpu`: the same few steps on the CPU, on one GPU and on all, compared and timed."""
 
+import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
 from hvdtrain.cli.doctor.gpu_trial import DeviceResults, run_trial
 from hvdtrain.cli.doctor.isolation import attempt, show
+from hvdtrain.cli.doctor.script_comparison import TOLERANCE, check_scripts, difference
+from hvdtrain.cluster.nccl import LOG_SETTINGS, unused_fabric
 from hvdtrain.cluster.placement import detect_launch, mpirun_command
+from hvdtrain.cluster.simulated_gpu import SWITCH, simulates_gpu
 from hvdtrain.cluster.startup import connect
 from hvdtrain.config.units import counted
 from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED
 from hvdtrain.files import read_json
 
-TOLERANCE = 2e-3  # Of the update's length, far above float32's rounding.
+_SIMULATED_GPUS = 2
 _COUNT_GPUS = """
 from hvdtrain.cluster.devices import import_tensorflow, quiet_stderr; import_tensorflow()
 from hvdtrain.cluster.granted_gpus import why_no_gpu
@@ -25,7 +27,7 @@ with quiet_stderr():
 """
 
 
-def trial_in_a_process(name: str, gpus: int, ranks: int = 1, **variables: str) -> DeviceResults | None:
+def trial_in_a_process(name: str, gpus: int, ranks: int, variables: dict[str, str]) -> DeviceResults | None:
     """None if it failed, which has been shown."""
     with tempfile.TemporaryDirectory(prefix="hvdtrain-doctor-") as folder:
         found = Path(folder, "trial.json")
@@ -45,7 +47,7 @@ def _speed(trial: DeviceResults) -> str:
 
 
 def _reference(gpus: int) -> DeviceResults | None:
-    trial = trial_in_a_process("reference", gpus, CUDA_VISIBLE_DEVICES="")
+    trial = trial_in_a_process("reference", gpus, 1, {"CUDA_VISIBLE_DEVICES": "", SWITCH: "0"})
     if trial:
         show("ok", "reference", trial.devices[0], _speed(trial))
     return trial
@@ -62,16 +64,17 @@ def judge(trial: DeviceResults, reference: DeviceResults) -> bool:
         show("FAILED", name, f"ran on {'; '.join(trial.devices)}", "Give every rank a GPU.")
         return False
     show("ok", name, "; ".join(dict.fromkeys(trial.devices)), _speed(trial))
-    found, expected = np.array(trial.update, float), np.array(reference.update, float)
-    difference = np.linalg.norm(found - expected) / np.linalg.norm(expected)
-    agrees = bool(difference <= TOLERANCE)  # Not for NaN.
+    share = difference(trial.update, reference.update)
+    agrees = share <= TOLERANCE  # Not for NaN.
     remedy = "" if agrees else "Do not train here. Try another node, then report this with `nvidia-smi`."
-    text = f"The update differs from the CPU's by {difference:.1e}; the limit is {TOLERANCE:.0e}."
+    text = f"The update differs from the CPU's by {share:.1e}; the limit is {TOLERANCE:.0e}."
     show("ok" if agrees else "FAILED", "  weights", text, remedy)
     if trial.gigaflops < reference.gigaflops:
         show("note", "  speed", "The CPU multiplies faster.", "See in `nvidia-smi` if the GPU is shared.")
     if "through the host" in trial.route:
         remedy = "NCCL is faster. It needs a GPU for each rank, and: hvdtrain install-horovod --gpu"
+        show("note", "  gradients", trial.route, remedy)
+    elif remedy := unused_fabric(trial.route.split()):
         show("note", "  gradients", trial.route, remedy)
     elif len(trial.devices) > 1:
         show("ok", "  gradients", trial.route)
@@ -89,24 +92,29 @@ def check_node(gpus: int) -> bool:
         show("note", counted(gpus, "rank"), "Not tried, since there is no mpirun.", remedy)
     is_well = True
     for ranks in rank_counts:
-        trial = trial_in_a_process(counted(ranks, "rank"), gpus, ranks)
+        trial = trial_in_a_process(counted(ranks, "rank"), gpus, ranks, dict.fromkeys(LOG_SETTINGS, ""))
         is_well &= trial is not None and judge(trial, reference)
-    return is_well
+    return check_scripts(rank_counts) and is_well
 
 
 def _check_this_job() -> bool:
     """On the launcher's ranks, which may be on several hosts."""
+    os.environ.update(dict.fromkeys(LOG_SETTINGS, ""))  # We need NCCL's log, to name its transport.
     cluster = connect()
     trial = run_trial(cluster.size)
     is_well = False
     if cluster.rank == 0 and (reference := _reference(cluster.size)):
         is_well = judge(trial, reference)
+        show("note", "scripts", "Not tried. For those, run `hvdtrain doctor --gpu` without a launcher.")
     return bool(cluster.broadcast(is_well))
 
 
 def check_gpus() -> int:
     if detect_launch().launcher != "none":
         return EXIT_FINISHED if _check_this_job() else EXIT_FAILED
+    if simulates_gpu():
+        show("note", "GPUs", f"{SWITCH} is set, so the CPU stands in for {_SIMULATED_GPUS}.")
+        return EXIT_FINISHED if check_node(_SIMULATED_GPUS) else EXIT_FAILED
     works, answer = attempt([sys.executable, "-c", _COUNT_GPUS])
     if not (works and answer.isdigit()):
         show("FAILED", "GPUs", "TensorFlow sees none.", answer)

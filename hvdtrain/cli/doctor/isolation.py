@@ -8,17 +8,19 @@ from hvdtrain.cluster.placement import child_environment
 _SECONDS = 180
 
 
-def attempt(command: list[str], **variables: str) -> tuple[bool, str]:
+def attempt(
+    command: list[str], seconds: float = _SECONDS, folder: str | None = None, /, **variables: str
+) -> tuple[bool, str]:
     """Whether it worked, and its last line or the cause."""
     environment = child_environment() | variables
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment, cwd=folder
     ) as process:
         try:
-            output, errors = process.communicate(timeout=_SECONDS)
+            output, errors = process.communicate(timeout=seconds)
         except subprocess.TimeoutExpired:
             process.terminate()
-            return False, f"no answer in {_SECONDS} s"
+            return False, f"no answer in {seconds} s"
     if process.returncode == 0:
         return True, "".join(output.strip().splitlines()[-1:])
     causes = (

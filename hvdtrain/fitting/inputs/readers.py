@@ -27,8 +27,10 @@ from hvdtrain.fitting.inputs.base import (
     read_ahead,
 )
 from hvdtrain.fitting.inputs.reading import Reading
+from hvdtrain.train.step.kernel_choice import unrepeatable_ops_refused
 from hvdtrain.upstream.global_generators import global_generators_borrowed, seed_globally
 from hvdtrain.upstream.keras_internals import order_of_batches
+from hvdtrain.upstream.tensorflow_datasets import unseeded_ops
 from hvdtrain.upstream.tensorflow_internals import source_of_op_seeds
 
 _END = object()
@@ -309,7 +311,8 @@ def _let_go(held: list[Any]) -> None:
 
 class DatasetPass(Iterator[Batch]):
     def __init__(self, dataset: tf.data.Dataset) -> None:
-        self._held = [iter(dataset)]
+        with unrepeatable_ops_refused("the pipeline", lambda: unseeded_ops(dataset)):
+            self._held = [iter(dataset)]
         weakref.finalize(self, _let_go, self._held)
 
     def __next__(self) -> Batch:

@@ -3,6 +3,7 @@
 Keras's own code needs no help to be right on any ranks. It takes a dozen passes over the activations.
 """
 
+import math
 from contextlib import AbstractContextManager
 from enum import Enum
 from functools import partial
@@ -106,8 +107,9 @@ def _moments_in_one_exchange(axis: int, inputs: tf.Tensor, mask: None) -> tuple[
         tf.cast(spreads, tf.float64),
     )
     centres = tf.stop_gradient(means)
-    mean = tf.reduce_mean(means, 0)
-    mean_square = tf.reduce_mean(spreads + centres * (2 * means - centres), 0)
+    both = tf.reduce_mean(tf.stack([means, spreads + centres * (2 * means - centres)], 1), 0)
+    # The bound changes nothing. It is not linear, so both sums are exchanged here, and not one by one.
+    mean, mean_square = tf.unstack(tf.maximum(both, tf.constant(-math.inf, tf.float64)))
     centre = tf.stop_gradient(mean)
     variance = mean_square - centre * (2 * mean - centre)
     variance -= tf.stop_gradient(tf.minimum(variance, 0))  # Rounding may take that of equal values below 0.

@@ -1,7 +1,7 @@
 """Which of a GPU's kernels TensorFlow may take: repeatable ones only, and ones that round to TF32."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import tensorflow as tf
@@ -52,16 +52,16 @@ def choose_kernels(config: Config, cluster: Cluster, reporter: Reporter, cleanup
 
 
 @contextmanager
-def unrepeatable_ops_refused() -> Iterator[None]:
-    """TensorFlow knows which ops have no repeatable kernel, but tells only when one runs."""
+def unrepeatable_ops_refused(place: str, suspects: Callable[[], list[str]] = list) -> Iterator[None]:
+    """TensorFlow knows which ops cannot repeat, but tells only when one runs, and not always its name."""
     try:
         yield
     except tf.errors.OpError as error:
         if not (is_deterministic() and "determinis" in error.message.lower()):
             raise
-        node = re.search(r"\[\[\{\{node ([^}]+)\}\}\]\]", error.message)
-        op = f"the op {node[1]}" if node else "an op"
+        names = suspects() or re.findall(r"\[\[\{\{node ([^}]+)\}\}\]\]", error.message)[:1]
+        cause = re.sub(r"\{\{function_node [^}]*\}\} *", "", one_line(error))
         raise InputError(
-            f"deterministic: {op} of the step has no repeatable kernel ({one_line(error)}). Train without "
-            "`deterministic`, `exact` and enable_op_determinism, or take that op out of the model."
+            f"deterministic: {' and '.join(names) or 'an op'} in {place} cannot repeat its results "
+            f"({cause}). Change that op, or train without `deterministic`, `exact` and enable_op_determinism."
         ) from None

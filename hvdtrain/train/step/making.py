@@ -66,7 +66,7 @@ def _prepare(step: Step, setting: str | bool, earlier: bool | None, reporter: Re
     step.batches.xla = uses_xla(setting, earlier, step, cluster, reporter or Reporter())
     step.prepare()
     if is_deterministic():
-        with unrepeatable_ops_refused():
+        with unrepeatable_ops_refused("the step"):
             step.dry_run()
     return step.batches.xla
 

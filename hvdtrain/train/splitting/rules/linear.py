@@ -11,7 +11,7 @@ _IN_FIRST = (
 )
 # These make a larger tensor, but in a gradient that is the very tensor that has to be summed.
 _WIDENING = {"UnsortedSegmentSum": 0, "StridedSliceGrad": 4, "Pad": 0, "ScatterNd": 1}
-_PLACES = {**dict.fromkeys(_IN_FIRST, 0), **_WIDENING, "Split": 1}
+_PLACES = {**dict.fromkeys(_IN_FIRST, 0), **_WIDENING, "Split": 1, "RsqrtGrad": 1, "SqrtGrad": 1}
 _SUMS = ("Add", "AddV2", "AddN", "Sub", "Pack")
 _PRODUCTS = ("Mul", "MatMul", "BatchMatMulV2", "Einsum")
 _QUOTIENTS = ("RealDiv", "DivNoNan", "MulNoNan")
