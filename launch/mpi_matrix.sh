@@ -11,7 +11,8 @@ mpis="openmpi4 openmpi5 mpich intel"
 backends="mpi horovod"
 folder="${XDG_CACHE_HOME:-$HOME/.cache}/hvdtrain/mpis"
 install_only=
-tests=(tests/cluster/test_stacks.py tests/train/test_distributed.py tests/launch/test_healing.py)
+tests=(tests/cluster/test_stacks.py tests/train/test_distributed.py tests/launch/test_healing.py
+  tests/launch/test_intel_mpi.py)
 
 refuse() {
   echo "error: $1" >&2

@@ -12,9 +12,12 @@ set -eu
 image=$1
 shift
 
-# pmix suits the image's Open MPI. For GPUs add --gres above and --nv here.
+# pmix suits the image's Open MPI. For GPUs add --gres above (not --gpus-per-task) and --nv here.
 # Bind the data with --bind if it lies outside your home.
-srun --mpi=pmix --kill-on-bad-exit apptainer exec "$image" python -m hvdtrain train "$@" &
+# srun must not end the others when the first rank leaves with 75, since their status would outrank that.
+# The ranks end the job themselves when one dies. --wait does so for one that dies before they have met.
+srun --mpi=pmix --kill-on-bad-exit=0 --wait="${SLURM_WAIT:-60}" \
+  apptainer exec "$image" python -m hvdtrain train "$@" &
 ranks=$!
 limit_is_near=
 trap 'limit_is_near=1; kill -USR1 "$ranks"' USR1

@@ -12,6 +12,6 @@ set -eu
 run_dir=$1
 shift
 
-# SLURM's signal reaches no rank under mpirun; the supervisor passes it on. mpirun finds the hosts itself.
+# SLURM's signal reaches no rank under mpirun; the supervisor tells them. mpirun finds the hosts itself.
 exec python -m hvdtrain supervise "$run_dir" -- \
   mpirun --bind-to none python -m hvdtrain train "$@" "run_dir=$run_dir"

@@ -33,6 +33,13 @@ def _add_submit_options(submit: _Parser) -> None:
     )
     submit.add_argument("--cpus-per-rank", "--cpus-per-task", type=_at_least(1))
     submit.add_argument("--gpus-per-node", type=_at_least(0))
+    submit.add_argument(
+        "--no-gres",
+        dest="gres",
+        action="store_false",
+        default=None,
+        help="the GPUs come with the nodes, so do not ask the scheduler for them; default: as sinfo says",
+    )
     submit.add_argument("--mem", help="memory per node, such as 64G")
     submit.add_argument("--partition", "--queue")
     submit.add_argument("--account")

@@ -82,6 +82,13 @@ def _warn_of_directives_on_ranks(options: Namespace) -> None:
             )
 
 
+def _has_gres(options: Namespace) -> bool:
+    if options.gres is not None:
+        return options.gres
+    is_open = options.gpus_per_node and options.scheduler == "slurm"
+    return not is_open or slurm.may_hand_out_gpus(options.sbatch)
+
+
 def _resources(options: Namespace, default_ranks: int) -> slurm.Resources:
     ranks_per_node = options.ranks_per_node or options.gpus_per_node or default_ranks
     return slurm.Resources(
@@ -90,6 +97,7 @@ def _resources(options: Namespace, default_ranks: int) -> slurm.Resources:
         ranks_per_node=ranks_per_node,
         cpus_per_rank=options.cpus_per_rank or (_CORES_TO_FEED_A_GPU if options.gpus_per_node else None),
         gpus_per_node=options.gpus_per_node or None,
+        has_gres=_has_gres(options),
         partition=options.partition,
         account=options.account,
         memory=options.mem,

@@ -9,7 +9,7 @@ from contextlib import suppress
 from hvdtrain.upstream.nvidia import library_fault, load_library, pip_libraries
 
 DRIVER = "libcuda.so.1"
-_SCHEDULER_VARIABLES = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
+_SCHEDULER_VARIABLES = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "HVDTRAIN_GPUS_PER_NODE")
 _NO_DEVICES = ("", "NoDevFiles", "none", "void")
 
 

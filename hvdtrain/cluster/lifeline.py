@@ -72,7 +72,10 @@ def connect() -> None:
         return
     invitation = json.loads(text)
     size, digest = invitation.pop("snapshot")
-    if (answered := call(**invitation, rank=detect_launch().rank, host=socket.gethostname())) is None:
+    launch = detect_launch()
+    # SLURM's name for a node need not be its host name. Another launcher may pass on its own node's.
+    node = os.environ.get("SLURMD_NODENAME") if launch.launcher == "srun" else None
+    if (answered := call(**invitation, rank=launch.rank, host=socket.gethostname(), node=node)) is None:
         raise SystemExit("error: this rank cannot reach `hvdtrain launch` over TCP. Is there a firewall?")
     connection, _welcome = answered
     activate(_receive_snapshot(connection, size, digest))

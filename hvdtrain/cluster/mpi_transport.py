@@ -12,6 +12,7 @@ from hvdtrain.cluster.placement import Launch
 from hvdtrain.cluster.tensor_memory import aligned_empty
 from hvdtrain.cluster.transport import Transport
 from hvdtrain.errors import InputError
+from hvdtrain.upstream.overlay.mpi_start import environment_for_mpi
 
 _SPINNING_SECONDS = 0.002
 _LONGEST_NAP_SECONDS = 0.02
@@ -46,8 +47,9 @@ def _start_mpi(launch: Launch) -> Any:
         # Open MPI would abort. The MPICH family starts each rank alone, which `join` then refuses.
         if launch.launcher == "srun" and "PMIX_RANK" not in os.environ and MPI.get_vendor()[0] == "Open MPI":
             raise InputError(f"srun started {launch.size} ranks, but MPI cannot join them. {SRUN_REMEDY}")
-        # Whatever HOROVOD_MPI_THREADS_DISABLE says: Horovod takes MPI as it finds it.
-        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+        with environment_for_mpi():
+            # Whatever HOROVOD_MPI_THREADS_DISABLE says: Horovod takes MPI as it finds it.
+            MPI.Init_thread(MPI.THREAD_MULTIPLE)
     if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
         raise InputError(f"MPI has started for one thread only, and hvdtrain needs more. {threads_remedy()}")
     return MPI

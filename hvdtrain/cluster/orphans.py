@@ -1,7 +1,7 @@
 """Keeping ranks and their launcher from outliving each other.
 
-Over MPI, `horovodrun` turns into a shell whose child is mpirun. Killing that shell reaches no rank.
-Only that shell is watched: the one that started it may leave, as it does under nohup.
+Over MPI, `horovodrun` turns into a shell whose child is mpirun. Intel's `mpirun` is such a shell too.
+Killing it reaches no rank. Only those are watched: the shell that started them may leave, as under nohup.
 """
 
 import os
@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -25,27 +26,31 @@ for seconds, end in ((10, launcher.terminate), (2, launcher.terminate), (5, laun
 """
 
 
-def _horovodrun_shell() -> psutil.Process | None:
+def _launching_shells() -> dict[str, psutil.Process]:
+    """By the name under which the user has started each."""
+    shells = {}
     with suppress(psutil.Error):
         for process in psutil.Process().parents():
             words = process.cmdline()
             if words[1:2] == ["-c"] and words[-1].startswith(
                 ("mpirun --allow-run-as-root --tag-output", "mpirun -l ")
             ):
-                return process
-    return None
+                shells["horovodrun"] = process
+            elif "I_MPI_MPIRUN" in os.environ and [Path(word).name for word in words[1:2]] == ["mpirun"]:
+                shells.setdefault("mpirun", process)  # The nearest, since a wrapper may have started it.
+    return shells
 
 
-def _wait_for_death(shell: psutil.Process) -> None:
+def _wait_for_death(name: str, shell: psutil.Process) -> None:
     with suppress(psutil.Error):
         while shell.is_running() and shell.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.3)
-    request_stop("horovodrun was killed")
+    request_stop(f"{name} was killed")
 
 
 def stop_when_orphaned() -> None:
-    if shell := _horovodrun_shell():
-        threading.Thread(target=_wait_for_death, args=(shell,), name="orphan-watch", daemon=True).start()
+    for name, shell in _launching_shells().items():
+        threading.Thread(target=_wait_for_death, args=(name, shell), name="orphan-watch", daemon=True).start()
 
 
 def end_mpirun_if_it_lingers(status: int) -> None:

@@ -37,8 +37,10 @@ from hvdtrain.fitting.script_devices import devices_left_to_ranks
 from hvdtrain.fitting.script_draws import Draws
 from hvdtrain.fitting.short_fits import ShortFits
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.stop_calls import stop_calls_heard
 from hvdtrain.train.callbacks.writing_once import models_written_once
 from hvdtrain.train.step.precision import precision
+from hvdtrain.upstream.overlay.keras2_advice import add_keras_2_advice
 from hvdtrain.upstream.patching import wrapped
 
 _KNOW_OF_RANKS = ("horovod", "mpi4py", "hvdtrain")
@@ -109,7 +111,7 @@ class _Fits:
 
 _KERAS_2 = (
     "The script uses Keras 2 (tf_keras), whose fit cannot be replaced. Move it to Keras 3, or use Horovod's "
-    "DistributedOptimizer in it."
+    "DistributedOptimizer in it and start it with plain `python`."
 )
 
 
@@ -153,6 +155,8 @@ def _run(script: Script, config: Config, folder: RunFolder, cluster: Cluster, im
     with ExitStack() as patches:
         if cluster.rank != 0:
             patches.enter_context(_silenced())
+        else:
+            patches.enter_context(stop_calls_heard(folder.path))
         if "precision" in script.settings:
             patches.enter_context(precision(config.precision))
         patches.enter_context(devices_left_to_ranks())
@@ -168,7 +172,8 @@ def _run(script: Script, config: Config, folder: RunFolder, cluster: Cluster, im
             if not isinstance(leaving, Stopped):
                 end(is_whole=not leaving.code)
             return _exit_status(leaving, cluster)
-        except Exception:
+        except Exception as error:
+            add_keras_2_advice(error, is_under_hvdtrain=True)
             end(is_whole=False)
             raise
     end(is_whole=True)

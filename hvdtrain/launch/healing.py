@@ -18,12 +18,14 @@ from hvdtrain.cluster.tensor_memory import shared_memory_folder
 from hvdtrain.config.units import counted
 from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError
 from hvdtrain.launch.chronicle import Chronicle, say
-from hvdtrain.launch.hosts import Hosts, Placement, by_rank
+from hvdtrain.launch.hosts import Hosts, Placement
 from hvdtrain.launch.last_word import leave_last_word
 from hvdtrain.launch.launchers import Launcher
 from hvdtrain.launch.rank_group import LostRanks, RankGroup, end_process_tree
 from hvdtrain.launch.subject import Subject
+from hvdtrain.launch.whereabouts import Whereabouts
 from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.stop_calls import stop_calls_heard
 
 HOSTS_CHANGED = "a change of the hosts"
 _LOOK_SECONDS = 1.0
@@ -83,8 +85,8 @@ class Healer:
                 say(f"warning: {error} The hosts stay as they were.")
             self._file_fault = str(error)
 
-    def _train(self, placement: Placement) -> tuple[int | LostRanks, dict[int, str]]:
-        """How it ended, and the names that the ranks gave for their hosts."""
+    def _train(self, placement: Placement) -> tuple[int | LostRanks, Whereabouts]:
+        """How it ended, and where its ranks ran."""
         self._chronicle.ranks = sum(placement.values())
         self._used_hosts |= dict.fromkeys(placement)
         job = self._start(placement, ["hvdtrain", "train", *self._subject.words])
@@ -98,7 +100,7 @@ class Healer:
                     self._look_at_hosts()
                     if self._hosts.calls_for_change(placement):
                         job.stop(HOSTS_CHANGED)
-            return outcome, job.hosts
+            return outcome, Whereabouts(placement, job.hosts)
         finally:
             self._clearing.append(job.end())
 
@@ -124,22 +126,17 @@ class Healer:
             answers = list(pool.map(lambda host: self._run_on(host, *program), hosts))
         return [host for host, has_answered in zip(hosts, answers, strict=True) if not has_answered]
 
-    def _judge(self, loss: LostRanks, placement: Placement, names: dict[int, str]) -> None:
+    def _judge(self, loss: LostRanks, placement: Placement, whereabouts: Whereabouts) -> None:
         """Blame the hosts of the lost ranks, and leave out those that no longer answer."""
-        planned = by_rank(placement)
-        # A scheduler may have placed the ranks otherwise.
-        by_short_name = {host.partition(".")[0]: host for host in placement}
-        suspects = {
-            by_short_name.get(names.get(rank, "").partition(".")[0], planned[rank]) for rank in loss.ranks
-        }
+        suspects, has_any_called = whereabouts.hosts_of(loss.ranks), bool(whereabouts.by_rank)
         unreachable = [] if loss.kind == "died" else self._failing(sorted(suspects), "true")
-        if not names and len(unreachable) in (0, len(placement)) and not self._chronicle.has_begun:
+        if not has_any_called and len(unreachable) in (0, len(placement)) and not self._chronicle.has_begun:
             raise InputError(
                 f"No rank started under `{' '.join(self._launcher.command(placement)[:6])} ...`. See the "
                 "launcher's message above, and check the hosts, --launcher and --mpi. If ranks are only "
                 "slow to start, raise --start-timeout."
             )
-        if names:  # Otherwise the launcher gave up on all for the sake of some.
+        if has_any_called:  # Otherwise the launcher gave up on all for the sake of some.
             for host in suspects:
                 self._hosts.blame(host)
         self._hosts.unreachable.update(unreachable)
@@ -195,10 +192,10 @@ class Healer:
             if self._keepers.isdisjoint(placement):
                 self._save_kept_step()
             self._chronicle.new_start()
-            outcome, names = self._train(placement)
+            outcome, whereabouts = self._train(placement)
             if self._chronicle.has_stepped:
                 self._has_unsaved_step = False
-                self._keepers = set(list(placement)[: lifeline.KEEPING_HOSTS])
+                self._keepers = whereabouts.keepers()
             if outcome == EXIT_RESUMABLE and self._was_stopped_for_hosts():
                 self._chronicle.note("the host file changed")
                 self._keepers = set()  # The ranks have saved.
@@ -206,7 +203,7 @@ class Healer:
             if not isinstance(outcome, LostRanks):
                 return self._ended(outcome)
             self._chronicle.note(outcome.what)
-            self._judge(outcome, placement, names)
+            self._judge(outcome, placement, whereabouts)
             fruitless = 0 if self._chronicle.has_progressed else fruitless + 1
             if reason := stop_reason():
                 return self._give_up(f"stopping for {reason}.", EXIT_RESUMABLE)
@@ -228,7 +225,8 @@ class Healer:
         """Returns the run's exit status."""
         status = EXIT_FAILED
         try:
-            status = self._heal()
+            with stop_calls_heard(self._run_dir):
+                status = self._heal()
             return status
         finally:
             signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -10,6 +10,7 @@ from hvdtrain.config.snapshot import Snapshot
 from hvdtrain.files import write_private
 from hvdtrain.runs.lock import FolderLock
 from hvdtrain.runs.ownership.folders import writing_in
+from hvdtrain.runs.stop_calls import job_folder
 
 # The supervisor names a file in it. `launch` leaves its snapshot there, and finds it after a requeue.
 REQUEUE_VARIABLE = "HVDTRAIN_REQUEUE_SNAPSHOT"
@@ -17,7 +18,7 @@ REQUEUE_VARIABLE = "HVDTRAIN_REQUEUE_SNAPSHOT"
 
 class JobFiles:
     def __init__(self, folder: Path) -> None:
-        self.path = folder.absolute() / ".hvdtrain-job"
+        self.path = job_folder(folder)
         self.pbs_id_file = self.path / "pbs-id"
 
     @contextmanager

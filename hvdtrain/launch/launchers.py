@@ -13,6 +13,7 @@ from hvdtrain.cluster import lifeline
 from hvdtrain.cluster.placement import open_mpi_options
 from hvdtrain.errors import InputError
 from hvdtrain.launch.hosts import LOCAL, Placement, by_rank
+from hvdtrain.launch.step_gpus import StepGpus
 
 # What belongs to one host, or to a launcher.
 _NOT_PASSED_ON = re.compile(
@@ -33,6 +34,8 @@ def choose_plug_in(listing: str, library: str) -> str:
     """`listing` is what `srun --mpi=list` prints, and `library` the version text of the MPI in use."""
     offered = re.findall(r"\w+", listing)
     wanted = next(names for word, names in _PLUG_INS.items() if word in library)
+    if "Intel" in library and "pmix" in Path(os.environ.get("I_MPI_PMI_LIBRARY", "")).name:
+        wanted = ["pmix"]  # The site has chosen the protocol.
     for name in wanted:
         if found := [own for own in offered if own == name or own.startswith(f"{name}_v")]:
             return found[0]
@@ -88,6 +91,7 @@ class Launcher:
             self._kind = "none"
         elif name == "srun":
             self._plug_in = plug_in or choose_plug_in(_output_of("srun", "--mpi=list"), _mpi_library())
+            self._gpus = StepGpus()
         elif name == "mpirun":
             self._kind = _kind_of_mpirun(self._program)
 
@@ -116,7 +120,8 @@ class Launcher:
 
     def _pals(self, ranks: int, placement: Placement) -> list[str]:
         spread = ["--ppn", str(max(placement.values())), "--hosts", ",".join(placement)]
-        return [str(self._program), "-n", str(ranks), *spread, "--cpu-bind", "none"]
+        # PALS would run a copy of the interpreter, which finds neither its libraries nor its environment.
+        return [str(self._program), "--no-transfer", "-n", str(ranks), *spread, "--cpu-bind", "none"]
 
     def _srun(self, ranks: int, placement: Placement) -> list[str]:
         # With --overlap, a step that hangs on a lost node does not keep the next from starting.
@@ -126,7 +131,7 @@ class Launcher:
             command.append(f"--ntasks-per-node={max(placement.values())}")
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # srun does not inherit it in every release.
             command.append(f"--cpus-per-task={cpus}")
-        return command
+        return self._gpus.unbound(command, placement)
 
     def _from_template(self, ranks: int, placement: Placement) -> list[str]:
         values = {

@@ -20,6 +20,7 @@ from hvdtrain.cluster.lines import Line, listen
 from hvdtrain.config.snapshot import Snapshot
 from hvdtrain.config.units import format_duration
 from hvdtrain.errors import EXIT_FINISHED
+from hvdtrain.launch.whereabouts import ReportedHost
 
 _UNWATCHED_SECONDS = 900.0  # A rank may be silent for so long outside of training, as in a slow import.
 _LEAVING_SECONDS = 30.0
@@ -69,7 +70,7 @@ class RankGroup:
         start_seconds: float,
         on_news: Callable[[dict[str, Any]], None],
     ) -> None:
-        self.hosts: dict[int, str] = {}  # Of the ranks that have called.
+        self.hosts: dict[int, ReportedHost] = {}  # Of the ranks that have called.
         self._size = size
         self._welcome = welcome
         self._snapshot = zlib.compress(snapshot.to_bytes())
@@ -110,7 +111,7 @@ class RankGroup:
             return False
         rank.number = hello["rank"]
         self._ranks[rank.number] = rank
-        self.hosts[rank.number] = hello["host"]
+        self.hosts[rank.number] = ReportedHost(hello["host"], hello["node"])
         rank.send(welcome=True, **self._welcome)
         with suppress(OSError):  # The rank then hangs up, and counts as lost.
             rank.socket.sendall(self._snapshot)
@@ -121,9 +122,8 @@ class RankGroup:
     def _lose(self, number: int, kind: str, what: str) -> None:
         """The first sign counts, since the others' ends follow from it. After an error, all ranks go."""
         if self._loss is None and not any(self._statuses):
-            self._loss = LostRanks(
-                [number], kind, f"rank {number} on {self.hosts.get(number, 'its host')} {what}"
-            )
+            host = self.hosts[number].name if number in self.hosts else "its host"
+            self._loss = LostRanks([number], kind, f"rank {number} on {host} {what}")
 
     def _hang_up(self, rank: _Rank) -> None:
         self._selector.unregister(rank.socket)

@@ -24,6 +24,7 @@ class SiteSettings(Section):
     ranks_per_node: Count | None = None
     cpus_per_rank: Count | None = None
     gpus_per_node: Count | None = None
+    gres: bool | None = None
     mem: str | None = None
     setup: Words = Field(default_factory=list)
     directives: Words = Field(default_factory=list)
@@ -35,6 +36,7 @@ def _is_text(path: KeyPath, word: str) -> bool:
         ("ranks_per_node",),
         ("cpus_per_rank",),
         ("gpus_per_node",),
+        ("gres",),
     ]
 
 

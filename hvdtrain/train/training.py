@@ -2,12 +2,15 @@
 
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hvdtrain.cluster.horovod_transport import allow_timeline
 from hvdtrain.cluster.startup import connect
 from hvdtrain.cluster.stop_request import catch_signals
 from hvdtrain.config.settings import Config
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.stop_calls import stop_calls_heard
 
 if TYPE_CHECKING:
     from hvdtrain.train.job import FrontEnd
@@ -21,6 +24,8 @@ def train(config: Config, front_end: "FrontEnd", started: float | None, shows_mo
         if config.profile:
             allow_timeline()
         cluster = connect(config.backend, config.thread_count)
+        if cluster.rank == 0:
+            cleanup.enter_context(stop_calls_heard(RunFolder(Path(config.run_dir)).first_fit.path))
         from hvdtrain.train.lifecycle import attempt_job
 
         while (result := attempt_job(config, front_end, cluster, started, shows_model)) is None:

@@ -16,16 +16,12 @@ from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.result import Result
 from tests.helpers.command_line import command
 from tests.helpers.jobs import HVDTRAIN, ROOT, history, result, rows, run, wait_until
-from tests.helpers.slurm_cluster import PROGRAMS, slurm_cluster
+from tests.helpers.slurm_cluster import slurm_cluster
 from tests.helpers.toy import slowly, write_project
 
 
 @pytest.fixture(scope="module")
 def slurm():
-    if missing := [name for name in PROGRAMS if not shutil.which(name)]:
-        pytest.skip(f"no {', '.join(missing)} on the PATH: apt-get install slurm-wlm munge")
-    if os.geteuid():
-        pytest.skip("the test cluster's daemons need root")
     with slurm_cluster() as cluster:
         yield cluster
 

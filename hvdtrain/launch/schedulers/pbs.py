@@ -19,7 +19,7 @@ def _chunks(resources: Resources) -> str:
     each = {
         "mpiprocs": resources.ranks_per_node,
         "ncpus": resources.ranks_per_node * (resources.cpus_per_rank or 1),
-        "ngpus": resources.gpus_per_node,
+        "ngpus": resources.gpus_to_ask_for,
         "mem": memory,
     }
     listed = (f"{name}={value}" for name, value in each.items() if value)
@@ -36,6 +36,8 @@ def run_script(resources: Resources, run_dir: Path, arguments: list[str]) -> str
         resources.account and f"-A {resources.account}",
         "-j oe",
         "-r y",
+        # PBS otherwise ends a job that loses a node. With it, a job may also start on nodes that have failed.
+        "-W tolerate_node_failures=all" if resources.spare_nodes else None,
         *resources.sbatch,
     ]
     directives = [f"#PBS {option}" for option in options if option]

@@ -44,6 +44,7 @@ class Resources:
     ranks_per_node: int = 1
     cpus_per_rank: int | None = None
     gpus_per_node: int | None = None
+    has_gres: bool = True  # Whether the scheduler hands out GPUs. If not, they come with the nodes.
     partition: str | None = None
     account: str | None = None
     memory: str | None = None
@@ -68,7 +69,29 @@ class Resources:
 
     @property
     def opening_lines(self) -> list[str]:
-        return ["", *self.setup, "set -eu", f"cd {shlex.quote(str(Path.cwd()))}"]
+        lines = ["", *self.setup, "set -eu", f"cd {shlex.quote(str(Path.cwd()))}"]
+        if self.gpus_per_node:  # Ranks that find no GPU are then refused, also if the scheduler granted none.
+            lines.append(f"export HVDTRAIN_GPUS_PER_NODE={self.gpus_per_node}")
+        return lines
+
+    @property
+    def gpus_to_ask_for(self) -> int | None:
+        return self.gpus_per_node if self.has_gres else None
+
+
+def may_hand_out_gpus(directives: list[str]) -> bool:
+    """False only if SLURM says that it counts no GPU on any node.
+
+    It asks about all partitions, so that sbatch still refuses at once a job that names one without GPUs.
+    """
+    if any(re.match(r"--clusters?\b(?!-)|-M", option) for option in directives):  # The job goes elsewhere.
+        return True
+    try:
+        command = ["sinfo", "--all", "--noheader", "--format=%G"]
+        answer = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return True
+    return not answer.strip() or bool(re.search(r"\bgpu\b", answer))
 
 
 def _directive(option: str, value: object = None) -> str:
@@ -87,7 +110,7 @@ def _header(resources: Resources, folder: Path, log_name: str, array: int) -> li
         "--nodes": resources.nodes + resources.spare_nodes,
         "--ntasks-per-node": resources.ranks_per_node,
         "--cpus-per-task": resources.cpus_per_rank,
-        "--gres": resources.gpus_per_node and f"gpu:{resources.gpus_per_node}",
+        "--gres": resources.gpus_to_ask_for and f"gpu:{resources.gpus_to_ask_for}",
         "--mem": resources.memory,
         "--partition": resources.partition,
         "--account": resources.account,

@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import tempfile
+import time
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -18,6 +20,7 @@ from hvdtrain.runs.ownership.folders import writing_in
 from hvdtrain.runs.ownership.names import free_name
 from hvdtrain.runs.ownership.written import write_listed_json
 from hvdtrain.runs.result import Result
+from hvdtrain.runs.stop_calls import CALL_SECONDS, StopCaller
 from hvdtrain.runs.trial_outcome import exit_file, is_trial
 
 
@@ -33,7 +36,7 @@ def _job_name() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
-def _run(command: list[str], variables: dict[str, str]) -> tuple[int, bool]:
+def _run(command: list[str], variables: dict[str, str], caller: StopCaller) -> tuple[int, bool]:
     """The exit status, and whether the job was cancelled."""
     # mpirun otherwise kills its ranks one second after TERM, before they have saved.
     environment = {"OMPI_MCA_odls_base_sigkill_timeout": "5", **os.environ}
@@ -43,13 +46,15 @@ def _run(command: list[str], variables: dict[str, str]) -> tuple[int, bool]:
         raise InputError(f"Cannot start {command[0]}: {error.strerror}.") from None
     received: set[int] = set()
 
-    def pass_on(number: int, frame: FrameType | None) -> None:
+    def note(number: int, frame: FrameType | None) -> None:
         received.add(number)
-        child.send_signal(signal.SIGUSR1)
 
     for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, pass_on)
-    status = child.wait()
+        signal.signal(number, note)
+    while (status := child.poll()) is None:
+        if received or stop_reason() in ("SIGUSR1", "SIGTERM"):  # It may have come before these handlers.
+            caller.call()
+        time.sleep(CALL_SECONDS)
     return status, bool(received - {signal.SIGUSR1}) or stop_reason() == "SIGTERM"
 
 
@@ -142,9 +147,9 @@ def supervise(run_dir: Path, command: list[str], retries: int, pbs_script: str |
     _note_exit(run_dir, None)
     files = JobFiles(run_dir)
     snapshot_file = files.snapshot_file(job) if job and not pbs_script else None
-    with tempfile.NamedTemporaryFile("r") as file:
+    with tempfile.NamedTemporaryFile("r") as file, closing(StopCaller(run_dir)) as caller:
         variables = {last_word.VARIABLE: file.name, REQUEUE_VARIABLE: str(snapshot_file or "")}
-        status, is_cancelled = _run(command, variables)
+        status, is_cancelled = _run(command, variables, caller)
         said = file.read()
 
     result = folder.fits()[-1].last_result()

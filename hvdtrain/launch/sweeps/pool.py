@@ -21,6 +21,7 @@ from hvdtrain.files import write_json
 from hvdtrain.launch.sweeps.gpus import gpu_names
 from hvdtrain.launch.sweeps.plan import Trial
 from hvdtrain.launch.sweeps.sweep_settings import Slot
+from hvdtrain.runs.stop_calls import CALL_SECONDS, StopCaller
 from hvdtrain.runs.trial_outcome import exit_file, trial_outcome
 
 _PR_SET_PDEATHSIG = 1
@@ -66,14 +67,18 @@ def _start(
         )
 
 
-def _stop_all(processes: list[subprocess.Popen[bytes]]) -> None:
+def _stop_all(running: list[_Running]) -> None:
+    processes = [entry.process for entry in running]
+    callers = [StopCaller(entry.trial.path) for entry in running]
     try:
-        for process in processes:
-            process.send_signal(signal.SIGUSR1)
         deadline = time.monotonic() + _SAVE_SECONDS
         while any(process.poll() is None for process in processes) and time.monotonic() < deadline:
-            time.sleep(0.1)
+            for caller in callers:
+                caller.call()
+            time.sleep(CALL_SECONDS)
     finally:
+        for caller in callers:
+            caller.close()
         for process in processes:
             if process.poll() is None:
                 with suppress(psutil.Error):
@@ -120,7 +125,7 @@ def run_pool(trials: list[Trial], slots: list[Slot], snapshot_file: Path, say: C
             time.sleep(0.05)
     finally:
         try:
-            _stop_all([entry.process for entry in running])
+            _stop_all(running)
         finally:
             restore_signals()
             clear_stop()

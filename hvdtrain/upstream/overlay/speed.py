@@ -5,6 +5,8 @@ from typing import Any
 
 from horovod.tensorflow import mpi_ops
 
+from .mpi_start import environment_for_mpi
+
 _horovod_init = mpi_ops.init
 # The thread sleeps until its rank has work, in place of polling the other ranks every millisecond.
 _WAKE_ON_WORK = {"HOROVOD_WAKE_ON_ENQUEUE": "1", "HOROVOD_CYCLE_TIME": "200"}
@@ -29,4 +31,5 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
         if _can_sleep(process_sets):
             os.environ.update(_WAKE_ON_WORK)
             _set_here.extend(_WAKE_ON_WORK)
-    _horovod_init(comm, process_sets)
+    with environment_for_mpi():
+        _horovod_init(comm, process_sets)

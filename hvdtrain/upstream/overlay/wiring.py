@@ -24,12 +24,14 @@ def _extend_tensorflow(hvd: Any) -> None:
     import keras
 
     from . import collectives, elastic, keras2, loss_scale, speed, xla
+    from .keras2_advice import advise_on_uncaught_errors
     from .session_hook import BroadcastGlobalVariablesHook
     from .sync_batch_norm import SyncBatchNormalization
     from .tape import DistributedGradientTape
     from .tensorflow_api import DistributedOptimizer
     from .versions import IS_KERAS_2
 
+    advise_on_uncaught_errors()
     for name in _COLLECTIVES:
         setattr(hvd, name, collectives.accepting_keras_variables(getattr(hvd, name)))
     _replace(
