@@ -46,7 +46,7 @@ UNRELATED = [
     "keras.layers.Dense(1, colour='red')",
     "keras.layers.Dens",
     "model.variables()",
-    "[]()",
+    "list()()",
     "import argparse\nargparse.Namespace().lr",
     "def fit():\n    pass\nfit(workers=2)",
     "class Own:\n    def fit(self):\n        pass\nOwn().fit(workers=2)",
@@ -58,9 +58,10 @@ UNRELATED = [
 @pytest.fixture
 def notes_on(tensorflow, tmp_path):
     def notes(text, **options):
-        (tmp_path / "script.py").write_text(OPENING + text)
+        script = tmp_path / f"script{hash(text)}.py"  # Python remembers a file's lines by its name.
+        script.write_text(OPENING + text)
         with pytest.raises((AttributeError, ImportError, TypeError, ValueError)) as caught:
-            runpy.run_path(str(tmp_path / "script.py"))
+            runpy.run_path(str(script))
         add_keras_2_advice(caught.value, **options)
         return getattr(caught.value, "__notes__", [])
 
