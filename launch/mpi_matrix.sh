@@ -53,14 +53,16 @@ make_environment() {
   local home=$1 package
   rm -rf "$home/venv" "$home/borrowed"
   "$root/.venv/bin/python" -m venv "$home/venv"
-  mkdir "$home/borrowed"
+  # By this name a snapshot knows libraries from the code of a project.
+  local borrowed=$home/borrowed/site-packages
+  mkdir -p "$borrowed"
   for package in "$(packages_of "$root/.venv")"/*; do
     case ${package##*/} in
       horovod | horovod-* | hvdtrain_kernels) ;;
-      *) ln -s "$package" "$home/borrowed/" ;;
+      *) ln -s "$package" "$borrowed/" ;;
     esac
   done
-  printf '%s\n' "$home/borrowed" "$root" >"$(packages_of "$home/venv")/borrowed.pth"
+  printf '%s\n' "$borrowed" "$root" >"$(packages_of "$home/venv")/borrowed.pth"
   if [ -d "$(packages_of "$root/.venv")/hvdtrain_kernels" ]; then
     cp -r "$(packages_of "$root/.venv")/hvdtrain_kernels" "$(packages_of "$home/venv")/"
   fi
