@@ -80,7 +80,7 @@ def test_a_sweep_waits_until_its_trial_has_saved(project, matrix_backend, tmp_pa
         "base: config.yaml\nrun_dir: study\nranks: 2\ngrid: {steps: [100000]}\n"
     )
     job = start("sweep", tmp_path / "sweep.yaml")
-    trial = wait_until(lambda: next(tmp_path.glob("study/**/metrics.jsonl"), None), 120, lambda: job.output)
+    trial = wait_until(lambda: next(tmp_path.glob("study/*/*/metrics.jsonl"), None), 120, lambda: job.output)
     job.wait_for_step(trial.parent, 2)
     job.process.send_signal(signal.SIGINT)
     assert not job.wait(75, 60).family() and result(trial.parent)["reason"] == "SIGUSR1"

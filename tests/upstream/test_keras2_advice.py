@@ -62,7 +62,7 @@ def notes_on(tensorflow, tmp_path):
         script.write_text(OPENING + text)
         with pytest.raises((AttributeError, ImportError, TypeError, ValueError)) as caught:
             runpy.run_path(str(script))
-        add_keras_2_advice(caught.value, **options)
+        add_keras_2_advice(caught.value.with_traceback(caught.tb.tb_next), **options)  # Without this frame.
         return getattr(caught.value, "__notes__", [])
 
     return notes
@@ -86,6 +86,7 @@ def test_the_advice_has_every_step_that_is_needed(notes_on, monkeypatch):
 
     assert "import tensorflow.keras where it imports keras" in notes_on("import keras\nadam.lr")[0]
     assert "in the place of hvdtrain, in one process" in notes_on("adam.lr", is_under_hvdtrain=True)[0]
+    assert "TF_USE_LEGACY_KERAS" not in notes_on("import hvdtrain\nadam.lr")[0]
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "tf_keras" else find(name))
     release = re.match(r"\d+\.\d+", tf.__version__)[0]

@@ -31,6 +31,9 @@ def _advice(error: BaseException, is_under_hvdtrain: bool) -> str | None:
     keras, tensorflow = sys.modules["keras"], sys.modules["tensorflow"]
     if not (spelling := keras_2_spelling(error, keras)):
         return None
+    finding = f"This script uses {spelling}, which only Keras 2 has."
+    if _imports(error, "hvdtrain"):
+        return f"{finding} Respell it, since hvdtrain's own training needs Keras 3."
     has_own_import = _imports(error, "keras")
     if tensorflow.keras.Model is not keras.Model and not has_own_import:  # It is on Keras 2 already.
         return None
@@ -48,7 +51,7 @@ def _advice(error: BaseException, is_under_hvdtrain: bool) -> str | None:
         alone = "" if _imports(error, "horovod") else ", in one process"
         steps.append(f"start it with {command} in the place of hvdtrain{alone}")
     aim = "on Keras 2" if has_own_import else "as it is"
-    return f"This script uses {spelling}, which only Keras 2 has. To run it {aim}, {', then '.join(steps)}."
+    return f"{finding} To run it {aim}, {', then '.join(steps)}."
 
 
 def add_keras_2_advice(error: BaseException, is_under_hvdtrain: bool = False) -> None:
