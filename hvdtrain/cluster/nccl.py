@@ -46,8 +46,8 @@ def start_nccl(first_sum: Callable[[], object]) -> list[str]:
             causes = re.findall(r"NCCL WARN (.*)", log.read()) or [one_line(error)]
             raise InputError(
                 f"NCCL cannot connect the GPUs: {causes[0].rstrip('.')}. Each rank must see all the GPUs "
-                "of its host, so give srun --gpu-bind=none beside --gpus-per-task. NCCL_DEBUG=INFO tells "
-                "more, and backend=mpi trains without NCCL."
+                "of its host, so ask SLURM for them with --gres and not --gpus-per-task, or start with "
+                "`hvdtrain launch`. NCCL_DEBUG=INFO tells more, and backend=mpi trains without NCCL."
             ) from None
         finally:
             for name in ours:

@@ -40,6 +40,7 @@ from hvdtrain.train.job import Occasion
 from hvdtrain.train.resuming.changes import Changes, changes_between
 from hvdtrain.train.resuming.definition import Recorded
 from hvdtrain.train.resuming.sources import main_script
+from hvdtrain.train.step.kernel_choice import kernels_as_set
 from hvdtrain.train.training import train
 from hvdtrain.upstream.keras_internals import compile_arguments
 from hvdtrain.upstream.tensorflow_internals import global_seed
@@ -214,7 +215,8 @@ class FitCall:
         while True:
             fit = self.folder.fit(self.sequence.number)
             try:
-                self._run_in_place(background, facts[-1], contents, generators)
+                with kernels_as_set(self._given):
+                    self._run_in_place(background, facts[-1], contents, generators)
                 break
             except ChangedError:
                 move, self._move = self._move, None

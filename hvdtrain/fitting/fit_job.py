@@ -53,7 +53,7 @@ from hvdtrain.train.resuming.definition import Recorded
 from hvdtrain.train.resuming.fine_tuning import freeze, load_initial_weights
 from hvdtrain.train.step.draws import DrawCounters
 from hvdtrain.train.step.eager_step import EagerStep
-from hvdtrain.train.step.kernel_choice import choose_kernels
+from hvdtrain.train.step.making import remark_on_threads
 from hvdtrain.train.step.precision import apply_precision
 from hvdtrain.train.step.step import Stepper
 from hvdtrain.train.step.xla import xla_setting
@@ -135,9 +135,9 @@ class FitFrontEnd:
             )
 
     def __call__(self, occasion: Occasion) -> Job:
-        config, cluster, reporter, saved, cleanup = occasion
+        config, cluster, reporter, saved, _ = occasion
         model, data = self._model, self._inputs.train
-        choose_kernels(config, cluster, reporter, cleanup)
+        remark_on_threads(config, cluster, reporter)
         self._require_possible(config, cluster)
         apply_precision(model, config.precision, is_prebuilt=True)
         if config.init_from:

@@ -65,8 +65,9 @@ from hvdtrain.train.step.batch_signature import guard_with, signature_of_fields
 from hvdtrain.train.step.copies import Copies
 from hvdtrain.train.step.draws import DrawCounters, Reseeding, model_seed
 from hvdtrain.train.step.gpu import copied_to
-from hvdtrain.train.step.kernel_choice import choose_kernels
+from hvdtrain.train.step.kernel_choice import kernels_as_set
 from hvdtrain.train.step.making import (
+    remark_on_threads,
     share_for,
     statistics_for,
     update_settings,
@@ -267,7 +268,8 @@ def _loss_scale(parts: Parts) -> LossScale:
 def job_and_parts(occasion: Occasion) -> tuple[Job, Parts]:
     config, cluster, reporter, saved, cleanup = occasion
     cleanup.enter_context(precision(config.precision))
-    choose_kernels(config, cluster, reporter, cleanup)
+    cleanup.enter_context(kernels_as_set(config))
+    remark_on_threads(config, cluster, reporter)
     assets = resume.assets(saved, config.init_from, cluster)
     schema = resume.schema(saved, config.init_from, cluster)
     parts = _parts(config, cluster, reporter, assets, saved is None, schema)

@@ -175,7 +175,7 @@ def lstm_by_cudnn(folder):
         program = plan(batches, trace, *others)
         found["traced"] = sorted(trace.op_types)
         found["gathers"] += [
-            node.op.type for node in program.plan.exchanges if node.exchange.name == "GATHER"
+            node.op.type for node in program.plan.exchanges if node.op and node.exchange.name == "GATHER"
         ]
         return program
 

@@ -89,9 +89,11 @@ def test_cudnns_lstm_is_split_and_gives_what_the_plain_one_gives(gpus, tmp_path)
 @slow
 @pytest.mark.parametrize("is_fit", [True, False])
 def test_the_host_does_not_wait_between_steps_and_batches_are_copied_ahead(gpus, tmp_path, is_fit):
-    for marks in gpus.run(gpu_cases.waits_and_reads, tmp_path, is_fit):
+    ranks = gpus.run(gpu_cases.waits_and_reads, tmp_path, is_fit)
+    assert ranks[0][0][0] > 0  # The start has read variables, so waits are noticed.
+    for marks in ranks:
         waits, reads, are_on_device = zip(*marks, strict=True)
-        assert len(waits) == 8 and waits[1] > 0 and len(set(waits[1:])) == 1
+        assert len(waits) == 8 and len(set(waits[1:])) == 1
         assert all(are_on_device)
         assert not is_fit or reads == (2, 3, 4, 5, 6, 7, 8, 8)
 

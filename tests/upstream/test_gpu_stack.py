@@ -128,7 +128,7 @@ def test_a_user_who_asks_for_nccls_log_keeps_it(monkeypatch):
 @pytest.mark.usefixtures("tensorflow")
 def test_gpus_that_nccl_cannot_connect_are_refused_in_its_words(monkeypatch):
     log = "n1:71:93 [0] transport/p2p.cc:277 NCCL WARN Cuda failure 'invalid device ordinal'\n"
-    with pytest.raises(InputError, match=r"invalid device ordinal.*--gpu-bind=none"):
+    with pytest.raises(InputError, match=r"invalid device ordinal.*--gres"):
         linked(monkeypatch, ["a", "b"], log, RuntimeError("ncclCommInitRank failed"))
 
 

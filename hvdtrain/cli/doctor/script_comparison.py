@@ -20,6 +20,8 @@ _CASES = ("pooling", "embeddings", "recurrent", "mixed_float16", "own step", "pi
 _SECONDS = 900  # XLA compiles each case.
 _SLOW = 0.8  # Of plain Keras's speed on one GPU.
 _HVDTRAIN = [sys.executable, "-m", "hvdtrain"]
+# Any such setting keeps hvdtrain from leaving a script's later short fits to Keras.
+_TRAIN = [*_HVDTRAIN, "train", "overlap=auto"]
 _SIMULATING = """
 import runpy, sys
 from hvdtrain.cluster.simulated_gpu import start_simulation
@@ -45,6 +47,9 @@ def _results(name: str, start: list[str], cases: list[str], ranks: int = 1, dies
         arguments = [*["--"] * dies, str(file), str(timed_batch), *cases]
         works, cause = attempt([*start, str(script), *arguments], _SECONDS, folder)
         found = json.loads(file.read_text()) if file.exists() else {}
+        recorded = len(list(Path(folder).glob("runs/**/result.json")))
+        if works and start[-1] == _TRAIN[-1] and recorded != len(cases):
+            works, cause, found = False, f"hvdtrain took only {recorded} of the {len(cases)} fits.", {}
         if works and mark.exists():
             works, cause, found = False, "The rank that was to be killed lived on.", {}
     if not works:
@@ -81,9 +86,7 @@ def check_scripts(rank_counts: list[int]) -> bool:
     is_well = True
     for ranks in rank_counts:
         name = f"script, {counted(ranks, 'rank')}"
-        found = _results(
-            name, [*mpirun_command(ranks), *_HVDTRAIN] if ranks > 1 else _HVDTRAIN, [*plain], ranks
-        )
+        found = _results(name, [*mpirun_command(ranks), *_TRAIN] if ranks > 1 else _TRAIN, [*plain], ranks)
         if speed := found.pop("speed", None):
             show("ok", name, "It runs all cases.")
         is_well &= all([speed, *(judge_case(case, update, plain[case]) for case, update in found.items())])

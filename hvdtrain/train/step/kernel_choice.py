@@ -6,11 +6,9 @@ from contextlib import ExitStack, contextmanager
 
 import tensorflow as tf
 
-from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.config.settings import Config
 from hvdtrain.errors import InputError, one_line
-from hvdtrain.runs.reporter import Reporter
 from hvdtrain.upstream.tensorflow_internals import is_deterministic, set_determinism
 
 
@@ -39,16 +37,14 @@ def are_kernels_repeatable() -> bool:
     return not own_gpu() or is_deterministic()
 
 
-def choose_kernels(config: Config, cluster: Cluster, reporter: Reporter, cleanup: ExitStack) -> None:
-    if (config.deterministic or config.exact) and not are_kernels_repeatable():
-        set_determinism(True)
-        cleanup.callback(set_determinism, False)
-    if config.exact and cluster.threads != config.thread_count:
-        reporter.note(
-            "exact: TensorFlow had started with another thread count, which changes the bits. Call "
-            "hvdtrain.init(threads=1) first.",
-            warning=True,
-        )
+@contextmanager
+def kernels_as_set(config: Config) -> Iterator[None]:
+    """It must begin before a pipeline is opened, which keeps the terms that it then finds."""
+    with ExitStack() as cleanup:
+        if (config.deterministic or config.exact) and not are_kernels_repeatable():
+            set_determinism(True)
+            cleanup.callback(set_determinism, False)
+        yield
 
 
 @contextmanager

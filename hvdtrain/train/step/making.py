@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import keras
 
+from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.settings import Config
 from hvdtrain.config.units import counted, format_size
 from hvdtrain.data.feeding.shares import BatchShare
@@ -127,5 +128,14 @@ def remark_on_cutting(step: Step, model: keras.Model, reporter: Reporter) -> Non
         reporter.note(
             f"A batch is cut into {counted(groups, 'piece')}, so some of the {share.ranks} ranks "
             "have nothing to do. Lower micro_batch_size.",
+            warning=True,
+        )
+
+
+def remark_on_threads(config: Config, cluster: Cluster, reporter: Reporter) -> None:
+    if config.exact and cluster.threads != config.thread_count:
+        reporter.note(
+            "exact: TensorFlow had started with another thread count, which changes the bits. Call "
+            "hvdtrain.init(threads=1) first.",
             warning=True,
         )
