@@ -33,7 +33,7 @@ from hvdtrain.fitting.call import Script
 from hvdtrain.fitting.fit_sequence import end_courses, has_fitted
 from hvdtrain.fitting.leading.shared_passes import passes_shared
 from hvdtrain.fitting.replacement import fits_replaced, is_fitting
-from hvdtrain.fitting.script_devices import devices_left_to_ranks
+from hvdtrain.fitting.script_devices import devices_left_to_ranks, require_gpus_as_asked
 from hvdtrain.fitting.script_draws import Draws
 from hvdtrain.fitting.short_fits import ShortFits
 from hvdtrain.runs.folder import RunFolder
@@ -82,7 +82,10 @@ class _Imports:
 
 
 class _Fits:
-    def __init__(self) -> None:
+    def __init__(self, ranks_on_host: int) -> None:
+        self._require_gpus = partial(
+            require_gpus_as_asked, os.environ.get("CUDA_VISIBLE_DEVICES"), ranks_on_host
+        )
         self.was_stopped = False
         self.has_own_updates = False
 
@@ -100,6 +103,7 @@ class _Fits:
     def around_fit(self) -> Iterator[None]:
         if self.was_stopped:  # The script has caught the stop.
             raise Stopped
+        self._require_gpus()
         if (backend := os.environ.get("KERAS_BACKEND", "tensorflow")) != "tensorflow":
             warnings.warn(f"The script asks for Keras on {backend}, but runs on TensorFlow.", stacklevel=1)
         try:
@@ -146,7 +150,10 @@ def _end_on_signals() -> None:
 
 
 def _run(script: Script, config: Config, folder: RunFolder, cluster: Cluster, imports: _Imports) -> int:
-    fits, short_fits = _Fits(), ShortFits(script.settings, config, folder, script.started)
+    fits, short_fits = (
+        _Fits(cluster.job.local_size),
+        ShortFits(script.settings, config, folder, script.started),
+    )
 
     def end(is_whole: bool) -> None:
         if cluster.rank == 0 and not fits.was_stopped:

@@ -1,14 +1,18 @@
 """A script's own ways to choose devices. Each rank has its GPU and its cores before the script starts."""
 
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import islice
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from hvdtrain.cluster.devices import own_gpu
+from hvdtrain.errors import InputError
 from hvdtrain.upstream.keras_internals import class_with_fit
 from hvdtrain.upstream.patching import replaced, wrapped
 
@@ -16,6 +20,8 @@ _SETTERS = [
     (tf.config, "set_visible_devices"),
     (tf.config.experimental, "set_visible_devices"),
     (tf.config.experimental, "set_memory_growth"),
+    (tf.config, "set_logical_device_configuration"),
+    (tf.config.experimental, "set_virtual_device_configuration"),
     (tf.config.threading, "set_intra_op_parallelism_threads"),
     (tf.config.threading, "set_inter_op_parallelism_threads"),
 ]
@@ -34,6 +40,19 @@ def _leave_devices(original: Callable[..., None], *arguments: Any, **keywords: A
         "Use the setting `threads`, or CUDA_VISIBLE_DEVICES.",
         stacklevel=1,
     )
+
+
+def require_gpus_as_asked(at_start: str | None, ranks_on_host: int) -> None:
+    """CUDA has read the variable before the script could set it, and another GPU may be someone else's."""
+    asked = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not own_gpu() or asked is None or asked == at_start:
+        return
+    taken = at_start.split(",") if at_start else map(str, range(ranks_on_host))
+    if not set(islice(taken, ranks_on_host)) <= set(asked.replace(" ", "").split(",")):
+        raise InputError(
+            f'The script sets CUDA_VISIBLE_DEVICES to "{asked}", but by then the ranks have taken other '
+            f"GPUs. Remove that line, or start the command with CUDA_VISIBLE_DEVICES={asked}."
+        )
 
 
 class _OneReplica:

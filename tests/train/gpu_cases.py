@@ -63,6 +63,35 @@ def _masked_lstm():
     return model, {"x": x, "y": x[:, :1] / 9, "batch_size": 7}
 
 
+def _with_python_after_a_sum():
+    def scaled(x):
+        factor = tf.numpy_function(lambda mean: 1 + mean**2, [tf.stop_gradient(tf.reduce_mean(x))], x.dtype)
+        return x * tf.ensure_shape(factor, [])
+
+    body = [layers.BatchNormalization(), layers.ReLU(), layers.Lambda(scaled, (2,)), layers.Dense(1)]
+    model = keras.Sequential([keras.Input((2,)), *body])
+    model.compile("sgd", "mse", jit_compile=False)
+    return model, {"x": np.random.random((6, 2)), "y": np.random.random((6, 1)), "batch_size": 6}
+
+
+class _Bag(layers.Layer):
+    """It looks up another number of rows in each batch."""
+
+    def build(self, shape):
+        self.table = self.add_weight((9, 1))
+
+    def call(self, tokens):
+        places = tf.where(tokens > 4)
+        rows = tf.gather(self.table, tf.gather_nd(tokens, places))
+        return tf.math.unsorted_segment_sum(rows, places[:, 0], tf.shape(tokens)[0])
+
+
+def _bag():
+    model = keras.Sequential([keras.Input((5,), dtype="int64"), _Bag()])
+    model.compile("sgd", "mse")
+    return model, {"x": np.random.randint(0, 9, (12, 5)), "y": np.random.random((12, 1)), "batch_size": 6}
+
+
 def _timestamped():
     stamp = layers.Lambda(lambda x: x + 0 * tf.cast(tf.timestamp("clock"), x.dtype), output_shape=(1,))
     model = keras.Sequential([keras.Input((1,)), stamp, layers.Dense(1)])
@@ -71,6 +100,7 @@ def _timestamped():
 
 
 _CASES = trial_script.CASES | {"noisy": _noisy, "wide": _wide, "lstm": _masked_lstm, "clock": _timestamped}
+_CASES |= {"python": _with_python_after_a_sum, "bag": _bag}
 
 
 def _made(name):
@@ -125,6 +155,14 @@ def fit_beside_keras(name, folder, **settings):
             for own in (found["ours"], found["keras"]):
                 own["weights"] = own["weights"][::997]
     return found
+
+
+def fit_on_the_cpu(folder):
+    def fit():
+        with tf.device("CPU:0"):
+            return {"ours": _by_us("pooling", folder, xla=False), "keras": _by_keras("pooling")}
+
+    return led(fit)
 
 
 def refusal(name, folder, **settings):

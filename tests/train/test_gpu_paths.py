@@ -1,11 +1,16 @@
 """The decisions of a run on GPUs, taken on simulated ones. Each op that we add must have a GPU kernel."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdtrain.cluster.simulated_gpu import simulates_gpu
+from hvdtrain.errors import InputError
+from hvdtrain.fitting import script_devices
 from hvdtrain.train.hooks.mirroring import stride_for
 from hvdtrain.train.step import xla
 from tests.fitting.test_fit import assert_like_keras
@@ -35,12 +40,48 @@ def test_a_fit_gives_what_keras_gives_with_xla_in_few_messages(gpus, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("name", ["mixed_float16", "own step", "pipeline"])
-def test_what_determinism_forbids_runs_by_default(gpus, tmp_path, name):
+@pytest.mark.parametrize("name", ["mixed_float16", "own step", "pipeline", "python"])
+def test_what_keras_runs_runs_by_default(gpus, tmp_path, name):
     lead, *_ = gpus.run(gpu_cases.fit_beside_keras, name, tmp_path, xla=False)
     limit = 1e-3 if name == "mixed_float16" else 1e-5
     np.testing.assert_allclose(lead["ours"]["weights"], lead["keras"]["weights"], rtol=0, atol=limit)
     assert not lead["step"]["is_deterministic"]
+
+
+@slow
+def test_an_update_whose_rows_vary_in_number_is_not_compiled_for_each(gpus, tmp_path):
+    lead, *_ = gpus.run(gpu_cases.fit_beside_keras, "bag", tmp_path)
+    assert_like_keras(lead["ours"], lead["keras"])
+    assert "L2Loss" in lead["step"]["ops"] and "L2Loss" not in lead["step"]["in_xla"]
+
+
+@slow
+def test_a_fit_that_the_script_puts_on_the_cpu_stays_with_rank_0(gpus, tmp_path):
+    lead, *_ = gpus.run(gpu_cases.fit_on_the_cpu, tmp_path)
+    assert "Rank 0 alone computes the training step" in gpus.output
+    assert_like_keras(lead["ours"], lead["keras"])
+
+
+@pytest.mark.parametrize(
+    ("at_start", "asked", "ranks", "is_refused"),
+    [
+        *((None, asked, 1, asked not in ("0", "0, 1")) for asked in ("0", "0, 1", "1", "-1", "")),
+        (None, "0", 2, True),
+        ("2,3", "2", 1, False),
+        ("2,3", "0", 1, True),
+    ],
+)
+def test_a_script_is_not_given_other_gpus_than_it_names(monkeypatch, at_start, asked, ranks, is_refused):
+    monkeypatch.setattr(script_devices, "own_gpu", lambda: "GPU:0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", asked)
+    with pytest.raises(InputError, match="start the command with") if is_refused else nullcontext():
+        script_devices.require_gpus_as_asked(at_start, ranks)
+
+
+@pytest.mark.usefixtures("tensorflow")
+def test_a_scripts_limit_on_memory_is_left_out_like_its_other_choices():
+    with script_devices.devices_left_to_ranks(), pytest.warns(UserWarning, match="is left out"):
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices()[0], [None] * 3)
 
 
 @slow

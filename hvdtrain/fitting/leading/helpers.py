@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from dataclasses import asdict
 
+import tensorflow as tf
+
+from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.cluster.lead import Lead
 from hvdtrain.fitting.input_feed import EpochFeed
 from hvdtrain.fitting.inputs.base import Input
@@ -43,6 +46,8 @@ class Helpers:
     def can_share(self, tracer: Tracer, feed: EpochFeed, statistics: Statistics = Statistics.BATCH) -> bool:
         """It traces before any order is given, so that the script can catch what its model raises."""
         obstacle = obstacle_to_sending(WholeBatches(tracer, feed, self._lead.job, statistics).usual_trace())
+        if (gpu := own_gpu()) and not tf.identity(0.0).device.endswith(gpu):
+            obstacle = "the script has put it on the CPU with tf.device"
         if obstacle:
             work = "training" if tracer.computation.is_training else "scoring"
             self._note(f"Rank 0 alone computes the {work} step, since {obstacle}.")

@@ -118,7 +118,9 @@ class OnePiece:
             return marks
         if self._setting.cluster.backend.gpu_link and all(map(can_stay_on_gpu, sent)):
             return marks._replace(on_gpu=add_sums_on_gpu(emitter, sent, self._setting.cluster, marks.on_gpu))
-        return marks._replace(on_host=self._add_exchange_on_host(emitter, sent, marks.on_host))
+        # It blocks the one thread for ops, so a rank must first have joined the sums that others wait for.
+        with tf.control_dependencies([] if marks.on_gpu is None else [marks.on_gpu]):
+            return marks._replace(on_host=self._add_exchange_on_host(emitter, sent, marks.on_host))
 
     def _add_exchange_on_host(self, emitter: Emitter, sent: list[Node], token: tf.Tensor) -> tf.Tensor:
         self._called_by_graphs.append(partial(self._exchange, sent, emitter.piece.counts))

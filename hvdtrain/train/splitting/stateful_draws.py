@@ -75,8 +75,9 @@ def _advance(op: Op, counters: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]
 
 
 def _philox_state(op: Op, row: tf.Tensor) -> list[tf.Tensor]:
-    count, key, high = tf.unstack(tf.bitcast(row, tf.uint64))
-    return [tf.stack([key]), tf.stack([count, high]), tf.constant(_PHILOX)]
+    """It slices the signed numbers, since a GPU has few kernels for unsigned ones."""
+    key, counter = row[1:2], row[::2]
+    return [tf.bitcast(key, tf.uint64), tf.bitcast(counter, tf.uint64), tf.constant(_PHILOX)]
 
 
 def _like_draw(op: Op, row: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:

@@ -127,6 +127,12 @@ class UpdateRequest(NamedTuple):
     number: int  # Among the marks of the trace.
     riders: int  # How many values wish to travel with the gradients.
     has_other_exchanges: bool
+    has_varying_lookups: bool  # The number of an embedding's rows may change from step to step.
+
+
+def _has_open_shape(port: Port) -> bool:
+    result = port.node.results[port.place]
+    return result is None or result[0].shape is None or None in result[0].shape
 
 
 def let_sums_ride(plan: Plan, room_for: Callable[[UpdateRequest], int]) -> None:
@@ -143,10 +149,9 @@ def let_sums_ride(plan: Plan, room_for: Callable[[UpdateRequest], int]) -> None:
             if (size := _riding_size(node)) is not None and node.ports[0] not in update.whole_lookups
         }
         has_others = any(node not in sizes and node.wave <= update.wave for node in plan.exchanges)
-        room, start = (
-            room_for(UpdateRequest(update_number(update.op.name), sum(sizes.values()), has_others)),
-            0,
-        )
+        varies = any(_has_open_shape(ids) for ids, _, _ in update.lookups)
+        request = UpdateRequest(update_number(update.op.name), sum(sizes.values()), has_others, varies)
+        room, start = room_for(request), 0
         for node, size in sizes.items():
             if start + size <= room:
                 assert node.results[0] is not None

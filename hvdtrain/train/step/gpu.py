@@ -44,7 +44,9 @@ def on_their_way(device: str, micro_batches: Sequence[MicroBatch]) -> Iterator[M
 @lru_cache(32)
 def _made_on_gpu(number: float, dtype: np.dtype) -> tf.Tensor:
     stride = max(1, abs(number))
-    return tf.range(*np.array([number, number + stride, 2 * stride], dtype))
+    with tf.device("CPU:0"):
+        start, limit, delta = map(tf.constant, np.array([number, number + stride, 2 * stride], dtype))
+    return tf.raw_ops.Range(start=start, limit=limit, delta=delta)
 
 
 def as_argument(numbers: np.ndarray) -> Any:

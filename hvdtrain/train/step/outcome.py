@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from hvdtrain.train.updaters.update_settings import Update
 
@@ -32,7 +33,7 @@ class Taken(NamedTuple):
 
 def outcome_of(names: Sequence[str], pairs: Any, vectors: Sequence[Any], rate: float | None) -> Outcome:
     """`vectors` are what the step's updates have returned. `rate` is the one that the run has set."""
-    named = dict(zip(names, map(tuple, pairs.numpy().tolist()), strict=True))
+    named = dict(zip(names, map(tuple, np.asarray(pairs).tolist()), strict=True))
     updates = [Update.ending(np.asarray(vector)) for vector in vectors]
     if not updates:
         return Outcome(named, rate or 0.0, math.nan, applied=True)
@@ -45,6 +46,15 @@ def outcome_of(names: Sequence[str], pairs: Any, vectors: Sequence[Any], rate: f
     )
 
 
-def read_in_background(read: Callable[[], Outcome]) -> Callable[[], Outcome]:
-    """A copy from a GPU waits for all that was started before it, so it must start before the next step."""
+def outcome_from_gpu(
+    names: Sequence[str], pairs: tf.Tensor, vectors: Sequence[tf.Tensor], rate: float | None
+) -> Callable[[], Outcome]:
+    """A copy from a GPU waits for all that was started before it. So there is one, which starts now."""
+    ends = [vector[-len(Update._fields) :] for vector in vectors]
+    joined = tf.concat([tf.cast(own, tf.float64) for own in (tf.reshape(pairs, [-1]), *ends)], 0)
+
+    def read() -> Outcome:
+        of_pairs, of_updates = np.split(joined.numpy(), [2 * len(names)])
+        return outcome_of(names, of_pairs.reshape(-1, 2), np.split(of_updates, len(ends)), rate)
+
     return _reader.submit(read).result

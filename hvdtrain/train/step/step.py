@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import keras
@@ -24,7 +24,7 @@ from hvdtrain.train.splitting.waves import UpdateRequest
 from hvdtrain.train.step.batchnorm import Statistics
 from hvdtrain.train.step.copies import Copies
 from hvdtrain.train.step.gpu import as_argument
-from hvdtrain.train.step.outcome import Outcome, Taken, outcome_of, read_in_background
+from hvdtrain.train.step.outcome import Outcome, Taken, outcome_from_gpu, outcome_of
 from hvdtrain.train.step.tracing import Controls, Trace, Traces
 from hvdtrain.train.step.update import Turn, Updating
 from hvdtrain.train.step.whole_batches import WholeBatches
@@ -139,6 +139,7 @@ class Step(Stepper):
                 self._settings,
                 is_one_pass=self._settings.is_one_pass and self.batches.is_cut(self.feed.share.batch_size),
                 has_other_exchanges=request.has_other_exchanges,
+                has_varying_lookups=request.has_varying_lookups,
                 is_sole_writer=all(
                     writers[id(stored(own))] == 1 for own in (*layout.trained, *layout.by_rows)
                 ),
@@ -166,11 +167,12 @@ class Step(Stepper):
         if rate is None and not self.trace.applications:
             rate = float(rated_optimizers(self.trace.optimizers[0])[0].learning_rate)
         before = self._snapshot() if self.assigned and self._settings.skips_non_finite else []
-        read = self._run(data, stop, rate)
+        results = self._run(data, stop)
+        numbers = list(results.names), results.pairs, self._turn.vectors, rate
         # A dynamic loss scale must hear of an overflow before the next step.
         if self._is_on_gpu and self._turn.vectors and not self.loss_scale.is_dynamic:
-            return self._without_waiting(read, before, stop)
-        outcome = read()
+            return self._without_waiting(outcome_from_gpu(*numbers), before, stop)
+        outcome = outcome_of(*numbers)
         self.clock.charge("compute")
         if not outcome.applied:
             for variable, value in zip(self.assigned, before, strict=True):
@@ -179,11 +181,11 @@ class Step(Stepper):
         stop = outcome.has_stop_votes if self._turn.vectors else bool(self._cluster.max(stop))
         return Taken(lambda: outcome, stop)
 
-    def _without_waiting(self, read: Callable[[], Outcome], before: list[tf.Tensor], stop: bool) -> Taken:
+    def _without_waiting(self, outcome: Callable[[], Outcome], before: list[tf.Tensor], stop: bool) -> Taken:
         """The host stays one step ahead of the GPU, and so hears the other ranks' votes one step late."""
         if before:
             self._undo_if_skipped(self._turn.vectors, before)
-        earlier, self._earlier = self._earlier, read_in_background(read)
+        earlier, self._earlier = self._earlier, outcome
         with self._cluster.waiting():
             has_votes = earlier is not None and earlier().has_stop_votes
         self.clock.charge("compute")
@@ -198,22 +200,21 @@ class Step(Stepper):
 
         return tf.function(undo, autograph=False)
 
-    def _run(
-        self, data: StepData, stop: bool, rate: float | None, is_dry: bool = False
-    ) -> Callable[[], Outcome]:
+    def _run(self, data: StepData, stop: bool, is_dry: bool = False) -> Results:
         turn, scale = self._turn, self.loss_scale.value
         turn.samples, turn.stop, turn.loss_scale, turn.is_dry = data.samples, stop, scale, is_dry
         turn.before_update, turn.vectors = self.before_update, []
         controls = Controls(*(as_argument(np.array(number, np.float32)) for number in (stop, scale)))
         results = self.batches(data._replace(micro_batches=self._timed(data.micro_batches)), controls)
         self.logs = results.logs
-        return partial(outcome_of, list(results.names), results.pairs, turn.vectors, rate)
+        return results
 
     def dry_run(self, samples: int | None = None) -> Outcome:
         """Takes a step on example data, and leaves every variable as it was. All ranks call it."""
         with unchanged(self.trace.written):
             data = self.feed.example_step(samples or self.batches.signature.usual_samples)
-            return self._run(data, False, None, is_dry=True)()
+            results = self._run(data, False, is_dry=True)
+            return outcome_of(list(results.names), results.pairs, self._turn.vectors, None)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
+from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.data.feeding.feed import Batching, StepData
 from hvdtrain.errors import InputError
 from hvdtrain.train.splitting.labels import PARTIAL, WHOLE, Label, Piece, Split
@@ -103,9 +104,9 @@ class WholeBatches:
 
     def _key(self, samples: int, shapes: Sequence[Sequence[int]] | None) -> ShapeKey:
         signature = self.signature
-        is_open = (
-            signature.may_open_samples and samples != signature.usual_samples and not self.is_cut(samples)
-        )
+        # A batch may fit into a GPU only under XLA, which needs to know its size.
+        needs_size = self.is_cut(samples) or (self.xla and own_gpu())
+        is_open = signature.may_open_samples and samples != signature.usual_samples and not needs_size
         return signature.key(None if is_open else samples, shapes)
 
     def _manner(self, samples: int, xla: bool) -> Manner:

@@ -96,7 +96,7 @@ class _TracedUpdate:
             variable.assign(tf.where(condition, variable, value), read_value=False)
 
     def _gradient_of_rows(self, weight: keras.Variable, ids: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-        if own_gpu():  # The host would wait to learn how many ids are distinct.
+        if self._is_one_program:  # Its shapes cannot depend on how many ids are distinct.
             return tf.math.unsorted_segment_sum(values, ids, weight.shape[0])
         return _summed_by_row(ids, values)
 

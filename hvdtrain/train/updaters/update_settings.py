@@ -20,6 +20,7 @@ class UpdateSettings:
     overlap: Literal["auto"] | bool = "auto"
     is_one_pass: bool = False  # Whether no rank ever has a second micro-batch.
     has_other_exchanges: bool = False  # Whether the ranks meet during the pass, as for BatchNorm.
+    has_varying_lookups: bool = False
     is_sole_writer: bool = True  # Whether nothing else in the step changes the weights.
     # For `fit`: Adam rounds as Keras's does, and each lookup of an embedding's row is squared by itself.
     as_keras: bool = False

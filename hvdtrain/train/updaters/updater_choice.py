@@ -23,6 +23,7 @@ from hvdtrain.train.updaters.shared_adam import SharedAdam, obstacle_to_sharing
 from hvdtrain.train.updaters.update_settings import Applier, UpdateSettings
 
 _LARGE_MODEL = 1 << 20  # Weights. Below it, the extra calls cost more than sharing or overlapping gains.
+_HUGE_TABLE = 1 << 26  # Values.
 
 
 class Situation(NamedTuple):
@@ -48,6 +49,12 @@ def _is_chosen(key: str, setting: str | bool, pays: bool, obstacle: str | None) 
     if setting is True and obstacle:
         raise InputError(f"{key}: true needs {obstacle}. Change that, or remove this key.")
     return not obstacle and (pays if setting == "auto" else bool(setting))
+
+
+def _suits_one_program(layout: Layout, settings: UpdateSettings) -> bool:
+    """XLA would compile anew for each number of rows, and the program passes over each table whole."""
+    has_huge_table = any(math.prod(weight.shape) >= _HUGE_TABLE for weight in layout.by_rows)
+    return not (settings.edits or settings.has_varying_lookups or has_huge_table)
 
 
 def _overlaps(layout: Layout, settings: UpdateSettings, cluster: Cluster, xla: bool) -> bool:
@@ -100,7 +107,7 @@ class UpdaterChoice:
     def for_pass(self, xla: bool) -> Updater:
         """All ranks call it together. `xla` is whether the pass is compiled."""
         layout, settings, cluster = self._layout, self._settings, self._copies.cluster
-        is_one_program = xla and bool(own_gpu()) and not settings.edits
+        is_one_program = xla and bool(own_gpu()) and _suits_one_program(layout, settings)
         if is_one_program not in self._appliers:
             self._appliers[is_one_program] = self._new_applier(is_one_program)
         applier = self._appliers[is_one_program]
