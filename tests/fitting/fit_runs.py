@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from hvdtrain.cluster.simulated_gpu import simulates_gpu
 from hvdtrain.runs.folder import RunFolder
 from tests.fitting import cases_across_samples, cases_of_one_process  # noqa: F401  (They add cases.)
 from tests.fitting.fit_cases import CASES
@@ -18,11 +19,21 @@ from tests.helpers.leading import led
 
 _SETTINGS = ("data", "shared_update")
 _OURS_ALONE = ("for_keras", "stop_at", *_SETTINGS)
+# Under XLA, plain Keras cannot run these, or draws other numbers in each process.
+_NOT_FOR_XLA = {
+    *("python_that_assigns_and_sets_the_rate", "tables_constants_and_a_plain_variable"),
+    *("a_branch_that_calls_python_and_counts", "a_layer_that_mixes_and_a_loss_that_sorts"),
+    *("random_arrays", "random_gan", "a_gradient_penalty"),
+}
 
 
 def made(name, folder):
     keras.utils.set_random_seed(3)
     model, arguments = CASES[name](*[folder][: len(inspect.signature(CASES[name]).parameters)])
+    if simulates_gpu():
+        arguments.pop("shared_update", None)
+        if name in _NOT_FOR_XLA:
+            model.jit_compile = False
     return model, {"epochs": 3, "shuffle": False, "verbose": 0} | arguments
 
 

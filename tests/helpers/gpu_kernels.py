@@ -13,6 +13,7 @@ from hvdtrain.upstream.patching import wrapped
 
 # Exchanges through Python, and Horovod's op, which has its GPU kernel only in the build for GPUs.
 _MEANT_FOR_THE_HOST = ("PyFuncStateless", "EagerPyFunc", "HorovodAllreduce")
+_MEANT_FOR_THE_HOST += ("StatelessShuffle",)  # It stands for RandomShuffle, which has none either.
 _for_ever = ExitStack()
 _FUNCTION_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 

@@ -26,7 +26,7 @@ from hvdtrain.train.step.step import Step
 from hvdtrain.train.step.whole_batches import WholeBatches
 from hvdtrain.upstream.patching import wrapped
 from hvdtrain.upstream.tensorflow_internals import Compiled, is_deterministic
-from tests.fitting.fit_runs import outcome
+from tests.fitting import fit_runs
 from tests.helpers import toy
 from tests.helpers.gpu_kernels import nodes_of
 from tests.helpers.jobs import history
@@ -111,12 +111,14 @@ def _made(name):
 
 def _by_keras(name):
     model, arguments = _made(name)
-    return outcome(model, model.fit(**arguments))
+    return fit_runs.outcome(model, model.fit(**arguments))
 
 
 def _by_us(name, folder, **settings):
     model, arguments = _made(name)
-    return outcome(model, hvdtrain.fit(model, **arguments, run_dir=folder, tensorboard=False, **settings))
+    return fit_runs.outcome(
+        model, hvdtrain.fit(model, **arguments, run_dir=folder, tensorboard=False, **settings)
+    )
 
 
 @contextmanager
@@ -155,6 +157,15 @@ def fit_beside_keras(name, folder, **settings):
             for own in (found["ours"], found["keras"]):
                 own["weights"] = own["weights"][::997]
     return found
+
+
+def fit_whose_rate_comes_from_python(folder):
+    """XLA cannot compile its update, which only the lead runs."""
+    model, arguments = fit_runs.made("python_that_assigns_and_sets_the_rate", folder)
+    model.jit_compile = True
+    with _second_step_watched() as step:
+        led(hvdtrain.fit, model, **arguments | {"epochs": 1}, run_dir=folder, tensorboard=False)
+    return step["xla"]
 
 
 def fit_on_the_cpu(folder):

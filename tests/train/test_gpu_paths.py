@@ -56,6 +56,11 @@ def test_an_update_whose_rows_vary_in_number_is_not_compiled_for_each(gpus, tmp_
 
 
 @slow
+def test_all_ranks_do_without_xla_if_only_the_lead_meets_its_error(gpus, tmp_path):
+    assert gpus.run(gpu_cases.fit_whose_rate_comes_from_python, tmp_path, seconds=120) == [False] * 3
+
+
+@slow
 def test_a_fit_that_the_script_puts_on_the_cpu_stays_with_rank_0(gpus, tmp_path):
     lead, *_ = gpus.run(gpu_cases.fit_on_the_cpu, tmp_path)
     assert "Rank 0 alone computes the training step" in gpus.output

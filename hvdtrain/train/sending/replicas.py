@@ -122,7 +122,14 @@ class Replicas(Copies):
         return LoadedFunction(definition.tobytes(), captured)
 
     def _call_on_lead(self, function: Compiled | None, places: list[int], *arguments: Any) -> tf.Tensor:
-        (result,) = self.cluster.broadcast_arrays([function(*arguments).numpy()] if function else [])
+        found, fault = [], None
+        try:
+            found = [function(*arguments).numpy()] if function else []
+        except tf.errors.OpError as error:
+            fault = error.message
+        if fault := self.cluster.broadcast(fault):  # XLA's trial expects an error on all ranks or on none.
+            raise tf.errors.UnknownError(None, None, fault)
+        (result,) = self.cluster.broadcast_arrays(found)
         self.send(places)
         return tf.constant(result)
 

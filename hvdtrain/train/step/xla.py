@@ -47,6 +47,11 @@ def pays_on_cpu(op_types: set[str]) -> bool:
 
 
 def _compiles(step: Step, cluster: Cluster, reporter: Reporter) -> bool:
+    samples = step.batches.signature.usual_samples
+    if cluster.size > 1 and cluster.max(
+        not (step.batches.is_cut(samples) and step.feed.share.pieces(samples))
+    ):
+        return False  # A rank without samples would not meet the others' error, and would wait for them.
     fault = None
     try:
         _seconds_of_a_step(step, xla=True)
