@@ -27,7 +27,7 @@ setup(
         "keras>=3.12,<3.17",
         "mpi4py>=4.1",
         "numpy>=1.26",
-        "packaging>=23",
+        "packaging>=24",
         "tqdm>=4.66",
         "pydantic>=2.9",
         "chardet>=7.8",

@@ -15,6 +15,7 @@ from hvdtrain.cluster.granted_gpus import bus_address, gpu_grant, preload_librar
 from hvdtrain.cluster.placement import usable_cores
 from hvdtrain.cluster.tensor_memory import keep_freed_memory, without_garbage_collection
 from hvdtrain.errors import InputError
+from hvdtrain.upstream.installed_versions import require_supported_versions
 
 
 @contextmanager
@@ -44,6 +45,7 @@ def core_quota() -> float:
 
 
 def import_tensorflow() -> None:
+    require_supported_versions()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     preload_libraries()
     is_first = "keras" not in sys.modules

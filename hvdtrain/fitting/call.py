@@ -23,6 +23,7 @@ from hvdtrain.fitting.arguments import FitArguments, Inputs, open_inputs
 from hvdtrain.fitting.course import StoredFit
 from hvdtrain.fitting.fit_job import FitFrontEnd
 from hvdtrain.fitting.fit_sequence import Unfinished, sequence_in
+from hvdtrain.fitting.inputs.arrays import ArrayInput
 from hvdtrain.fitting.inputs.own_files import are_files
 from hvdtrain.fitting.record import Background, Recorder, describe_data
 from hvdtrain.fitting.saved_generators import GlobalGenerators
@@ -42,7 +43,7 @@ from hvdtrain.train.resuming.definition import Recorded
 from hvdtrain.train.resuming.sources import main_script
 from hvdtrain.train.training import train
 from hvdtrain.upstream.keras_internals import compile_arguments
-from hvdtrain.upstream.tensorflow_internals import global_seed
+from hvdtrain.upstream.tensorflow_internals import global_seed, global_seed_if_set
 
 # Settings that take the place of an argument.
 _ARGUMENTS = ("batch_size", "epochs", "class_weight")
@@ -198,7 +199,14 @@ class FitCall:
             self._replayed_inputs = inputs
             for own in filter(None, (inputs.train, inputs.valid)):
                 own.reseed(seed)
+        if isinstance(inputs.train, ArrayInput):
+            inputs.train.users_seed = self.cluster.broadcast(self._users_seed())
         return inputs
+
+    def _users_seed(self) -> int | None:
+        """The seed that we draw for an unseeded script does not count, since plain Python has none."""
+        seed, script = global_seed_if_set(), self._script
+        return None if script and "seed" not in script.settings and seed == script.seed else seed
 
     def run(self) -> RunFolder:
         """Returns the folder in which the fit has finished."""

@@ -9,11 +9,11 @@ import sysconfig
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from importlib import util
 from pathlib import Path
 
 from hvdtrain.errors import InputError, RunError
 from hvdtrain.files import replacing
+from hvdtrain.upstream.installed_versions import installed_tensorflow, require_supported_versions
 
 # Widest first. All are built, since a login node need not have the compute nodes' processor.
 INSTRUCTION_SETS = {
@@ -30,6 +30,8 @@ def instruction_set() -> str | None:
     wanted = os.environ.get(SWITCH)
     if wanted and wanted not in ("off", *INSTRUCTION_SETS):
         raise InputError(f"{SWITCH}={wanted} should be off, {' or '.join(INSTRUCTION_SETS)}.")
+    if platform.machine() != "x86_64":
+        return None
     flags = set(Path("/proc/cpuinfo").read_text().split())
     usable = [name for name, needed in INSTRUCTION_SETS.items() if flags.issuperset(needed)]
     return next((name for name in usable if not wanted or name == wanted), None)
@@ -39,15 +41,9 @@ def _folder() -> Path:
     return Path(sysconfig.get_path("platlib"), "hvdtrain_kernels")
 
 
-def _tensorflow_folder() -> Path:
-    found = util.find_spec("tensorflow")
-    if found is None or found.origin is None:
-        raise InputError("TensorFlow is not installed in this environment. Install hvdtrain with pip first.")
-    return Path(found.origin).parent
-
-
 def _digest(files: Iterable[Path], flags: list[str]) -> str:
-    builds = sorted(found.name for found in _tensorflow_folder().parent.glob("tensorflow*.dist-info"))
+    tensorflow = installed_tensorflow()
+    builds = [record.name for record in tensorflow.records] or [str(tensorflow)]
     contents = [file.read_bytes() for file in sorted(files)]
     return hashlib.sha256(repr((builds, flags, contents)).encode()).hexdigest()[:16]
 
@@ -72,7 +68,7 @@ def _compile(arguments: list[str], target: Path) -> None:
 def _object_of(source: Path, instruction_set: str) -> Path:
     if source.stem.endswith("op"):  # It faces TensorFlow, and does no arithmetic.
         headers = [_SOURCE / "kernel.h"]
-        flags = ["-O1", f"-isystem{_tensorflow_folder() / 'include'}", "-DEIGEN_MAX_ALIGN_BYTES=64"]
+        flags = ["-O1", f"-isystem{installed_tensorflow().folder / 'include'}", "-DEIGEN_MAX_ALIGN_BYTES=64"]
     else:
         headers = list(_SOURCE.glob("*.h"))
         flags = ["-O3", *(f"-m{feature}" for feature in INSTRUCTION_SETS[instruction_set])]
@@ -87,6 +83,7 @@ def install_kernels(instruction_sets: Iterable[str] = INSTRUCTION_SETS) -> None:
     if platform.machine() != "x86_64":
         print("hvdtrain's kernels are for x86-64 processors. Here TensorFlow's own do their work.")
         return
+    require_supported_versions()
     missing = [name for name in instruction_sets if not library_path(name).exists()]
     if not missing:
         print("The kernels are already built for this TensorFlow.")
@@ -95,7 +92,7 @@ def install_kernels(instruction_sets: Iterable[str] = INSTRUCTION_SETS) -> None:
         raise InputError("Building the kernels needs a C++ compiler. Install g++, or load its module.")
     print("Building the kernels. This takes a minute or two.", flush=True)
     _folder().mkdir(exist_ok=True)
-    framework = [f"-L{_tensorflow_folder()}", "-l:libtensorflow_framework.so.2"]
+    framework = [f"-L{installed_tensorflow().folder}", "-l:libtensorflow_framework.so.2"]
     for name in missing:
         sources = sorted(_SOURCE.glob("*.cc"))
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:

@@ -16,6 +16,7 @@ from hvdtrain.upstream.keras_internals import (
     copy_decay_exclusions,
     has_decay_exclusions,
     has_plain_rate,
+    is_multi_optimizer,
     optimizer_map_of,
 )
 
@@ -64,7 +65,7 @@ def _keras_arguments(setting: Named) -> dict[str, Any]:
 
 def _fresh_copy(optimizer: keras.Optimizer, arguments: dict[str, Any]) -> keras.Optimizer:
     """Its state must come from the run alone."""
-    if not isinstance(optimizer, keras.optimizers.MultiOptimizer):
+    if not is_multi_optimizer(optimizer):
         config = optimizer.get_config() | arguments
         fresh = construct(lambda **config: type(optimizer).from_config(config), config, "optimizer")
         copy_decay_exclusions(optimizer, fresh)
@@ -80,7 +81,7 @@ def _fresh_copy(optimizer: keras.Optimizer, arguments: dict[str, Any]) -> keras.
 
 def _in_use(optimizer: keras.Optimizer, model: keras.Model) -> list[keras.Optimizer]:
     """Those that will update some weight. Their number is known only once each weight has chosen."""
-    if not isinstance(optimizer, keras.optimizers.MultiOptimizer):
+    if not is_multi_optimizer(optimizer):
         return [optimizer]
     choose = optimizer_map_of(optimizer)
     return list(dict.fromkeys(choose(weight) for weight in model.trainable_weights))
@@ -126,7 +127,7 @@ def rated_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     """Those that have a learning rate: the optimizer itself, or the ones that it wraps."""
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         return rated_optimizers(optimizer.inner_optimizer)
-    if isinstance(optimizer, keras.optimizers.MultiOptimizer):
+    if is_multi_optimizer(optimizer):
         return [inner for inner in optimizer.optimizers if inner.built]
     return [optimizer]
 
@@ -167,7 +168,7 @@ def apply_gradients(
     optimizer: keras.Optimizer, gradients: list[tf.Tensor], weights: list[keras.Variable]
 ) -> None:
     """`weights` may be fewer than those that the optimizer was built for."""
-    if not isinstance(optimizer, keras.optimizers.MultiOptimizer):
+    if not is_multi_optimizer(optimizer):
         optimizer.apply(gradients, weights)
         return
     choose = optimizer_map_of(optimizer)

@@ -1,5 +1,9 @@
-"""The private parts of Keras that we rely on. tests/upstream/test_internals.py holds their contracts."""
+"""The private parts of Keras that we rely on, and what differs between its versions.
 
+tests/upstream/test_internals.py and test_fit_internals.py hold their contracts.
+"""
+
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,8 +14,13 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from packaging.version import Version
 
 from hvdtrain.upstream.patching import replaced, wrapped
+from hvdtrain.upstream.tensorflow_internals import global_seed_replaced
+
+# Before 3.16, `fit` shuffles with the global generators. From then on, the order follows no seed.
+SHUFFLES_BY_SEED = Version(keras.__version__).release < (3, 16)
 
 # Layers
 
@@ -185,7 +194,12 @@ def after_assignment(variable: keras.Variable, callback: Callable[[], None]) -> 
     variable.assign = assign_and_tell
 
 
-def optimizer_map_of(optimizer: keras.optimizers.MultiOptimizer) -> Callable[[Any], keras.Optimizer]:
+def is_multi_optimizer(optimizer: Any) -> bool:
+    """Keras has that class from 3.15 on."""
+    return isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ()))
+
+
+def optimizer_map_of(optimizer: keras.Optimizer) -> Callable[[Any], keras.Optimizer]:
     return optimizer._optimizer_map
 
 
@@ -234,23 +248,64 @@ DATA_OF_FIT = "_use_cached_eval_dataset"
 
 def class_with_fit() -> Any:
     """The base of all models that defines it. A subclass's own `fit` ends by calling this one."""
-    return keras.src.backend.tensorflow.trainer.Trainer
+    return next(base for base in keras.Model.__mro__ if "fit" in vars(base))
 
 
-def order_of_arrays(samples: int, batch_size: int, shuffle: bool | str) -> np.ndarray:
-    """Returns the order in which it takes samples. On TensorFlow that is the same in every epoch."""
+def order_of_arrays(
+    samples: int, batch_size: int, shuffle: bool | str, seed: int | None
+) -> np.ndarray | None:
+    """Returns the order in which it takes samples, in every epoch, under this global seed of TensorFlow.
+
+    None means that it shuffles anew in each epoch, in a way that nobody can repeat.
+    """
+    if SHUFFLES_BY_SEED and seed is None:
+        return None
     adapter = keras.src.trainers.data_adapters.array_data_adapter.ArrayDataAdapter
     numbers = adapter(
         np.arange(samples), batch_size=batch_size if shuffle == "batch" else samples, shuffle=shuffle
     )
-    return np.concatenate(list(numbers.get_tf_dataset().as_numpy_iterator()))
+    with global_seed_replaced(seed):
+        return np.concatenate(list(numbers.get_tf_dataset().as_numpy_iterator()))
 
 
-def order_of_batches(batches: int, epoch: int) -> list[int]:
-    """Returns the order of a PyDataset's batches, in a pass that starts after so many epochs of the fit."""
-    order = list(range(batches))
-    random.Random(epoch + 1).shuffle(order)
-    return order
+class BatchOrders:
+    """The orders in which it takes the batches of a PyDataset, pass by pass."""
+
+    def __init__(self, data: Any, steps: int | None) -> None:
+        self._steps = steps
+        # With workers, a thread shuffles as each epoch starts, also in the middle of a pass.
+        self._is_queued = isinstance(data, keras.utils.PyDataset) and (
+            data.workers > 1 or (data.workers > 0 and data.use_multiprocessing)
+        )
+        self._drawn: list[np.ndarray] = []
+        self._batches_left = 0
+
+    def begin_epoch(self, hook: Callable[[], None], length: Callable[[], int | None]) -> None:
+        """Calls the data's `on_epoch_begin`, and draws from Python's generator what Keras draws around it."""
+        if not self._is_queued:
+            hook()
+        batches = length() if SHUFFLES_BY_SEED else None
+        if batches:
+            begins_pass = self._batches_left <= 0
+            order = list(range(batches))
+            if begins_pass or self._is_queued:
+                random.shuffle(order)
+            if begins_pass:
+                self._drawn.append(np.array(order, np.int32))
+                self._batches_left = batches
+            self._batches_left -= self._steps or batches
+        if self._is_queued:
+            hook()
+
+    def of_pass(self, number: int, batches: int) -> list[int] | None:
+        """Returns None if no order was drawn for such a pass, as when the length has changed since."""
+        if SHUFFLES_BY_SEED:
+            is_drawn = number < len(self._drawn) and len(self._drawn[number]) == batches
+            return self._drawn[number].tolist() if is_drawn else None
+        earlier_epochs = number * math.ceil(batches / (self._steps or batches))
+        order = list(range(batches))
+        random.Random(earlier_epochs + 1).shuffle(order)
+        return order
 
 
 def training_outputs(model: keras.Model, x: Any, training: bool) -> Any:

@@ -5,7 +5,7 @@ import random
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from tensorflow.core.framework.function_pb2 import FunctionDefLibrary
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry, ops
 from tensorflow.python.ops import resource_variable_ops, script_ops
+
+from hvdtrain.upstream.patching import replaced
 
 
 def as_tensor(value: Any) -> tf.Tensor:
@@ -189,6 +191,15 @@ def is_in_control_flow() -> bool:
 def global_seed() -> int:
     """What `tf.random.set_seed` or `keras.utils.set_random_seed` was last given, or 0."""
     return context.global_seed() or 0
+
+
+def global_seed_if_set() -> int | None:
+    return context.global_seed()
+
+
+def global_seed_replaced(seed: int | None) -> AbstractContextManager[Any]:
+    """A context whose traces see this seed. Setting it would also start the eager draws again."""
+    return replaced(context.context(), "_seed", seed)
 
 
 def source_of_op_seeds() -> random.Random | None:

@@ -96,6 +96,8 @@ def split_off_end(batch: Batch, fraction: float) -> tuple[Batch, Batch]:
 class ArrayInput(BySample):
     """`whole` comes from `whole_batch`. Memory-mapped arrays stay on disk."""
 
+    users_seed: int | None = None  # The global seed that the user has given TensorFlow on rank 0.
+
     def __init__(self, whole: Batch, reading: Reading) -> None:
         self._whole = whole = reading.prepared(whole)
         self._stored = [
@@ -111,13 +113,13 @@ class ArrayInput(BySample):
         reading.require_same_on_all_ranks(self._description)
 
     def _order(self, span: Span) -> np.ndarray:
-        if span.has_own_order or not self.reading.shuffle:
+        if span.has_own_order or not self.reading.shuffle or self._keras_order is None:
             return super()._order(span)
         return self._keras_order
 
     @cached_property
-    def _keras_order(self) -> np.ndarray:
-        return order_of_arrays(self._samples, self.batch_size, self.reading.shuffle)
+    def _keras_order(self) -> np.ndarray | None:
+        return order_of_arrays(self._samples, self.batch_size, self.reading.shuffle, self.users_seed)
 
     def _leaves(self, samples: np.ndarray, pass_number: int) -> Leaves:
         return [_taken(leaf, samples) for leaf in self._stored]

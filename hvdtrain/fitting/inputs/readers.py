@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import math
 import threading
 import time
 import warnings
@@ -28,7 +27,7 @@ from hvdtrain.fitting.inputs.base import (
 )
 from hvdtrain.fitting.inputs.reading import Reading
 from hvdtrain.upstream.global_generators import global_generators_borrowed, seed_globally
-from hvdtrain.upstream.keras_internals import order_of_batches
+from hvdtrain.upstream.keras_internals import BatchOrders
 from hvdtrain.upstream.tensorflow_internals import source_of_op_seeds
 
 _END = object()
@@ -96,6 +95,7 @@ class IndexedReader(Reader):
         self._cycle = 2 if reading.is_training else 3
         self._hooks_called = 0
         self._looks = 0
+        self._orders = BatchOrders(data, reading.steps)
         self.length = self._current_length()
         self.is_endless = self.length is None
         self.workers = max(1, data.workers) if isinstance(data, keras.utils.PyDataset) else 1
@@ -110,10 +110,13 @@ class IndexedReader(Reader):
         return self.reading.prepared(item_of(self.data, self.reading.seed, pass_number, index, self.workers))
 
     def _call_hook(self, number: int) -> None:
-        hook = getattr(self.data, "on_epoch_begin" if number % self._cycle == 1 else "on_epoch_end", None)
+        begins_epoch = number % self._cycle == 1
+        hook = getattr(self.data, "on_epoch_begin" if begins_epoch else "on_epoch_end", lambda: None)
         seed = derive(self.reading.seed, Purpose.EPOCH_HOOK, number)
         with _seeded(seed) if self.seeds_hooks else nullcontext():
-            if hook:
+            if begins_epoch and self.reading.shuffle:
+                self._orders.begin_epoch(hook, self._current_length)
+            else:
                 hook()
 
     def call_hooks(self, count: int) -> None:
@@ -138,9 +141,12 @@ class IndexedReader(Reader):
         if length is None:
             assert span.limit is not None
             order: Any = range(span.first + span.limit)
-        elif self.reading.shuffle and not span.has_own_order:
-            epochs_per_pass = math.ceil(length / (self.reading.steps or length))
-            order = order_of_batches(length, span.number * epochs_per_pass)
+        elif (
+            self.reading.shuffle
+            and not span.has_own_order
+            and (of_keras := self._orders.of_pass(span.number, length))
+        ):
+            order = of_keras
         elif self.reading.shuffle is True:
             keys = scramble(derive(self.reading.seed, Purpose.BLOCKS, span.number), np.arange(length))
             order = np.argsort(keys).tolist()
