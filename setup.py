@@ -8,7 +8,7 @@ FORMAT_EXTRAS = {
     "netcdf": ["cftime>=1.6.4"],
     "nifti": ["nibabel>=5.3"],
     "s3": ["s3fs>=2025.2"],
-    "zarr": ["cftime>=1.6.4", "zarr>=3.1"],
+    "zarr": ["cftime>=1.6.4", "zarr>=3.1.2"],
 }
 
 setup(

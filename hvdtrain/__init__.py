@@ -68,6 +68,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
+            if home.startswith(("tasks.", "train.")):  # These import TensorFlow.
+                import_module("hvdtrain.upstream.installed_versions").require_supported_versions()
             return getattr(import_module(f"hvdtrain.{home}"), name)
     raise AttributeError(f"module 'hvdtrain' has no attribute '{name}'")
 

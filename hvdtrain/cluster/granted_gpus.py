@@ -6,9 +6,19 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
-from hvdtrain.upstream.nvidia import library_fault, load_library, pip_libraries
+from hvdtrain.upstream.cudnn_versions import cudnn_fault, cudnn_remedy
+from hvdtrain.upstream.nvidia import (
+    DRIVER,
+    build_fault,
+    gpu_capabilities,
+    is_built_for_cuda,
+    is_built_for_rocm,
+    libraries_needed,
+    library_fault,
+    load_library,
+    pip_libraries,
+)
 
-DRIVER = "libcuda.so.1"
 _SCHEDULER_VARIABLES = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 _NO_DEVICES = ("", "NoDevFiles", "none", "void")
 
@@ -28,15 +38,22 @@ def gpu_grant(environment: Mapping[str, str] = os.environ) -> str | None:
 
 
 def preload_libraries() -> None:
-    """TensorFlow's search path lacks the folder of pip's cuSOLVER, but it finds what is already loaded."""
-    if "libcusolver.so.11" in pip_libraries():
+    """TensorFlow finds what is already loaded.
+
+    A site's does not look among pip's libraries in another folder, and 2.21 overlooks pip's cuSOLVER.
+    """
+    of_pip = pip_libraries()
+    if wanted := [name for name in libraries_needed() if name in of_pip]:
         with suppress(OSError):  # `why_no_gpu` tells of it, if GPUs were expected.
             ctypes.CDLL(DRIVER)  # Without one, as on a login node, the rest would only take memory.
-            load_library("libcusolver.so.11")
+            for name in wanted:
+                load_library(name)
 
 
 def bus_address(number: int) -> str | None:
-    """The PCI address of a visible GPU, by which NCCL tells GPUs apart."""
+    """The PCI address of a visible GPU, by which NCCL tells GPUs apart. None for one that is not NVIDIA's."""
+    if not is_built_for_cuda():
+        return None
     driver = ctypes.CDLL(DRIVER)
     device, address = ctypes.c_int(), ctypes.create_string_buffer(32)
     has_failed = (
@@ -65,8 +82,20 @@ def _driver_fault() -> str | None:
 
 def why_no_gpu() -> str:
     """The loader's or the driver's own words, and what to do."""
-    if fault := _driver_fault():
+    if is_built_for_rocm():
+        return (
+            "This TensorFlow is built for AMD's GPUs. Load the ROCm that it was built for, and compare with "
+            "`rocm-smi`. TF_CPP_MIN_LOG_LEVEL=0 shows TensorFlow's own account."
+        )
+    if fault := build_fault() or _driver_fault():
         return fault
     if fault := library_fault():
         return f"A CUDA library cannot be loaded ({fault}). Run: hvdtrain install-horovod --gpu"
     return "The driver and the CUDA libraries load. TF_CPP_MIN_LOG_LEVEL=0 shows TensorFlow's own account."
+
+
+def cudnn_warning() -> str | None:
+    """What will fail on this process's GPUs, and what to do. A model that needs no cuDNN may still train."""
+    gpus = gpu_capabilities() if is_built_for_cuda() else []
+    fault = cudnn_fault(gpus) if gpus else None
+    return fault and f"{fault} {cudnn_remedy(gpus)}"

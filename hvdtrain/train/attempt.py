@@ -16,6 +16,7 @@ from hvdtrain.cluster import lifeline
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.devices import describe_device, require_granted_gpus
 from hvdtrain.cluster.failure import Failure
+from hvdtrain.cluster.granted_gpus import cudnn_warning
 from hvdtrain.cluster.startup import idle_tasks
 from hvdtrain.config.settings import Config, RollbackConfig
 from hvdtrain.config.units import counted
@@ -228,6 +229,8 @@ class Attempt:
         self.reporter.start(info)
         route = f"; gradients: {run.step.route}" if cluster.size > 1 else ""
         self.reporter.note(f"Device: {describe_device()}{route}")
+        if warning := cudnn_warning():
+            self.reporter.note(warning, warning=True)
         if are_missing() and sum(math.prod(weight.shape) for weight in run.model.weights) >= _LARGE_MODEL:
             self.reporter.note("This model would train faster after `hvdtrain install-kernels`.")
 

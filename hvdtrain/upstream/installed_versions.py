@@ -49,6 +49,10 @@ class InstalledPackage:
         """Such as (2, 18)."""
         return Version(self.distribution.version).release[:2] if self.distribution else None
 
+    @property
+    def is_in_this_environment(self) -> bool:
+        return self.folder.is_relative_to(sys.prefix)
+
     def __str__(self) -> str:
         found = self.distribution
         return f"{found.name} {found.version}" if found else str(self.folder)
@@ -74,8 +78,7 @@ def tensorflow_build() -> dict[str, Any]:
 def _require_within(package: InstalledPackage, versions: str) -> None:
     if not package.is_within(versions):
         name = package.distribution and package.distribution.name
-        is_ours = package.folder.is_relative_to(sys.prefix)
-        remedy = "Run" if is_ours else "Load another module, or unload that one and run"
+        remedy = "Run" if package.is_in_this_environment else "Load another module, or unload it and run"
         raise InputError(
             f"hvdtrain does not support {package} in {package.folder.parent}. "
             f"{remedy}: pip install '{name}{versions}'"

@@ -21,6 +21,7 @@ from hvdtrain.upstream.tensorflow_internals import global_seed_replaced
 
 # Before 3.16, `fit` shuffles with the global generators. From then on, the order follows no seed.
 SHUFFLES_BY_SEED = Version(keras.__version__).release < (3, 16)
+ORBAX_CALLBACKS = [keras.callbacks.OrbaxCheckpoint] if hasattr(keras.callbacks, "OrbaxCheckpoint") else []
 
 # Layers
 

@@ -27,7 +27,7 @@ def example(steps=None, **values):
     features = {"feature": {name: feature(value) for name, value in values.items()}}
     if steps is None:
         return tf.train.Example(features=features).SerializeToString()
-    lists = {name: {"feature": list(map(feature, items))} for name, items in steps.items()}
+    lists = {name: tf.train.FeatureList(feature=map(feature, items)) for name, items in steps.items()}
     return tf.train.SequenceExample(
         context=features, feature_lists={"feature_list": lists}
     ).SerializeToString()

@@ -10,6 +10,7 @@ import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.train.step.precision import precision
 from tests.helpers.jobs import history, rows
+from tests.helpers.keras_features import needs
 from tests.helpers.toy import fit
 from tests.train.scenarios import arrays, flat_weights, linear, masked_pair, two_heads
 
@@ -40,6 +41,7 @@ def test_a_finished_run_with_a_moving_average_goes_on_as_the_unbroken_one(tmp_pa
     assert [row for row in history(tmp_path / "broken") if row["step"] != 3] == history(tmp_path / "whole")
 
 
+@needs(keras.optimizers, "ScheduleFreeAdamW")
 def test_an_optimizer_that_copies_the_weights_starts_from_the_loaded_ones(tmp_path):
     x = arrays(12)[0]
     donor = linear()

@@ -18,6 +18,7 @@ import tensorflow as tf
 import hvdtrain
 from hvdtrain.train.step.draws import DrawCounters, Reseeding
 from hvdtrain.upstream.keras_internals import stored
+from tests.helpers.keras_features import needs
 from tests.train.walk import layers, on_ranks, scores
 
 pytestmark = [pytest.mark.usefixtures("tensorflow"), pytest.mark.timeout(1200)]
@@ -233,6 +234,7 @@ def test_an_optimizer_updates_as_in_keras(tmp_path, name):
 
 
 @pytest.mark.slow
+@needs(keras.optimizers, "MultiOptimizer")
 def test_a_multi_optimizer_updates_as_in_keras(tmp_path):
     def optimizer():
         by_path = {
@@ -252,9 +254,10 @@ ON_RANKS += [("losses", name) for name in scores.LOSSES]
 ON_RANKS += [("losses across samples", name) for name in scores.ACROSS_SAMPLES]
 ON_RANKS += [("metrics", kind) for kind in scores.METRICS]
 ON_RANKS += [("optimizers", name) for name in scores.OPTIMIZERS]
+SAMPLED_OPTIMIZER = "ScheduleFreeAdamW" if "ScheduleFreeAdamW" in scores.OPTIMIZERS else "Nadam"
 
 
-@walk("case", ON_RANKS, [("layers", tuple(layers.ON_WHOLE_BATCHES)), ("optimizers", "ScheduleFreeAdamW")])
+@walk("case", ON_RANKS, [("layers", tuple(layers.ON_WHOLE_BATCHES)), ("optimizers", SAMPLED_OPTIMIZER)])
 def test_fit_on_three_ranks_gives_what_keras_gives(pools, tmp_path, case):
     (ours, theirs), *_ = pools.of(3).run(on_ranks.ours_and_keras, *case, tmp_path, seconds=900)
     assert ours.keys() == theirs.keys()

@@ -53,6 +53,7 @@ def test_granted_gpus_that_are_not_seen_are_refused_with_the_cause(tmp_path, mon
         subprocess.run(command, input=DRIVER, text=True, check=True, timeout=60)
     monkeypatch.setattr(granted_gpus, "DRIVER", str(tmp_path / "driver.so"))
     monkeypatch.setattr(nvidia, "LIBRARIES", ["libabsent.so"])
+    monkeypatch.setattr(nvidia, "tensorflow_build", lambda: {"is_cuda_build": True, "cuda_version": "12.5"})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     devices.require_granted_gpus(allow_cpu=True)
     with pytest.raises(InputError, match=rf"(?s)CUDA_VISIBLE_DEVICES=0.*{cause}.*allow_cpu"):
@@ -101,7 +102,6 @@ def test_pips_nccl_gets_the_name_that_the_linker_wants(tmp_path, monkeypatch):
 def test_each_toolkit_gets_a_wheel_of_its_own(tmp_path, monkeypatch):
     (tmp_path / "bin").mkdir()
     monkeypatch.setenv("HOROVOD_CUDA_HOME", str(tmp_path))
-    monkeypatch.setattr(install, "_tensorflow_version", lambda: "tensorflow")
     with pytest.raises(InputError, match="needs nvcc in"):
         cuda_install.toolkit_version()
     keys = set()

@@ -8,6 +8,7 @@ import tensorflow as tf
 from hvdtrain.cluster.tensor_memory import aligned_empty
 from hvdtrain.upstream import keras_internals as internals
 from hvdtrain.upstream.tensorflow_internals import Compiled, as_tensor, listed_variable_key, on_host
+from tests.helpers.keras_features import needs
 
 pytestmark = pytest.mark.usefixtures("tensorflow")
 
@@ -118,6 +119,7 @@ def test_every_way_to_set_a_rate_is_noticed():
     assert seen == [2, 3, 4]
 
 
+@needs(keras.optimizers, "MultiOptimizer")
 def test_a_multi_optimizers_map():
     inner = keras.optimizers.SGD()
     assert internals.optimizer_map_of(keras.optimizers.MultiOptimizer(lambda weight: inner))(None) is inner

@@ -6,9 +6,10 @@ import sys
 from hvdtrain.cli.doctor.isolation import attempt, show
 from hvdtrain.cluster.horovod_transport import horovod_is_installed
 from hvdtrain.cluster.placement import detect_launch, mpirun_command, usable_cores
-from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED
+from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED, InputError
 from hvdtrain.kernels.installing import instruction_set, library_path
 from hvdtrain.upstream.install.overlaying import installed_overlay, overlay_digest
+from hvdtrain.upstream.installed_versions import installed_tensorflow, require_supported_versions
 
 _TENSORFLOW = """
 from hvdtrain.cluster.devices import import_tensorflow; import_tensorflow()
@@ -16,6 +17,7 @@ import keras, tensorflow as tf
 gpus = len(tf.config.list_physical_devices("GPU"))
 print(f"{tf.__version__}, Keras {keras.__version__}, {gpus} GPUs")
 """
+_CUDNN = "from hvdtrain.cluster.granted_gpus import cudnn_warning; print(cudnn_warning() or '')"
 _MPI = "from hvdtrain.cluster.self_test import mpi_library; print(mpi_library())"
 _HOROVOD = """
 from hvdtrain.cluster.devices import import_tensorflow; import_tensorflow()
@@ -30,6 +32,21 @@ def _check(name: str, command: list[str], remedy: str, mark: str = "FAILED") -> 
     works, text = attempt(command)
     show("ok" if works else mark, name, text, "" if works else remedy)
     return works, text
+
+
+def _tensorflow_remedy() -> str:
+    """Names the variant that is there, since another would be laid over it."""
+    tensorflow = installed_tensorflow()
+    if not (tensorflow.is_in_this_environment and (found := tensorflow.distribution)):
+        return f"It is the one in {tensorflow.folder.parent}. Load the modules that it needs, or another."
+    return f"Run: pip install --force-reinstall '{found.name}=={found.version}'"
+
+
+def _check_cudnn() -> bool:
+    works, warning = attempt([sys.executable, "-c", _CUDNN])
+    if warning:
+        show("FAILED", "cuDNN", warning)
+    return works and not warning
 
 
 def _check_this_job() -> int:
@@ -61,9 +78,7 @@ def _check_plain_scripts() -> bool:
 def _show_kernels() -> None:
     name = instruction_set()
     if name is None:
-        show(
-            "note", "kernels", "They are switched off, or this processor lacks AVX2. TensorFlow's own serve."
-        )
+        show("note", "kernels", "They are off, or this is no x86-64 with AVX2. TensorFlow's own serve.")
     elif library_path(name).exists():
         show("ok", "kernels", name)
     else:
@@ -81,9 +96,13 @@ def doctor(gpu: bool = False) -> int:
         return _check_this_job()
     python = [sys.executable, "-c"]
     show("ok", "Python", f"{sys.version.split()[0]}, {len(usable_cores())} cores")
-    is_well, found = _check(
-        "TensorFlow", [*python, _TENSORFLOW], "Run: pip install --force-reinstall 'tensorflow==2.21.*'"
-    )
+    try:
+        require_supported_versions()
+    except InputError as error:  # Every other check would fail for the same reason.
+        show("FAILED", "TensorFlow", str(error))
+        return EXIT_FAILED
+    is_well, found = _check("TensorFlow", [*python, _TENSORFLOW], _tensorflow_remedy())
+    cudnn_serves = _check_cudnn()
     if found.endswith(" 0 GPUs") and shutil.which("nvidia-smi"):
         show(
             "note",
@@ -117,4 +136,4 @@ def doctor(gpu: bool = False) -> int:
         is_well &= _check(f"backend {backend}", _on_two_ranks(backend), remedy)[0]
     if is_well and "horovod" in backends:
         is_well = _check_plain_scripts()
-    return EXIT_FINISHED if is_well else EXIT_FAILED
+    return EXIT_FINISHED if is_well and cudnn_serves else EXIT_FAILED

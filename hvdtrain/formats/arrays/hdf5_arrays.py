@@ -16,6 +16,8 @@ from hvdtrain.formats.storage.handles import hdf5_dataset, read_at
 
 _SHUFFLE, _DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 OWN_FILTERS: tuple[list[int], ...] = ([], [_DEFLATE], [_SHUFFLE, _DEFLATE])
+# HDF5 1.14.2 leaves a file's user block out of a chunk's offset, and 1.14.6 does not.
+_OVERLOOKS_USER_BLOCKS = h5py.version.hdf5_version_tuple < (1, 14, 6)
 
 
 @dataclass
@@ -57,7 +59,7 @@ class ChunkedArray(StoredArray):
     layout: ChunkLayout
 
     def _stored(self, dataset: h5py.Dataset, corner: Corner) -> tuple[int, bytes]:
-        if not is_url(self.path):
+        if not is_url(self.path) or (_OVERLOOKS_USER_BLOCKS and dataset.file.userblock_size):
             # h5py omits its lock in read_direct_chunk, and HDF5 crashes when two threads are in it. The
             # iteration holds that lock, and ends with the first call.
             return dataset.id.chunk_iter(lambda _: dataset.id.read_direct_chunk(corner))

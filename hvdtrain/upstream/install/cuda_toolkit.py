@@ -8,7 +8,23 @@ from importlib import metadata
 from pathlib import Path
 
 from hvdtrain.errors import InputError
-from hvdtrain.upstream.nvidia import CUDA_MAJOR, library_fault, pip_libraries
+from hvdtrain.upstream.cudnn_versions import (
+    CUDNN_PACKAGE,
+    Capabilities,
+    cudnn_fault,
+    cudnn_remedy,
+    cudnn_requirement,
+    pip_can_replace_cudnn,
+)
+from hvdtrain.upstream.installed_versions import installed_tensorflow
+from hvdtrain.upstream.nvidia import (
+    CUDA_MAJOR,
+    build_fault,
+    gpu_capabilities,
+    is_built_for_rocm,
+    library_fault,
+    pip_libraries,
+)
 
 _NCCL = "libnccl.so.2"
 _NCCL_VARIABLES = ("HOROVOD_NCCL_HOME", "HOROVOD_NCCL_LIB")
@@ -54,12 +70,33 @@ def toolkit_warning(version: str) -> str | None:
     )
 
 
+def require_cuda_build() -> None:
+    if is_built_for_rocm():
+        raise InputError(
+            f"--gpu builds for NVIDIA's GPUs, and {installed_tensorflow()} is for AMD's. Leave it out: the "
+            "model then runs on the GPUs, and its gradients go through the host."
+        )
+    if fault := build_fault():
+        raise InputError(f"--gpu cannot work here. {fault}")
+
+
+def _target_gpus() -> Capabilities:
+    """A login node has none, so Horovod's own list of what to compile for comes first."""
+    listed = re.findall(r"(\d+)(\d)", os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST", ""))
+    return [(int(major), int(minor)) for major, minor in listed] or gpu_capabilities()
+
+
 def missing_packages() -> list[str]:
-    """TensorFlow's own list of NVIDIA's packages, unless pip or the site has provided the libraries."""
+    """Those of TensorFlow's own list, unless pip or the site has provided them, with a cuDNN that serves."""
+    gpus, tensorflow = _target_gpus(), installed_tensorflow().distribution
+    if (fault := cudnn_fault(gpus)) and not pip_can_replace_cudnn():
+        raise InputError(f"{fault} {cudnn_remedy(gpus)}")
     if library_fault() is None:
-        return []
-    requirements = metadata.requires(metadata.packages_distributions()["tensorflow"][0]) or []
-    return [entry.partition(";")[0].strip() for entry in requirements if "and-cuda" in entry]
+        return [cudnn_requirement(gpus)] if fault else []
+    extra = [entry for entry in (tensorflow and tensorflow.requires) or [] if "and-cuda" in entry]
+    packages = [entry.partition(";")[0].strip() for entry in extra]
+    is_pinned = any(entry.startswith(f"{CUDNN_PACKAGE}==") for entry in packages)  # It is so up to 2.19.
+    return packages if is_pinned else [*packages, cudnn_requirement(gpus)]
 
 
 def pip_nccl() -> Path | None:

@@ -1,6 +1,7 @@
 """`hvdtrain install-horovod`: build a wheel for this Python, TensorFlow and MPI, cache it, install it."""
 
 import hashlib
+import importlib
 import os
 import platform
 import re
@@ -21,16 +22,16 @@ from hvdtrain.upstream.install.compilers import INSTALL_MPI, MpiCompiler, find_m
 from hvdtrain.upstream.install.horovod_patches import EDITS, apply_patches
 from hvdtrain.upstream.install.horovod_source import VERSION, source_archive
 from hvdtrain.upstream.install.overlaying import installed_overlay, lay_over, overlay_digest
+from hvdtrain.upstream.installed_versions import (
+    TENSORFLOW_VERSIONS,
+    InstalledPackage,
+    installed_tensorflow,
+    require_supported_versions,
+)
 
 _PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 _WHEEL = [sys.executable, "-m", "wheel"]
 _BUILD_TOOLS = ["setuptools", "packaging", "cloudpickle", "psutil", "pyyaml"]
-
-
-def _tensorflow_version() -> str:
-    for name in metadata.packages_distributions().get("tensorflow", []):
-        return f"{name} {metadata.version(name)}"
-    raise InputError("TensorFlow is not installed in this environment. Run: pip install 'tensorflow==2.21.*'")
 
 
 def _build_settings(gpu: bool) -> dict[str, str]:
@@ -50,7 +51,7 @@ def _build_settings(gpu: bool) -> dict[str, str]:
 def _build_key(settings: dict[str, str], compiler: MpiCompiler, toolkit: str | None) -> str:
     """Names everything that the compiled wheel is tied to."""
     python = sysconfig.get_config_var("SOABI")
-    parts: tuple[object, ...] = (_tensorflow_version(), python, platform.libc_ver())
+    parts: tuple[object, ...] = (str(installed_tensorflow()), python, platform.libc_ver())
     parts += (compiler.version, compiler.path)
     if toolkit:
         parts += (toolkit, "pip's NCCL" if cuda_toolkit.pip_nccl() else "the site's NCCL")
@@ -91,7 +92,7 @@ def _fetch(packages: list[str]) -> None:
     """The only call that needs a network, apart from the archive's download."""
     if not packages:
         return
-    names = ", ".join(re.split("[<>=]", package)[0] for package in packages)
+    names = ", ".join(dict.fromkeys(re.split("[<>=]", package)[0] for package in packages))
     print(f"Installing {names}.", flush=True)
     done = subprocess.run([*_PIP, "install", "--quiet", *packages], capture_output=True, text=True)
     if done.returncode:
@@ -145,12 +146,20 @@ def _is_installed(key: str) -> bool:
     return key in (metadata.distribution("horovod").read_text("direct_url.json") or "")
 
 
+def _prepare_tensorflow() -> None:
+    """One that is there stays, whatever its variant or version, since it may be the site's."""
+    if InstalledPackage.find("tensorflow") is None:
+        _fetch([f"tensorflow{TENSORFLOW_VERSIONS}"])
+        importlib.invalidate_caches()
+    require_supported_versions()
+
+
 def _prepare_cuda() -> str:
     """Returns the toolkit's version."""
+    cuda_toolkit.require_cuda_build()
     toolkit = cuda_toolkit.toolkit_version()
     if warning := cuda_toolkit.toolkit_warning(toolkit):
         print(f"warning: {warning}", file=sys.stderr)
-    _tensorflow_version()  # Raises if there is none to ask for its packages.
     _fetch(cuda_toolkit.missing_packages())
     return toolkit
 
@@ -164,6 +173,7 @@ def install_horovod(gpu: bool = False, force: bool = False, source: Path | None 
     compiler = find_mpi_compiler()
     if not shutil.which("make"):
         raise InputError(f"Building Horovod needs make on the PATH. {INSTALL_MPI}")
+    _prepare_tensorflow()
     toolkit = _prepare_cuda() if gpu else None
     settings = _build_settings(gpu) | compiler.environment
     key = _build_key(settings, compiler, toolkit)
@@ -174,7 +184,7 @@ def install_horovod(gpu: bool = False, force: bool = False, source: Path | None 
     folder.mkdir(parents=True, exist_ok=True)
     if force or not any(folder.glob("horovod-*.whl")):
         print(
-            f"Building Horovod {VERSION} for {_tensorflow_version()}. This takes a few minutes.", flush=True
+            f"Building Horovod {VERSION} for {installed_tensorflow()}. This takes a few minutes.", flush=True
         )
         if gpu:
             settings |= cuda_toolkit.toolkit_environment() | cuda_toolkit.nccl_environment(folder / "nccl")

@@ -7,6 +7,8 @@ import keras
 import numpy as np
 from keras import layers
 
+from tests.helpers.keras_features import installed_part
+
 VECTOR, SEQUENCE, IMAGE, VOLUME = (4,), (6, 4), (8, 8, 3), (4, 4, 4, 2)
 BY_RANK = {1: SEQUENCE, 2: IMAGE, 3: VOLUME}
 UNIT_RANGE = {"value_range": (0, 1)}
@@ -216,6 +218,7 @@ LEFT_OUT = {
     "TFSMLayer": "it wraps a SavedModel's own graph",
     "MaxNumBoundingBoxes": "it pads ragged boxes in an input pipeline",
 }
+REPEATABLE, RANDOM, LEFT_OUT = (installed_part(layers, table) for table in (REPEATABLE, RANDOM, LEFT_OUT))
 
 
 def random_case(name):

@@ -3,6 +3,8 @@
 import keras
 import numpy as np
 
+from tests.helpers.keras_features import installed_part
+
 SAMPLES = 18
 
 
@@ -154,3 +156,6 @@ OPTIMIZERS_LEFT_OUT = {
     "LossScaleOptimizer": "refused, with a pointer to precision: mixed_float16",
     "MultiOptimizer": "it has a test of its own",
 }
+LOSSES = installed_part(keras.losses, LOSSES)
+OPTIMIZERS = installed_part(keras.optimizers, OPTIMIZERS)
+OPTIMIZERS_LEFT_OUT = installed_part(keras.optimizers, OPTIMIZERS_LEFT_OUT)
