@@ -73,7 +73,9 @@ for name in $stacks; do
   fi
   versions=$(grep -iE '^(tensorflow([_-]cpu)?|keras|keras[_-]hub|numpy)==' "$home/packages.txt" | paste -sd ' ')
   echo "== $name: $versions"
-  if ! within "$name" python -m hvdtrain install-horovod 2>&1 | tee "$home/build.log"; then
+  # install-horovod only warns if the kernels fail, and their tests would then skip.
+  if ! within "$name" sh -c 'python -m hvdtrain install-horovod && python -m hvdtrain install-kernels' 2>&1 |
+    tee "$home/build.log"; then
     outcome="Horovod or the kernels did not build; see $home/build.log"
     status=1
   elif [ -n "$install_only" ]; then

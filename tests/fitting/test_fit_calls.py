@@ -1,6 +1,10 @@
 """Calls of `hvdtrain.fit` in one process: settings, refusals, notebooks, and using the run afterwards."""
 
+import contextlib
+import json
 import os
+import random
+import runpy
 import shutil
 import signal
 import warnings
@@ -16,6 +20,7 @@ from hvdtrain.runs.folder import RunFolder
 from tests.fitting.fit_cases import Gan, Items, Rolling, arrays, batches, classifier, dataset, gan_arguments
 from tests.fitting.fit_runs import by_keras, by_us
 from tests.helpers.jobs import result, rows
+from tests.helpers.scripts import by_hvdtrain
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tensorflow")]
 
@@ -321,3 +326,51 @@ def test_shuffled_datasets_go_on_from_fit_to_fit_as_in_keras(tmp_path, has_lengt
     (ours, weights), (theirs, expected) = map(next_batches, (partial(fit, run_dir=tmp_path), keras.Model.fit))
     assert ours == theirs
     np.testing.assert_allclose(weights, expected, atol=1e-5)
+
+
+class Numbered(keras.utils.PyDataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return tuple(part[5 * index : 5 * index + 5] for part in arrays()[:2])
+
+
+@pytest.mark.parametrize(("workers", "steps"), [(1, 4), (2, None)])
+def test_a_py_dataset_is_shuffled_as_this_keras_does_also_after_a_stop(tmp_path, workers, steps):
+    def train(call, **settings):
+        model = seeded()
+        with warnings.catch_warnings(action="ignore"):
+            call(model, Numbered(workers=workers), epochs=4, steps_per_epoch=steps, verbose=0, **settings)
+        return np.concatenate([*map(np.ravel, model.get_weights()), [random.random()]])
+
+    with pytest.raises(hvdtrain.Stopped):
+        train(fit, run_dir=tmp_path, stop={"step": 8})
+    np.testing.assert_allclose(train(fit, run_dir=tmp_path), train(keras.Model.fit), atol=1e-5)
+
+
+ORDERS = """
+import json, keras, numpy as np, tensorflow as tf
+seen = []
+class Watching(keras.Sequential):
+    def train_step(self, data):
+        tf.numpy_function(lambda x: seen.append(x.ravel().tolist()), [data[0]], [])
+        return super().train_step(data)
+model, x = Watching([keras.Input((1,)), keras.layers.Dense(1)]), np.arange(20.0)[:, None]
+model.compile(keras.optimizers.SGD(0.0), "mse")
+model.fit(x, x, batch_size=20, epochs=2, verbose=0)
+with open("seen.json", "w") as file:
+    json.dump(seen, file)
+"""
+
+
+@pytest.mark.usefixtures("own_signals")
+def test_an_unseeded_script_gets_a_new_order_in_each_epoch_if_this_keras_gives_one(tmp_path):
+    (script := tmp_path / "train.py").write_text(ORDERS)
+    tf.random.set_seed(None)
+    with contextlib.chdir(tmp_path):
+        theirs = runpy.run_path(str(script))["seen"]
+    assert by_hvdtrain(script, seed=None) == 0
+    ours = json.loads((tmp_path / "seen.json").read_text())
+    assert sorted(ours[0]) == sorted(ours[1]) != ours[0]
+    assert (ours[0] == ours[1]) == (theirs[0] == theirs[1])

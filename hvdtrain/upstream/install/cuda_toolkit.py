@@ -94,7 +94,7 @@ def missing_packages() -> list[str]:
     if library_fault() is None:
         return [cudnn_requirement(gpus)] if fault else []
     extra = [entry for entry in (tensorflow and tensorflow.requires) or [] if "and-cuda" in entry]
-    packages = [entry.partition(";")[0].strip() for entry in extra]
+    packages = [entry.partition(";")[0].replace(" ", "") for entry in extra]
     is_pinned = any(entry.startswith(f"{CUDNN_PACKAGE}==") for entry in packages)  # It is so up to 2.19.
     return packages if is_pinned else [*packages, cudnn_requirement(gpus)]
 
