@@ -19,8 +19,11 @@ from packaging.version import Version
 from hvdtrain.upstream.patching import replaced, wrapped
 from hvdtrain.upstream.tensorflow_internals import global_seed_replaced
 
-# Before 3.16, `fit` shuffles with the global generators. From then on, the order follows no seed.
-SHUFFLES_BY_SEED = Version(keras.__version__).release < (3, 16)
+_IS_BEFORE_3_16 = Version(keras.__version__).release < (3, 16)
+# Whether `fit` shuffles with the global generators. Later its order follows no seed.
+SHUFFLES_BY_SEED = _IS_BEFORE_3_16
+# Whether `fit` traces its step together with the reading of a batch. It then has one trace for all sizes.
+READS_WITHIN_TRACE = _IS_BEFORE_3_16
 ORBAX_CALLBACKS = [keras.callbacks.OrbaxCheckpoint] if hasattr(keras.callbacks, "OrbaxCheckpoint") else []
 
 # Layers
@@ -48,6 +51,11 @@ def output_shapes(layer: keras.Layer) -> list[tuple[int | None, ...]]:
 def declares_inputs(model: keras.Model) -> bool:
     """Whether it has keras.Input tensors, to whose dtypes it casts what it is given."""
     return bool(getattr(model, "_inputs", None) or getattr(model, "_functional", None))
+
+
+def renormalizes(layer: keras.layers.BatchNormalization) -> bool:
+    """Keras has that setting from 3.14 on."""
+    return getattr(layer, "renorm", False)
 
 
 def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
@@ -162,11 +170,16 @@ def updates_watched(metrics: Iterable[keras.Metric], note: Callable[[Any], None]
     return _methods_replaced("update_state", {metric: partial(watched, metric) for metric in plain})
 
 
+def weighs_output_losses(has_usual_size: bool) -> bool:
+    """Returns whether the trace in which `fit` would run a batch knows its size, where sizes differ."""
+    return has_usual_size and not READS_WITHIN_TRACE
+
+
 @contextmanager
 def output_losses_unweighted() -> Iterator[None]:
     """A context in which the loss of each of several outputs is logged as if its batch were one sample.
 
-    Keras weights those by the batch size that its trace knows, and for a short batch it knows none.
+    Keras weights those by the batch size that its trace knows, and the trace may know none.
     """
 
     def call(original: Callable[..., Any], loss: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -14,6 +14,7 @@ from keras import layers
 
 import hvdtrain
 from hvdtrain.cluster.startup import current
+from hvdtrain.upstream.keras_internals import READS_WITHIN_TRACE
 
 CASES = {}
 
@@ -131,7 +132,9 @@ def data_frames():
 @case
 def a_shuffled_dataset():
     train = dataset().shuffle(30, seed=1).batch(7)
-    return classifier(), {"x": train, "validation_data": dataset(20, 1).batch(3), "class_weight": {1: 2.0}}
+    arguments = {"x": train, "validation_data": dataset(20, 1).batch(3), "class_weight": {1: 2.0}}
+    # Keras 3.12 fails on a class above the last that has a weight.
+    return classifier(), arguments | {"for_keras": {"class_weight": {1: 2.0, 2: 1.0}}}
 
 
 @case
@@ -139,6 +142,13 @@ def an_endless_dataset():
     valid = dataset(20, 1).repeat().batch(3)
     arguments = {"steps_per_epoch": 4, "validation_data": valid, "validation_steps": 5}
     return classifier(), {"x": dataset().repeat().batch(7), **arguments}
+
+
+def without_part_of_a_step(data):
+    """Where data of unknown length ends, Keras before 3.16 runs those ops of one more step that need none."""
+    if not READS_WITHIN_TRACE:
+        return data
+    return data.apply(tf.data.experimental.assert_cardinality(sum(1 for _ in data)))
 
 
 class Positioned(layers.Layer):
@@ -168,7 +178,7 @@ def text_of_varying_length_from_a_dataset_of_unknown_length():
         tf.data.Dataset.from_tensor_slices(texts).map(tf.strings.split).filter(lambda text: tf.size(text) > 0)
     )
     data = split.map(lambda text: (text, tf.strings.length(text) % 2)).padded_batch(7)
-    return model, {"x": data, "validation_data": data}
+    return model, {"x": data, "validation_data": data, "for_keras": {"x": without_part_of_a_step(data)}}
 
 
 @case

@@ -1,4 +1,6 @@
-"""For tests of classes that the older of the supported versions of Keras lack."""
+"""For tests of classes and arguments that the older of the supported versions of Keras lack."""
+
+import inspect
 
 import keras
 import pytest
@@ -11,3 +13,12 @@ def needs(module, name):
 def installed_part(module, table):
     """Takes a table by the names of classes. The walk notices a misspelt one, whose class has no place."""
     return {name: entry for name, entry in table.items() if hasattr(module, name)}
+
+
+def takes(kind, argument):
+    return argument in inspect.signature(kind.__init__).parameters
+
+
+def if_taken(kind, **arguments):
+    """Returns those of the arguments that the class has, so that the rest of a test still runs."""
+    return {name: value for name, value in arguments.items() if takes(kind, name)}

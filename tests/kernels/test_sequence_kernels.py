@@ -16,6 +16,7 @@ from keras import layers
 from hvdtrain.kernels.installing import SWITCH, instruction_set
 from hvdtrain.kernels.layers import faster_layers
 from hvdtrain.kernels.library import OP_TYPE, library
+from tests.helpers.keras_features import if_taken, takes
 
 pytestmark = [
     pytest.mark.skipif(library() is None, reason="The kernels are not built."),
@@ -110,6 +111,7 @@ def pools(layer, x):
     return layer(tf.ones([1, 1, 4]), x, training=True)
 
 
+GATED = if_taken(layers.MultiHeadAttention, use_gate=True)
 CAUSAL = attends(use_causal_mask=True)
 CROSS = [(3, 50, 6), (3, 21, 4)]
 CASES = {
@@ -124,7 +126,7 @@ CASES = {
     "causal": Case("attention", attention(3, 17), [(2, 101, 10)], CAUSAL),
     "causal, more queries": Case("attention", attention(2, 5, 70), CROSS, CAUSAL, is_open=True),
     "causal, more keys": Case("attention", attention(1, 1, use_bias=False), CROSS[::-1], CAUSAL),
-    "cross": Case("attention", attention(2, 8, use_gate=True), [*CROSS, (3, 21, 7)], attends()),
+    "cross": Case("attention", attention(2, 8, **GATED), [*CROSS, (3, 21, 7)], attends()),
     "mask": Case("attention", attention(2, 4), CROSS, attends(attention_mask=pairs_mask), is_open=True),
     "mask of queries": Case("attention", attention(2, 4), CROSS, attends(attention_mask=np.eye(50, 1))),
     "mask by head": Case(
@@ -174,11 +176,16 @@ CASES = {
 }
 
 
+def specs_of(case):
+    shapes = [[None] * (len(shape) - 1) + [shape[-1]] if case.is_open else shape for shape in case.shapes]
+    return list(map(tf.TensorSpec, shapes))
+
+
 def prepared(case):
     rng = np.random.default_rng(0)
     inputs = [tf.constant(rng.standard_normal(shape, np.float32)) for shape in case.shapes]
     layer = case.make()
-    tf.function(partial(case.use, layer), autograph=False).get_concrete_function(*inputs)
+    tf.function(partial(case.use, layer), autograph=False).get_concrete_function(*specs_of(case))
     for weight in layer.trainable_weights:
         weight.assign(rng.standard_normal(weight.shape) / np.sqrt(max(weight.shape)))
     return layer, inputs
@@ -195,10 +202,7 @@ def traced_pass(case, layer, uses_kernels):
             sources = [*inputs, *(weight.value for weight in layer.trainable_weights)]
             return [*outputs, *tape.gradient(loss, sources, unconnected_gradients="zero")]
 
-    shapes = [[None] * (len(shape) - 1) + [shape[-1]] if case.is_open else shape for shape in case.shapes]
-    return tf.function(outputs_and_gradients, autograph=False).get_concrete_function(
-        *map(tf.TensorSpec, shapes)
-    )
+    return tf.function(outputs_and_gradients, autograph=False).get_concrete_function(*specs_of(case))
 
 
 def kernels_in(traced):
@@ -233,6 +237,8 @@ def test_causal_attention_gives_keras_s_outputs_and_gradients():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_layer_gives_keras_s_outputs_and_gradients(name):
+    if name == "window" and not takes(layers.MultiHeadAttention, "sliding_window"):
+        pytest.skip(f"Keras {keras.__version__} has no sliding window.")
     compare(CASES[name])
 
 

@@ -22,7 +22,7 @@ from hvdtrain.train.step.draws import DrawCounters
 from hvdtrain.train.step.gpu import own_gpu
 from hvdtrain.train.step.marks import Application, Marks, RowChoice, always_by_rows
 from hvdtrain.train.step.recomputation import recompute_activations
-from hvdtrain.upstream.keras_internals import output_losses_unweighted, stored
+from hvdtrain.upstream.keras_internals import output_losses_unweighted, stored, weighs_output_losses
 from hvdtrain.upstream.patching import wrapped
 from hvdtrain.upstream.tensorflow_internals import (
     Compiled,
@@ -174,9 +174,8 @@ class Tracer:
                 patches.enter_context(tf.variable_creator_scope(self._make_variable))
                 patches.enter_context(marks.in_place_of_apply())
                 patches.enter_context(batchnorm_replaced(model, manner.statistics, fuses))
-                if (
-                    computation.signature.may_open_samples
-                    and key[0][0] != computation.signature.usual_samples
+                if computation.signature.may_open_samples and not weighs_output_losses(
+                    key[0][0] == computation.signature.usual_samples
                 ):
                     patches.enter_context(output_losses_unweighted())
                 if uses_kernels:
