@@ -265,7 +265,7 @@ def parts_that_end_unevenly():
     return classifier(), {
         "x": sharded,
         "validation_data": sharded,
-        "for_keras": {"x": pipeline(joined), "validation_data": pipeline(joined)},
+        "for_keras": {"x": without_part_of_a_step(pipeline(joined)), "validation_data": pipeline(joined)},
     }
 
 
