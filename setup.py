@@ -8,7 +8,7 @@ FORMAT_EXTRAS = {
     "netcdf": ["cftime>=1.6.4"],
     "nifti": ["nibabel>=5.3"],
     "s3": ["s3fs>=2025.2"],
-    "zarr": ["cftime>=1.6.4", "zarr>=3.1.2"],
+    "zarr": ["cftime>=1.6.4", "zarr>=3.1.3"],  # 3.1.2 gives zeros for parts of a sharded array.
 }
 
 setup(
@@ -29,7 +29,7 @@ setup(
         "numpy>=1.26",
         "packaging>=24",
         "tqdm>=4.66",
-        "pydantic>=2.9",
+        "pydantic>=2.12",  # Before it, a default leaks into other keys of the same type.
         "chardet>=7.8",
         "clevercsv>=0.8.5",
         "tifffile>=2025.1.10",

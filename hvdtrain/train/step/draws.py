@@ -10,6 +10,7 @@ import tensorflow as tf
 from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.train.task import Task
 from hvdtrain.upstream.keras_internals import (
+    READS_WITHIN_TRACE,
     all_layers,
     global_seed_generator,
     is_seed_variable,
@@ -39,7 +40,9 @@ class DrawCounters:
         return DrawCounters(self.variable, self.run_seed, 2 * _MOST_OPS)
 
     def for_other_shapes(self) -> "DrawCounters":
-        """Keras traces again for a batch of another shape, and the ops of that trace start afresh."""
+        """Where Keras traces again for a batch of another shape, the ops of that trace start afresh."""
+        if READS_WITHIN_TRACE:
+            return self
         return DrawCounters(self.variable, self.run_seed, self.first + _MOST_OPS)
 
     def note_seeds(self, seeds: Sequence[tuple[int, int]]) -> None:
