@@ -183,10 +183,11 @@ def output_losses_unweighted() -> Iterator[None]:
     """
 
     def call(original: Callable[..., Any], loss: Any, *arguments: Any, **keywords: Any) -> Any:
-        def update(metric: keras.Metric, value: Any, sample_weight: Any = None) -> Any:
-            return type(metric).update_state(metric, value)
+        def update(plain: Callable[..., Any], metric: keras.Metric, *values: Any, **options: Any) -> Any:
+            is_its_own = any(metric is own for own in loss.metrics)  # Its first call makes them.
+            return plain(metric, *values, **({} if is_its_own else options))
 
-        with _methods_replaced("update_state", {metric: partial(update, metric) for metric in loss.metrics}):
+        with wrapped(keras.metrics.Mean, "update_state", update):
             return original(loss, *arguments, **keywords)
 
     with wrapped(keras.src.trainers.compile_utils.CompileLoss, "call", call):
