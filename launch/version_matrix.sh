@@ -12,8 +12,10 @@ root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 stacks="oldest between newest"
 folder="${XDG_CACHE_HOME:-$HOME/.cache}/hvdtrain/versions"
 install_only=
-tests=(tests/upstream tests/kernels tests/fitting/test_scripts.py tests/fitting/test_fit.py
-  tests/train/test_distributed.py)
+# Of the many cases of `fit`, those that differ between versions, and one of each kind of model.
+fits="nests or text_of or random_arrays or mixes or py_dataset or shuffled_dataset or u_net or two_optimizers"
+tests=(tests/upstream tests/kernels tests/fitting/test_{scripts,fit,fit_calls}.py tests/train/test_distributed.py
+  -k "not (test_fit.py or test_fit_calls.py or between_rank_counts) or this_keras or (horovod and ($fits))")
 
 refuse() {
   echo "error: $1" >&2
