@@ -316,7 +316,7 @@ def test_shuffled_datasets_go_on_from_fit_to_fit_as_in_keras(tmp_path, has_lengt
     def next_batches(train):
         pipelines = [dataset(30, seed).shuffle(30, seed=seed).batch(6) for seed in (1, 2)]
         pipelines = [own if has_length else own.filter(lambda *_: True) for own in pipelines]
-        model = seeded()
+        model = seeded(keras.optimizers.SGD(0.1))  # Old Keras's half step at the data's end would move Adam.
         with warnings.catch_warnings(action="ignore"):
             train(
                 model, pipelines[0], validation_data=pipelines[1], steps_per_epoch=steps, epochs=3, verbose=0
