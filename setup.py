@@ -24,7 +24,7 @@ setup(
     # Horovod is absent on purpose: pip cannot build it. `hvdtrain install-horovod` does.
     # So is TensorFlow: pip would install it over a site's tensorflow-cpu or tensorflow-rocm.
     install_requires=[
-        "keras>=3.12,<3.17",
+        "keras>=3.14,<3.17",  # Before it, a model with a tf-idf lookup saves, but does not load.
         "mpi4py>=4.1",
         "numpy>=1.26",
         "packaging>=24",

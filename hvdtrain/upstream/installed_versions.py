@@ -16,7 +16,7 @@ from hvdtrain.errors import InputError
 
 # setup.py has the same, which a test holds.
 TENSORFLOW_VERSIONS = ">=2.18,<2.22"
-KERAS_VERSIONS = ">=3.12,<3.17"
+KERAS_VERSIONS = ">=3.14,<3.17"
 _DISTRIBUTIONS = {
     "tensorflow": r"(intel_)?(tensorflow|tf_nightly)(_(cpu|gpu|rocm|aarch64|cpu_aws))?-",
     "keras": r"keras(_nightly)?-",

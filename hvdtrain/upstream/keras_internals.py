@@ -24,7 +24,6 @@ _IS_BEFORE_3_16 = Version(keras.__version__).release < (3, 16)
 SHUFFLES_BY_SEED = _IS_BEFORE_3_16
 # Whether `fit` traces its step together with the reading of a batch. It then has one trace for all sizes.
 READS_WITHIN_TRACE = _IS_BEFORE_3_16
-ORBAX_CALLBACKS = [keras.callbacks.OrbaxCheckpoint] if hasattr(keras.callbacks, "OrbaxCheckpoint") else []
 
 # Layers
 
@@ -51,11 +50,6 @@ def output_shapes(layer: keras.Layer) -> list[tuple[int | None, ...]]:
 def declares_inputs(model: keras.Model) -> bool:
     """Whether it has keras.Input tensors, to whose dtypes it casts what it is given."""
     return bool(getattr(model, "_inputs", None) or getattr(model, "_functional", None))
-
-
-def renormalizes(layer: keras.layers.BatchNormalization) -> bool:
-    """Keras has that setting from 3.14 on."""
-    return getattr(layer, "renorm", False)
 
 
 def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:

@@ -133,7 +133,7 @@ def data_frames():
 def a_shuffled_dataset():
     train = dataset().shuffle(30, seed=1).batch(7)
     arguments = {"x": train, "validation_data": dataset(20, 1).batch(3), "class_weight": {1: 2.0}}
-    # Keras 3.12 fails on a class above the last that has a weight.
+    # Before 3.16, Keras fails on a class above the last that has a weight.
     return classifier(), arguments | {"for_keras": {"class_weight": {1: 2.0, 2: 1.0}}}
 
 

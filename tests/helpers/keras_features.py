@@ -17,8 +17,3 @@ def installed_part(module, table):
 
 def takes(kind, argument):
     return argument in inspect.signature(kind.__init__).parameters
-
-
-def if_taken(kind, **arguments):
-    """Returns those of the arguments that the class has, so that the rest of a test still runs."""
-    return {name: value for name, value in arguments.items() if takes(kind, name)}

@@ -16,7 +16,7 @@ from keras import layers
 from hvdtrain.kernels.installing import SWITCH, instruction_set
 from hvdtrain.kernels.layers import faster_layers
 from hvdtrain.kernels.library import OP_TYPE, library
-from tests.helpers.keras_features import if_taken, takes
+from tests.helpers.keras_features import takes
 
 pytestmark = [
     pytest.mark.skipif(library() is None, reason="The kernels are not built."),
@@ -111,7 +111,6 @@ def pools(layer, x):
     return layer(tf.ones([1, 1, 4]), x, training=True)
 
 
-GATED = if_taken(layers.MultiHeadAttention, use_gate=True)
 CAUSAL = attends(use_causal_mask=True)
 CROSS = [(3, 50, 6), (3, 21, 4)]
 CASES = {
@@ -126,7 +125,7 @@ CASES = {
     "causal": Case("attention", attention(3, 17), [(2, 101, 10)], CAUSAL),
     "causal, more queries": Case("attention", attention(2, 5, 70), CROSS, CAUSAL, is_open=True),
     "causal, more keys": Case("attention", attention(1, 1, use_bias=False), CROSS[::-1], CAUSAL),
-    "cross": Case("attention", attention(2, 8, **GATED), [*CROSS, (3, 21, 7)], attends()),
+    "cross": Case("attention", attention(2, 8, use_gate=True), [*CROSS, (3, 21, 7)], attends()),
     "mask": Case("attention", attention(2, 4), CROSS, attends(attention_mask=pairs_mask), is_open=True),
     "mask of queries": Case("attention", attention(2, 4), CROSS, attends(attention_mask=np.eye(50, 1))),
     "mask by head": Case(

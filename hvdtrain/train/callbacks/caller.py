@@ -14,7 +14,6 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.once import once_on
 from hvdtrain.train.callbacks.writing_once import files_written_once
 from hvdtrain.upstream.global_generators import GLOBAL_GENERATORS
-from hvdtrain.upstream.keras_internals import ORBAX_CALLBACKS
 
 Callback: TypeAlias = keras.callbacks.Callback
 
@@ -24,7 +23,7 @@ _WRITERS = (
     keras.callbacks.TensorBoard,
     keras.callbacks.RemoteMonitor,
     keras.callbacks.ProgbarLogger,
-    *ORBAX_CALLBACKS,
+    keras.callbacks.OrbaxCheckpoint,
 )
 _CALL_FUNCTIONS = (keras.callbacks.LambdaCallback, keras.callbacks.LearningRateScheduler)
 _TRAIN_BATCH = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")

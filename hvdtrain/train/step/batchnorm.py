@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from hvdtrain.kernels.batch_normalization import WITHIN_PIECE
 from hvdtrain.train.splitting.graph import GROUP_SUM
-from hvdtrain.upstream.keras_internals import all_layers, calls_replaced, renormalizes
+from hvdtrain.upstream.keras_internals import all_layers, calls_replaced
 
 
 class Statistics(Enum):
@@ -33,7 +33,7 @@ def batchnorm_layers(model: keras.Model) -> list[keras.layers.BatchNormalization
         if isinstance(layer, stock)
         and type(layer).call is stock.call
         and layer.trainable
-        and not renormalizes(layer)
+        and not layer.renorm
     ]
 
 

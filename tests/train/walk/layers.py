@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from tests.helpers.keras_features import if_taken, installed_part
+from tests.helpers.keras_features import installed_part
 
 VECTOR, SEQUENCE, IMAGE, VOLUME = (4,), (6, 4), (8, 8, 3), (4, 4, 4, 2)
 BY_RANK = {1: SEQUENCE, 2: IMAGE, 3: VOLUME}
@@ -171,9 +171,7 @@ ON_WHOLE_BATCHES = {
         lambda x: (
             layers.BatchNormalization(1, momentum=0.5, center=False)(x)
             + layers.BatchNormalization(momentum=0.8, epsilon=0.1)(x)
-            + layers.BatchNormalization(
-                synchronized=True, **if_taken(layers.BatchNormalization, renorm=True)
-            )(x)
+            + layers.BatchNormalization(renorm=True, synchronized=True)(x)
         ),
     ),
 }
