@@ -51,10 +51,13 @@ def parquet(folder):
 
 def tfrecord(folder):
     from tensorflow.core.example.example_pb2 import Example
+    from tensorflow.core.example.feature_pb2 import Feature
 
     records = [
         frame(
-            Example(features={"feature": {"x": {"int64_list": {"value": row[: y + 2]}}}}).SerializeToString()
+            Example(
+                features={"feature": {"x": Feature(int64_list={"value": row[: y + 2]})}}
+            ).SerializeToString()
         )
         for row, y in zip(X, Y, strict=True)
     ]
