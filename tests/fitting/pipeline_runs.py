@@ -61,7 +61,7 @@ def from_files(folder, parallel=AUTO):
 def shuffled_after_decoding(folder):
     data = from_files(folder, None).shuffle(4).batch(6)
     next(iter(data))  # As for a plot. It moves the shuffling on.
-    return {"x": data, "class_weight": {0: 2.0}}
+    return {"x": data, "class_weight": {0: 2.0, 1: 1.0}}  # Before 3.16, Keras needs the last class.
 
 
 def from_a_directory(folder):
