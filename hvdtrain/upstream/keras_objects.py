@@ -8,11 +8,13 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src import activations
 from keras.src.models.functional import Functional
 from keras.src.saving import object_registration, serialization_lib
 from keras.src.utils import python_utils
@@ -66,7 +68,14 @@ def config_of(value: Any) -> dict[str, Any]:
         name = part.get("config") if isinstance(part, dict) else part
         return held.get(name, part) if isinstance(name, str) else part
 
-    serialization_lib.serialize_keras_object = hold
+    def name_of(inner: Any) -> str:
+        """Before 3.16, Keras puts an activation's own name back in the place of the stand-in's."""
+        is_foreign = isinstance(inner, FunctionType) and inner not in activations.ALL_OBJECTS
+        names = [name for name, own in held.items() if is_foreign and own.value is inner]
+        return names[-1] if names else registered_name(inner)
+
+    registered_name = object_registration.get_registered_name
+    serialization_lib.serialize_keras_object, object_registration.get_registered_name = hold, name_of
     try:
         if isinstance(value, keras.layers.Lambda):  # Its own config holds bytecode.
             own = {"function": value.function, "output_shape": value._output_shape, "mask": value.mask}
@@ -75,6 +84,7 @@ def config_of(value: Any) -> dict[str, Any]:
             config = value.get_config()
     finally:
         serialization_lib.serialize_keras_object = serialize
+        object_registration.get_registered_name = registered_name
     return _mapped(config, unwrap)
 
 
