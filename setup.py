@@ -7,8 +7,8 @@ TENSORFLOW_VERSIONS = ">=2.18,<2.22"
 FORMAT_EXTRAS = {
     "netcdf": ["cftime>=1.6.4"],
     "nifti": ["nibabel>=5.3"],
-    "s3": ["s3fs>=2025.2"],
-    "zarr": ["cftime>=1.6.4", "zarr>=3.1"],
+    "s3": ["s3fs>=2026.7"],  # Before it, a read past the end of a file fails.
+    "zarr": ["cftime>=1.6.4", "zarr>=3.1.3"],  # 3.1.2 gives zeros for parts of a sharded array.
 }
 
 setup(
@@ -24,12 +24,12 @@ setup(
     # Horovod is absent on purpose: pip cannot build it. `hvdtrain install-horovod` does.
     # So is TensorFlow: pip would install it over a site's tensorflow-cpu or tensorflow-rocm.
     install_requires=[
-        "keras>=3.12,<3.17",
+        "keras>=3.14,<3.17",  # Before it, a model with a tf-idf lookup saves, but does not load.
         "mpi4py>=4.1",
         "numpy>=1.26",
-        "packaging>=23",
+        "packaging>=24",
         "tqdm>=4.66",
-        "pydantic>=2.9",
+        "pydantic>=2.12",  # Before it, a default leaks into other keys of the same type.
         "chardet>=7.8",
         "clevercsv>=0.8.5",
         "tifffile>=2025.1.10",

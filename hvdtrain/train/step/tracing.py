@@ -23,7 +23,7 @@ from hvdtrain.train.step.batchnorm import Statistics, batchnorm_replaced
 from hvdtrain.train.step.draws import DrawCounters
 from hvdtrain.train.step.marks import Application, Marks, RowChoice, always_by_rows
 from hvdtrain.train.step.recomputation import recompute_activations
-from hvdtrain.upstream.keras_internals import output_losses_unweighted, stored
+from hvdtrain.upstream.keras_internals import output_losses_unweighted, stored, weighs_output_losses
 from hvdtrain.upstream.patching import wrapped
 from hvdtrain.upstream.tensorflow_internals import (
     Compiled,
@@ -176,9 +176,8 @@ class Tracer:
                 patches.enter_context(tf.variable_creator_scope(self._make_variable))
                 patches.enter_context(marks.in_place_of_apply())
                 patches.enter_context(batchnorm_replaced(model, manner.statistics, manner.is_cut, fuses))
-                if (
-                    computation.signature.may_open_samples
-                    and key[0][0] != computation.signature.usual_samples
+                if computation.signature.may_open_samples and not weighs_output_losses(
+                    key[0][0] == computation.signature.usual_samples
                 ):
                     patches.enter_context(output_losses_unweighted())
                 if uses_kernels:
