@@ -42,7 +42,7 @@ def _tensorflow_remedy() -> str:
     return f"Run: pip install --force-reinstall '{found.name}=={found.version}'"
 
 
-def _check_cudnn() -> bool:
+def check_cudnn() -> bool:
     works, warning = attempt([sys.executable, "-c", _CUDNN])
     if warning:
         show("FAILED", "cuDNN", warning)
@@ -102,7 +102,7 @@ def doctor(gpu: bool = False) -> int:
         show("FAILED", "TensorFlow", str(error))
         return EXIT_FAILED
     is_well, found = _check("TensorFlow", [*python, _TENSORFLOW], _tensorflow_remedy())
-    cudnn_serves = _check_cudnn()
+    cudnn_serves = check_cudnn()
     if found.endswith(" 0 GPUs") and shutil.which("nvidia-smi"):
         show(
             "note",

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from hvdtrain.cli.doctor.examination import check_cudnn
 from hvdtrain.cli.doctor.gpu_trial import DeviceResults, run_trial
 from hvdtrain.cli.doctor.isolation import attempt, show
 from hvdtrain.cli.doctor.script_comparison import TOLERANCE, check_scripts, difference
@@ -120,4 +121,4 @@ def check_gpus() -> int:
         show("FAILED", "GPUs", "TensorFlow sees none.", answer)
         return EXIT_FAILED
     show("ok", "GPUs", f"TensorFlow sees {answer}.")
-    return EXIT_FINISHED if check_node(int(answer)) else EXIT_FAILED
+    return EXIT_FINISHED if check_cudnn() and check_node(int(answer)) else EXIT_FAILED
