@@ -16,6 +16,7 @@ from keras import layers
 from hvdtrain.kernels.installing import SWITCH, instruction_set
 from hvdtrain.kernels.layers import faster_layers
 from hvdtrain.kernels.library import OP_TYPE, library
+from tests.helpers.jobs import ROOT
 from tests.helpers.keras_features import takes
 
 pytestmark = [
@@ -247,7 +248,7 @@ def test_each_instruction_set_gives_them_on_three_threads(name, monkeypatch):
     monkeypatch.setenv(SWITCH, name)
     if instruction_set() is None:
         pytest.skip(f"This processor lacks {name}.")
-    environment = {**os.environ, "TF_NUM_INTRAOP_THREADS": "3"}
+    environment = {**os.environ, "TF_NUM_INTRAOP_THREADS": "3", "PYTHONPATH": str(ROOT)}
     done = subprocess.run(
         [sys.executable, __file__], env=environment, capture_output=True, text=True, timeout=200
     )
