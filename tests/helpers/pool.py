@@ -38,7 +38,7 @@ def _as_path(found):
 class Pool:
     """A function that fails or hangs fails its own test. The next call gets new ranks."""
 
-    def __init__(self, size, command, folders, variables):
+    def __init__(self, size, command, folders, **variables):
         self._size, self._command, self._folders, self._variables = size, command, folders, variables
         self._job = None
 
@@ -89,7 +89,7 @@ class Pools:
         if (size, kind) not in self._pools:
             command = launcher(size, "mpirun" if kind == "gpu" else kind)
             variables = ON_SIMULATED_GPU if kind == "gpu" else {}
-            self._pools[size, kind] = Pool(size, command, self._folders, variables)
+            self._pools[size, kind] = Pool(size, command, self._folders, **variables)
         return self._pools[size, kind]
 
     def close(self, keep_usual=False):
