@@ -14,7 +14,7 @@ SURFACE = json.loads(Path(__file__).with_name("surface.json").read_text())
 # The docs use these words for other things, and show none of these members.
 NAMESAKES = {"Run.step", "Run.state", "Run.reporter", "Trainer.of"}
 # The changelog has the upgrade step for each of these.
-CHANGED_DEFAULTS = {"config": {"sync_batchnorm": "True"}, "sweep": {}}
+CHANGED_DEFAULTS = {"config": {"sync_batchnorm": "True", "deterministic": "False"}, "sweep": {}}
 ON_RUN = {
     "progress": ["step", "epoch", "samples", "tokens"],
     "outcome": ["rate", "gradient_norm", "applied"],
