@@ -13,6 +13,7 @@ from hvdtrain.cli.doctor.isolation import attempt, show
 from hvdtrain.cluster.placement import mpirun_command
 from hvdtrain.cluster.simulated_gpu import simulates_gpu
 from hvdtrain.config.units import counted
+from hvdtrain.runs.folder import RunFolder
 
 TOLERANCE = 2e-3  # Of the update's length, far above float32's rounding.
 _FLOAT16_TOLERANCE = 5e-2
@@ -47,7 +48,7 @@ def _results(name: str, start: list[str], cases: list[str], ranks: int = 1, dies
         arguments = [*["--"] * dies, str(file), str(timed_batch), *cases]
         works, cause = attempt([*start, str(script), *arguments], _SECONDS, folder)
         found = json.loads(file.read_text()) if file.exists() else {}
-        recorded = len(list(Path(folder).glob("runs/**/result.json")))
+        recorded = len(RunFolder(Path(folder, "runs", script.stem)).fits())
         if works and start[-1] == _TRAIN[-1] and recorded != len(cases):
             works, cause, found = False, f"hvdtrain took only {recorded} of the {len(cases)} fits.", {}
         if works and mark.exists():
