@@ -8,6 +8,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -95,13 +96,21 @@ def start_tensorflow(threads: int, local_rank: int, local_size: int) -> int:
     return tf.config.threading.get_intra_op_parallelism_threads()
 
 
+@cache
+def _has_gpus() -> bool:
+    """Each step asks several times, and TensorFlow is slow to answer."""
+    import tensorflow as tf
+
+    return bool(tf.config.list_physical_devices("GPU"))
+
+
 def own_gpu() -> str | None:
     """Returns the device that this rank trains on, unless that is the host. All others are invisible."""
     import tensorflow as tf
 
     if simulates_gpu():
         return SIMULATED_DEVICE
-    return "GPU:0" if tf.config.get_visible_devices("GPU") else None
+    return "GPU:0" if _has_gpus() and tf.config.get_visible_devices("GPU") else None
 
 
 def _gpu_number(gpu: Any) -> int:
