@@ -47,7 +47,8 @@ def require_gpus_as_asked(at_start: str | None, ranks_on_host: int) -> None:
     asked = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not own_gpu() or asked is None or asked == at_start:
         return
-    taken = at_start.split(",") if at_start else map(str, range(ranks_on_host))
+    count = len(tf.config.list_physical_devices("GPU")) or ranks_on_host  # More ranks than that share them.
+    taken = at_start.split(",") if at_start else map(str, range(count))
     if not set(islice(taken, ranks_on_host)) <= set(asked.replace(" ", "").split(",")):
         raise InputError(
             f'The script sets CUDA_VISIBLE_DEVICES to "{asked}", but by then the ranks have taken other '

@@ -83,6 +83,13 @@ def test_a_script_is_not_given_other_gpus_than_it_names(monkeypatch, at_start, a
         script_devices.require_gpus_as_asked(at_start, ranks)
 
 
+def test_ranks_that_share_the_one_gpu_have_what_the_script_names(monkeypatch):
+    monkeypatch.setattr(script_devices, "own_gpu", lambda: "GPU:0")
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: ["the one"])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert script_devices.require_gpus_as_asked(None, 2) is None
+
+
 @pytest.mark.usefixtures("tensorflow")
 def test_a_scripts_limit_on_memory_is_left_out_like_its_other_choices():
     with script_devices.devices_left_to_ranks(), pytest.warns(UserWarning, match="is left out"):
