@@ -73,17 +73,23 @@ def _bytes_held(dataset: Dataset) -> int:
     return own + sum(map(_bytes_held, inputs_of(dataset)))
 
 
-def _shuffled_like(original: Dataset, other: Dataset) -> Dataset | None:
-    """Each pass moves a shuffle's generator on. The two share it, so it ends up as Keras leaves it."""
-    if _bytes_held(original) > _MOST_BYTES_WRITTEN:  # Only its written form shows the generator.
-        return None
+def _written_form(dataset: Dataset) -> "tf.compat.v1.GraphDef | None":
     try:
-        content = original._as_serialized_graph(
+        content = dataset._as_serialized_graph(
             external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE
         )
     except tf.errors.OpError:  # It holds something that has no written form.
         return None
-    nodes = {node.name: node for node in tf.compat.v1.GraphDef.FromString(content.numpy()).node}
+    return tf.compat.v1.GraphDef.FromString(content.numpy())
+
+
+def _shuffled_like(original: Dataset, other: Dataset) -> Dataset | None:
+    """Each pass moves a shuffle's generator on. The two share it, so it ends up as Keras leaves it."""
+    if _bytes_held(original) > _MOST_BYTES_WRITTEN:  # Only its written form shows the generator.
+        return None
+    if (graph := _written_form(original)) is None:
+        return None
+    nodes = {node.name: node for node in graph.node}
     (shuffle,) = [nodes[node.input[0]] for node in nodes.values() if node.op == "_Retval"]
     generator = nodes[shuffle.input[4]].attr["value"].tensor.SerializeToString()
     variant = tf.raw_ops.ShuffleDatasetV3(
@@ -122,12 +128,8 @@ REPEATABLE_STAGES: dict[str, Callable[[Dataset, Dataset], Dataset | None]] = {
 
 def unseeded_ops(dataset: tf.data.Dataset) -> list[str]:
     """Returns the kinds of random op in the functions of a pipeline that were given no seed."""
-    try:
-        content = dataset._as_serialized_graph(
-            external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE
-        )
-    except tf.errors.OpError:  # It holds something that has no written form.
+    if (graph := _written_form(dataset)) is None:
         return []
-    functions = tf.compat.v1.GraphDef.FromString(content.numpy()).library.function
+    functions = graph.library.function
     draws = [node for function in functions for node in function.node_def if "seed2" in node.attr]
     return sorted({node.op for node in draws if not (node.attr["seed"].i or node.attr["seed2"].i)})

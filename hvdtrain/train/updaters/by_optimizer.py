@@ -31,7 +31,7 @@ class ByOptimizer:
         optimizer: keras.Optimizer,
         settings: UpdateSettings,
         copies: Copies,
-        is_one_program: bool = False,
+        is_one_program: bool,
     ) -> None:
         self.layout = layout
         self._compiled_update = copies.compiled(
