@@ -6,7 +6,8 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.files import is_url
 from hvdtrain.formats.csv.chunks import is_text
 from hvdtrain.formats.encoded import signatures
-from hvdtrain.formats.info import FileInfo, FileSource, Probe
+from hvdtrain.formats.info import FileInfo, FileSource, Inventory, Probe
 from hvdtrain.formats.records.record_framing import is_record_header
 from hvdtrain.formats.selection import Selection
 from hvdtrain.formats.storage.handles import read_at
@@ -102,7 +103,17 @@ def _format_of(head: bytes) -> Format | None:
     return next((known for known in FORMATS if known.matches(head)), None)
 
 
-def _detect(path: str) -> tuple[Format, str | None]:
+@contextmanager
+def _refusing_malformed(path: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except _MALFORMED as error:
+        raise InputError(
+            f"{path} cannot be read as {name}: {error}. Check that it is whole and readable."
+        ) from error
+
+
+def _by_content(path: str) -> tuple[Format, str | None]:
     try:
         head = read_at(path, 0, _HEAD_BYTES)
     except OSError:
@@ -134,11 +145,21 @@ def _detect(path: str) -> tuple[Format, str | None]:
     return found, compression
 
 
+def _detect(path: str) -> tuple[Format, str | None]:
+    """Returns a file's format, and the compression around it."""
+    with _refusing_malformed(path, "data"):
+        return _by_content(path)
+
+
 def format_name(path: str) -> str:
-    try:
-        return _detect(path)[0].name
-    except _MALFORMED as error:
-        raise InputError(f"{path} cannot be read: {error}. Check that it is whole and readable.") from error
+    return _detect(path)[0].name
+
+
+def inventory(path: str, selection: Selection) -> Inventory | None:
+    """Lists what a file holds, or returns None if its values have no names."""
+    found, compression = _detect(path)
+    with _refusing_malformed(path, found.name):
+        return reader_of(found.name).inventory(Probe(path, compression, selection, None))
 
 
 def probe(
@@ -149,18 +170,13 @@ def probe(
     keys: Mapping[str, str] | None = None,
 ) -> FileInfo[Any]:
     """Detects a file's format and describes it. `previous`, the file before, may spare reading this one."""
-    name = "data"
-    try:
-        found, compression = _detect(path)
-        name = found.name
-        alike = previous if previous is not None and previous.format == name else None
+    found, compression = _detect(path)
+    name = found.name
+    alike = previous if previous is not None and previous.format == name else None
+    with _refusing_malformed(path, name):
         info = selection.schema.rules.describe(
             name, reader_of(name), Probe(path, compression, selection, alike, root, keys)
         )
-    except _MALFORMED as error:
-        raise InputError(
-            f"{path} cannot be read as {name}: {error}. Check that it is whole and readable."
-        ) from error
     info.format = info.format or name  # A format may hand a file on to another.
     if selection.config.per_file and not info.is_one_sample:
         setting = "data.per_file" if keys is None else "data.paths"

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.formats.meanings.meaning import Description
@@ -76,6 +76,13 @@ class Probe:
     keys: Mapping[str, str] | None = None  # For a file that a table lists: its keys, and their column.
 
 
+class Inventory(NamedTuple):
+    """The arrays, columns or features of a file that `data.x` and `data.y` may name."""
+
+    names: list[str]
+    is_plain_table: bool = False  # Each is a column with one number or one text in a row.
+
+
 class FileSource(Source, Generic[Layout]):
     """The base class of a format: `probe` looks at a file once, and an instance reads that file."""
 
@@ -87,6 +94,11 @@ class FileSource(Source, Generic[Layout]):
     def probe(cls, probe: Probe) -> FileInfo[Any]:
         raise NotImplementedError
 
+    @classmethod
+    def inventory(cls, probe: Probe) -> Inventory | None:
+        """Lists what a file holds, or returns None if its values have no names."""
+        return None
+
     def __init__(self, path: str, info: FileInfo[Layout], class_numbers: Mapping[str, int]) -> None:
         self.path = path
         self.info = info
@@ -97,14 +109,6 @@ class FileSource(Source, Generic[Layout]):
         return self.info.length
 
 
-class MissingNameError(InputError):
-    """A file lacks a column or an array. `held` has the names of those that it has."""
-
-    def __init__(self, message: str, held: Sequence[str] = ()) -> None:
-        super().__init__(message)
-        self.held = list(held)
-
-
 def missing(key: str, kind: str, name: str, path: str, held: Mapping[str, Any] | Iterable[str]) -> InputError:
     """Returns the error for a name that a file lacks. `held` has the file's names, with shapes if known."""
     names = list(held)
@@ -112,9 +116,8 @@ def missing(key: str, kind: str, name: str, path: str, held: Mapping[str, Any] |
     if len(names) > len(shown):
         shown.append("...")
     listing = ", ".join(shown) or "nothing"
-    return MissingNameError(
-        f'{config_key(key)}: no {kind} "{name}" in {path}. It holds: {listing}.{did_you_mean(name, names)}',
-        names,
+    return InputError(
+        f'{config_key(key)}: no {kind} "{name}" in {path}. It holds: {listing}.{did_you_mean(name, names)}'
     )
 
 

@@ -1,15 +1,19 @@
 """`hvdtrain init`. The guides' tests follow it to the end for a table, a series and volumes."""
 
+import io
+import tarfile
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from PIL import Image
 
 import hvdtrain
 from hvdtrain.config.loading import load_config
+from hvdtrain.formats.records.record_framing import frame
 from tests.helpers.command_line import command
 
 RNG = np.random.default_rng(0)
@@ -58,6 +62,17 @@ def sentences():
     pd.DataFrame({"label": [0, 1] * 10, "review": texts}).to_parquet("data/reviews.parquet")
 
 
+def an_archive_for_each_sample():
+    for number in range(12):
+        np.savez(f"data/{number}.npz", image=RNG.normal(size=(12, 12, 3)), label=number % 3)
+
+
+def records():
+    rows = [(number, RNG.normal(), b"ab"[number % 2 :], number % 3) for number in range(40)]
+    with h5py.File("data/records.h5", "w") as file:
+        file["rows"] = np.array(rows, [("id", "i4"), ("size", "f4"), ("site", "S2"), ("label", "i4")])
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("tensorflow")
 @pytest.mark.parametrize(
@@ -68,6 +83,8 @@ def sentences():
         (signals, "convolutional", 5),
         (one_hot_digits, "convolutional", 6),
         (sentences, "word vectors", 2),
+        (an_archive_for_each_sample, "convolutional", 3),
+        (records, "fully connected", 3),
     ],
 )
 def test_what_it_writes_trains(write_files, model, outputs):
@@ -86,6 +103,92 @@ def test_a_tables_columns_are_told_apart_and_their_names_stay_text():
     assert (config.data.x, config.data.y, config.data.id) == ([odd, "no"], "ill", "PatientId")
     assert config.data.categorical == ["no", "ill"] and config.data.missing == "mean"
     assert config.epochs > 0 and "the last one is a guess" in Path("project/config.yaml").read_text()
+
+
+def test_an_hdf5_file_of_columns_is_a_table():
+    records()
+    data = drafted().data
+    assert (data.x, data.y, data.id) == (["size", "site"], "label", "id")
+    assert data.categorical == ["site", "label"]
+
+
+@pytest.mark.parametrize("ending", ["csv", "tsv"])
+def test_the_header_is_found_below_a_title_and_above_cells_that_look_like_names(ending):
+    rows = [f"{number / 3},{'yn'[number % 2]},{number / 7}" for number in range(20)]
+    text = "\n".join(["Prices", "size,sold,price", *rows])
+    Path(f"data/table.{ending}").write_text(text if ending == "csv" else text.replace(",", "\t"))
+    data = drafted().data
+    assert (data.x, data.y) == (["size", "sold"], "price")
+
+
+@pytest.mark.parametrize("row", ["1,2,3", "1,2,cat"])
+def test_a_table_without_a_header_is_refused(row):
+    Path("data/table.csv").write_text(f"{row}\n" * 9)
+    assert "list them in data.csv.columns" in command("init", "project", "--data", "data", status=2)
+
+
+def test_parquet_offers_its_folders_and_not_a_pandas_index():
+    table = pd.DataFrame({"size": RNG.normal(size=20), "year": [1, 2] * 10, "target": RNG.normal(size=20)})
+    table.set_axis(RNG.permutation(20)).to_parquet("data", partition_cols=["year"])
+    assert drafted().data.x == ["size"]
+    assert "left out: 'year'\n" in Path("project/config.yaml").read_text()
+
+
+def variables():
+    return xr.Dataset({"waves": (("n", "t"), RNG.normal(size=(9, 4))), "depth": ("n", RNG.normal(size=9))})
+
+
+def tar_with_members_apart():
+    with tarfile.open("data/a.tar", "w") as archive:
+        for name, variable in variables().items():
+            for number, values in enumerate(variable.values):
+                np.save(content := io.BytesIO(), values)
+                member = tarfile.TarInfo(f"{number}.{name}")
+                member.size = content.tell()
+                archive.addfile(member, io.BytesIO(content.getvalue()))
+
+
+def tfrecord():
+    import tensorflow as tf
+
+    with Path("data/a.tfrecord").open("wb") as file:
+        for number in range(9):
+            features = {"waves": RNG.normal(size=4), "depth": [number / 7]}
+            features = {name: {"float_list": {"value": values}} for name, values in features.items()}
+            file.write(frame(tf.train.Example(features={"feature": features}).SerializeToString()))
+
+
+@pytest.mark.parametrize(
+    "write_file",
+    [
+        lambda: variables().to_netcdf("data/a.nc", format="NETCDF3_CLASSIC"),
+        lambda: variables().to_netcdf("data/a.nc", format="NETCDF4"),
+        lambda: variables().to_zarr("data/a.zarr", consolidated=False),
+        tar_with_members_apart,
+        pytest.param(tfrecord, marks=pytest.mark.slow),
+    ],
+)
+def test_each_format_lists_its_names(write_file):
+    write_file()
+    data = drafted().data
+    assert (data.x, data.y) == ("waves", "depth")
+
+
+def test_an_archive_is_one_sample_if_its_arrays_share_no_rows():
+    an_archive_for_each_sample()
+    config = drafted()
+    assert (config.data.per_file, config.data.x, config.data.y) == (True, "image", "label")
+    assert config.model_args["outputs"] == 3
+
+
+@pytest.mark.parametrize(("words", "per_file"), [([], False), (["data.per_file=true"], True)])
+def test_archives_whose_arrays_share_rows_are_one_sample_each_only_when_told(words, per_file):
+    for number in range(4):
+        np.savez(
+            f"data/{number}.npz", image=RNG.normal(size=(16, 16, 3)), mask=RNG.integers(2, size=(16, 16))
+        )
+    assert drafted(*words).data.per_file == per_file
+    assert ("U-Net" in Path("project/model.py").read_text()) == per_file
 
 
 def test_it_asks_where_it_cannot_tell_and_takes_the_answer():

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from hvdtrain.cli.starter.draft import Draft, listed
-from hvdtrain.cli.starter.usual_names import INPUT_WORDS, TARGET_WORDS, first_named, names_in
+from hvdtrain.cli.starter.usual_names import INPUT_WORDS, TARGET_WORDS, first_named
 from hvdtrain.errors import InputError
 from hvdtrain.formats.detect import probe
 from hvdtrain.formats.info import FileInfo
@@ -43,8 +43,14 @@ def _choose_fields(fields: dict[str, FileInfo[Any]], data: Draft) -> None:
     data.suggest("time", {"history": _HISTORY, "horizon": 1}, "so many times go in, and so many come out")
 
 
-def choose_arrays(path: str, data: Draft) -> None:
-    names = names_in(path, data)
+def suggest_one_sample_each(path: str, names: list[str], data: Draft) -> None:
+    """Takes each file as one sample if no two of its arrays have as many rows, as inputs and targets must."""
+    lengths = [info.length for info in _described(path, names, data).values()]
+    if len(names) > 1 and len(set(lengths)) == len(lengths):
+        data.suggest("per_file", True, "each file is one sample")
+
+
+def choose_arrays(path: str, names: list[str], data: Draft) -> None:
     infos = _described(path, names, data)
     coordinates = [name for name, info in infos.items() if _first_axis(info).name == name]
     names = [name for name in names if name not in coordinates]

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from hvdtrain.cli.starter.draft import Draft, listed
-from hvdtrain.cli.starter.usual_names import TARGET_WORDS, first_named, names_in
+from hvdtrain.cli.starter.usual_names import TARGET_WORDS, first_named
 from hvdtrain.cluster.ranks import Ranks
 from hvdtrain.data.files.from_files import open_files
 from hvdtrain.errors import InputError
@@ -25,9 +25,8 @@ _WORDS_IN_A_TEXT = 6
 _ID = re.compile(r"(?i:(.*[_ ])?(id|index))|.*[a-z]I[dD]")
 
 
-def _cells(path: str, data: Draft) -> dict[str, list[str]]:
+def _cells(path: str, names: list[str], data: Draft) -> dict[str, list[str]]:
     """Returns the cells that are not missing, from rows all over the file."""
-    names = names_in(path, data)
     selection = data.selection(targets=False, x=names, y=None, text=names, categorical=[])
     table = open_files(path, "data.train", selection, Ranks())
     rows = table.gather(np.arange(0, len(table), 1 + len(table) * len(names) // _MOST_CELLS))
@@ -56,8 +55,8 @@ def _holds_classes(cells: list[str]) -> bool:
     return len(distinct) == 2 or (are_whole and are_few) or not all(map(is_number, distinct))
 
 
-def choose_columns(path: str, data: Draft) -> None:
-    cells = _cells(path, data)
+def choose_columns(path: str, names: list[str], data: Draft) -> None:
+    cells = _cells(path, names, data)
     if named := first_named(cells, TARGET_WORDS) or data.values.get("y"):
         data.suggest("y", named, "the column to predict")
     else:

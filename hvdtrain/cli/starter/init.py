@@ -10,7 +10,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.cli.starter.choosing_arrays import choose_arrays
+from hvdtrain.cli.starter.choosing_arrays import choose_arrays, suggest_one_sample_each
 from hvdtrain.cli.starter.choosing_columns import choose_columns
 from hvdtrain.cli.starter.choosing_files import choose_array_files, choose_sample_files
 from hvdtrain.cli.starter.draft import Draft
@@ -24,9 +24,8 @@ from hvdtrain.data.files.listing import kind_of
 from hvdtrain.data.files.membership import data_files
 from hvdtrain.errors import EXIT_FINISHED, InputError
 from hvdtrain.files import is_url
-from hvdtrain.formats.detect import format_name
+from hvdtrain.formats.detect import format_name, inventory
 from hvdtrain.formats.selection import leaves
-from hvdtrain.formats.tables.parquet import has_only_single_values
 from hvdtrain.redaction import without_secrets
 
 _RUN_DIR = "run"
@@ -44,6 +43,20 @@ def _given_settings(words: list[str]) -> dict[str, Any]:
     return settings.get("data") or {}
 
 
+def _choose_among_names(path: str, data: Draft, may_be_one_sample: bool) -> None:
+    held = inventory(path, data.selection(targets=False, x=None, y=None, categorical=[], text=[]))
+    if held is None:
+        raise InputError(
+            f"init cannot list what {path} holds. Write its config by hand, as docs/data.md shows."
+        )
+    if held.is_plain_table:
+        choose_columns(path, held.names, data)
+        return
+    if may_be_one_sample:
+        suggest_one_sample_each(path, held.names, data)
+    choose_arrays(path, held.names, data)
+
+
 def _choose_inputs_and_targets(data: Draft) -> None:
     paths = data_files(data.values["train"], "data.train", data.selection())
     ((usual, _),) = Counter(kind_of(Path(path).name) for path in paths).most_common(1)
@@ -53,10 +66,8 @@ def _choose_inputs_and_targets(data: Draft) -> None:
         choose_sample_files(paths, data)
     elif found in ("npy", "IDX"):
         choose_array_files(paths, data)
-    elif found == "CSV" or (found == "Parquet" and has_only_single_values(first)):
-        choose_columns(first, data)
     else:
-        choose_arrays(first, data)
+        _choose_among_names(first, data, may_be_one_sample=found == "npz" and len(paths) > 1)
 
 
 def _suggest_preparation(samples: Samples, data: Draft) -> None:

@@ -19,12 +19,12 @@ from hvdtrain.formats.arrays.named_arrays import VariableFile, VariableLayout, d
 from hvdtrain.formats.arrays.netcdf import Variable, conventions_of
 from hvdtrain.formats.arrays.raw import RawArray, RawLayout, describe_dtype
 from hvdtrain.formats.arrays.stored_array import StoredArray
-from hvdtrain.formats.info import FileInfo, Probe, missing
+from hvdtrain.formats.info import FileInfo, Inventory, Probe, missing
 from hvdtrain.formats.roles import roles_of_group
 from hvdtrain.formats.source import require_numbers
 from hvdtrain.formats.storage.handles import open_hdf5
 from hvdtrain.formats.storage.stamps import stamp_of
-from hvdtrain.formats.tables.hdf5_table import describe_table, find_table
+from hvdtrain.formats.tables.hdf5_table import describe_table, find_table, table_inventory
 
 _VARIABLE_SIGNS = ("_Netcdf4Coordinates", "_Netcdf4Dimid")
 _FILE_SIGNS = ("_NCProperties", "_nc3_strict")
@@ -208,6 +208,11 @@ class Hdf5File(VariableFile[DatasetLayout]):
             if (table := find_table(file, probe)) is not None:
                 return describe_table(table, probe)
             return _describe(file, probe, cls.has_samples_first)
+
+    @classmethod
+    def inventory(cls, probe: Probe) -> Inventory:
+        with open_hdf5(probe.path) as file:
+            return table_inventory(file, probe) or Inventory(list(_contents(file)))
 
     @classmethod
     @contextmanager

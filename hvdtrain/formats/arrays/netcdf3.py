@@ -16,7 +16,7 @@ from hvdtrain.formats.arrays.coordinates import Find
 from hvdtrain.formats.arrays.named_arrays import VariableFile, VariableLayout, describe_variables
 from hvdtrain.formats.arrays.netcdf import Variable
 from hvdtrain.formats.arrays.strided import StridedArray, c_strides
-from hvdtrain.formats.info import FileInfo, Probe, missing
+from hvdtrain.formats.info import FileInfo, Inventory, Probe, missing
 from hvdtrain.formats.roles import roles_of_group
 from hvdtrain.formats.storage.handles import cut_short
 from hvdtrain.formats.storage.locations import size_of
@@ -166,6 +166,10 @@ class Netcdf3File(VariableFile[Netcdf3Layout]):
         variables = {key: held[name] for key, name in roles.names.items()}
         layouts = {key: stored[name] for key, name in roles.names.items()}
         return describe_variables(variables, layouts, lambda beside: held.get, roles, probe)
+
+    @classmethod
+    def inventory(cls, probe: Probe) -> Inventory:
+        return Inventory([entry.name for entry in _Header(probe.path).entries])
 
     @classmethod
     @contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 
 from hvdtrain.errors import InputError
 from hvdtrain.formats.arrays.raw import RawFile, RawLayout, RawLayouts, describe_arrays, describe_dtype
-from hvdtrain.formats.info import FileInfo, Probe, missing
+from hvdtrain.formats.info import FileInfo, Inventory, Probe, missing
 from hvdtrain.formats.roles import Roles, require_no_resizing, roles_of_array, roles_of_group
 from hvdtrain.formats.source import require_numbers
 from hvdtrain.formats.storage.handles import cut_short, read_at
@@ -72,17 +72,20 @@ def _member_layout(path: str, name: str, member: zipfile.ZipInfo) -> RawLayout:
     return layout
 
 
+def _arrays_in_archive(path: str) -> dict[str, zipfile.ZipInfo]:
+    with open_binary(path) as file, zipfile.ZipFile(file) as archive:
+        items = archive.infolist()
+    members = {item.filename.removesuffix(".npy"): item for item in items if item.filename.endswith(".npy")}
+    if not members:
+        raise InputError(f"{path} is a zip archive without arrays. Unpack it; save a spreadsheet as CSV.")
+    return members
+
+
 class NpzFile(RawFile):
     @classmethod
     def probe(cls, probe: Probe) -> FileInfo[RawLayouts]:
         path = probe.path
-        with open_binary(path) as file, zipfile.ZipFile(file) as archive:
-            items = archive.infolist()
-        members = {
-            item.filename.removesuffix(".npy"): item for item in items if item.filename.endswith(".npy")
-        }
-        if not members:
-            raise InputError(f"{path} is a zip archive without arrays. Unpack it; save a spreadsheet as CSV.")
+        members = _arrays_in_archive(path)
         roles = roles_of_group(probe, members.__contains__, members.keys)
         layouts = {}
         for key, name in roles.names.items():
@@ -90,3 +93,7 @@ class NpzFile(RawFile):
                 raise missing(key, "array", name, path, list(members))
             layouts[key] = _member_layout(path, name, members[name])
         return _describe(layouts, roles, probe)
+
+    @classmethod
+    def inventory(cls, probe: Probe) -> Inventory:
+        return Inventory(list(_arrays_in_archive(probe.path)))

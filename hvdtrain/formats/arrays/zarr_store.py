@@ -17,7 +17,7 @@ from hvdtrain.formats.arrays.coordinates import Find
 from hvdtrain.formats.arrays.named_arrays import VariableFile, VariableLayout, describe_variables
 from hvdtrain.formats.arrays.netcdf import Variable
 from hvdtrain.formats.arrays.zarr_arrays import ZarrArray, open_node
-from hvdtrain.formats.info import FileInfo, Probe, missing
+from hvdtrain.formats.info import FileInfo, Inventory, Probe, missing
 from hvdtrain.formats.roles import roles_of_array, roles_of_group
 
 _XARRAY_AXES = "_ARRAY_DIMENSIONS"
@@ -121,6 +121,11 @@ class ZarrStore(VariableFile[ZarrLayout]):
         info = describe_variables(variables, layouts, partial(_finder, top, path), roles, probe)
         info.members = sorted({layout.member for layout in layouts.values()})
         return info
+
+    @classmethod
+    def inventory(cls, probe: Probe) -> Inventory | None:
+        top = open_node(probe.path)
+        return None if hasattr(top, "shape") else Inventory(list(_contents(top)))
 
     @classmethod
     @contextmanager

@@ -3,6 +3,7 @@
 import bisect
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.formats.csv.cells import rows_of
 from hvdtrain.formats.csv.chunks import as_utf8, chunks_of, count_lines
 from hvdtrain.formats.csv.column_values import Values, parse_values
-from hvdtrain.formats.csv.dialect import Conclusions, Dialect, sniff
+from hvdtrain.formats.csv.dialect import Conclusions, Dialect, column_names, delimiter_of, sniff
 from hvdtrain.formats.csv.missing_markers import NO_WORD
 from hvdtrain.formats.csv.quotes import (
     has_open_quote,
@@ -20,7 +21,7 @@ from hvdtrain.formats.csv.quotes import (
     runaway_quote,
     with_quotes_escaped,
 )
-from hvdtrain.formats.info import FileInfo, FileSource, Probe
+from hvdtrain.formats.info import FileInfo, FileSource, Inventory, Probe
 from hvdtrain.formats.schema import Columns
 from hvdtrain.formats.selection import WORDS, leaves
 from hvdtrain.formats.source import TEXT, Field, Rows, as_objects, field_of
@@ -160,9 +161,11 @@ def _lines_in_utf8(stream: Stream, encoding: str) -> Iterator[bytes]:
         lines_before += count_lines(content)
 
 
-def _sniffed(head: bytes, encoding: str, probe: Probe) -> tuple[Dialect, Conclusions]:
+@contextmanager
+def _doubting_the_encoding(head: bytes, encoding: str) -> Iterator[None]:
+    """Adds to an error that the encoding may be its cause, unless that is certain to be right."""
     try:
-        return sniff(head, probe.path, probe.selection)
+        yield
     except InputError as error:
         if head.isascii() or encoding.startswith("utf"):
             raise
@@ -200,14 +203,29 @@ class CsvFile(FileSource[CsvLayout]):
         return quotes_are_text(_lines_in_utf8(stream, encoding))
 
     @classmethod
-    def layout_of(cls, stream: Stream, encoding: str, probe: Probe) -> tuple[CsvLayout, Conclusions]:
+    def _head(cls, stream: Stream, encoding: str, probe: Probe) -> tuple[bytes, bool]:
+        """Returns the start of the file as the parser needs it, and whether the file's quotes are text."""
         head = next(_lines_in_utf8(stream, encoding), b"")
         if probe.selection.config.csv.delimiter in (None, "\t") and cls.has_quotes_as_text(stream, encoding):
-            dialect, conclusions = _sniffed(with_quotes_escaped(head), encoding, probe)
-            if dialect.delimiter == "\t":
-                return CsvLayout(dialect, encoding, probe.compression, quotes_are_text=True), conclusions
-        dialect, conclusions = _sniffed(head, encoding, probe)
-        return CsvLayout(dialect, encoding, probe.compression), conclusions
+            escaped = with_quotes_escaped(head)
+            if delimiter_of(escaped, probe.selection) == "\t":
+                return escaped, True
+        return head, False
+
+    @classmethod
+    def layout_of(cls, stream: Stream, encoding: str, probe: Probe) -> tuple[CsvLayout, Conclusions]:
+        head, has_quotes_as_text = cls._head(stream, encoding, probe)
+        with _doubting_the_encoding(head, encoding):
+            dialect, conclusions = sniff(head, probe.path, probe.selection)
+        return CsvLayout(dialect, encoding, probe.compression, has_quotes_as_text), conclusions
+
+    @classmethod
+    def inventory(cls, probe: Probe) -> Inventory:
+        stream = open_stream(probe.path, probe.compression)
+        encoding = cls.charset_of(stream, probe).name
+        head, _ = cls._head(stream, encoding, probe)
+        with _doubting_the_encoding(head, encoding):
+            return Inventory(column_names(head, probe.path, probe.selection), is_plain_table=True)
 
     @classmethod
     def probe(cls, probe: Probe) -> FileInfo[CsvLayout]:

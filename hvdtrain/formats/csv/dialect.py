@@ -92,12 +92,27 @@ def _sniffed(content: bytes) -> str:
     return (found and found.delimiter) or ","
 
 
-def _delimiter(content: bytes, selection: Selection) -> str:
+def _guessed_delimiter(content: bytes, selection: Selection) -> str:
     sniffed = _sniffed(content)
     if not selection.config.word_columns:
         return sniffed
     # The library fails five of our tests on tables of sentences, which it cuts at their spaces or commas.
     return max(sniffed + _DELIMITERS, key=lambda candidate: _rows_like_header(content, candidate, selection))
+
+
+def delimiter_of(content: bytes, selection: Selection) -> str:
+    """Returns the delimiter that the config or the file states, or else the likeliest one."""
+    if given := selection.config.csv.delimiter:
+        return given
+    declared = _DECLARED_DELIMITER.match(content)
+    return declared[1].decode() if declared else _guessed_delimiter(content, selection)
+
+
+def _sample_rows(content: bytes, delimiter: str, path: str) -> list[Row]:
+    rows = first_rows(content, delimiter, _SAMPLE_ROWS)[1 if _DECLARED_DELIMITER.match(content) else 0 :]
+    if not rows:
+        raise InputError(f"{path} has no rows.")
+    return rows
 
 
 def _respelled(names: list[str], wanted: set[str]) -> list[str]:
@@ -116,28 +131,28 @@ def _filled(cells: list[str]) -> list[str]:
     return [cell for cell in cells if cell and cell != "#"]
 
 
-def _find_header(rows: list[Row], selection: Selection) -> Row | None:
+def _find_header(rows: list[Row], named: set[str], selection: Selection) -> Row | None:
+    """Returns the first full row that has all the `named` columns, or else the first full row of words."""
     config = selection.config
     if config.csv.header_line:
         return next((row for row in rows if row.line == config.csv.header_line), None)
-    named = _named_columns(selection)
     usual = _most_common([len(_filled(row.cells)) for row in rows])
     # Titles fill fewer cells, and a header may leave one empty.
     wide = [row for row in rows if len(_filled(row.cells)) >= max(usual - 1, min(usual, 2))]
     for row in wide:
-        if named <= set(_respelled(_as_names(row), named)):
+        if named and named <= set(_respelled(_as_names(row), named)):
             return row
     if wide and not all(map(is_number, _filled(_as_names(wide[0])))):
         return wide[0]
     return None
 
 
-def _header(rows: list[Row], path: str, selection: Selection) -> tuple[int, list[str]]:
+def _header(rows: list[Row], named: set[str], path: str, selection: Selection) -> tuple[int, list[str]]:
     """Returns the number of the header's line, and the columns' names."""
     config = selection.config
     if config.csv.columns:
         line, names = config.csv.header_line or 0, config.csv.columns
-    elif header := _find_header(rows, selection):
+    elif header := _find_header(rows, named, selection):
         line, names = header.line, _as_names(header)
     else:
         raise InputError(f"{path}: found no line of column names. {_HEADER_ADVICE}")
@@ -176,20 +191,21 @@ def _holds_classes(target: str, cells: list[str], selection: Selection) -> bool:
     return not any(map(is_number, cells))
 
 
+def column_names(content: bytes, path: str, selection: Selection) -> list[str]:
+    """Returns the names in the header, for a caller that does not know yet which columns it wants."""
+    rows = _sample_rows(content, delimiter_of(content, selection), path)
+    line, names = _header(rows, set(), path, selection)
+    if _looks_like_data(names, selection):
+        raise InputError(f"No column names in {path}. Line {line} looks like data. {_HEADER_ADVICE}")
+    return [name for name in names if name]
+
+
 def sniff(content: bytes, path: str, selection: Selection) -> tuple[Dialect, Conclusions]:
     """Works out how a table is written from `content`, which is the start of the file in whole rows."""
     config = selection.config
-    declared = _DECLARED_DELIMITER.match(content)
-    if config.csv.delimiter:
-        delimiter = config.csv.delimiter
-    elif declared:
-        delimiter = declared[1].decode()
-    else:
-        delimiter = _delimiter(content, selection)
-    rows = first_rows(content, delimiter, _SAMPLE_ROWS)[1 if declared else 0 :]
-    if not rows:
-        raise InputError(f"{path} has no rows.")
-    header_line, names = _header(rows, path, selection)
+    delimiter = delimiter_of(content, selection)
+    rows = _sample_rows(content, delimiter, path)
+    header_line, names = _header(rows, _named_columns(selection), path, selection)
     try:
         columns = choose_columns([name for name in names if name], path, selection)
     except InputError as error:

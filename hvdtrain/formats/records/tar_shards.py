@@ -13,7 +13,7 @@ import numpy as np
 
 from hvdtrain.errors import InputError
 from hvdtrain.formats.encoded.sample_file import reads_literally
-from hvdtrain.formats.info import FileInfo, FileSource, Probe, missing
+from hvdtrain.formats.info import FileInfo, FileSource, Inventory, Probe, missing
 from hvdtrain.formats.records.record_values import ValueReader, ValueSurvey, chosen_names, note_surveys
 from hvdtrain.formats.records.tar_members import (
     ApartError,
@@ -105,6 +105,10 @@ class _ShardSurvey:
         note_surveys(info, self._surveys)
 
 
+def _no_samples(path: str) -> InputError:
+    return InputError(f"{path} has no members named like 0001.jpg. Remove it, or unpack it.")
+
+
 def _describe(samples: Samples, probe: Probe) -> FileInfo[TarLayout]:
     info = FileInfo(0, {}, TarLayout(probe.compression), is_compressed_stream=bool(probe.compression))
     survey = None
@@ -119,7 +123,7 @@ def _describe(samples: Samples, probe: Probe) -> FileInfo[TarLayout]:
             chunk_offset = offset
         info.length += 1
     if survey is None:
-        raise InputError(f"{probe.path} has no members named like 0001.jpg. Remove it, or unpack it.")
+        raise _no_samples(probe.path)
     survey.note_in(info)
     if probe.compression:
         info.chunks = starts
@@ -145,6 +149,20 @@ class TarShard(FileSource[TarLayout]):
         if probe.compression:
             info.chunks = [0]
         return info
+
+    @classmethod
+    def inventory(cls, probe: Probe) -> Inventory:
+        stream = open_stream(probe.path, probe.compression)
+        try:
+            samples = whole_neighbours(stream)
+            first = next(samples, None)
+            deque(samples, maxlen=0)  # More of the first sample's members may be yet to come.
+        except ApartError:
+            first = next(gathered(stream))
+        if first is None:
+            raise _no_samples(probe.path)
+        _, members = first
+        return Inventory(sorted(members))
 
     def __init__(self, path: str, info: FileInfo[TarLayout], class_numbers: Mapping[str, int]) -> None:
         super().__init__(path, info, class_numbers)

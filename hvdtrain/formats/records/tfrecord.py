@@ -11,7 +11,7 @@ import numpy as np
 
 from hvdtrain.errors import InputError
 from hvdtrain.formats.casts import first_changed
-from hvdtrain.formats.info import FileInfo, FileSource, Probe, missing
+from hvdtrain.formats.info import FileInfo, FileSource, Inventory, Probe, missing
 from hvdtrain.formats.records.example_features import KIND_DTYPES, Feature, names_held, parse_example
 from hvdtrain.formats.records.record_framing import checksum, is_record_header
 from hvdtrain.formats.records.record_values import ValueReader, ValueSurvey, chosen_names, note_surveys
@@ -173,6 +173,11 @@ class TfRecordFile(FileSource[RecordLayout]):
         if survey:
             survey.note_in(info)
         return info
+
+    @classmethod
+    def inventory(cls, probe: Probe) -> Inventory:
+        first = _next_record(Cursor(open_stream(probe.path, probe.compression)), probe.path, 0)
+        return Inventory(names_held(parse_example(first or b"", _place(probe.path, 0))))
 
     def __init__(self, path: str, info: FileInfo[RecordLayout], class_numbers: Mapping[str, int]) -> None:
         super().__init__(path, info, class_numbers)

@@ -55,21 +55,28 @@ def named_columns(selection: Selection) -> set[str]:
     return set(leaves([config.x, config.y or "y", config.weight, config.word_columns]))
 
 
-def choose_arrow_columns(schema: pa.Schema, path: str, selection: Selection) -> tuple[Columns, list[str]]:
-    """Returns the columns of each key, and warnings.
-
-    pandas stores its row index as columns, which are no inputs unless the config names them.
-    """
-    index = {name for name in schema.names if name.startswith("__index_level_")}
+def _index_columns(schema: pa.Schema) -> tuple[set[str], set[str]]:
+    """Returns the columns in which pandas stores its row index: those without a name, and those with one."""
+    unnamed = {name for name in schema.names if name.startswith("__index_level_")}
     listed = (schema.pandas_metadata or {}).get("index_columns", [])
-    named_index = {name for name in listed if isinstance(name, str)} - index
-    left_out = (index | named_index) - named_columns(selection)
-    columns = choose_columns([name for name in schema.names if name not in left_out], path, selection)
+    return unnamed, {name for name in listed if isinstance(name, str)} - unnamed
+
+
+def offered_columns(schema: pa.Schema, selection: Selection) -> list[str]:
+    """Returns the columns' names, without those of a pandas index unless the config names them."""
+    left_out = set.union(*_index_columns(schema)) - named_columns(selection)
+    return [name for name in schema.names if name not in left_out]
+
+
+def choose_arrow_columns(schema: pa.Schema, path: str, selection: Selection) -> tuple[Columns, list[str]]:
+    """Returns the columns of each key, and warnings."""
+    columns = choose_columns(offered_columns(schema, selection), path, selection)
+    _, named_index = _index_columns(schema)
     warnings: list[str] = []
     if selection.config.x is None:
         warnings += (
             f'"{name}" is the index of a pandas table, so it is no input. To use it, list it in data.x.'
-            for name in sorted(named_index & left_out - {selection.config.split_by})
+            for name in sorted(named_index - named_columns(selection) - {selection.config.split_by})
         )
     for name in names_in(columns):
         kind = schema.field(name).type

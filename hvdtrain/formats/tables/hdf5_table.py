@@ -15,7 +15,7 @@ from hvdtrain.formats.arrays.hdf5_arrays import LibraryArray
 from hvdtrain.formats.arrays.hdf5_storage import gaps_fault, require_no_links, trace_storage
 from hvdtrain.formats.arrays.raw import RawArray, RawLayout, describe_dtype
 from hvdtrain.formats.arrays.stored_array import StoredArray
-from hvdtrain.formats.info import FileInfo, FileSource, Probe
+from hvdtrain.formats.info import FileInfo, FileSource, Inventory, Probe
 from hvdtrain.formats.selection import WORDS, Selection, leaves, role_of
 from hvdtrain.formats.source import TEXT, Field, Rows, as_objects, field_of, require_numbers
 from hvdtrain.formats.storage.stamps import stamp_of
@@ -66,6 +66,28 @@ def _refuse_pandas(file: h5py.File, path: str) -> None:
         )
 
 
+def _tables(file: h5py.File, path: str) -> tuple[list[h5py.Dataset], bool]:
+    """Returns the file's tables, and whether it has other datasets too."""
+    datasets: list[h5py.Dataset] = []
+    file.visititems(lambda name, item: datasets.append(item) if isinstance(item, h5py.Dataset) else None)
+    found = list(filter(_is_table, datasets))
+    if not found or any(name.startswith("values_block_") for table in found for name in table.dtype.names):
+        _refuse_pandas(file, path)
+    return found, len(found) < len(datasets)
+
+
+def table_inventory(file: h5py.File, probe: Probe) -> Inventory | None:
+    """Lists the columns of the first table, or returns None if the file is to be read as arrays."""
+    if probe.selection.config.per_file:
+        return None
+    found, has_arrays = _tables(file, probe.path)
+    if has_arrays or not found:
+        return None
+    dtype = found[0].dtype
+    is_plain = all(_is_text(dtype[name]) or dtype[name].kind in "biuf" for name in dtype.names)
+    return Inventory(list(dtype.names), is_plain)
+
+
 def find_table(file: h5py.File, probe: Probe) -> Table | None:
     """Returns the table to read, or None if the config names datasets or the file has no table."""
     config = probe.selection.config
@@ -76,12 +98,8 @@ def find_table(file: h5py.File, probe: Probe) -> Table | None:
         return Table(file[folder], f"{folder}/")
     if config.per_file or any(name in file and not _is_table(file.get(name)) for name in names):
         return None
-    datasets: list[h5py.Dataset] = []
-    file.visititems(lambda name, item: datasets.append(item) if isinstance(item, h5py.Dataset) else None)
-    found = list(filter(_is_table, datasets))
-    if not found or any(name.startswith("values_block_") for table in found for name in table.dtype.names):
-        _refuse_pandas(file, probe.path)
-    if len(found) < len(datasets):  # Beside arrays, a table that the config names nothing of only has notes.
+    found, has_arrays = _tables(file, probe.path)
+    if has_arrays:  # Beside arrays, a table that the config names nothing of only has notes.
         found = [table for table in found if set(wanted) & set(table.dtype.names)]
     needed = wanted if probe.selection.targets else leaves(config.x)
     fitting = [table for table in found if set(needed) <= set(table.dtype.names)]

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from hvdtrain.errors import InputError
 from hvdtrain.files import is_url
-from hvdtrain.formats.info import FileInfo, FileSource, Probe
+from hvdtrain.formats.info import FileInfo, FileSource, Inventory, Probe
 from hvdtrain.formats.source import Rows
 from hvdtrain.formats.storage.locations import open_binary
 from hvdtrain.formats.tables.arrow_columns import (
@@ -20,8 +20,10 @@ from hvdtrain.formats.tables.arrow_columns import (
     column_readers,
     fields_of,
     named_columns,
+    offered_columns,
     shaped_columns,
 )
+from hvdtrain.formats.tables.arrow_lists import stored_type
 from hvdtrain.formats.tables.parquet_scan import BATCH_BYTES, ParquetLayout, Scan, batches, constant
 from hvdtrain.formats.tables.partitions import Value, as_number, partitions_of
 from hvdtrain.formats.tables.table_file import assemble, long_integer_keys, mean_bytes
@@ -48,11 +50,16 @@ def open_parquet(path: str) -> Iterator[pq.ParquetFile]:
         raise InputError(f"{path} is damaged ({str(error).strip()}). Copy or write it again.") from None
 
 
-def has_only_single_values(path: str) -> bool:
-    """Returns whether it is a plain table, without lists, tensors or encoded images."""
-    with open_parquet(path) as file:
-        kinds = [getattr(kind, "storage_type", kind) for kind in file.schema_arrow.types]
-    return not any(pa.types.is_nested(kind) or kind in (pa.binary(), pa.large_binary()) for kind in kinds)
+def _holds_single_values(kind: pa.DataType) -> bool:
+    """Returns whether a column has no lists, tensors or encoded images."""
+    kind = stored_type(kind)
+    return not pa.types.is_nested(kind) and kind not in (pa.binary(), pa.large_binary())
+
+
+def _with_partitions(schema: pa.Schema, partitions: dict[str, Value]) -> pa.Schema:
+    for name, value in partitions.items():
+        schema = schema.append(pa.field(name, constant(value, 0).type))
+    return schema
 
 
 def _partitions(probe: Probe, stored: list[str]) -> tuple[dict[str, Value], list[str]]:
@@ -116,10 +123,8 @@ class ParquetFile(FileSource[ParquetLayout]):
     @classmethod
     def probe(cls, probe: Probe) -> FileInfo[ParquetLayout]:
         with open_parquet(probe.path) as file:
-            schema = file.schema_arrow
-            partitions, folder_warnings = _partitions(probe, schema.names)
-            for name, value in partitions.items():
-                schema = schema.append(pa.field(name, constant(value, 0).type))
+            partitions, folder_warnings = _partitions(probe, file.schema_arrow.names)
+            schema = _with_partitions(file.schema_arrow, partitions)
             columns, warnings = choose_arrow_columns(schema, probe.path, probe.selection)
             sizes = [file.metadata.row_group(number).num_rows for number in range(file.num_row_groups)]
             edges = list(itertools.accumulate(sizes, initial=0))
@@ -132,6 +137,14 @@ class ParquetFile(FileSource[ParquetLayout]):
                 layout.readers = column_readers(schema, columns, probe.path, probe.selection)
                 _describe_columns(file, info, probe)
         return info
+
+    @classmethod
+    def inventory(cls, probe: Probe) -> Inventory:
+        with open_parquet(probe.path) as file:
+            partitions, _ = _partitions(probe, file.schema_arrow.names)
+            schema = _with_partitions(file.schema_arrow, partitions)
+        is_plain = all(map(_holds_single_values, schema.types))
+        return Inventory(offered_columns(schema, probe.selection), is_plain)
 
     def _rows(self, columns: dict[str, pa.Array], first_row: int) -> Rows:
         values = {
