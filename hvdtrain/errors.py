@@ -26,7 +26,7 @@ class ChangedError(InputError):
 
 
 class Stopped(SystemExit):
-    """`fit` has saved and stopped, so the script must not go on. Uncaught, it ends Python with status 75."""
+    """A fit or a sweep has saved and stopped, so its caller must not go on. It ends Python with status 75."""
 
     def __init__(self) -> None:
         super().__init__(EXIT_RESUMABLE)

@@ -31,7 +31,7 @@ from hvdtrain.launch.sweeps.plan import list_tasks, sweep_plan
 from hvdtrain.launch.sweeps.sweep import Sweep, checked_trials, prepare_trials
 from hvdtrain.launch.sweeps.sweep_settings import takes_text
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.ownership.folders import require_free_run_folder, take_sweep_folder
+from hvdtrain.runs.ownership.folders import locked, require_free_run_folder, take_sweep_folder
 from hvdtrain.runs.sweep_plan import SweepPlan
 
 _SCHEDULERS: dict[str, Any] = {"slurm": slurm, "pbs": pbs}
@@ -138,7 +138,7 @@ def _require_runnable(configs: list[Config], ranks: int) -> None:
 
 @contextmanager
 def _only_job_of(folder: Path) -> Iterator[None]:
-    with JobFiles(folder).locked():
+    with locked(JobFiles(folder).path):  # Two commands given at once must not both find the folder free.
         require_no_queued_job(folder)
         require_no_other_writer(folder)
         yield

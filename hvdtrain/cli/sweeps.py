@@ -13,7 +13,7 @@ from hvdtrain.launch.last_word import ENDED, NO_HOSTS, leave_last_word
 from hvdtrain.launch.sweeps.pool import HostsLostError
 from hvdtrain.launch.sweeps.running import run_planned
 from hvdtrain.launch.sweeps.slots import TrialSlot, slots_for
-from hvdtrain.launch.sweeps.sweep import Sweep
+from hvdtrain.launch.sweeps.sweep import Sweep, run_sweep
 from hvdtrain.launch.sweeps.sweep_settings import takes_text
 from hvdtrain.launch.sweeps.trial_process import Starting
 from hvdtrain.runs.out_of_fold import joined_file, renew_out_of_fold
@@ -47,7 +47,8 @@ def sweep(options: Namespace) -> int:
     study = Sweep.from_file(options.config, parse_overrides(options.overrides, takes_text))
     root = Path(study.config.run_dir)
     try:
-        tasks = study.run(_say)
+        run_sweep(study, _say)
+        tasks = study.summary()
     finally:
         leave_last_word(ENDED)
     trials = [trial for task in tasks for trial in task.trials]
@@ -65,7 +66,7 @@ def run_trials(options: Namespace) -> int:
     slots = [TrialSlot(options.ranks)] if options.ranks else slots_for(plan.devices, plan.ranks)
     last_word = ENDED
     try:
-        tasks = run_planned(plan, scope, slots, Starting(options.snapshot, options.rest), _say)
+        tasks, _ = run_planned(plan, scope, slots, Starting(options.snapshot, options.rest), _say)
     except HostsLostError:
         last_word = NO_HOSTS
         raise

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from hvdtrain.config.snapshot import Snapshot
 from hvdtrain.files import write_private
-from hvdtrain.runs.lock import FolderLock
 from hvdtrain.runs.ownership.folders import writing_in
 from hvdtrain.runs.stop_calls import job_folder
 
@@ -20,17 +19,6 @@ class JobFiles:
     def __init__(self, folder: Path) -> None:
         self.path = job_folder(folder)
         self.pbs_id_file = self.path / "pbs-id"
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Locks the job folder, so that two commands given at the same moment do not both find it free."""
-        lock = FolderLock(self.path)
-        with writing_in(self.path):
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
 
     def snapshot_file(self, job: str) -> Path:
         return self.path / f"snapshot-{re.sub(r'[^A-Za-z0-9_]', '-', job)}.json"

@@ -9,6 +9,8 @@ import statistics
 import pytest
 
 import hvdtrain
+from hvdtrain.cluster.stop_request import stop_reason
+from hvdtrain.launch.sweeps.trial_process import TrialProcess
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.result import Result
 from hvdtrain.runs.trial_outcome import exit_file, trial_outcome
@@ -90,6 +92,23 @@ def test_a_sweep_from_python_whose_trials_take_two_ranks(project, tmp_path):
 
     model.write_text(f"# A remark.\n{text}")
     assert sweep.run()[0].mean("valid_loss") == task.mean("valid_loss") and sweep.prepare() == []
+
+
+@pytest.mark.parametrize(
+    ("sent", "raised"), [(signal.SIGTERM, hvdtrain.Stopped), (signal.SIGINT, KeyboardInterrupt)]
+)
+def test_a_stopped_sweep_does_not_let_its_caller_go_on(project, tmp_path, monkeypatch, sent, raised):
+    monkeypatch.setattr(TrialProcess, "_command", lambda self, starting: ["true"])
+
+    def stop_at_first_trial(line):
+        if line.startswith("started"):
+            signal.raise_signal(sent)
+
+    handler = signal.getsignal(sent)
+    with pytest.raises(raised):
+        hvdtrain.Sweep(project, tmp_path / "study", repeat=2).run(stop_at_first_trial)
+    assert "base,2,0," in (tmp_path / "study/summary.csv").read_text()
+    assert stop_reason() is None and signal.getsignal(sent) == handler
 
 
 def test_a_finished_trial_is_done_only_with_the_settings_code_and_data_that_it_had(project, tmp_path):

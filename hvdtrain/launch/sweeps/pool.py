@@ -3,7 +3,7 @@
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from hvdtrain.cluster.stop_request import catch_signals, clear_stop, stop_reason
@@ -100,14 +100,11 @@ class Pool:
                 raise HostsLostError("The trials have lost all their hosts. Run the same command to resume.")
             time.sleep(0.05)
 
-    def run(self) -> None:
-        """Returns when every trial has ended, or when a signal has stopped those under way."""
-        restore_signals = catch_signals()
-        try:
+    def run(self) -> str | None:
+        """Runs until every trial has ended, or until a stop. Returns the reason of that stop, or None."""
+        with ExitStack() as cleanup:
+            cleanup.callback(clear_stop)
+            cleanup.callback(catch_signals())
+            cleanup.callback(self._stop_all)
             self._keep_busy()
-        finally:
-            try:
-                self._stop_all()
-            finally:
-                restore_signals()
-                clear_stop()
+            return stop_reason()

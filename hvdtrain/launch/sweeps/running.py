@@ -17,8 +17,11 @@ from hvdtrain.runs.sweep_summary import TaskSummary, summarise_task
 
 def run_planned(
     plan: SweepPlan, scope: Path, slots: list[TrialSlot], starting: Starting, say: Callable[[str], None]
-) -> list[TaskSummary]:
-    """Runs the trials within the folder `scope`, and returns what became of their tasks."""
+) -> tuple[list[TaskSummary], str | None]:
+    """Runs the trials within the folder `scope`.
+
+    Returns what became of their tasks, and the reason for which they were stopped, if they were.
+    """
     if plan.is_search:
         agenda: Agenda = SearchAgenda(plan, scope, Snapshot.read(starting.snapshot_file))
     else:
@@ -27,10 +30,10 @@ def run_planned(
     to_do = f"A search of {counted(total, 'trial')}" if plan.is_search else f"{len(agenda)} of {total} trials"
     say(f"{to_do} to run, {len(slots)} at a time, in {scope}")
     with stop_calls_heard(scope):
-        Pool(agenda, slots, starting, say).run()
+        stopped_by = Pool(agenda, slots, starting, say).run()
     folders = {paths[0].parent for paths in agenda.tasks}
     own = {name: paths for name, paths in plan.tasks.items() if paths[0].parent in folders}
     tasks = [summarise_task(name, paths, plan.is_search) for name, paths in own.items()]
     for task in tasks if plan.folds else ():
         renew_out_of_fold(task)
-    return tasks
+    return tasks, stopped_by

@@ -9,7 +9,7 @@ from typing import Any, Self
 from hvdtrain.config.settings import expand_home
 from hvdtrain.config.snapshot import Snapshot
 from hvdtrain.config.yaml_file import read_yaml
-from hvdtrain.errors import InputError
+from hvdtrain.errors import InputError, Stopped
 from hvdtrain.launch.hosts import is_this_host
 from hvdtrain.launch.job_files import JobFiles
 from hvdtrain.launch.schedulers.queued_jobs import require_no_queued_job
@@ -21,8 +21,7 @@ from hvdtrain.launch.sweeps.sweep_settings import SweepConfig, takes_text
 from hvdtrain.launch.sweeps.trial import Trial
 from hvdtrain.launch.sweeps.trial_inputs import TrialInputs
 from hvdtrain.launch.sweeps.trial_process import Starting
-from hvdtrain.runs.lock import FolderLock
-from hvdtrain.runs.ownership.folders import take_sweep_folder, writing_in
+from hvdtrain.runs.ownership.folders import locked, take_sweep_folder
 from hvdtrain.runs.search.study import quiet_optuna
 from hvdtrain.runs.sweep_plan import SweepPlan
 from hvdtrain.runs.sweep_summary import TaskSummary, summarise
@@ -100,24 +99,15 @@ class Sweep:
         return [trial for trial in self.trials() if trial_outcome(trial.path).status != "finished"]
 
     def run(self, say: Callable[[str], None] = print) -> list[TaskSummary]:
-        """Runs or resumes the trials that are not finished, and returns the summary."""
-        checked_trials(self)
-        root, slots = Path(self.config.run_dir), slots_for(self.config.devices, self.config.ranks)
-        take_sweep_folder(root)
-        files = JobFiles(root)
-        if files.path.exists():  # It has been submitted, and a waiting trial would get other settings.
-            require_no_queued_job(root)
-        lock = FolderLock(root)
-        with writing_in(root):
-            lock.acquire()
-        try:
-            is_all_here = all(is_this_host(host) for slot in slots for host in slot.hosts)
-            with files.snapshot_meanwhile(prepare_trials(self)) as snapshot_file:
-                starting = Starting(snapshot_file, None if is_all_here else [])
-                run_planned(SweepPlan.read(root), root, slots, starting, say)
-        finally:
-            lock.release()
-        return self.summary()
+        """Runs or resumes the trials that are not finished, and returns the summary.
+
+        If the sweep is stopped, its trials save and it raises `Stopped`, or KeyboardInterrupt for Ctrl-C.
+        """
+        stopped_by = run_sweep(self, say)
+        tasks = self.summary()
+        if stopped_by:
+            raise KeyboardInterrupt if stopped_by == "SIGINT" else Stopped
+        return tasks
 
     def summary(self) -> list[TaskSummary]:
         """Returns a summary of each task, and also writes them to `summary.csv`."""
@@ -144,3 +134,18 @@ def prepare_trials(sweep: Sweep) -> Snapshot:
     inputs, recipe = TrialInputs(checked_trials(sweep)), recipe_of(sweep)
     write_plan(recipe, list_tasks(recipe.config), inputs.digest)
     return inputs.snapshot
+
+
+def run_sweep(sweep: Sweep, say: Callable[[str], None]) -> str | None:
+    """Runs or resumes the trials that are not finished. Returns the reason of a stop, or None."""
+    checked_trials(sweep)
+    root, slots = Path(sweep.config.run_dir), slots_for(sweep.config.devices, sweep.config.ranks)
+    take_sweep_folder(root)
+    files = JobFiles(root)
+    if files.path.exists():  # It has been submitted, and a waiting trial would get other settings.
+        require_no_queued_job(root)
+    is_all_here = all(is_this_host(host) for slot in slots for host in slot.hosts)
+    with locked(root), files.snapshot_meanwhile(prepare_trials(sweep)) as snapshot_file:
+        starting = Starting(snapshot_file, None if is_all_here else [])
+        _, stopped_by = run_planned(SweepPlan.read(root), root, slots, starting, say)
+    return stopped_by

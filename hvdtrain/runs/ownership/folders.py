@@ -58,6 +58,18 @@ def writing_in(folder: Path) -> Iterator[None]:
         raise InputError(f"run_dir: cannot write to {folder}: {error.strerror}.") from None
 
 
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder, and holds its lock for the duration of the block."""
+    lock = FolderLock(folder)
+    with writing_in(folder):
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def _leave_the_users_source(folder: Path) -> None:
     source = folder / "source"
     if os.path.lexists(source) and (source.is_symlink() or not source.is_dir() or any(source.iterdir())):
