@@ -21,12 +21,13 @@ from hvdtrain.launch.sweeps.slots import slots_for
 from hvdtrain.launch.sweeps.sweep import prepare_trials
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.lock import FolderLock
+from hvdtrain.runs.result import Result
 from hvdtrain.runs.search.halving import is_outdone, is_rung
 from hvdtrain.runs.search.study import Tried, importances, next_point
 from hvdtrain.runs.sweep_plan import SweepPlan
-from hvdtrain.runs.sweep_summary import summarise
-from hvdtrain.runs.trial_outcome import planned_inputs
-from tests.helpers.command_line import command
+from hvdtrain.runs.sweep_summary import summarise, summarise_task
+from hvdtrain.runs.trial_outcome import exit_file, planned_inputs
+from tests.helpers.command_line import command, start_attempt
 from tests.helpers.jobs import result, rows, run, start, wait_until
 from tests.helpers.slurm_cluster import slurm_cluster
 
@@ -139,6 +140,40 @@ def test_a_drawn_trial_is_valid_and_has_the_settings_and_code_of_the_searchs_sta
     for drawn_settings in (read_yaml(trial / "trial.yaml") for trial in trials):
         assert not (drawn_settings["recompute"] and drawn_settings["xla"])
         assert drawn_settings["model_args"].items() >= {"rates": {0: math.inf}, "width": 4}.items()
+
+
+def test_a_search_reads_an_ended_task_once_and_still_learns_from_all(project, tmp_path, monkeypatch):
+    root, read, given = tmp_path / "study", [], []
+    search = {"trials": 4, "space": {"schedule.value": {"log": [1e-4, 0.1]}}}
+    snapshot = prepare_trials(
+        hvdtrain.Sweep(project, root, search=search, settings={"schedule": {}}, repeat=2)
+    )
+    agenda = SearchAgenda(SweepPlan.read(root), root, snapshot)
+
+    def finish(trial, score):
+        best = {"metric": "valid_loss", "value": score, "step": 20}
+        start_attempt(trial / "trial.yaml").write_result(Result("finished", 20, best=best))
+        exit_file(trial).write_text("0")
+
+    def noting_summary(name, paths, is_search):
+        read.append(paths[0])
+        return summarise_task(name, paths, is_search)
+
+    def noting_draw(search, number, tried, is_valid):
+        given.append([own.score for own in tried])
+        return next_point(search, number, tried, is_valid)
+
+    monkeypatch.setattr("hvdtrain.launch.sweeps.agenda.summarise_task", noting_summary)
+    monkeypatch.setattr("hvdtrain.launch.sweeps.agenda.next_point", noting_draw)
+    first = agenda.take()
+    finish(first, 1.0)
+    second = agenda.take()
+    finish(first.with_name("repeat-1"), 3.0)
+    agenda.take()
+    finish(second, 5.0)
+    agenda.take()
+    assert given == [[], [1.0], [2.0, None], [2.0, 5.0, None]]
+    assert read.count(first) == 2  # It is read once before its second repeat has ended, and once after.
 
 
 def test_trials_fill_an_allocation(monkeypatch):

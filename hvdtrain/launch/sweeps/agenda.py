@@ -1,6 +1,7 @@
 """Chooses the next trial. All state is in the sweep's folder, so any process can take over."""
 
 from collections import deque
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from hvdtrain.runs.search.halving import scores_of
 from hvdtrain.runs.search.study import Tried, next_point
 from hvdtrain.runs.sweep_plan import SweepPlan, task_file
 from hvdtrain.runs.sweep_summary import summarise_task
-from hvdtrain.runs.trial_outcome import has_failed_for_good, trial_outcome
+from hvdtrain.runs.trial_outcome import exit_file, has_failed_for_good, trial_outcome
 
 _FAILURES_TO_GIVE_UP = 4
 
@@ -87,6 +88,11 @@ def _tried(paths: list[Path]) -> Tried | None:
     return Tried(point, "COMPLETE", task.judged_by[1] * score)
 
 
+def _has_ended(trial: Path) -> bool:
+    """Returns whether the trial's process has exited, and no queue will start it again."""
+    return exit_file(trial).exists() and not is_to_do(trial)
+
+
 def _has_score(trial: Path) -> bool:
     return any(next(fit.metrics.newest_first(holding=b'"valid_'), None) for fit in RunFolder(trial).fits())
 
@@ -102,6 +108,7 @@ class SearchAgenda(Agenda):
         self._others = {paths[0]: paths[1:] for paths in plan.tasks.values()}
         self._recipe = Recipe.read(plan.root)
         self._has_any_score = False
+        self._settled: dict[Path, Tried] = {}  # The tasks that have ended, by their first trials.
         super().__init__(plan, scope)
 
     def _released_by(self, first: Path) -> list[Path]:
@@ -119,6 +126,20 @@ class SearchAgenda(Agenda):
             return False
         return True
 
+    def _tried_so_far(self) -> Iterator[Tried]:
+        """Yields the drawn tasks. One that has ended is read only once, since a search may have thousands."""
+        for paths in self.plan.tasks.values():
+            first = paths[0]
+            if first in self._settled:
+                yield self._settled[first]
+                continue
+            # This is asked first, since another process may end the task while we read it.
+            is_settled = _has_ended(first) and all(map(_has_ended, self._released_by(first)))
+            if tried := _tried(paths):
+                if is_settled:
+                    self._settled[first] = tried
+                yield tried
+
     def _draw(self, folder: Path) -> None:
         """Draws the task's point, unless one is stored, and writes the task's files.
 
@@ -126,7 +147,7 @@ class SearchAgenda(Agenda):
         """
         assert self._recipe.config.search is not None
         if (point := read_json(point_file(folder))) is None:
-            tried = [own for paths in self.plan.tasks.values() if (own := _tried(paths))]
+            tried = list(self._tried_so_far())
             number = list(self.plan.tasks).index(folder.name)
             point = next_point(self._recipe.config.search, number, tried, partial(self._is_valid, folder))
             folder.mkdir(exist_ok=True)
