@@ -13,21 +13,33 @@ from hvdtrain.runs.report.status import run_status, status_text
 from hvdtrain.runs.trial_outcome import trial_outcome
 
 
-def _job_of(path: Path) -> QueuedJob | None:
-    with suppress(InputError):  # The folder can still tell the rest if the scheduler does not answer.
-        return queued_job(path)
+def _has_finished_since(path: Path, job_scripts: list[Path]) -> bool:
+    """Returns whether the run has finished since it was last submitted."""
+    folder = RunFolder(path).fits()[-1]
+    if (result := folder.last_result()) and result.status == "finished":
+        with suppress(FileNotFoundError):  # A new start removes the result.
+            finished_at = folder.result_file.stat().st_mtime
+            return all(script.stat().st_mtime < finished_at for script in job_scripts)
+    return False
+
+
+def _job_of(path: Path, job_scripts: list[Path]) -> QueuedJob | None:
+    """Returns the run's job. A scheduler may be slow, so it is asked only if a job may have work to do."""
+    if job_scripts and not _has_finished_since(path, job_scripts):
+        with suppress(InputError):  # The folder can still tell the rest if the scheduler does not answer.
+            return queued_job(path)
     return None
 
 
 def status_of_run(path: Path, as_json: bool) -> str:
-    is_submitted = any(map(is_ours, path.glob("job*.sh")))
-    job = _job_of(path) if is_submitted else None
+    job_scripts = list(filter(is_ours, path.glob("job*.sh")))
+    job = _job_of(path, job_scripts)
     queue = {"job": job._asdict()} if job else {}
     if not RunFolder(path).is_run():
         if owner := FolderLock(path).holder():
             doing = f"process {owner.pid} on {owner.host} is opening the data and building the model"
             return to_json({"status": "starting", **queue}) if as_json else f"{path}: starting: {doing}"
-        if is_submitted:
+        if job_scripts:
             where = job or "the scheduler lists no job for it. See the job's log in that folder"
             return to_json({"status": "submitted", **queue}) if as_json else f"{path}: submitted; {where}"
     if (trial := trial_outcome(path)).is_outdated and trial.status != "running":

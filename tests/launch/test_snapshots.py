@@ -12,7 +12,8 @@ import pytest
 from hvdtrain.config.snapshot import Snapshot
 from hvdtrain.launch.project_files import take_snapshot
 from hvdtrain.runs.lock import FolderLock
-from tests.helpers.command_line import command
+from hvdtrain.runs.result import Result
+from tests.helpers.command_line import command, start_attempt
 from tests.helpers.jobs import environment, run
 
 SCRIPT = """
@@ -109,6 +110,20 @@ def pbs(tmp_path, monkeypatch):
         (folder / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
     return folder / "state"
+
+
+def test_status_asks_the_scheduler_only_while_a_job_may_have_work(project, tmp_path, pbs, own_signals):
+    submit = ["submit", project, "--time=1h", "--scheduler=pbs"]
+    command(*submit)
+    folder = start_attempt(project)
+    pbs.write_text("job_state = Q")
+    assert "job 1.server is waiting" in command("status", folder.path)
+    folder.write_result(Result("finished", 20))
+    assert "1.server" not in command("status", folder.path, "--json")
+    pbs.write_text("job_state = F")
+    command(*submit, "steps=40")
+    pbs.write_text("job_state = Q")
+    assert "2.server" in command("status", folder.path, "--json")
 
 
 def test_a_folder_gets_one_pbs_job_at_a_time(project, tmp_path, pbs, own_signals):
