@@ -81,10 +81,12 @@ from hvdtrain.train.step.tracing import Computation, Tracer
 from hvdtrain.train.step.xla import xla_setting
 from hvdtrain.train.task import Task
 from hvdtrain.upstream.keras_internals import global_seed_generator, stored, suits_xla
+from hvdtrain.upstream.tensorflow_text_internals import renew_sentencepiece_tokenizers
 
 
 def task(config: Config, assets: Mapping[str, Any]) -> Task:
     keras.utils.set_random_seed(config.seed)
+    renew_sentencepiece_tokenizers()
     made = make_task(config.model, config.model_args, config.precision)
     set_loss_and_metrics(made, config.loss, config.metrics, config.data.weighted_metrics)
     set_loss_weights(made, config.loss_weights)

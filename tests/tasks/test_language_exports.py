@@ -8,6 +8,7 @@ import random
 import re
 import shutil
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -143,6 +144,14 @@ def test_a_sentencepiece_tokenizer_gives_the_same_ids(tmp_path, kind):
     )
     for text in (*tiny.TEXTS, "there é"):
         assert ids_of(text, folder) == [1, *np.asarray(tokenizer(text)).tolist()]
+
+
+def test_a_sentencepiece_tokenizer_outlasts_the_seeding_of_a_run(tmp_path):
+    tokenizer = keras_hub.models.MistralTokenizer(tiny.sentence_pieces())
+    ids = np.asarray(tokenizer(tiny.TEXTS[0]))
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    fit(tmp_path, model, {"x": np.ones((4, 2), "float32"), "y": np.ones((4, 1), "float32")})
+    np.testing.assert_array_equal(tokenizer(tiny.TEXTS[0]), ids)
 
 
 def test_a_llama_with_tied_embeddings_and_tokens_of_its_own_opens_again(tmp_path):
