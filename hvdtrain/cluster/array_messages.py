@@ -3,7 +3,8 @@
 import itertools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,13 +15,22 @@ def _padding(size: int) -> int:
     return -size % _ALIGNMENT
 
 
+def json_bytes(value: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def joined(pieces: Iterable[np.ndarray]) -> np.ndarray:
+    """Returns pieces of bytes end to end. There may be none."""
+    return np.concatenate([np.empty(0, np.uint8), *pieces])
+
+
 def encoded(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Returns pieces of bytes: the header's size, the header, and the arrays. No arrays take no bytes."""
     if not arrays:
         return []
     arrays = [array.astype(object) if array.dtype.kind in "US" else array for array in arrays]
-    header = json.dumps([[array.shape, array.dtype.name] for array in arrays]).encode()
-    parts: list[np.ndarray] = [np.array([len(header)], np.int64), np.frombuffer(header, np.uint8)]
+    header = json_bytes([[array.shape, array.dtype.name] for array in arrays])
+    parts: list[np.ndarray] = [np.array([len(header)], np.int64), header]
     for array in arrays:
         if array.dtype == object:
             texts = [text.encode() if isinstance(text, str) else text for text in array.ravel().tolist()]
@@ -41,8 +51,8 @@ class _Message:
     def array(self, shape: Sequence[int], dtype: str) -> np.ndarray:
         if dtype == "object":
             ends = np.cumsum(self.array([math.prod(shape)], "int64")).tolist()
-            joined = self.array([max(ends, default=0)], "uint8").tobytes()
-            texts = [joined[start:stop] for start, stop in itertools.pairwise([0, *ends])]
+            content = self.array([max(ends, default=0)], "uint8").tobytes()
+            texts = [content[start:stop] for start, stop in itertools.pairwise([0, *ends])]
             return np.array(texts, object).reshape(shape)
         size = math.prod(shape) * np.dtype(dtype).itemsize
         piece = self._content[self._offset : self._offset + size]

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hvdtrain.cluster import array_messages
+from hvdtrain.cluster.array_messages import json_bytes
 from hvdtrain.cluster.failure import Failure
 from hvdtrain.cluster.ranks import Ranks
 from hvdtrain.cluster.transport import Transport
@@ -20,7 +21,7 @@ from hvdtrain.config.settings import WatchdogConfig
 
 T = TypeVar("T")
 
-_FIRST_BYTES = 512  # Of a message that the ranks sleep for. Most fit, and so need no second broadcast.
+_FIRST_BYTES = 512  # Most messages that the ranks sleep for fit in this, and need no second broadcast.
 
 
 class Cluster(Ranks):
@@ -28,7 +29,7 @@ class Cluster(Ranks):
 
     def __init__(self, control: Transport) -> None:
         self.control = control
-        self.backend = control  # Carries the gradients.
+        self.backend = control  # It carries the gradients.
         self.rank, self.size = control.rank, control.size
         self.local_rank, self.local_size = control.local_rank, control.local_size
         self.threads = 0
@@ -106,7 +107,7 @@ class Cluster(Ranks):
         return content.view(values.dtype).reshape(values.shape)
 
     def broadcast(self, value: Any) -> Any:
-        content = _as_json_bytes(value if self.rank == 0 else None)
+        content = json_bytes(value if self.rank == 0 else None)
         size = int(self.broadcast_array(np.array(len(content))))
         if self.rank != 0:
             content = np.empty(size, np.uint8)
@@ -114,7 +115,7 @@ class Cluster(Ranks):
 
     def broadcast_when_ready(self, value: Any) -> Any:
         """Works like `broadcast`, but the other ranks sleep if rank 0 is long in coming."""
-        content = _as_json_bytes(value if self.rank == 0 else None)
+        content = json_bytes(value if self.rank == 0 else None)
         content = np.concatenate([np.array([len(content)], np.int64).view(np.uint8), content])
         with self.waiting():
             first = self.control.broadcast_when_ready(np.resize(content, _FIRST_BYTES))
@@ -128,7 +129,7 @@ class Cluster(Ranks):
         pieces = array_messages.encoded(arrays if self.rank == 0 else [])
         size = int(self.broadcast_array(np.array(sum(map(len, pieces)))))
         if self.rank == 0:
-            self.broadcast_array(np.concatenate([np.empty(0, np.uint8), *pieces]))
+            self.broadcast_array(array_messages.joined(pieces))
             return list(arrays)
         return array_messages.decoded(self.broadcast_array(np.empty(size, np.uint8)))
 
@@ -138,13 +139,13 @@ class Cluster(Ranks):
         return everyones.view(np.int64).tolist()
 
     def gather(self, value: Any) -> list[Any]:
-        return [json.loads(piece.tobytes()) for piece in self._gather_bytes(_as_json_bytes(value))]
+        return [json.loads(piece.tobytes()) for piece in self._gather_bytes(json_bytes(value))]
 
     def gather_arrays(self, arrays: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
         """Returns every rank's list. The lists may differ in length, shapes and dtypes."""
         if self.size == 1:
             return [list(arrays)]
-        content = np.concatenate([np.empty(0, np.uint8), *array_messages.encoded(arrays)])
+        content = array_messages.joined(array_messages.encoded(arrays))
         return [array_messages.decoded(piece) for piece in self._gather_bytes(content)]
 
     def _gather_bytes(self, content: np.ndarray) -> list[np.ndarray]:
@@ -163,7 +164,7 @@ class Cluster(Ranks):
         sizes = [sum(map(len, pieces)) for pieces in messages] or [0] * self.size
         own = np.array([*header, *sizes], np.int64) * (self.rank == sender)
         numbers = (self.sum(own).astype(np.int64) if sender else self.broadcast_array(own)).tolist()
-        content = np.concatenate([np.empty(0, np.uint8), *itertools.chain(*messages)])
+        content = array_messages.joined(itertools.chain(*messages))
         received = [numbers[len(header) + self.rank] * (rank == sender) for rank in range(self.size)]
         total = sum(numbers[len(header) :])
         with self.waiting():
@@ -185,7 +186,3 @@ class Cluster(Ranks):
             received = counts if self.rank == 0 else [0] * self.size
             joined = self.control.all_to_all(content, sent, received, sum(counts))
         return joined.view(rows.dtype).reshape(-1, *rows.shape[1:])
-
-
-def _as_json_bytes(value: Any) -> np.ndarray:
-    return np.frombuffer(json.dumps(value).encode(), np.uint8)

@@ -22,7 +22,7 @@ from hvdtrain.cluster.transport import Transport
 from hvdtrain.errors import InputError, one_line
 
 _BROADCAST_TYPES = ("float16", "float32", "float64", "int32", "int64")
-_FIRST_SUM = 1 << 20  # Values.
+_VALUES_IN_FIRST_SUM = 1 << 20
 _REBUILD = (
     "Rebuild it with `hvdtrain install-horovod --force` (for GPUs, add --gpu), or train without it: "
     "backend=mpi."
@@ -129,7 +129,7 @@ class HorovodTransport(Transport):
         if not self._hvd.nccl_built():
             self.gpu_link = "Horovod in NCCL's place" if simulates_gpu() else "CUDA-aware MPI"
             return
-        own = start_nccl(lambda: self.sum_gradients(self._tf.zeros(_FIRST_SUM)).numpy())
+        own = start_nccl(lambda: self.sum_gradients(self._tf.zeros(_VALUES_IN_FIRST_SUM)).numpy())
         transports = sorted({name for names in gather(own) for name in names})
         self.gpu_link = f"NCCL over {' and '.join(transports)}" if transports else "NCCL"
         if self.rank == 0 and (text := unused_fabric(transports)):

@@ -29,7 +29,7 @@ _has_tensorflow = False
 
 
 @contextmanager
-def _bounded() -> Iterator[None]:
+def _ended_if_it_hangs() -> Iterator[None]:
     """Ends a start that hangs, by a timer outside Python. The watchdog needs a working job, so it cannot."""
     faulthandler.dump_traceback_later(START_SECONDS, exit=True, file=2)
     try:
@@ -98,7 +98,7 @@ def join(threads: int | None = None) -> Cluster:
     launch = detect_launch()
     if launch.launcher == "mpirun":
         stop_when_orphaned()
-    with _bounded():
+    with _ended_if_it_hangs():
         transport = _open_transport(launch, threads)
         _require_all_joined(launch, transport)
         cluster = Cluster(transport)
@@ -126,18 +126,18 @@ def _choose_backend(cluster: Cluster, name: str | None) -> Transport:
                 f"Start with `horovodrun --mpi` or mpirun, or use backend=horovod."
             )
         return control
-    is_launched = isinstance(control, MpiTransport)
-    if name == "horovod" or (name == "auto" and is_launched and horovod_is_installed()):
-        if not isinstance(control, MpiTransport):
-            return HorovodTransport()
-        cluster.from_all(require_mpi4pys_mpi)
-        if not control.allows_threads:
-            raise InputError(
-                "Horovod's thread and ours both call MPI, which has started without MPI_THREAD_MULTIPLE. "
-                f"{threads_remedy()} Or use backend=mpi."
-            )
-        return HorovodTransport(control.comm)
-    return control
+    if not isinstance(control, MpiTransport):
+        return HorovodTransport() if name == "horovod" else control
+    wants_horovod = name == "horovod" or (name == "auto" and horovod_is_installed())
+    if not wants_horovod:
+        return control
+    cluster.from_all(require_mpi4pys_mpi)
+    if not control.allows_threads:
+        raise InputError(
+            "Horovod's thread and ours both call MPI, which has started without MPI_THREAD_MULTIPLE. "
+            f"{threads_remedy()} Or use backend=mpi."
+        )
+    return HorovodTransport(control.comm)
 
 
 def _link_gpus(cluster: Cluster) -> None:
@@ -156,7 +156,7 @@ def connect(backend: str | None = "auto", threads: int | None = None) -> Cluster
     cluster = join(threads)
     if cluster.job is not cluster:  # The lead has made these choices with its helpers.
         return cluster
-    with _bounded():
+    with _ended_if_it_hangs():
         if not _has_tensorflow:
             threads = threads or _core_share(cluster.control, cluster.local_size)
             cluster.threads = start_tensorflow(threads, cluster.local_rank, cluster.local_size)

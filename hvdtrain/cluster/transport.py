@@ -63,14 +63,12 @@ class Transport:
         return pieces.gather_in_rounds(self._all_gather, content, counts)
 
     def all_to_all(
-        self, content: np.ndarray, sent: Sequence[int], received: Sequence[int], most: int | None = None
+        self, content: np.ndarray, sent: Sequence[int], received: Sequence[int], most: int
     ) -> np.ndarray:
         """Sends consecutive pieces of bytes to the ranks in turn, and returns theirs, end to end.
 
-        `most`, the same on all ranks, bounds the bytes that any of them sends or gets. It spares a message.
+        `most`, the same on all ranks, bounds the bytes that any of them sends or gets.
         """
-        if most is None:
-            most = self._largest(max(sum(sent), sum(received)))
         if self._fits(most):
             return self._all_to_all(content, sent, received)
         return pieces.exchange_in_rounds(self._all_to_all, content, sent, received, self._largest(max(sent)))

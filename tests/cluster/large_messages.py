@@ -51,10 +51,10 @@ def check_backend(cluster):
 
     assert np.array_equal(sums.tree_sum(backend, [own], [[(other, 1)] for other in ranks], own), total)
     assert np.array_equal(sums.narrow_sum(backend, own, ml_dtypes.bfloat16), total)
-    # Only the last rank has much to send, so the others cannot tell that it takes rounds.
+    # Only the last rank has much to send, so only the bound tells the others that it takes rounds.
     lengths = [1] * ranks[-1] + [700]
     content = np.repeat(np.arange(cluster.size, dtype=np.uint8) + 10 * rank, lengths[rank])
-    received = backend.all_to_all(content, [lengths[rank]] * cluster.size, lengths)
+    received = backend.all_to_all(content, [lengths[rank]] * cluster.size, lengths, 700 * cluster.size)
     assert np.array_equal(received, np.repeat([rank + 10 * other for other in ranks], lengths))
     if isinstance(backend, MpiTransport):
         streamed = StreamedSums(cluster)
