@@ -1,1 +1,1 @@
-"""Keras's `fit`, with its arguments, data and `train_step`, adapted to the Trainer."""
+"""The front end for scripts and `fit`, which makes a Job of Keras's arguments, data and `train_step`."""

@@ -1,6 +1,6 @@
-"""A batch as users give it, which is any nest of arrays, and as the engine takes it, which is a flat list."""
+"""A batch as users give it, which is any nest of arrays, and as the step takes it, which is a flat list."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,16 @@ def standardized(batch: Batch) -> Batch:
         places = np.stack([entries.row, entries.col], axis=1)
         return tf.sparse.reorder(tf.SparseTensor(places, entries.data, entries.shape))
     return _as_array(batch)
+
+
+def leaves_of(batch: Batch) -> Leaves:
+    return [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
+
+
+def nested_like(batch: Batch, leaves: Iterable[Any]) -> Batch:
+    """Returns the batch with these leaves in the place of its own."""
+    given = iter(leaves)
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else next(given), batch)
 
 
 def rows_in(leaf: Any) -> int | None:
@@ -131,11 +141,10 @@ class BatchLayout:
             raise InputError(
                 f"{self._key}: a batch is made up as {now}, but the first was {first}."
             ) from None
-        return [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
+        return leaves_of(batch)
 
     def nested(self, leaves: Sequence[Any]) -> Batch:
-        given = iter(leaves)
-        return tf.nest.map_structure(lambda leaf: None if leaf is None else next(given), self._first)
+        return nested_like(self._first, leaves)
 
     @staticmethod
     def can_separate(leaves: Leaves) -> bool:
@@ -161,9 +170,9 @@ class BatchLayout:
                 arrays += map(np.asarray, tf.nest.flatten(leaf, expand_composites=True))
             else:
                 raise InputError(f"{self._key}: a batch holds {leaf.shape}, where the first held {spec}.")
-        return dict(zip(self.names, map(self._fitted, arrays, self.slots), strict=True))
+        return dict(zip(self.names, map(self._cast_for_slot, arrays, self.slots), strict=True))
 
-    def _fitted(self, array: np.ndarray, slot: Slot) -> np.ndarray:
+    def _cast_for_slot(self, array: np.ndarray, slot: Slot) -> np.ndarray:
         if array.dtype == slot.dtype and array.ndim == len(slot.shape):
             return array
         is_text = "O" in (array.dtype.kind, slot.dtype.kind)

@@ -225,22 +225,26 @@ class FitCall:
         stamps = cluster.from_chief(
             lambda: (own := self._stored()) and own.manifest.definition.identity.contents
         )
-        contents, facts = FileContents(cluster, stamps), [Facts()]
-        cluster.from_chief(
-            lambda: facts.append(describe_data(self._model, self._arguments, self._given, contents.alone()))
-        )
+        contents = FileContents(cluster, stamps)
+        data_facts = Facts()
+
+        def describe_on_rank_0() -> None:
+            nonlocal data_facts
+            data_facts = describe_data(self._model, self._arguments, self._given, contents.alone())
+
+        cluster.from_chief(describe_on_rank_0)
         generators = GlobalGenerators(cluster)
         while True:
             fit = self.folder.fit(self.sequence.number)
             try:
                 with kernels_as_set(self._given):
-                    self._run_in_place(background, facts[-1], contents, generators)
+                    self._run_in_place(background, data_facts, contents, generators)
                 break
             except ChangedError:
                 move, self._move = self._move, None
                 if not cluster.broadcast(move is not None):
                     raise
-            self.sequence.number = cluster.from_chief(move or int)
+            self.sequence.number = cluster.from_chief(move or int)  # Only rank 0 has a move, and calls it.
         # A signal may have come after the last step.
         if self._script and cluster.max(stop_reason() in ENDING_SIGNALS):
             raise Stopped

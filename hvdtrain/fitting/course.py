@@ -61,6 +61,7 @@ class Course:
         self._stored: dict[Path, StoredFit | None] = {}
         self._had_ended = {run.path: self._seems_ended(run)}
         self._sources: dict[str, str] | None = None
+        self._given_up_file = run.path / LIST / "given-up.d"
         self.taken: set[int] = set()  # It holds the numbers of the fits that this process has been through.
 
     @staticmethod
@@ -136,11 +137,8 @@ class Course:
         goes_on = self._is_script and not changes.is_edited and not here.has_ended
         last = self._run.fits()[-1]
         given_up = changes if goes_on and last.checkpoint_steps() and not _is_finished(last) else None
-        if (
-            (goes_on and self._count > 1)
-            or (goes_on and changes.is_complete)
-            or max(self.taken, default=0) > number
-        ):
+        takes_another_course = goes_on and (self._count > 1 or changes.is_complete)
+        if takes_another_course or max(self.taken, default=0) > number:
             is_reusable = not last.checkpoint_steps() and last.fit_number not in self.taken
             return Move(last.fit_number + (not is_reusable), gives_up=given_up)
         return Move(number, changes, given_up)
@@ -150,7 +148,7 @@ class Course:
 
         A script that differs each time it starts would otherwise start again for ever under a scheduler.
         """
-        file = self._run.path / LIST / "given-up.d"
+        file = self._given_up_file
         count = read_json(file) or 0
         if count >= _MOST_GIVEN_UP:
             file.unlink()
@@ -200,7 +198,7 @@ class Course:
     def note_finished(self, sources: dict[str, str], has_trained: bool) -> None:
         self._sources = sources
         if has_trained:
-            (self._run.path / LIST / "given-up.d").unlink(missing_ok=True)
+            self._given_up_file.unlink(missing_ok=True)
 
     def end(self, drops_later_fits: bool) -> None:
         """Marks the fits as ended, once the script has come to its end.

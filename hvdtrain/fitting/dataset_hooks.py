@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from hvdtrain.fitting.inputs.readers import IndexedReader
+from hvdtrain.fitting.inputs.indexed_reader import IndexedReader
 from hvdtrain.fitting.saved_generators import global_generators
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.run import Run

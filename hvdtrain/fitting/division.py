@@ -25,7 +25,7 @@ class Division:
         return _pieces(self, samples, rank)
 
     @property
-    def engine_share(self) -> BatchShare:
+    def share_for_step(self) -> BatchShare:
         return BatchShare(self.share.batch_size) if self.is_whole else self.share
 
 

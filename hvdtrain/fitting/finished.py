@@ -26,7 +26,7 @@ from hvdtrain.train.scoring.prediction import named_outputs
 from hvdtrain.train.step.draws import DrawCounters
 
 
-def _as_keras_takes_it(data: Any) -> Any:
+def _as_keras_tuple(data: Any) -> Any:
     """Turns a dict of `x`, `y` and `weight`, as the Trainer takes arrays, into Keras's tuple."""
     if isinstance(data, dict) and "x" in data and data.keys() <= {"x", "y", "weight"}:
         return keras.utils.pack_x_y_sample_weight(data["x"], data.get("y"), data.get("weight"))
@@ -48,7 +48,7 @@ def evaluate(run: Restored, data: Any, split: str, cluster: Cluster) -> dict[str
         opened: Input
         own_evaluate = None
         if data is not None:
-            opened, own_evaluate = open_for_scores(model, _as_keras_takes_it(data), reading)
+            opened, own_evaluate = open_for_scores(model, _as_keras_tuple(data), reading)
         elif dataset := build.splits(
             config, task, cluster, stored_schema(run.manifest.definition.data_schema)
         ).dataset(split):
@@ -71,7 +71,7 @@ def predict(run: Restored, data: Any, path: Path, cluster: Cluster) -> int:
     """
     config = run.config()
     model = run.task(config, cluster).model
-    data = _as_keras_takes_it(data)
+    data = _as_keras_tuple(data)
 
     def on_rank_0() -> int:
         output = run.claim(path, format_of(path).kind)

@@ -30,7 +30,7 @@ from hvdtrain.fitting.fit_scoring import ScoredInput
 from hvdtrain.fitting.fit_state import FitState
 from hvdtrain.fitting.fit_step import made_step
 from hvdtrain.fitting.input_feed import EpochFeed
-from hvdtrain.fitting.inputs.readers import IndexedReader
+from hvdtrain.fitting.inputs.indexed_reader import IndexedReader
 from hvdtrain.fitting.leading.helpers import Helpers
 from hvdtrain.fitting.leading.sent_step import SentStep
 from hvdtrain.fitting.record import Recorder
@@ -84,9 +84,11 @@ def _default_rates(schedule: ScheduleConfig, optimizers: Sequence[keras.Optimize
 
 
 def _acts_within_epochs(config: Config) -> bool:
-    """Returns whether a setting may assign to variables, or end the fit, between the steps of an epoch."""
-    has_schedule = config.schedule != ScheduleConfig()
-    return bool(has_schedule or config.validation.every or config.tester or config.steps)
+    """Returns whether a setting may score the model, or end the fit, between the steps of an epoch.
+
+    A schedule does not count, since the step itself sets the rates.
+    """
+    return bool(config.validation.every or config.tester or config.steps)
 
 
 class FitFrontEnd:

@@ -45,7 +45,7 @@ class EpochFeed(Feed):
     def divide(self, division: Division) -> None:
         """Sets how batches are divided among the ranks. That may be changed until the first step."""
         self.division = division
-        self.share = division.engine_share
+        self.share = division.share_for_step
         if self.data.parts > 1 and self.share.micro_batch_size:  # Any rank may then have several pieces.
             self.share = replace(self.share, ranks=1, rank=0)
 
@@ -112,11 +112,9 @@ class EpochFeed(Feed):
     def slow_reading(self) -> str | None:
         if self.data.slow_reading and self.share.ranks > 1:
             return self.data.slow_reading
-        return (
-            None
-            if isinstance(self.data, FileInput)
-            else "Make the code that reads x faster, or give it more cores."
-        )
+        if isinstance(self.data, FileInput):
+            return None
+        return "Make the code that reads x faster, or give it more cores."
 
     def copy_ahead(self, signature: BatchSignature) -> None:
         """On a GPU, each batch is read one step early from now on, and copied during that step."""

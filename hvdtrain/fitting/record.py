@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from hvdtrain.tasks.keeping import keeping
 from hvdtrain.tasks.keeping.archives import zipped
 from hvdtrain.tasks.keeping.python_copy import python_copy
 from hvdtrain.tasks.keeping.traced import as_fields
-from hvdtrain.tasks.keeping.transform_probe import TARGET_FACTS, target_facts, transform_changes_inputs
+from hvdtrain.tasks.keeping.transform_probe import record_transform
 from hvdtrain.tasks.supervised.model_inputs import has_preprocessor
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.job import Occasion
@@ -221,7 +220,7 @@ class Recorder:
             known.rest.loose |= definition.settings_of_the_result(config, model)
             known.rest += definition.describe_donor(config, self.contents.alone())
             known.contents = self.contents.by_stamps
-            again: ExitStack | None = cleanup if self.describes_again else None
+            again = cleanup if self.describes_again else None
             definition.add_live_facts(known, describe, config.run_dir, saved is not None, again)
             files = sources.read_files(sources.files_behind(config.plain(), None))
             script = sources.read_files(sources.files_behind({}, background.script or sources.main_script()))
@@ -231,8 +230,7 @@ class Recorder:
             if kept.scoring:
                 known.traces = trace_digests(step, model, config.micro_batch_size is None, kept.scoring)
             if isinstance(train, FileInput):
-                made.beside_model += ["data.transform"] * transform_changes_inputs(train.loader)
-                made.data_schema[TARGET_FACTS] = target_facts(train.loader)
+                record_transform(made, train.loader)
             transform = None if isinstance(config.data.transform, str) else config.data.transform
             needs_config = keeping.keras_configs.MODEL not in kept.files
             python = python_copy(files, model if needs_config else None, transform)

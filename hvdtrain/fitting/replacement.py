@@ -19,7 +19,7 @@ from hvdtrain.fitting.call import FitCall, Script
 from hvdtrain.fitting.freezing import frozen_as_at_first_fit
 from hvdtrain.fitting.inputs.own_files import are_files
 from hvdtrain.fitting.script_devices import peek_as_under_a_strategy
-from hvdtrain.fitting.short_fits import ShortFits, current_line
+from hvdtrain.fitting.short_fits import ShortFits, current_call_site
 from hvdtrain.upstream.keras_internals import class_with_fit
 from hvdtrain.upstream.patching import wrapped
 
@@ -65,11 +65,11 @@ def _fit(model: keras.Model, arguments: FitArguments, settings: Mapping[str, Any
     peek_as_under_a_strategy(model, arguments.x)
     if not (script and short_fits) or settings or (cluster and cluster.size > 1):
         FitCall(model, arguments, settings, script).run()
-    elif short_fits.is_short(line := current_line(), model, arguments):
+    elif short_fits.is_short(site := current_call_site(), model, arguments):
         short_fits.before_fit()
         return _KERAS_FIT(model, **arguments.given())
     else:
-        short_fits.note(line, model, arguments, FitCall(model, arguments, settings, script).run())
+        short_fits.note(site, model, arguments, FitCall(model, arguments, settings, script).run())
     if model.built and model.count_params() >= _LARGE_MODEL:
         gc.collect()  # Cycles hold the step's shared memory, and the next fit would make its own beside it.
     return model.history

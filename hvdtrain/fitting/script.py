@@ -46,6 +46,10 @@ from hvdtrain.upstream.patching import wrapped
 
 _KNOW_OF_RANKS = ("horovod", "mpi4py", "hvdtrain")
 _RANK_0_MAY_LAG_SECONDS = 20
+_KERAS_2 = (
+    "The script uses Keras 2 (tf_keras), whose fit cannot be replaced. Move it to Keras 3, or use Horovod's "
+    "DistributedOptimizer in it and start it with plain `python`."
+)
 
 
 def _stop_now(number: int, frame: FrameType | None) -> None:
@@ -114,12 +118,6 @@ class _Fits:
             raise
 
 
-_KERAS_2 = (
-    "The script uses Keras 2 (tf_keras), whose fit cannot be replaced. Move it to Keras 3, or use Horovod's "
-    "DistributedOptimizer in it and start it with plain `python`."
-)
-
-
 @contextmanager
 def _silenced() -> Iterator[None]:
     """Hides this rank's standard output and Python's `sys.stderr`.
@@ -157,10 +155,8 @@ def _end_on_signals() -> None:
 
 
 def _run(script: Script, config: Config, folder: RunFolder, cluster: Cluster, imports: _Imports) -> int:
-    fits, short_fits = (
-        _Fits(cluster.job.local_size),
-        ShortFits(script.settings, config, folder, script.started),
-    )
+    fits = _Fits(cluster.job.local_size)
+    short_fits = ShortFits(script.settings, config, folder, script.started)
 
     def end(is_whole: bool) -> None:
         if cluster.rank == 0 and not fits.was_stopped:

@@ -10,6 +10,8 @@ SEED = "script_seed"  # It is a key of an attempt in run.json.
 
 def seed_for(folder: RunFolder) -> int:
     """Returns the seed with which the script ran there before, or else a new one. Format 2 always used 0."""
-    for run in filter(RunFolder.is_run, [folder, *earlier_runs(folder)]):
-        return next((attempt.get(SEED, 0) for attempt in reversed(run.attempts())), 0)
-    return secrets.randbelow(2**31)
+    run = next(filter(RunFolder.is_run, [folder, *earlier_runs(folder)]), None)
+    if run is None:
+        return secrets.randbelow(2**31)
+    attempts = run.attempts()
+    return attempts[-1].get(SEED, 0) if attempts else 0

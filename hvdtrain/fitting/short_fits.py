@@ -32,10 +32,10 @@ _SETTINGS_THAT_ALLOW_IT = {
     *("backend", "threads", "watchdog", "allow_cpu"),
 }
 
-Line = tuple[tuple[str, int], ...]  # It holds the files and lines of the calls that lead to a fit.
+CallSite = tuple[tuple[str, int], ...]  # It holds the files and lines of the calls that lead to a fit.
 
 
-def current_line() -> Line:
+def current_call_site() -> CallSite:
     return tuple((frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(None))
 
 
@@ -55,18 +55,18 @@ class ShortFits:
         self._config = config
         self._folder = folder
         self._started = started
-        self._recorded: dict[Line, list[_Recorded]] = defaultdict(list)
+        self._recorded: dict[CallSite, list[_Recorded]] = defaultdict(list)
         self._has_told = False
 
-    def note(self, line: Line, model: keras.Model, arguments: FitArguments, fit: RunFolder) -> None:
+    def note(self, site: CallSite, model: keras.Model, arguments: FitArguments, fit: RunFolder) -> None:
         """Takes note of a finished fit. Format 2 recorded every fit, so its runs go on doing that."""
         result = fit.last_result()
         if result and result.samples_per_second and script_record.SEED in fit.attempts()[0]:
             seconds = result.world_size * fit.config()["batch_size"] / result.samples_per_second
-            self._recorded[line].append(_Recorded(seconds, _size_of_a_step(model, arguments)))
+            self._recorded[site].append(_Recorded(seconds, _size_of_a_step(model, arguments)))
 
-    def is_short(self, line: Line, model: keras.Model, arguments: FitArguments) -> bool:
-        recorded = self._recorded[line][:_RECORDED_AT_FIRST]
+    def is_short(self, site: CallSite, model: keras.Model, arguments: FitArguments) -> bool:
+        recorded = self._recorded[site][:_RECORDED_AT_FIRST]
         # Keras would start the series of `tf.random` again.
         if not self._is_allowed or len(recorded) < _RECORDED_AT_FIRST or has_drawn_since_compile(model):
             return False

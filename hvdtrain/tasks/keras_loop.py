@@ -12,7 +12,7 @@ import tensorflow as tf
 from hvdtrain.config.settings import Named
 from hvdtrain.errors import InputError
 from hvdtrain.tasks.supervised.stock import look_up
-from hvdtrain.tasks.supervised.supervised import Supervised
+from hvdtrain.tasks.supervised.supervised import Supervised, has_plain_loss
 from hvdtrain.train.step.batch_signature import BatchSignature
 from hvdtrain.train.step.keras_steps import KERAS_LOOP, keras_train_step, overridden_methods
 from hvdtrain.train.step.marks import Marks
@@ -22,8 +22,7 @@ from hvdtrain.train.task import Task
 
 def follows_keras_loop(task: Task) -> bool:
     """Returns whether the model's own methods train it, which they never do if the task has its own loss."""
-    is_plain = isinstance(task, Supervised) and type(task).loss is Supervised.loss
-    return is_plain and bool(overridden_methods(task.model, *KERAS_LOOP))
+    return has_plain_loss(task) and bool(overridden_methods(task.model, *KERAS_LOOP))
 
 
 def _for_compile(setting: Any, module: Any, key: str) -> Any:

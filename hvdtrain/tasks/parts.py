@@ -10,9 +10,7 @@ from hvdtrain.config.references import blamed_on
 from hvdtrain.data.feeding.dataset_feeds import PassFeed, TrainFeed
 from hvdtrain.data.splits import Splits
 from hvdtrain.formats.source import Source, describe
-from hvdtrain.tasks.supervised.target_units import (
-    in_own_units,
-)
+from hvdtrain.tasks.supervised.target_units import in_own_units
 from hvdtrain.train.callbacks.caller import Callback
 from hvdtrain.train.resuming.describing.starting_values import Seeding
 from hvdtrain.train.scoring.answering import Answering

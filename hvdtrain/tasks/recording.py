@@ -23,8 +23,9 @@ from hvdtrain.runs.checkpoints.manifest import Definition, Facts, Identity
 from hvdtrain.runs.checkpoints.variables import Variables
 from hvdtrain.tasks.keeping import keeping
 from hvdtrain.tasks.keeping.archives import zipped
+from hvdtrain.tasks.keeping.constructor_configs import is_users_method
 from hvdtrain.tasks.keeping.python_copy import python_copy
-from hvdtrain.tasks.keeping.transform_probe import TARGET_FACTS, target_facts, transform_changes_inputs
+from hvdtrain.tasks.keeping.transform_probe import record_transform
 from hvdtrain.tasks.keras_loop import KerasLoop, follows_keras_loop
 from hvdtrain.tasks.parts import Parts
 from hvdtrain.tasks.supervised.supervised import Supervised
@@ -41,7 +42,7 @@ OWN_PREDICT = "the task's predict"
 
 
 def has_own_predict(task: Task) -> bool:
-    return not is_library_class(next(kind for kind in type(task).__mro__ if "predict" in vars(kind)))
+    return is_users_method(type(task), "predict")
 
 
 def _named_metrics(metrics: Any) -> dict[str, Any]:
@@ -85,15 +86,11 @@ def _describe_data(
     elif objects is None:
         objects = given
     # What our own tasks make follows from their files and their settings.
-    is_ours = (
-        split in parts.own_sources and is_library_class(type(objects)) and not isinstance(objects, Arrays)
+    is_built_in = split in parts.own_sources and (
+        is_library_class(type(parts.task))
+        or (is_library_class(type(objects)) and not isinstance(objects, Arrays))
     )
-    if (
-        objects is not None
-        and rank == 0
-        and not is_ours
-        and not (split in parts.own_sources and is_library_class(type(parts.task)))
-    ):
+    if objects is not None and rank == 0 and not is_built_in:
         facts += identity.describe_objects(parts.task.model, {f"{key}'s values": objects}, contents.alone())
     return facts
 
@@ -198,9 +195,9 @@ def record(
             follows_keras_loop(task) and known.scoring.firm["metrics"],
         ]
         known.traces = trace_digests(step, task.model, conditions, kept.scoring) if kept.scoring else None
-        made.beside_model += ["data.transform"] * transform_changes_inputs(parts.feed.loader)
-        made.data_schema[TARGET_FACTS] = target_facts(parts.feed.loader)
-        made.beside_model += [OWN_PREDICT] * has_own_predict(task)
+        record_transform(made, parts.feed.loader)
+        if has_own_predict(task):
+            made.beside_model.append(OWN_PREDICT)
         transform = None if isinstance(config.data.transform, str) else config.data.transform
         needs_config = not isinstance(config.model, str) and keeping.keras_configs.MODEL not in kept.files
         python = python_copy(files, task.model if needs_config else None, transform)

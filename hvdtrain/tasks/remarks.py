@@ -7,7 +7,7 @@ from hvdtrain.data.splits import Splits
 from hvdtrain.formats.selection import PRESENT, role_of
 from hvdtrain.runs.reporter import Reporter
 from hvdtrain.tasks.supervised.padding_trial import sees_padding
-from hvdtrain.tasks.supervised.supervised import Supervised
+from hvdtrain.tasks.supervised.supervised import Supervised, has_plain_loss
 from hvdtrain.tasks.supervised.target_units import target_scales
 from hvdtrain.train.task import Task
 
@@ -45,7 +45,7 @@ def _require_ignored_padding(feed: TrainFeed, task: Task) -> None:
     is_padded = loader.padder is not None and feed.share.batch_size > 1
     if not is_padded or loader.config.model_sees_padding or not isinstance(task, Supervised):
         return
-    if type(task).loss is not Supervised.loss:  # A subclass may apply the batch's masks itself.
+    if not has_plain_loss(task):  # A subclass may apply the batch's masks itself.
         return
     with blamed_on("A padded batch does not pass through the model"):
         is_seen = sees_padding(task, loader)

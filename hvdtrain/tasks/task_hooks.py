@@ -24,10 +24,7 @@ from hvdtrain.train.hooks.pruning import Pruning
 from hvdtrain.train.hooks.tester import Tester
 from hvdtrain.train.hooks.validation import Validation, require_no_validation_settings
 from hvdtrain.train.hooks.watching import watching_hooks
-from hvdtrain.train.optimizers import (
-    has_final_weights,
-    steered_optimizers,
-)
+from hvdtrain.train.optimizers import has_final_weights, steered_optimizers
 from hvdtrain.train.resuming.identity import describe_data
 from hvdtrain.train.scoring.evaluation import Evaluator
 

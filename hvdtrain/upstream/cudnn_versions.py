@@ -11,8 +11,8 @@ Capabilities = Sequence[tuple[int, ...]]  # It has an entry for each GPU, or non
 
 _TURING = (7, 5)
 _FIRST_FROM_TURING_ON = (9, 11)  # NVIDIA's support matrix drops the V100 and the P100 here.
-# XLA's convolutions in TensorFlow 2.21 fail on 9.3 and 9.5, and work on 9.24 (aws/deep-learning-containers,
-# pull request 6417). We know of no report on those between.
+# XLA's convolutions in TensorFlow 2.21 are reported to fail on 9.3 and 9.5, and to work on 9.24.
+# We know of no report on those between.
 _LAST_FAILING_IN_2_21 = (9, 5)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 from packaging.version import Version
 
-from hvdtrain.upstream.patching import replaced, wrapped
+from hvdtrain.upstream.patching import methods_replaced, replaced, wrapped
 from hvdtrain.upstream.tensorflow_internals import global_seed_replaced
 
 _IS_BEFORE_3_16 = Version(keras.__version__).release < (3, 16)
@@ -108,34 +108,19 @@ def reads_watched(note: Callable[[keras.Variable], None]) -> Iterator[None]:
         note(variable)
         return plain.fget(variable)
 
-    owner.value = property(value)
-    try:
+    with replaced(owner, "value", property(value)):
         yield
-    finally:
-        owner.value = plain
-
-
-@contextmanager
-def _methods_replaced(name: str, replacements: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
-    # It is set through vars(), since a layer's __setattr__ would track it as part of the layer.
-    for layer, replacement in replacements.items():
-        vars(layer)[name] = replacement
-    try:
-        yield
-    finally:
-        for layer in replacements:
-            del vars(layer)[name]
 
 
 def calls_replaced(calls: Mapping[keras.Layer, Callable[..., Any]]) -> Any:
     """A context in which each layer's `call` is another function."""
-    return _methods_replaced("call", calls)
+    return methods_replaced("call", calls)
 
 
 def moments_replaced(layer: keras.layers.BatchNormalization, moments: Callable[..., Any]) -> Any:
     """A context in which `moments(inputs, mask)` gives the mean and the variance of the layer's batch."""
     is_stock = type(layer)._moments is keras.layers.BatchNormalization._moments
-    return _methods_replaced("_moments", {layer: moments} if is_stock else {})
+    return methods_replaced("_moments", {layer: moments} if is_stock else {})
 
 
 # Losses and metrics
@@ -170,7 +155,7 @@ def updates_watched(metrics: Iterable[keras.Metric], note: Callable[[Any], None]
         return type(metric).update_state(metric, *arguments, **keywords)
 
     plain = [metric for metric in metrics if "update_state" not in vars(metric)]
-    return _methods_replaced("update_state", {metric: partial(watched, metric) for metric in plain})
+    return methods_replaced("update_state", {metric: partial(watched, metric) for metric in plain})
 
 
 def weighs_output_losses(has_usual_size: bool) -> bool:
@@ -267,7 +252,7 @@ def adam_slots(optimizer: keras.optimizers.Adam, weight: Any) -> tuple[keras.Var
 
 def update_steps_replaced(updates: Mapping[keras.Optimizer, Callable[..., None]]) -> Any:
     """A context in which `apply` calls `update(gradients, weights, rate)`, after its clipping and decay."""
-    return _methods_replaced("_backend_update_step", updates)
+    return methods_replaced("_backend_update_step", updates)
 
 
 # Keras's `fit`

@@ -9,14 +9,14 @@ from typing import Any
 
 import keras
 
-from hvdtrain.upstream.keras_internals import _methods_replaced
+from hvdtrain.upstream.patching import methods_replaced
 
 Replacements = Mapping[keras.Layer, Callable[..., Any]]
 
 
 def attention_cores_replaced(cores: Replacements) -> AbstractContextManager[None]:
     """A context in which another function does the part of MultiHeadAttention between its projections."""
-    return _methods_replaced("_compute_attention", cores)
+    return methods_replaced("_compute_attention", cores)
 
 
 def stock_attention_core(layer: keras.layers.MultiHeadAttention) -> Callable[..., Any]:
@@ -34,4 +34,4 @@ def attention_dropout(layer: keras.layers.MultiHeadAttention) -> keras.layers.Dr
 
 def inner_loops_replaced(loops: Replacements) -> AbstractContextManager[None]:
     """A context in which another function takes each recurrent layer through its steps."""
-    return _methods_replaced("inner_loop", loops)
+    return methods_replaced("inner_loop", loops)

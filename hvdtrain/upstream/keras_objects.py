@@ -49,6 +49,12 @@ def _mapped(config: Any, change: Any) -> Any:
     return tuple(_mapped(value, change) for value in config) if isinstance(config, tuple) else config
 
 
+def _lambda_config(layer: keras.layers.Lambda) -> dict[str, Any]:
+    """Returns a Lambda's config with its functions as they are. Its own config would hold their bytecode."""
+    functions = {"function": layer.function, "output_shape": layer._output_shape, "mask": layer.mask}
+    return keras.Layer.get_config(layer) | functions | {"arguments": dict(layer.arguments)}
+
+
 def config_of(value: Any) -> dict[str, Any]:
     """Returns an object's `get_config()`, with each object, function or array inside it as a `Held`."""
     serialize = serialization_lib.serialize_keras_object
@@ -81,20 +87,16 @@ def config_of(value: Any) -> dict[str, Any]:
         return names[-1] if names else registered_name(inner)
 
     registered_name = object_registration.get_registered_name
-    serialization_lib.serialize_keras_object, object_registration.get_registered_name = hold, name_of
     try:
-        if isinstance(value, keras.layers.Lambda):  # A Lambda's own config holds bytecode.
-            own = {"function": value.function, "output_shape": value._output_shape, "mask": value.mask}
-            config = keras.Layer.get_config(value) | own | {"arguments": dict(value.arguments)}
-        else:
-            config = value.get_config()
+        with (
+            replaced(serialization_lib, "serialize_keras_object", hold),
+            replaced(object_registration, "get_registered_name", name_of),
+        ):
+            config = _lambda_config(value) if isinstance(value, keras.layers.Lambda) else value.get_config()
     except AttributeError as error:
         if not type(value).__module__.startswith("keras_hub."):
             raise
         raise NotImplementedError from error  # Llama's inner layers read an attribute that they do not have.
-    finally:
-        serialization_lib.serialize_keras_object = serialize
-        object_registration.get_registered_name = registered_name
     return _mapped(config, unwrap)
 
 
@@ -218,12 +220,8 @@ def wiring_of(layer: keras.Layer) -> Wiring | None:
 
 _SET_BY_USERS = (
     *("_input_spec", "_supports_masking", "supports_jit", "_auto_config", "_build_shapes_dict"),
-    *(
-        "_convert_input_args",
-        "_allow_non_tensor_positional_args",
-        "_call_context_args",
-        "_call_has_context_arg",
-    ),
+    *("_convert_input_args", "_allow_non_tensor_positional_args"),
+    *("_call_context_args", "_call_has_context_arg"),
 )
 
 

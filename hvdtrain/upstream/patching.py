@@ -1,6 +1,6 @@
 """Replacing another library's functions for a while."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
@@ -33,6 +33,19 @@ def wrapped(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
 
     with replaced(owner, name, replacement):
         yield
+
+
+@contextmanager
+def methods_replaced(name: str, replacements: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Gives each object its own function in the place of the named method, within the context."""
+    # It is set through vars(), since a layer's __setattr__ would track it as part of the layer.
+    for owner, replacement in replacements.items():
+        vars(owner)[name] = replacement
+    try:
+        yield
+    finally:
+        for owner in replacements:
+            del vars(owner)[name]
 
 
 def _with_descendants(base: type) -> set[type]:

@@ -4,13 +4,12 @@ import inspect
 import random
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework.function_pb2 import FunctionDefLibrary
 from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config, op_def_registry, ops
@@ -83,11 +82,7 @@ class Compiled:
 
     def op_types(self) -> set[str]:
         """Returns the kinds of op in the graph and in the functions that it calls."""
-        graph = self.concrete.graph.as_graph_def()
-        kinds = {node.op for node in graph.node}
-        for called in graph.library.function:
-            kinds.update(node.op for node in called.node_def)
-        return kinds
+        return {node.op for node in all_nodes(self.concrete.graph.as_graph_def())}
 
     def variables(self) -> list[tf.Variable]:
         """Returns the variables in the order of first use. TensorFlow's order differs between processes."""
@@ -138,26 +133,22 @@ def python_behind(token: str) -> Any:
     return found and inspect.unwrap(getattr(found, "_func", found))
 
 
-def _rename(function: Any, names: Mapping[str, str]) -> None:
-    function.signature.name = names[function.signature.name]
-    _rename_calls(function.node_def, names)
+def all_nodes(graph: tf.compat.v1.GraphDef) -> list[Any]:
+    """Returns the nodes of a graph and of the functions in its library."""
+    return [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
 
 
-def _rename_calls(nodes: Sequence[Any], names: Mapping[str, str]) -> None:
-    for node in nodes:
-        node.op = names.get(node.op, node.op)
-        for held in node.attr.values():
-            for called in [held.func] if held.HasField("func") else held.list.func:
-                called.name = names[called.name]
-
-
-def with_new_function_names(graph: tf.compat.v1.GraphDef) -> None:
+def rename_functions(graph: tf.compat.v1.GraphDef) -> None:
     """Gives a graph's functions unique names, since every process numbers its functions alike."""
     suffix = uuid.uuid4().hex
     names = {own.signature.name: f"{own.signature.name}_{suffix}" for own in graph.library.function}
     for function in graph.library.function:
-        _rename(function, names)
-    _rename_calls(graph.node, names)
+        function.signature.name = names[function.signature.name]
+    for node in all_nodes(graph):
+        node.op = names.get(node.op, node.op)
+        for held in node.attr.values():
+            for called in [held.func] if held.HasField("func") else held.list.func:
+                called.name = names[called.name]
 
 
 def is_stateful(op_type: str) -> bool:
@@ -171,11 +162,11 @@ class LoadedFunction:
 
     def __init__(self, definition: bytes, captured: list[tf.Tensor]) -> None:
         self._captured = captured
-        functions = FunctionDefLibrary.FromString(definition).function
-        suffix = uuid.uuid4().hex  # This process numbers its own functions just as the other does.
-        names = {own.signature.name: f"{own.signature.name}_{suffix}" for own in functions}
+        graph = tf.compat.v1.GraphDef()
+        graph.library.ParseFromString(definition)
+        rename_functions(graph)
+        functions = graph.library.function
         for function in functions:
-            _rename(function, names)
             context.context().add_function_def(function)
             weakref.finalize(self, context.remove_function, function.signature.name).atexit = False
         self._name = functions[-1].signature.name.encode()

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.errors import InputError
-from hvdtrain.fitting.batch import Batch, Leaves, cut, rows_in, standardized
+from hvdtrain.fitting.batch import Batch, Leaves, cut, leaves_of, nested_like, rows_in, standardized
 from hvdtrain.fitting.inputs.base import Span, digest
 from hvdtrain.fitting.inputs.by_sample import BySample
 from hvdtrain.fitting.inputs.reading import Reading
@@ -28,7 +28,7 @@ def are_arrays(x: Any) -> bool:
     return x is not None and all(map(_is_array, tf.nest.flatten(x)))
 
 
-def _as_keras_takes_it(value: Any) -> Any:
+def _series_as_column(value: Any) -> Any:
     if hasattr(value, "to_frame") and hasattr(value, "iloc"):  # A pandas series is a table of one column.
         return np.asarray(value)[:, None]
     return value
@@ -68,11 +68,11 @@ def whole_batch(x: Any, y: Any, weight: Any, key: str) -> Batch:
     """Returns all samples as one batch, and refuses arrays that differ in their number of samples."""
     if not all(map(_is_array, tf.nest.flatten([y, weight]))):
         raise InputError(f"{key}: y and sample_weight must be arrays, as x is. Convert lists with np.array.")
-    x, y, weight = standardized(tf.nest.map_structure(_as_keras_takes_it, (x, y, weight)))
+    x, y, weight = standardized(tf.nest.map_structure(_series_as_column, (x, y, weight)))
     if tf.nest.is_nested(y) and isinstance(weight, np.ndarray):
         weight = tf.nest.map_structure(lambda output: weight, y)
     batch = keras.utils.pack_x_y_sample_weight(x, y, weight)
-    counts = [rows_in(leaf) for leaf in tf.nest.flatten(batch) if leaf is not None]
+    counts = list(map(rows_in, leaves_of(batch)))
     if len(set(counts)) != 1 or None in counts:
         raise InputError(f"{key}: the arrays need the same number of samples, but have {counts}.")
     return batch
@@ -80,15 +80,14 @@ def whole_batch(x: Any, y: Any, weight: Any, key: str) -> Batch:
 
 def split_off_end(batch: Batch, fraction: float) -> tuple[Batch, Batch]:
     """Returns the batch's start and its last `fraction`. As in Keras, it is cut before any shuffling."""
-    samples = next(rows_in(leaf) for leaf in tf.nest.flatten(batch) if leaf is not None) or 0
+    leaves = leaves_of(batch)
+    samples = rows_in(leaves[0]) or 0
     edge = math.floor(samples * (1.0 - fraction))
     if not 0 < edge < samples:
         raise InputError(f"validation_split: {fraction} of {samples} samples leaves one side with none.")
 
     def part(start: int, stop: int) -> Batch:
-        return tf.nest.map_structure(
-            lambda leaf: None if leaf is None else cut(leaf, range(start, stop)), batch
-        )
+        return nested_like(batch, [cut(leaf, range(start, stop)) for leaf in leaves])
 
     return part(0, edge), part(edge, samples)
 
@@ -101,9 +100,7 @@ class ArrayInput(BySample):
     def __init__(self, whole: Batch, reading: Reading) -> None:
         self._whole = whole = reading.prepared(whole)
         self._stored = [
-            _SparseRows(leaf) if isinstance(leaf, tf.SparseTensor) else leaf
-            for leaf in tf.nest.flatten(whole)
-            if leaf is not None
+            _SparseRows(leaf) if isinstance(leaf, tf.SparseTensor) else leaf for leaf in leaves_of(whole)
         ]
         super().__init__(rows_in(self._stored[0]) or 0, reading)
         arrays = [leaf for leaf in self.layout.example if isinstance(leaf, np.ndarray)]
@@ -125,8 +122,7 @@ class ArrayInput(BySample):
         return [_taken(leaf, samples) for leaf in self._stored]
 
     def _batch(self, samples: np.ndarray, pass_number: int) -> Batch:
-        leaves = iter(self._leaves(samples, pass_number))
-        return tf.nest.map_structure(lambda leaf: None if leaf is None else next(leaves), self._whole)
+        return nested_like(self._whole, self._leaves(samples, pass_number))
 
     def _described(self) -> str:
         """Returns the data's size, shapes and fingerprint. Of large data, it reads evenly spread samples."""

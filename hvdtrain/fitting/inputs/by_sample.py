@@ -9,7 +9,6 @@ from typing import TypeVar
 import numpy as np
 
 from hvdtrain.data.feeding.feed import MicroBatch
-from hvdtrain.data.seeds import Purpose, derive, scramble
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.batch import KERAS_BATCH_SIZE, Batch, BatchLayout, Leaves
 from hvdtrain.fitting.division import Division
@@ -40,10 +39,9 @@ class BySample(Input):
         return self.layout.leaves(self._batch(samples, pass_number))
 
     def _order(self, span: Span) -> np.ndarray:
-        stored = np.arange(self._samples)
-        if self.reading.shuffle is not True:
-            return stored
-        return np.argsort(scramble(derive(self.reading.seed, Purpose.BLOCKS, span.number), stored))
+        if self.reading.shuffle is True:
+            return self.reading.seeded_order(self._samples, span.number)
+        return np.arange(self._samples)
 
     def _results(self, jobs: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
         if not (self.is_slow and self.reading.data.prefetch):

@@ -12,17 +12,12 @@ from hvdtrain.fitting.inputs.arrays import ArrayInput, are_arrays, whole_batch
 from hvdtrain.fitting.inputs.base import Input
 from hvdtrain.fitting.inputs.decoding.cut_input import CutInput
 from hvdtrain.fitting.inputs.decoding.cutting_pipelines import cut_pipeline
+from hvdtrain.fitting.inputs.indexed_reader import IndexedReader, kept_in_memory
 from hvdtrain.fitting.inputs.pipelines import PipelineInput, ShardedInput
-from hvdtrain.fitting.inputs.readers import (
-    DatasetReader,
-    GeneratorReader,
-    IndexedReader,
-    IterableReader,
-    Reader,
-    kept_in_memory,
-)
+from hvdtrain.fitting.inputs.readers import Reader
 from hvdtrain.fitting.inputs.reading import Reading
 from hvdtrain.fitting.inputs.samples import SampleInput, gives_samples
+from hvdtrain.fitting.inputs.stream_readers import DatasetReader, GeneratorReader, IterableReader
 
 _KINDS = (
     "arrays, a tf.data.Dataset, a PyDataset, a generator, an object with __len__ and __getitem__, or files"

@@ -73,7 +73,7 @@ class FileInput(BySample):
         """
         if self._feed is None or self._next_place != (span.number, span.first):
             self.close()
-            self._feed = TrainFeed(self.loader, division.engine_share)
+            self._feed = TrainFeed(self.loader, division.share_for_step)
             self._feed.require_room()
             self._feed.start(span.number, span.first)
         return self._feed

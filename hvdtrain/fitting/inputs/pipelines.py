@@ -14,9 +14,10 @@ from hvdtrain.fitting.batch import BatchLayout, samples_of, standardized
 from hvdtrain.fitting.division import Division
 from hvdtrain.fitting.inputs.base import Input, Share, Span, quick_digests
 from hvdtrain.fitting.inputs.comparison import require_same_samples
-from hvdtrain.fitting.inputs.readers import DatasetReader, Reader, StreamReader
+from hvdtrain.fitting.inputs.readers import Reader
 from hvdtrain.fitting.inputs.reading import Reading
 from hvdtrain.fitting.inputs.scattering import scattered
+from hvdtrain.fitting.inputs.stream_readers import DatasetReader, StreamReader
 
 
 def batches_described(data: Input) -> str:

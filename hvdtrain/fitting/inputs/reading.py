@@ -10,6 +10,7 @@ import numpy as np
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.data_settings import DataConfig
+from hvdtrain.data.seeds import Purpose, derive, scramble
 from hvdtrain.errors import InputError
 from hvdtrain.fitting.batch import Batch, standardized
 
@@ -39,6 +40,10 @@ class Reading:
         if not isinstance(y, np.ndarray):
             raise InputError("class_weight needs one array of labels as y.")
         return x, y, _weights_of(y, self.class_weight)
+
+    def seeded_order(self, count: int, pass_number: int) -> np.ndarray:
+        """Returns the numbers below `count`, shuffled by the run's seed for this pass."""
+        return np.argsort(scramble(derive(self.seed, Purpose.BLOCKS, pass_number), np.arange(count)))
 
     def warn_of_unused_batch_size(self, first_samples: int) -> None:
         if self.batch_size not in (None, first_samples) and self.is_training and not self.cluster.rank:

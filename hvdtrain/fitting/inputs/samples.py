@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.errors import InputError
-from hvdtrain.fitting.batch import Batch, rows_in, standardized
+from hvdtrain.fitting.batch import Batch, leaves_of, rows_in, standardized
 from hvdtrain.fitting.inputs.base import digest
 from hvdtrain.fitting.inputs.by_sample import BySample
 from hvdtrain.fitting.inputs.reading import Reading
@@ -19,7 +19,7 @@ def gives_samples(data: Any, reading: Reading) -> bool:
     """Returns whether an item of the data is one sample, and not a batch as a PyDataset's is."""
     with global_generators_borrowed():
         item = standardized(data[0])
-    counts = {rows_in(leaf) for leaf in tf.nest.flatten(item) if leaf is not None}
+    counts = set(map(rows_in, leaves_of(item)))
     if None in counts or len(counts) > 1:
         return True
     first_input = tf.nest.flatten(keras.utils.unpack_x_y_sample_weight(item)[0])[0]

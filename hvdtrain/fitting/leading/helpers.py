@@ -10,8 +10,8 @@ from hvdtrain.cluster.lead import Lead
 from hvdtrain.fitting.input_feed import EpochFeed
 from hvdtrain.fitting.inputs.base import Input
 from hvdtrain.fitting.inputs.decoding.cut_input import CutInput
+from hvdtrain.fitting.inputs.indexed_reader import IndexedReader
 from hvdtrain.fitting.inputs.pipelines import PipelineInput
-from hvdtrain.fitting.inputs.readers import IndexedReader
 from hvdtrain.fitting.leading.decoding_inbox import DecodingInbox
 from hvdtrain.fitting.leading.file_inbox import FileInbox, recipe_for
 from hvdtrain.fitting.leading.inbox import Inbox

@@ -16,7 +16,7 @@ from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.config.settings import plain
 from hvdtrain.data.feeding.feed import MicroBatch, StepData
 from hvdtrain.data.feeding.shares import BatchShare
-from hvdtrain.fitting.batch import Batch, BatchLayout, Leaves, samples_of
+from hvdtrain.fitting.batch import Batch, BatchLayout, Leaves, leaves_of, samples_of
 from hvdtrain.fitting.division import Division
 from hvdtrain.fitting.input_feed import EpochFeed
 from hvdtrain.fitting.inputs.base import Input, Share, Span
@@ -113,7 +113,7 @@ class Inbox:
                 yield batch._replace(micro_batches=own)
 
     def _leaves_of(self, batch: Batch) -> Leaves:
-        return [leaf for leaf in tf.nest.flatten(self._reading.prepared(batch)) if leaf is not None]
+        return leaves_of(self._reading.prepared(batch))
 
     def _cut_for_all(self, leaves: Leaves) -> CutBatch:
         samples, division = samples_of(leaves), self.feed.division

@@ -27,7 +27,7 @@ from hvdtrain.data.feeding.feed import MicroBatch
 from hvdtrain.data.seeds import derive
 from hvdtrain.fitting.input_feed import EpochFeed
 from hvdtrain.fitting.inputs.base import Share, Span, digest, read_ahead
-from hvdtrain.fitting.inputs.readers import IndexedReader, item_of
+from hvdtrain.fitting.inputs.indexed_reader import IndexedReader, item_of
 from hvdtrain.fitting.leading.inbox import CutBatch, Inbox
 from hvdtrain.fitting.leading.surroundings import share_surroundings
 from hvdtrain.upstream.cloudpickle_classes import as_new_class

@@ -164,15 +164,10 @@ class GPT(Task):
         self, tokens: np.ndarray, temperature: float, top_k: int | None, rng: np.random.Generator
     ) -> np.ndarray:
         logits = self._next_logits(tokens[:, -self._context :]).numpy()
-        logits[
-            :,
-            [
-                tokenizing.PAD,
-                tokenizing.UNKNOWN,
-                tokenizing.SEPARATOR,
-                *([] if self._lines else [tokenizing.END]),
-            ],
-        ] = -np.inf
+        never_drawn = [tokenizing.PAD, tokenizing.UNKNOWN, tokenizing.SEPARATOR]
+        if not self._lines:
+            never_drawn.append(tokenizing.END)
+        logits[:, never_drawn] = -np.inf
         if top_k and top_k < logits.shape[1]:
             logits[logits < np.sort(logits, axis=1)[:, -top_k, None]] = -np.inf
         # The largest of logits plus Gumbel noise is a draw from their softmax; a temperature of 0 is greedy.

@@ -94,12 +94,10 @@ class Burgers(Task):
         if files:
             points, values = map(np.concatenate, zip(*map(read_reference, files), strict=True))
             return Arrays({"x": points, "y": values})
+        if split != "valid":
+            return None
         points = np.stack(np.meshgrid(np.linspace(-1, 1, 256), np.linspace(0, 1, 21)), axis=-1).reshape(-1, 2)
-        return (
-            Arrays({"x": points, "y": exact_solution(points[:, 0], points[:, 1], self._viscosity)})
-            if split == "valid"
-            else None
-        )
+        return Arrays({"x": points, "y": exact_solution(points[:, 0], points[:, 1], self._viscosity)})
 
     def build(self, fields: Mapping[str, Field]) -> None:
         if self.model.compute_dtype not in ("float32", "float64"):

@@ -21,13 +21,14 @@ from hvdtrain.upstream.patching import replaced, wrapped
 _NAMESPACE = "(namespace)"
 
 
-def _is_users(kind: type, method: str) -> bool:
+def is_users_method(kind: type, method: str) -> bool:
+    """Returns whether the class gets this method from the user's code, and not from a library."""
     return not is_library_class(next(base for base in kind.__mro__ if method in vars(base)))
 
 
 def _lacks_config(kind: Any) -> bool:
     is_layer = isinstance(kind, type) and issubclass(kind, keras.Layer)
-    return is_layer and _is_users(kind, "__init__") and not _is_users(kind, "get_config")
+    return is_layer and is_users_method(kind, "__init__") and not is_users_method(kind, "get_config")
 
 
 def _attributes_read_by(kind: type) -> set[str]:

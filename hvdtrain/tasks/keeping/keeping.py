@@ -46,20 +46,27 @@ def stock_compile(arguments: dict[str, Any], users_code: Sequence[Any]) -> Files
     return {}
 
 
-def _tries(specs: Specs, model: keras.Model, has_fixed_shapes: bool) -> list[Specs]:
+def with_open_sizes(spec: tf.TensorSpec | None) -> tf.TensorSpec | None:
+    """Returns the spec with open sizes, but for the last axis of floats.
+
+    A model may take any length or image size, but hardly any number of features.
+    """
+    if spec is None:
+        return None
+    kept = list(spec.shape[-1:]) if spec.dtype.is_floating and spec.shape.rank > 1 else []
+    return tf.TensorSpec([None] * (spec.shape.rank - len(kept)) + kept, spec.dtype)
+
+
+def _specs_to_try(specs: Specs, model: keras.Model, has_fixed_shapes: bool) -> list[Specs]:
     """Returns the specs to try a trace with, in order.
 
     Specs with open sizes come first, if the data or the model's own inputs leave some sizes open.
     """
 
-    def opened(spec: tf.TensorSpec | None) -> tf.TensorSpec | None:
-        if spec is None:
-            return None
-        last = list(spec.shape[-1:]) if spec.dtype.is_floating and spec.shape.rank > 1 else []
-        return tf.TensorSpec([None] * (spec.shape.rank - len(last)) + last, spec.dtype)
-
     is_open = declares_inputs(model) and any(None in own.shape[1:] for own in model.inputs)
-    return [keras.tree.map_structure(opened, specs), specs] if is_open or not has_fixed_shapes else [specs]
+    if is_open or not has_fixed_shapes:
+        return [keras.tree.map_structure(with_open_sizes, specs), specs]
+    return [specs]
 
 
 class Tracing:
@@ -70,7 +77,7 @@ class Tracing:
     ) -> None:
         self._model = model = variables.model
         self._specs = specs
-        self._tries = partial(_tries, model=model, has_fixed_shapes=has_fixed_shapes)
+        self._specs_to_try = partial(_specs_to_try, model=model, has_fixed_shapes=has_fixed_shapes)
         self.writer = TraceWriter(variables)
         self.writer.index |= {
             "takes_fields": takes_fields,
@@ -79,7 +86,7 @@ class Tracing:
         }
 
     def predict(self, function: Callable[[Specs], Any]) -> None:
-        self.writer.add(PREDICT, function, *self._tries(self._specs))
+        self.writer.add(PREDICT, function, *self._specs_to_try(self._specs))
 
     def _scoring(self, stem: str, function: Callable[[Specs], Any]) -> str | None:
         """Traces a scoring function, and returns the name of the first trace that could be kept, or None.
@@ -89,7 +96,9 @@ class Tracing:
         specs = {stem: {key: own for key, own in self._specs.items() if key != "weight"}}
         if self._specs.get("weight") is not None:
             specs[stem + WEIGHTED] = self._specs
-        kept = [name for name, own in specs.items() if self.writer.add(name, function, *self._tries(own))]
+        kept = [
+            name for name, own in specs.items() if self.writer.add(name, function, *self._specs_to_try(own))
+        ]
         return next(iter(kept), None)
 
     def test_step(self, as_keras_batch: Callable[[Specs], Any]) -> None:

@@ -18,9 +18,10 @@ from hvdtrain.train.sending.replicas import as_constant
 from hvdtrain.upstream.global_generators import global_generators_borrowed
 from hvdtrain.upstream.tensorflow_graphs import captured
 from hvdtrain.upstream.tensorflow_internals import (
+    all_nodes,
     is_stateful,
+    rename_functions,
     variable_outside_trace,
-    with_new_function_names,
 )
 
 INDEX = "traces.json"
@@ -37,13 +38,9 @@ _HARMLESS_WITH_STATE = (
 
 def _require_harmless(graph: tf.compat.v1.GraphDef) -> None:
     functions = {function.signature.name for function in graph.library.function}
-    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
-    for kind in sorted({node.op for node in nodes} - functions):
-        if (
-            "File" in kind
-            or "PyFunc" in kind
-            or (is_stateful(kind) and not kind.startswith(_HARMLESS_WITH_STATE))
-        ):
+    for kind in sorted({node.op for node in all_nodes(graph)} - functions):
+        has_unknown_state = is_stateful(kind) and not kind.startswith(_HARMLESS_WITH_STATE)
+        if "File" in kind or "PyFunc" in kind or has_unknown_state:
             raise InputError(f"it has the op {kind}, which is not run from a checkpoint")
 
 
@@ -52,8 +49,8 @@ def _by_path(nest: Any) -> dict[str, Any]:
     return {".".join(map(str, path)): leaf for path, leaf in leaves if leaf is not None}
 
 
-def _without_prints(graph: tf.compat.v1.GraphDef) -> None:
-    for node in (*graph.node, *(node for function in graph.library.function for node in function.node_def)):
+def _drop_prints(graph: tf.compat.v1.GraphDef) -> None:
+    for node in all_nodes(graph):
         if node.op == "PrintV2":
             node.op = "NoOp"
             node.ClearField("input")
@@ -143,7 +140,7 @@ class TraceWriter:
             concrete = tf.function(traced, autograph=False).get_concrete_function(*inputs.values())
         graph, placeholders = FunctionGraph(concrete), concrete.graph.inputs
         self.digests[name] = graph.whole_digest()
-        _without_prints(graph.graph)
+        _drop_prints(graph.graph)
         _require_harmless(graph.graph)
         outputs = iter(concrete.graph.outputs)
         entry = {
@@ -259,7 +256,7 @@ class TraceReader:
             inputs[place] = captured(getattr(held, "handle", getattr(held, "resource_handle", held)))
         graph = tf.compat.v1.GraphDef.FromString(self._files[f"{name}.pb"])
         _require_harmless(graph)
-        with_new_function_names(graph)
+        rename_functions(graph)
         for node in (node for node in graph.node if node.op == "Placeholder"):
             # All placeholders are replaced or unused, but a graph may hold none that is not fed.
             node.op, dtype = "Const", node.attr["dtype"].type

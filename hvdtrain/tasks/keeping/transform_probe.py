@@ -11,6 +11,7 @@ from hvdtrain.data.feeding.roll_outs import RollOutLoader
 from hvdtrain.data.feeding.transforming import Transform
 from hvdtrain.formats.selection import role_of
 from hvdtrain.formats.source import Rows
+from hvdtrain.runs.checkpoints.manifest import Definition
 
 TARGET_FACTS = "targets"  # A checkpoint's record of the data holds `target_facts` under this key.
 _MOST_SAMPLES, _MOST_BYTES = 8, 64 << 20
@@ -97,3 +98,10 @@ def target_facts(loader: Loader) -> dict[str, Any]:
         for key in given[0]
         if role_of(key) == "y"
     }
+
+
+def record_transform(definition: Definition, loader: Loader) -> None:
+    """Notes in the run's definition what the transform does to the inputs and to the targets."""
+    if transform_changes_inputs(loader):
+        definition.beside_model.append("data.transform")
+    definition.data_schema[TARGET_FACTS] = target_facts(loader)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from hvdtrain.tasks.supervised.target_ranges import first_too_large
 from hvdtrain.upstream.keras_internals import all_layers, declares_inputs
 
-_WIDE_INTEGERS = ("int32", "int64", "uint32", "uint64")
+ID_DTYPES = ("int32", "int64", "uint32", "uint64")
 _TRIAL_SIZE = 64  # An axis that varies is tried at this size, which survives several halvings.
 
 
@@ -24,7 +24,7 @@ def largest_exact_integer(dtype: str) -> int:
 
 def _lossy_cast(values: np.ndarray, dtype: str, are_ids: bool) -> Iterator[str]:
     is_to_integers = "int" in dtype
-    can_be_ids = are_ids or values.dtype.name in _WIDE_INTEGERS or is_to_integers
+    can_be_ids = are_ids or values.dtype.name in ID_DTYPES or is_to_integers
     if not can_be_ids or values.dtype.name == dtype or dtype in ("bool", "string"):
         return
     is_too_large = max(values.max().item(), -values.min().item()) > largest_exact_integer(dtype)
@@ -65,12 +65,21 @@ def _zeros_like(spec: tf.TensorSpec) -> tf.Tensor:
     return tf.zeros([_TRIAL_SIZE if size is None else size for size in spec.shape], spec.dtype)
 
 
+def has_embedding(model: keras.Model) -> bool:
+    return any(isinstance(layer, keras.layers.Embedding) for layer in all_layers(model))
+
+
 def has_preprocessor(model: keras.Model) -> bool:
     """Returns whether the model has a preprocessor, as keras-hub's tasks do.
 
     They apply it in `fit` and `predict`, but not when they are called.
     """
     return hasattr(model, "preprocess_samples") and getattr(model, "preprocessor", None) is not None
+
+
+def preprocessed(model: keras.Model, x: Any) -> Any:
+    """Returns the inputs that the model's preprocessor makes of x. A language model's makes targets too."""
+    return keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(x))[0]
 
 
 class ModelInputs:
@@ -83,7 +92,7 @@ class ModelInputs:
         self._model = model
         self.specs = specs
         self.has_preprocessor = has_preprocessor(model)
-        self._has_embedding = any(isinstance(layer, keras.layers.Embedding) for layer in all_layers(model))
+        self._has_embedding = has_embedding(model)
         self._keeps_integers = True
         if _rounds_ids(model) and isinstance(specs, tf.TensorSpec):
             _declare_input(model, specs, "int64")
@@ -148,18 +157,15 @@ class ModelInputs:
             return tf.int64  # Under mixed precision, a Sequential would round them.
         if declared is not None:
             return declared.dtype if "int" in declared.dtype else stored
-        if declares_inputs(self._model):
+        if declares_inputs(self._model) or stored.is_complex:
             return stored
-        if stored.is_complex:
-            return stored
-        if self._keeps_integers and (stored.name in _WIDE_INTEGERS or self._has_embedding):
+        if self._keeps_integers and (stored.name in ID_DTYPES or self._has_embedding):
             return stored
         return self._model.variable_dtype
 
     def __call__(self, x: Any) -> Any:
         if self.has_preprocessor:
-            # A language model's preprocessor makes the targets too.
-            return keras.utils.unpack_x_y_sample_weight(self._model.preprocess_samples(x))[0]
+            return preprocessed(self._model, x)
         leaves = tf.nest.flatten(x)
         if len(leaves) != len(self._declared):  # A subclass of the task has rearranged the batch.
             return x

@@ -38,9 +38,8 @@ class Supervised(Task):
     weighted_metrics = True  # If so, the samples' weights count in the metrics too.
     loss_weights: Mapping[str, float] | Sequence[float] | None = None
     class_weights: Mapping[int, float] | None = None
-    target_scales: Mapping[str, Scale | None] | None = (
-        None  # They go by key, and bring the metrics to the targets' units.
-    )
+    # They go by key, and bring the metrics to the targets' units.
+    target_scales: Mapping[str, Scale | None] | None = None
     weight_index: tuple[Any, ...] = (...,)  # It lines a field of weights up with the target.
     roll_out: Callable[..., dict[str, Any]] | None = None
 
@@ -174,13 +173,13 @@ class Supervised(Task):
 
     def faults_with(self, batch: dict[str, Any]) -> list[str]:
         """Returns what would give a wrong result for a batch of NumPy arrays, though no op would fail."""
-        if type(self).loss is not Supervised.loss:
+        if not has_plain_loss(self):
             return []
         of_losses = [fault for head in self._heads.values() for fault in sorted(head.faults)]
         return [*self._unused_losses, *of_losses, *self.model_inputs.lossy_casts(batch["x"])]
 
     def first_bad_sample(self, batch: dict[str, Any]) -> tuple[int, str] | None:
-        if type(self).loss is not Supervised.loss:  # A subclass may change the batch before it comes here.
+        if not has_plain_loss(self):  # A subclass may change the batch before it comes here.
             return None
         fault = self.model_inputs.first_bad_sample(batch["x"])
         if "y" in batch and self._heads:
@@ -189,6 +188,11 @@ class Supervised(Task):
                 weight = batch["weight"][self.weight_index] if "weight" in batch else None
                 fault = fault or self._heads[name].first_bad_sample(labels, present[name], weight)
         return fault
+
+
+def has_plain_loss(task: Task) -> bool:
+    """Returns whether the task is a `Supervised` whose `loss` no subclass has replaced."""
+    return isinstance(task, Supervised) and type(task).loss is Supervised.loss
 
 
 def _combined(

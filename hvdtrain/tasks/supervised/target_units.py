@@ -12,15 +12,14 @@ from hvdtrain.errors import InputError
 from hvdtrain.formats.selection import nest, role_of
 from hvdtrain.formats.source import Rows
 from hvdtrain.tasks.supervised.heads import LONE, by_name, loss_for, outputs_named_in, targets_by_name
+from hvdtrain.tasks.supervised.model_inputs import ID_DTYPES, has_embedding
 from hvdtrain.tasks.supervised.stock import look_up, stock_name
 from hvdtrain.tasks.supervised.supervised import Supervised
 from hvdtrain.train.task import Task
-from hvdtrain.upstream.keras_internals import all_layers
 
 _REGRESSION_LOSSES = ("meansquarederror", "meanabsoluteerror", "huber", "logcosh")
 _RANDOM_TRIALS = 12
 _BEYOND_BOUNDS = 2.0  # SELU goes down to -1.76.
-_ID_DTYPES = ("int32", "int64", "uint32", "uint64")
 
 
 def has_regression_loss(task: Task) -> bool:
@@ -64,12 +63,11 @@ def require_no_scaled_ids(task: Task, preparation: Preparation) -> None:
     if not isinstance(task, Supervised):
         return
     keys = tf.nest.flatten(nest({key: key for key in preparation.inputs})["x"])
-    has_embedding = any(isinstance(layer, keras.layers.Embedding) for layer in all_layers(task.model))
+    takes_ids = has_embedding(task.model)
     for key, are_ids in zip(keys, task.model_inputs.ids_by_input(), strict=False):
-        may_be_ids = are_ids is None and has_embedding and key in preparation.raw
-        if key in preparation.scales and (
-            are_ids or (may_be_ids and preparation.raw[key].dtype in _ID_DTYPES)
-        ):
+        has_id_dtype = key in preparation.raw and preparation.raw[key].dtype in ID_DTYPES
+        may_be_ids = are_ids is None and takes_ids and has_id_dtype
+        if key in preparation.scales and (are_ids or may_be_ids):
             raise InputError(
                 f'data.normalize: true would scale "{key}", which holds ids for an Embedding. List what it '
                 "should apply to instead, such as normalize: [x.numbers, y]."

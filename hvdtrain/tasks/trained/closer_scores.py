@@ -137,10 +137,14 @@ def _scores_classes(opened: OpenedRun, feed: PassFeed, outputs: Predictor) -> bo
     )
 
 
+def _has_several_axes(targets: list[Any]) -> bool:
+    return any(len(without_ones(own.shape)) > 1 for own in targets)
+
+
 def has_table(config: DataConfig, schema: Schema) -> bool:
     """Returns whether the data has variables, levels, leads or cases, of which `evaluate` makes a table."""
     targets = [own for key, own in targets_of(config, schema).items() if role_of(key) == "y"]
-    has_cases = config.patch is not None or any(len(without_ones(own.shape)) > 1 for own in targets)
+    has_cases = config.patch is not None or _has_several_axes(targets)
     is_named = any(axis.name for own in targets for axis in own.axes)
     return bool(targets) and (has_cases or is_named or config.time is not None)
 
@@ -153,7 +157,7 @@ def closer_scores(opened: OpenedRun, steps: int | None, cluster: Cluster) -> Pas
     feed = opened.feed(rolls_out=False)
     dataset = feed.loader.dataset
     targets = [own for key, own in opened.splits.targets.items() if role_of(key) == "y"]
-    is_spatial = any(len(without_ones(own.shape)) > 1 for own in targets) and not dataset.is_view
+    is_spatial = _has_several_axes(targets) and not dataset.is_view
     is_cut = isinstance(dataset, Patches) and any(role_of(key) == "y" for key in dataset.cut_keys)
     has_levels = any(axis.values and not axis.is_place for own in targets for axis in own.axes)
     file = dataset.origin.file_of(0, next(key for key in dataset.fields if role_of(key) == "y"))

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.tasks.supervised.model_inputs import has_preprocessor
+from hvdtrain.tasks.supervised.model_inputs import has_preprocessor, preprocessed
 from hvdtrain.train.task import Task
 
 
@@ -33,8 +33,7 @@ class Fitted(Task):
     def outputs_for(self, x: Any) -> Any:
         """Returns the outputs for x, as the model's own `predict` gives them."""
         if has_preprocessor(self.model):
-            # A language model's preprocessor makes the targets too.
-            x, _, _ = keras.utils.unpack_x_y_sample_weight(self.model.preprocess_samples(x))
+            x = preprocessed(self.model, x)
         return self.model.predict_step((x,))
 
     def predict(self, batch: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """One pass of a trained run over a data set, on all ranks: for its scores, or for its outputs."""
 
 import math
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from hvdtrain.formats.schema import Schema
 from hvdtrain.formats.selection import leaves
 from hvdtrain.runs.migrations.stored_reading import stored_schema
 from hvdtrain.runs.out_of_fold import HELD_OUT_ARRAYS, HELD_OUT_TABLE
-from hvdtrain.runs.ownership.outputs import Output
+from hvdtrain.runs.ownership.outputs import Output, OutputKind
 from hvdtrain.tasks.parts import predictor
 from hvdtrain.tasks.recording import OWN_PREDICT
 from hvdtrain.tasks.supervised.following_data import follow_data
@@ -45,6 +46,15 @@ def evaluate(run: Restored, split: str, cluster: Cluster) -> dict[str, float]:
     return {"step": run.manifest.step, **scores}
 
 
+def _claim_on_chief(
+    run: Restored, path: Path, kind: OutputKind, cluster: Cluster, reads: Iterable[str] = ()
+) -> Output | None:
+    """Returns the claimed output on rank 0, and None elsewhere. If it is refused, all ranks raise."""
+    claimed: list[Output] = []
+    cluster.from_chief(lambda: claimed.append(run.claim(path, kind, reads)))
+    return claimed[0] if claimed else None
+
+
 def table_of_scores(
     run: Restored, split: str, steps: int | None, path: Path | None, cluster: Cluster
 ) -> Table:
@@ -60,11 +70,9 @@ def table_of_scores(
         OWN_PREDICT in run.manifest.definition.beside_model or not has_table(config.data, schema)
     ):
         return []
-    claimed: list[Output] = []
     if path and path.suffix.lower() != ".csv":
         raise InputError(f"{path}: the table of scores is written as CSV. End the name in .csv.")
-    if path:
-        cluster.from_chief(lambda: claimed.append(run.claim(path, "file")))
+    output = _claim_on_chief(run, path, "file", cluster) if path else None
     steps = steps or (config.data.time.steps if config.data.time else None)
     with opened_run(run, config, split, cluster, needs_targets=True, needs_description=True) as opened:
         try:
@@ -79,7 +87,8 @@ def table_of_scores(
         raise InputError("The model has no output that can be compared with a target, so there is no table.")
 
     def write() -> None:
-        with claimed[0].writing() as draft:
+        assert output is not None
+        with output.writing() as draft:
             write_table(draft, table)
 
     if path:
@@ -163,10 +172,10 @@ def _predictions(
     )
 
 
-def _write(predictions: Predictions, claimed: list[Output], chosen: OutputFormat, cluster: Cluster) -> int:
+def _write(predictions: Predictions, output: Output | None, chosen: OutputFormat, cluster: Cluster) -> int:
     """Writes the predictions on rank 0, which alone has claimed the output, and returns their number."""
-    if claimed:
-        with claimed[0].writing() as draft:
+    if output:
+        with output.writing() as draft:
             chosen.write(draft, predictions)
     else:
         predictions.pass_by()
@@ -181,11 +190,10 @@ def predict(
     needs_description = bool(steps) or chosen.is_like_the_data
     with opened_run(run, config, split, cluster, needs_description=needs_description) as opened:
         feed = opened.feed(rolls_out=False)
-        claimed: list[Output] = []
-        cluster.from_chief(lambda: claimed.append(run.claim(path, chosen.kind, feed.loader.dataset.files)))
+        output = _claim_on_chief(run, path, chosen.kind, cluster, feed.loader.dataset.files)
         predictions = _predictions(opened, feed, chosen, steps, probabilities, cluster)
         require_writable(path, predictions)
-        return _write(predictions, claimed, chosen, cluster)
+        return _write(predictions, output, chosen, cluster)
 
 
 def _fits_a_table(predictions: Predictions) -> bool:
@@ -202,7 +210,6 @@ def predict_held_out(run_dir: Path, cluster: Cluster) -> Path:
         feed = opened.feed(rolls_out=False)
         predictions = _predictions(opened, feed, format_of(Path(HELD_OUT_TABLE)), None, False, cluster)
         path = run_dir / (HELD_OUT_TABLE if _fits_a_table(predictions) else HELD_OUT_ARRAYS)
-        claimed: list[Output] = []
-        cluster.from_chief(lambda: claimed.append(run.claim(path, "file", feed.loader.dataset.files)))
-        _write(predictions, claimed, format_of(path), cluster)
+        output = _claim_on_chief(run, path, "file", cluster, feed.loader.dataset.files)
+        _write(predictions, output, format_of(path), cluster)
     return path

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from hvdtrain.tasks.keeping.keeping import with_open_sizes
 from hvdtrain.tasks.keeping.traced import TracedModel
 from hvdtrain.tasks.supervised.model_inputs import ModelInputs, has_preprocessor
 from hvdtrain.tasks.trained.fitted import Fitted
@@ -40,15 +41,6 @@ def _signatures(model: keras.Model, inputs: ModelInputs | None) -> list[list[Any
     return signatures
 
 
-def _with_open_sizes(spec: tf.TensorSpec) -> tf.TensorSpec:
-    """Returns the spec with open sizes, but for the last axis of floats.
-
-    A model may take any length or image size, but hardly any number of features.
-    """
-    kept = list(spec.shape[-1:]) if spec.dtype.is_floating and spec.shape.rank > 1 else []
-    return tf.TensorSpec([None] * (spec.shape.rank - len(kept)) + kept, spec.dtype)
-
-
 def _signatures_of_fit(task: Fitted) -> list[list[Any]]:
     model = task.model
     if has_preprocessor(model):
@@ -57,7 +49,7 @@ def _signatures_of_fit(task: Fitted) -> list[list[Any]]:
         return [[tf.TensorSpec([None] * 4, dtype)] for dtype in (tf.float32, tf.uint8)]
     if declares_inputs(model) or not task.specs:
         return [export_signature(model)]
-    return [[tf.nest.map_structure(_with_open_sizes, task.specs)], [task.specs]]
+    return [[tf.nest.map_structure(with_open_sizes, task.specs)], [task.specs]]
 
 
 def write_saved_model(task: Task, path: Path) -> None:

@@ -19,8 +19,8 @@ from hvdtrain.fitting.inputs.base import Input, Share, Span
 from hvdtrain.fitting.inputs.decoding.cutting_pipelines import Cut
 from hvdtrain.fitting.inputs.decoding.decoder import Decoder, recipe_of
 from hvdtrain.fitting.inputs.pipelines import PipelineInput, batches_described
-from hvdtrain.fitting.inputs.readers import DatasetReader, has_fixed_samples
 from hvdtrain.fitting.inputs.reading import Reading
+from hvdtrain.fitting.inputs.stream_readers import DatasetReader, has_fixed_samples
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from hvdtrain.data.seeds import scramble
 from hvdtrain.fitting.batch import Batch
 from hvdtrain.fitting.inputs.decoding.cutting_pipelines import Cut, Map
 from hvdtrain.fitting.inputs.decoding.map_functions import MapFunction
-from hvdtrain.fitting.inputs.readers import DatasetPass
+from hvdtrain.fitting.inputs.stream_readers import DatasetPass
 
 _Maps = list[tuple[MapFunction, int]]
 _BATCH_SLOT = 2**40  # It stands for the batch as a whole, where a sample has its place in the batch.

@@ -92,8 +92,8 @@ def _numbered_factors(backbone: keras.Model, targets: list[str], rank: int) -> d
         if layer.name in targets and hasattr(layer, "enable_lora"):
             kernel = next(own for own in base_weights(layer) if own.name == "kernel")
             *inputs, outputs = layer.kernel.shape
-            none = Factors(np.zeros((*inputs, 0), np.float32), np.zeros((0, outputs), np.float32))
-            found[number] = (factors_of(layer, kernel) or none).widened(rank)
+            factors = factors_of(layer, kernel) or Factors.of_rank_0(inputs, outputs)
+            found[number] = factors.widened(rank)
     return found
 
 

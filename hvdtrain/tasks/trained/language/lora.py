@@ -1,5 +1,6 @@
 """Reads the LoRA adapter of a Keras layer."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import keras
@@ -13,6 +14,11 @@ class Factors(NamedTuple):
 
     first: np.ndarray
     second: np.ndarray
+
+    @classmethod
+    def of_rank_0(cls, inputs: Sequence[int], outputs: int) -> "Factors":
+        """Returns the factors of a layer that has no adapter."""
+        return cls(np.zeros((*inputs, 0), np.float32), np.zeros((0, outputs), np.float32))
 
     @property
     def rank(self) -> int:

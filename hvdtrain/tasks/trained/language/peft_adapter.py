@@ -14,7 +14,7 @@ from hvdtrain.tasks.trained.language.export_folder import FileWriters, json_file
 from hvdtrain.tasks.trained.language.lora import Factors, factors_of
 from hvdtrain.tasks.trained.language.transformers_weights import Counterpart, HeldWeight, as_matrix
 
-_WHOLE = "Export the whole model instead."
+_INSTEAD = "Export the whole model instead."
 _PREFIX = "base_model.model."
 
 
@@ -22,7 +22,7 @@ def _as_matrices(layer: keras.Layer, kernel: keras.Variable) -> Factors:
     """Returns a layer's factors as two matrices. A layer without an adapter gets factors of rank 0."""
     if (factors := factors_of(layer, kernel)) is None:
         inputs, outputs = as_matrix(layer, kernel.numpy()).shape
-        return Factors(np.zeros((inputs, 0), np.float32), np.zeros((0, outputs), np.float32))
+        return Factors.of_rank_0([inputs], outputs)
     first = as_matrix(layer, factors.first)
     return Factors(first, np.kron(np.eye(first.shape[1] // factors.rank, dtype=first.dtype), factors.second))
 
@@ -53,11 +53,11 @@ def files_for_peft(model: keras.Model, further: Set[int]) -> FileWriters:
             biases[module] = name
             if kind != "bias":
                 raise InputError(
-                    f"model: the run has trained {name}, which is no part of an adapter. {_WHOLE}"
+                    f"model: the run has trained {name}, which is no part of an adapter. {_INSTEAD}"
                 )
     if beside := sorted(biases.keys() - adapted.keys()):
         raise InputError(
-            f"model: the run has trained {biases[beside[0]]}, which is no part of an adapter. {_WHOLE}"
+            f"model: the run has trained {biases[beside[0]]}, which is no part of an adapter. {_INSTEAD}"
         )
     rank = max(factors.rank for factors in adapted.values())
     tensors = {}

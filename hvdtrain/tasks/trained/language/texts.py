@@ -5,6 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from hvdtrain.tasks.supervised.model_inputs import preprocessed
+
 
 def as_samples(model: keras.Model, texts: tf.Tensor) -> Any:
     """Returns the texts as the model's preprocessor takes them. Gemma 3's wants a prompt and a response."""
@@ -15,4 +17,4 @@ def as_samples(model: keras.Model, texts: tf.Tensor) -> Any:
 
 def preprocessed_texts(model: keras.Model, texts: tf.Tensor) -> Any:
     """Returns the model's inputs for these texts."""
-    return keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(as_samples(model, texts)))[0]
+    return preprocessed(model, as_samples(model, texts))
