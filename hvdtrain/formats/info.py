@@ -10,6 +10,7 @@ from hvdtrain.formats.meanings.meaning import Description
 from hvdtrain.formats.schema import Columns
 from hvdtrain.formats.selection import Selection, config_key
 from hvdtrain.formats.source import Field, Source
+from hvdtrain.formats.storage.side_files import SideFiles
 from hvdtrain.formats.storage.stamps import Stamp
 from hvdtrain.formats.storage.streams import Stream
 
@@ -44,6 +45,7 @@ class FileInfo(Generic[Layout]):
     in_use_since: int = 0  # In nanoseconds, for a folder's reader to tell which of its files have changed.
     is_staged: bool = False  # Such a folder is a copy, which another job may make again.
     linked_files: dict[str, Stamp] = field(default_factory=dict)  # Other files that it takes values from.
+    side_files: SideFiles = field(default_factory=dict)  # This info holds only while these stay the same.
     # Settings that were worked out: those that the content proves, and those that it left open.
     proven: dict[str, str] = field(default_factory=dict)
     assumed: dict[str, str] = field(default_factory=dict)

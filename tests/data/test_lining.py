@@ -286,6 +286,18 @@ def test_a_map_whose_gaps_are_stated_beside_it_is_refused(tmp_path):
         described(tmp_path, missing="mean")
 
 
+@pytest.mark.parametrize("before", [None, "<Histograms/>"])
+def test_a_side_file_that_comes_or_changes_after_a_map_was_indexed_is_seen(tmp_path, before):
+    save_map(tmp_path / "a.tif", np.full((3, 3), -9999, "f4"))
+    notes = tmp_path / "a.tif.aux.xml"
+    if before:
+        notes.write_text(before)
+    described(tmp_path)
+    notes.write_text("<NoDataValue>-9999</NoDataValue>")
+    with pytest.raises(InputError, match=r"a.tif: a .aux.xml"):
+        described(tmp_path)
+
+
 def test_a_microscopes_channels_go_by_their_names(tmp_path):
     cells = np.random.default_rng(0).integers(0, 999, (3, 2, 5, 6), "u2")
     for number, order in enumerate([[0, 1], [1, 0]]):

@@ -73,6 +73,18 @@ def test_an_image_in_several_files_is_one_sample(tmp_path, depth, options, descr
     assert str(tmp_path / "a_green.ome.tif") in dataset.origin.linked_files
 
 
+@pytest.mark.parametrize(
+    ("late", "described_in"), [("a_green.ome.tif", None), ("a.companion.ome", "a.companion.ome")]
+)
+def test_a_file_that_completes_an_indexed_image_is_seen(tmp_path, late, described_in):
+    (folder := tmp_path / "data").mkdir()
+    write_ome(folder, [["a_red.ome.tif", "a_green.ome.tif"]], 1, described_in)
+    (folder / late).rename(tmp_path / late)
+    assert read_all(folder)["x"].shape[-1] == 1
+    (tmp_path / late).rename(folder / late)
+    np.testing.assert_array_equal(read_all(folder)["x"], [np.moveaxis(CELLS[:, 0], 0, -1)])
+
+
 def test_files_that_the_config_or_their_description_tells_apart_stay_apart(tmp_path):
     files = write_ome(tmp_path, [["a_red.ome.tif", "a_green.ome.tif"]])
     found = read_all(files, x="red", y="green")

@@ -75,6 +75,22 @@ def test_a_label_of_minus_one_is_missing(tmp_path, write):
     assert read_all(files, x="x", missing="mask")["y"].tolist() == [0, 1, -1]
 
 
+def test_the_cached_index_holds_only_while_the_files_beside_a_shard_stay(tmp_path, monkeypatch):
+    shard = write_tfds_classes(tmp_path, ["cat", "dog"], [0, 1])
+
+    def classes():
+        return open_data(shard, x="x").origin.schema.classes
+
+    (tmp_path / "features.json").rename(tmp_path / "later.json")
+    assert classes() == []
+    (tmp_path / "later.json").rename(tmp_path / "features.json")
+    assert classes() == ["cat", "dog"]
+    (tmp_path / "y.labels.txt").write_text("wolf\nlynx\n")
+    assert classes() == ["wolf", "lynx"]
+    monkeypatch.delattr("hvdtrain.data.files.index.probe")
+    assert classes() == ["wolf", "lynx"]
+
+
 def tensor(shape, dtype, encoding="none"):
     return {"tensor": {"shape": {"dimensions": list(map(str, shape))}, "dtype": dtype, "encoding": encoding}}
 

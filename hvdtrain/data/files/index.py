@@ -5,7 +5,7 @@ import json
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,11 +15,12 @@ from hvdtrain.data.files.membership import data_files, require_no_image_table
 from hvdtrain.files import cache_folder, make_private_folder, replacing
 from hvdtrain.formats.detect import info_from_json, probe
 from hvdtrain.formats.info import FileInfo
-from hvdtrain.formats.selection import Selection
+from hvdtrain.formats.selection import Selection, leaves
 from hvdtrain.formats.storage.handles import forget_handles
+from hvdtrain.formats.storage.side_files import SideFiles, side_path, stamp_if_there
 from hvdtrain.formats.storage.stamps import Stamp, stamps_of
 
-_VERSION = 11  # Raise it when a probe's result changes.
+_VERSION = 12  # Raise it when a probe's result changes.
 _PROBED_SETTINGS = {"x", "y", "weight", "classes", "csv", "image", "features", "missing"} | {
     *("categorical", "text", "split_by", "per_file", "paths", "pad", "patch", "id", "may_differ")
 }
@@ -113,7 +114,9 @@ def _write_cache(index: Index, texts: list[str], unsettled: set[str]) -> None:
     def is_vouched_for(file: int) -> bool:
         # A stamp says nothing of the files that a file links to or a folder holds: look at those each time.
         info = index.info(file)
-        return not info.linked_files and info.members is None and index.paths[file] not in unsettled
+        if info.linked_files or info.members is not None or index.paths[file] in unsettled:
+            return False
+        return all(stamp.is_settled for stamp in info.side_files.values() if stamp)
 
     def page(files: range) -> list[Any]:
         numbers: dict[str, int] = {}
@@ -131,13 +134,25 @@ def _write_cache(index: Index, texts: list[str], unsettled: set[str]) -> None:
                 print(json.dumps(page(files[start : start + _PAGE_FILES])), file=lines)
 
 
+@lru_cache(1024)
+def _side_files_in(info: str) -> SideFiles:
+    return {name: stamp and Stamp(*stamp) for name, stamp in json.loads(info)["side_files"].items()}
+
+
 def _survey(paths: list[str], cache: Path) -> Iterator[list[Any]]:
     """Yields pages of the files, with the infos that the cache has for them as they are now."""
     cached = _read_cache(cache)
+    stamp_now = lru_cache(1024)(stamp_if_there)  # The shards of a folder have the same side files.
+
+    def entry(path: str, stamp: Stamp) -> _Entry:
+        info = cached.get(_cache_key(path, stamp))
+        side_files = _side_files_in(info) if info else {}
+        is_current = all(stamp_now(side_path(path, name)) == then for name, then in side_files.items())
+        return _Entry(path, stamp, info if is_current else None)
+
     for start in range(0, len(paths), _PAGE_FILES):
         page = paths[start : start + _PAGE_FILES]
-        stamped = zip(page, stamps_of(page), strict=True)
-        yield _pack([_Entry(path, stamp, cached.get(_cache_key(path, stamp))) for path, stamp in stamped])
+        yield _pack(list(map(entry, page, stamps_of(page))))
 
 
 def _probe_share(entries: list[_Entry], look_at: _LookAt, ranks: Ranks) -> list[Any]:
@@ -154,8 +169,9 @@ def build_index(patterns: str | list[str], key: str, selection: Selection, ranks
     paths: list[str] = []  # Only the chief has them at first.
 
     def find_files() -> str:
-        listed = [patterns] if isinstance(patterns, str) else patterns
-        paths.extend(selection.schema.rules.kept_files(data_files(patterns, key, selection), listed))
+        paths.extend(
+            selection.schema.rules.kept_files(data_files(patterns, key, selection), leaves(patterns))
+        )
         require_no_image_table(paths, key, selection.schema.rules)
         return common_folder(paths)
 

@@ -14,8 +14,10 @@ from hvdtrain.files import is_url
 from hvdtrain.formats.arrays.netcdf import unpacked_dtype
 from hvdtrain.formats.casts import first_changed
 from hvdtrain.formats.encoded.sample_file import Decoding
+from hvdtrain.formats.storage.side_files import side_path
 
 GDAL_METADATA, GDAL_NODATA = 42112, 42113
+GDAL_SIDE_FILES = ("*.aux.xml", "*.msk")
 _NEARLY_LARGEST = 3.4028e38  # Programs round the largest float32 in many ways, and GDAL takes them all.
 
 
@@ -111,7 +113,7 @@ def side_file_faults(path: str, page: Any, wanted: Decoding) -> list[str]:
     """
     if wanted.is_literal or is_url(path):
         return []
-    notes, mask = Path(f"{path}.aux.xml"), Path(f"{path}.msk")
+    notes, mask = (Path(side_path(path, name)) for name in GDAL_SIDE_FILES)
     stated = notes.read_bytes() if notes.exists() else b""
     has_gaps = mask.exists() or (b"<NoDataValue" in stated and nodata_of(page) is None)
     if (has_gaps and wanted.missing != "keep") or re.search(rb"<Scale>(?!1<)|<Offset>(?!0<)", stated):

@@ -15,6 +15,7 @@ import tifffile
 from PIL import ExifTags, Image
 
 from hvdtrain.errors import InputError
+from hvdtrain.files import is_url
 from hvdtrain.formats.arrays.stored_array import full_box
 from hvdtrain.formats.encoded.sample_bytes import HeldBytes, SampleBytes
 from hvdtrain.formats.encoded.sample_file import Decoding, SampleFile
@@ -25,7 +26,12 @@ from hvdtrain.formats.images.flat_images import (
     loses_bands,
     open_image,
 )
-from hvdtrain.formats.images.pixel_encoding import PixelEncoding, gdal_encoding, side_file_faults
+from hvdtrain.formats.images.pixel_encoding import (
+    GDAL_SIDE_FILES,
+    PixelEncoding,
+    gdal_encoding,
+    side_file_faults,
+)
 from hvdtrain.formats.images.pixels import CHANNELS, converted, sample_dtype
 from hvdtrain.formats.images.tiff_series import Extent, open_stack
 from hvdtrain.formats.images.tiff_stack import TiffStack
@@ -34,23 +40,15 @@ from hvdtrain.formats.meanings.geometry import note_map
 from hvdtrain.formats.roles import roles_of_sample
 from hvdtrain.formats.source import Box, Field, Rows
 from hvdtrain.formats.storage.handles import HANDLE_CACHES, MOST_OPEN_FILES
+from hvdtrain.formats.storage.side_files import SideFiles, stamps_beside
 from hvdtrain.formats.storage.stamps import stamp_of
 
 _COLORS = tifffile.PHOTOMETRIC
 _PLANES = tifffile.PLANARCONFIG.SEPARATE
 _ORIENTATION_TAG = 274
 _FIRST_PRIVATE_TAG = 32768
-_HARMLESS_TAGS = {
-    33432,
-    33550,
-    33922,
-    34264,
-    34665,
-    34675,
-    34735,
-    34736,
-    34737,
-}  # These tags hold only places on a map, and notes.
+# These tags hold only places on a map, and notes.
+_HARMLESS_TAGS = {33432, 33550, 33922, 34264, 34665, 34675, 34735, 34736, 34737}
 
 
 @dataclass
@@ -279,6 +277,13 @@ def _as_part_of(files: list[str], probe: Probe) -> FileInfo[TiffLayout]:
     return FileInfo(0, {}, TiffLayout([], files=files), linked_files={files[0]: stamp_of(files[0])})
 
 
+def _side_files(path: str, may_lack_partners: bool) -> SideFiles:
+    """Returns GDAL's side files. Where an image may lack a file, its folder's stamp shows when one comes."""
+    if is_url(path):
+        return {}
+    return stamps_beside(path, [*GDAL_SIDE_FILES, "."] if may_lack_partners else GDAL_SIDE_FILES)
+
+
 _UNPARSED = (ValueError, TypeError, LookupError, RuntimeError)
 
 
@@ -314,11 +319,14 @@ class TiffFile(SampleFile[TiffLayout]):
             if len(stack.files) > 1 and not _have_one_role(stack.files, probe):
                 stack = open_stack(stored, extent := "file")
         except _UNPARSED as error:
-            return _without_tifffile(error, stored, keys, wanted)
+            info = _without_tifffile(error, stored, keys, wanted)
+            info.side_files = _side_files(probe.path, may_lack_partners=True)
+            return info
         files = list(map(os.path.realpath, stack.files)) if len(stack.files) > 1 else []
         if stack.files[0] != probe.path:
             return _as_part_of(files, probe)
         info = _describe(stack, stored, keys, wanted, probe)
+        info.side_files = _side_files(probe.path, may_lack_partners="BinaryOnly" in stack.ome_metadata)
         info.faults += side_file_faults(probe.path, stack.keyframe, wanted)
         if isinstance(info.layout, TiffLayout):
             info.layout.extent, info.layout.files = extent, files

@@ -2,12 +2,15 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from hvdtrain.formats.storage.locations import exists, read_whole
+from hvdtrain.formats.storage.side_files import SideFiles, stamps_beside
 
 _SHARD = re.compile(r"(.*/)[^/]+\.tfrecord-\d+-of-\d+")
+_FEATURES = "features.json"
 _MODES = {1: "gray", 3: "rgb", 4: "rgba"}
 
 
@@ -38,8 +41,17 @@ def _sizes(described: dict[str, Any]) -> list[int]:
     return [int(size) for size in described.get("shape", {}).get("dimensions", [])]
 
 
+def _labels_file(name: str) -> str:
+    return f"{name.replace('/', '-')}.labels.txt"
+
+
+def tfds_side_files(shard: str, names: Iterable[str]) -> SideFiles:
+    """Returns the files in which `tfds_feature` looks these features up."""
+    return stamps_beside(shard, [_FEATURES, *map(_labels_file, names)]) if _SHARD.fullmatch(shard) else {}
+
+
 def _class_names(folder: str, name: str) -> list[str]:
-    path = f"{folder}{name.replace('/', '-')}.labels.txt"
+    path = folder + _labels_file(name)
     lines = read_whole(path).decode().split("\n") if exists(path) else []
     return [line.strip() for line in lines if line.strip()]
 
@@ -47,9 +59,9 @@ def _class_names(folder: str, name: str) -> list[str]:
 def tfds_feature(shard: str, name: str) -> TfdsFeature:
     """Returns what TFDS says of a feature, which is nothing for a file that TFDS has not written."""
     place = _SHARD.fullmatch(shard)
-    if not place or not exists(f"{place[1]}features.json"):
+    if not place or not exists(f"{place[1]}{_FEATURES}"):
         return TfdsFeature()
-    node, lengths = _found(json.loads(read_whole(f"{place[1]}features.json")), name.split("/"))
+    node, lengths = _found(json.loads(read_whole(f"{place[1]}{_FEATURES}")), name.split("/"))
     if "classLabel" in node and not lengths:
         return TfdsFeature(is_class=True, class_names=_class_names(place[1], name))
     if image := node.get("image"):

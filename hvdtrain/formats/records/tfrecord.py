@@ -11,10 +11,12 @@ import numpy as np
 
 from hvdtrain.errors import InputError
 from hvdtrain.formats.casts import first_changed
+from hvdtrain.formats.encoded.sample_file import reads_literally
 from hvdtrain.formats.info import FileInfo, FileSource, Inventory, Probe, missing
 from hvdtrain.formats.records.example_features import KIND_DTYPES, Feature, names_held, parse_example
 from hvdtrain.formats.records.record_framing import checksum, is_record_header
 from hvdtrain.formats.records.record_values import ValueReader, ValueSurvey, chosen_names, note_surveys
+from hvdtrain.formats.records.tfds_features import tfds_side_files
 from hvdtrain.formats.selection import Selection
 from hvdtrain.formats.source import Field, Rows, as_objects, field_of
 from hvdtrain.formats.storage.handles import read_at
@@ -67,6 +69,9 @@ class _FeatureSurvey:
         self._path = path
         self._held = names_held(parse_example(first_record, _place(path, 0)))
         names = chosen_names(selection, "x", "y", has_default_x="x" in self._held)
+        self._side_files = (
+            {} if reads_literally(selection.schema.rules) else tfds_side_files(path, names.values())
+        )
         self._features = {key: Feature.named(key, name, selection, path) for key, name in names.items()}
         self._surveys = {key: ValueSurvey(key, name, selection) for key, name in names.items()}
         for key, survey in self._surveys.items():
@@ -109,6 +114,7 @@ class _FeatureSurvey:
     def note_in(self, info: FileInfo[RecordLayout]) -> None:
         self._require([key for key, feature in self._features.items() if not feature.kind])
         layout = info.layout
+        info.side_files = self._side_files
         layout.features = self._features
         layout.readers = {key: survey.reader() for key, survey in self._surveys.items()}
         info.fields = {key: _field(feature, layout.readers[key]) for key, feature in self._features.items()}
@@ -145,7 +151,9 @@ def _like_previous(probe: Probe) -> FileInfo[RecordLayout] | None:
         return None
     # Without its size in the layout, all such files share one FileInfo.
     layout = replace(previous.layout, compression="gzip", offsets=[0], is_unread=True)
-    return FileInfo(1, previous.fields, layout, [0], is_compressed_stream=True)
+    return FileInfo(
+        1, previous.fields, layout, [0], is_compressed_stream=True, side_files=previous.side_files
+    )
 
 
 class TfRecordFile(FileSource[RecordLayout]):
