@@ -5,24 +5,18 @@ While a snapshot is active, configs and Python files are read from it, under the
 
 import json
 import os
-import stat
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple, Self
+from typing import Self
 
 from hvdtrain.config.snapshot_imports import serve_to_python
 from hvdtrain.errors import InputError
 
 VARIABLE = "HVDTRAIN_SNAPSHOT"  # Names the file of the snapshot that a sweep's trial runs.
-
-
-class SavedFile(NamedTuple):
-    content: bytes
-    mode: int
 
 
 def _spellings(path: str | Path) -> tuple[str, str]:
@@ -35,36 +29,31 @@ def _spellings(path: str | Path) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class Snapshot:
-    files: dict[str, SavedFile]  # By absolute path.
+    files: dict[str, bytes]  # Each file's content, by its absolute path.
 
     @classmethod
     def of(cls, paths: Iterable[Path]) -> Self:
-        files: dict[str, SavedFile] = {}
+        files: dict[str, bytes] = {}
         for path in paths:
             try:
-                files |= dict.fromkeys(_spellings(path), SavedFile(source_of(path), mode_of(path)))
+                files |= dict.fromkeys(_spellings(path), source_of(path))
             except OSError as error:
                 raise InputError(f"Cannot read {path}: {error.strerror}.") from None
         return cls(files)
 
-    def find(self, path: str | Path) -> SavedFile | None:
+    def find(self, path: str | Path) -> bytes | None:
         return next((self.files[name] for name in _spellings(path) if name in self.files), None)
 
     def to_bytes(self) -> bytes:
         files = {
-            name: {"mode": file.mode, "text": file.content.decode(errors="surrogateescape")}
-            for name, file in self.files.items()
+            name: {"text": content.decode(errors="surrogateescape")} for name, content in self.files.items()
         }
         return json.dumps(files, indent=1).encode()
 
     @classmethod
     def from_bytes(cls, stored: bytes) -> Self:
-        return cls(
-            {
-                name: SavedFile(file["text"].encode(errors="surrogateescape"), file["mode"])
-                for name, file in json.loads(stored).items()
-            }
-        )
+        files = json.loads(stored)
+        return cls({name: file["text"].encode(errors="surrogateescape") for name, file in files.items()})
 
     @classmethod
     def read(cls, file: Path) -> Self:
@@ -104,30 +93,19 @@ def active() -> Snapshot | None:
     return _active
 
 
-def _saved(path: str | Path) -> SavedFile | None:
-    return _active.find(path) if _active else None
-
-
 def saved_content(path: str | Path) -> bytes | None:
-    saved = _saved(path)
-    return saved.content if saved else None
+    return _active.find(path) if _active else None
 
 
 def source_of(path: Path) -> bytes:
     """Returns the snapshot's content if one is active and has the path, and otherwise the file's."""
-    saved = _saved(path)
-    return saved.content if saved else path.read_bytes()
-
-
-def mode_of(path: Path) -> int:
-    """Returns the permissions that go with `source_of`, so that a copy need not be more readable."""
-    saved = _saved(path)
-    return saved.mode if saved else stat.S_IMODE(path.stat().st_mode)
+    saved = saved_content(path)
+    return path.read_bytes() if saved is None else saved
 
 
 def is_source(path: Path) -> bool:
     """Returns whether `source_of` has content for the path. The file itself may be gone."""
-    return _saved(path) is not None or path.is_file()
+    return saved_content(path) is not None or path.is_file()
 
 
 def run_as_main(path: Path) -> None:

@@ -45,7 +45,7 @@ def require_settings_as_submitted(snapshot: Snapshot, snapshot_file: Path) -> No
         return
     for name, saved in snapshot.files.items():
         file = Path(name)
-        if name.endswith(_ENDINGS) and not (file.is_file() and file.read_bytes() == saved.content):
+        if name.endswith(_ENDINGS) and not (file.is_file() and file.read_bytes() == saved):
             raise InputError(
                 f"{file} has changed since this job was submitted, and the script would read it as it is "
                 "now. Give each job its own copy of that file, and submit again."

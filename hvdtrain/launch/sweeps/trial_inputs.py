@@ -82,8 +82,7 @@ class TrialInputs:
         if trial.script or (trial.settings.get("data") or {}).get("paths"):
             # A script or a table chooses the files, so only the trial can tell whether they changed.
             return uuid.uuid4().hex
-        code = [
-            (str(file), saved.content) for file in self._code_of(trial) if (saved := self.snapshot.find(file))
-        ]
+        contents = {str(file): self.snapshot.find(file) for file in self._code_of(trial)}
+        code = [(name, content) for name, content in contents.items() if content is not None]
         data = [self._data_digest(pattern) for pattern in _data_of(trial)]
         return hashlib.sha256(repr((sorted(code), data)).encode()).hexdigest()
