@@ -110,33 +110,21 @@ def _open(
     return find_run(run_dir, checkpoint, cluster or Ranks(), changed, custom_objects or {}, trust)
 
 
-def _with_data(overrides: ByName, data: Any, split: str) -> dict[str, Any]:
-    changed = {"data.stage": None, **(overrides or {})}
+def _is_for_keras(run: "Restored", data: Any) -> bool:
+    """Returns whether the data is of a kind that `fit` takes from Python, for a run that `fit` trained."""
+    from hvdtrain.fitting.inputs.own_files import are_files
+
+    return run.is_of_fit and data is not None and not are_files(data)
+
+
+def _with_data(run: "Restored", data: Any, split: str) -> "Restored":
+    """Returns the run with `data`, if any is given, in the place of its own `split`."""
+    changed = {"data.stage": None, **run.overrides}
     if data is not None:
         changed[f"data.{split}"] = data
     if f"data.{split}" in changed:
         changed = dict.fromkeys(["data.valid_fraction", "data.fold", "data.mix"]) | changed
-    return changed
-
-
-def _open_with_data(
-    run_dir: Place,
-    checkpoint: str | int,
-    model: Any,
-    custom_objects: ByName,
-    overrides: ByName,
-    data: Any,
-    split: str,
-    cluster: Cluster,
-    trust: bool,
-) -> tuple["Restored", Any]:
-    """Returns the opened run, and the data if Keras is to take it, as for a fit, or else None."""
-    from hvdtrain.fitting.inputs.own_files import are_files
-
-    run = _open(run_dir, checkpoint, model, custom_objects, overrides, cluster, trust=trust)
-    if run.is_of_fit and data is not None and not are_files(data):
-        return run, data
-    return dataclasses.replace(run, overrides=_with_data(run.overrides, data, split)), None
+    return dataclasses.replace(run, overrides=changed)
 
 
 def load_model(
@@ -181,21 +169,17 @@ def evaluate(
     from hvdtrain.tasks.trained import passes
     from hvdtrain.tasks.trained.closer_scores import flat_names
 
-    run, for_keras = _open_with_data(
-        run_dir, checkpoint, model, custom_objects, overrides, data, split, cluster, trust
-    )
-    if for_keras is not None and (steps or output):
-        raise InputError("steps and output need data from files, not from Python.")
-    table = (
-        []
-        if for_keras is not None
-        else passes.table_of_scores(run, split, steps, Path(output) if output else None, cluster)
-    )
-    scores = (
-        finished.evaluate(run, for_keras, split, cluster)
-        if run.is_of_fit
-        else passes.evaluate(run, split, cluster)
-    )
+    run = _open(run_dir, checkpoint, model, custom_objects, overrides, cluster, trust=trust)
+    if _is_for_keras(run, data):
+        if steps or output:
+            raise InputError("steps and output need data from files, not from Python.")
+        return Scores(finished.evaluate(run, data, split, cluster), [])
+    run = _with_data(run, data, split)
+    table = passes.table_of_scores(run, split, steps, Path(output) if output else None, cluster)
+    if run.is_of_fit:
+        scores = finished.evaluate(run, None, split, cluster)
+    else:
+        scores = passes.evaluate(run, split, cluster)
     return Scores(scores | {f"{split}_{name}": value for name, value in flat_names(table).items()}, table)
 
 
@@ -222,13 +206,12 @@ def predict(
     from hvdtrain.fitting import finished
     from hvdtrain.tasks.trained import passes
 
-    run, for_keras = _open_with_data(
-        run_dir, checkpoint, model, custom_objects, overrides, data, split, cluster, trust
-    )
-    if for_keras is not None and (steps or probabilities):
-        raise InputError("steps and probabilities need data from files, not from Python.")
-    if for_keras is not None:
-        return finished.predict(run, for_keras, Path(output), cluster)
+    run = _open(run_dir, checkpoint, model, custom_objects, overrides, cluster, trust=trust)
+    if _is_for_keras(run, data):
+        if steps or probabilities:
+            raise InputError("steps and probabilities need data from files, not from Python.")
+        return finished.predict(run, data, Path(output), cluster)
+    run = _with_data(run, data, split)
     return passes.predict(run, split, Path(output), steps, probabilities, cluster)
 
 
