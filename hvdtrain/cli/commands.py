@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hvdtrain.cli.argument_kinds import is_script
 from hvdtrain.cli.score_table import table_text
 from hvdtrain.cluster.placement import detect_launch
 from hvdtrain.config.units import counted
@@ -19,22 +20,6 @@ if TYPE_CHECKING:
     from hvdtrain.config.settings import Config
 
 _DEMO_DATA = Path("runs/demo-data")
-_PICTURE_KINDS = ("png", "jpg", "pdf", "svg")
-
-
-class Default(str):
-    """An option's value that the user did not give, and that a site's file may replace."""
-
-
-def is_script(word: str | Path) -> bool:
-    return str(word).endswith(".py") and ("=" not in str(word) or Path(word).is_file())
-
-
-def picture_kind(path: Path, option: str) -> str:
-    """Returns the format that the file's ending asks for, or refuses it."""
-    if (kind := path.suffix.lower().removeprefix(".")) not in _PICTURE_KINDS:
-        raise InputError(f"{option}: end the name in one of .{', .'.join(_PICTURE_KINDS)}.")
-    return kind
 
 
 def _overrides(arguments: list[str]) -> dict[str, Any]:

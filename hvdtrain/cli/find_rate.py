@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hvdtrain.cli.commands import is_script, picture_kind
+from hvdtrain.cli.argument_kinds import is_script, picture_kind
 from hvdtrain.cli.launch import describe_run
 from hvdtrain.cli.run_script import script_settings
 from hvdtrain.cluster.startup import connect

@@ -5,7 +5,7 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from hvdtrain.cli.commands import is_script
+from hvdtrain.cli.argument_kinds import is_script
 from hvdtrain.cli.run_script import script_settings
 from hvdtrain.cluster.placement import detect_launch
 from hvdtrain.cluster.stop_request import catch_signals

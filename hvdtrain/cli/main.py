@@ -73,7 +73,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _run(arguments: list[str] | None, started: float, restore_signals: Callable[[], None]) -> int:
-    from hvdtrain.cli.commands import is_script
+    from hvdtrain.cli.argument_kinds import is_script
     from hvdtrain.cli.parser import parse
 
     warnings.showwarning = _show_warning

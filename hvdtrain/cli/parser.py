@@ -7,13 +7,16 @@ from typing import Any, NoReturn
 
 import hvdtrain
 from hvdtrain.cli import commands
-from hvdtrain.cli.commands import is_script
+from hvdtrain.cli.argument_kinds import Default, is_script
 from hvdtrain.errors import InputError, did_you_mean
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+_AddCommand = Callable[..., _Parser]  # It adds a command, and returns the parser for its options.
 
 
 def _at_least(lowest: int, kind: type = int) -> Callable[[str], Any]:
@@ -110,27 +113,7 @@ def _add_healing_options(command: _Parser) -> None:
     )
 
 
-def _commands(parser: _Parser) -> dict[str, _Parser]:
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
-
-    def add(name: str, summary: str, subject: str | None = None, overrides: bool = False) -> _Parser:
-        command = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.set_defaults(command=name, run=getattr(commands, name.replace("-", "_")))
-        if subject:
-            command.add_argument(subject, type=Path, metavar=subject.upper())
-        if overrides:
-            command.add_argument(
-                "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as data.train=PATH"
-            )
-        if subject == "run_dir" and name not in ("status", "supervise", "run-trials"):
-            command.add_argument("--checkpoint", default="last", help="last (the default), best, or a step")
-            command.add_argument(
-                "--trust",
-                action="store_true",
-                help="run the Python of a run that you did not train, where that is needed",
-            )
-        return command
-
+def _add_training(add: _AddCommand) -> None:
     init = add("init", "write a config and a model that train on your files", "folder", overrides=True)
     init.add_argument(
         "--data", nargs="+", default=[], metavar="FILES", help="files, folders or globs; default: an example"
@@ -151,6 +134,9 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
     check.add_argument("--ranks", type=_at_least(1), default=1, help="the number of ranks to plan for")
     check.add_argument("--full", action="store_true", help="read every sample")
     check.add_argument("--picture", metavar="FILE.png", help="draw a few samples as the model will get them")
+
+
+def _add_uses_of_a_run(add: _AddCommand) -> None:
     evaluate = add("evaluate", "print a checkpoint's loss and metrics", "run_dir", overrides=True)
     predict = add("predict", "write a checkpoint's outputs, in the data's format", "run_dir", overrides=True)
     for command in (evaluate, predict):
@@ -199,6 +185,9 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
     sample.add_argument("--temperature", type=_at_least(0, float), default=1.0)
     sample.add_argument("--top-k", type=_at_least(1))
     sample.add_argument("--seed", type=_at_least(0), default=0)
+
+
+def _add_reports(add: _AddCommand) -> None:
     add("status", "say where a run or sweep is, and when it should finish", "run_dir").add_argument(
         "--json", action="store_true"
     )
@@ -207,6 +196,9 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
     report.add_argument(
         "-o", "--output", type=Path, help="default: in the folder, or for several in the current one"
     )
+
+
+def _add_tuning(add: _AddCommand) -> None:
     add("sweep", "run or resume a grid, a search or a cross-validation", "config", overrides=True)
     find_rate = add(
         "find-rate",
@@ -218,6 +210,9 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
     find_rate.add_argument("--steps", type=_at_least(20), default=150)
     find_rate.add_argument("--lowest", type=_at_least(0, float), default=1e-6, help="the first rate")
     find_rate.add_argument("--highest", type=_at_least(0, float), default=10.0, help="the last rate")
+
+
+def _add_jobs(add: _AddCommand) -> None:
     submit = add(
         "submit",
         "send a config, a sweep or a script (its arguments after --) to SLURM or PBS",
@@ -244,11 +239,14 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
     _add_launch_options(launch)
     for command in (submit, launch):
         _add_healing_options(command)
-    submit.set_defaults(launcher=commands.Default("srun"))
+    submit.set_defaults(launcher=Default("srun"))
     for command in (submit, supervise, launch):
         command.add_argument(
             "--retries", type=_at_least(0), default=3, help="losses in a row that may bring no progress"
         )
+
+
+def _add_set_up(add: _AddCommand) -> None:
     doctor = add("doctor", "check TensorFlow, MPI, Horovod and the devices")
     doctor.add_argument("--gpu", action="store_true", help="check this node's GPUs for correctness and speed")
     install = add("install-horovod", "build Horovod into this environment")
@@ -256,6 +254,35 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
     install.add_argument("--force", action="store_true", help="build again, even if a build is cached")
     install.add_argument("--source", type=Path, help="horovod-0.28.1.tar.gz, for a machine without network")
     add("install-kernels", "build the faster CPU kernels alone; install-horovod builds them too")
+
+
+def _commands(parser: _Parser) -> dict[str, _Parser]:
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+
+    def add(name: str, summary: str, subject: str | None = None, overrides: bool = False) -> _Parser:
+        command = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(command=name, run=getattr(commands, name.replace("-", "_")))
+        if subject:
+            command.add_argument(subject, type=Path, metavar=subject.upper())
+        if overrides:
+            command.add_argument(
+                "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as data.train=PATH"
+            )
+        if subject == "run_dir" and name not in ("status", "supervise", "run-trials"):
+            command.add_argument("--checkpoint", default="last", help="last (the default), best, or a step")
+            command.add_argument(
+                "--trust",
+                action="store_true",
+                help="run the Python of a run that you did not train, where that is needed",
+            )
+        return command
+
+    _add_training(add)
+    _add_uses_of_a_run(add)
+    _add_reports(add)
+    _add_tuning(add)
+    _add_jobs(add)
+    _add_set_up(add)
     return dict(subparsers.choices)
 
 

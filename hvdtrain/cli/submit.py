@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.cli.commands import Default, is_script
+from hvdtrain.cli.argument_kinds import Default, is_script
 from hvdtrain.cli.launch import describe_run, snapshot_for
 from hvdtrain.config.overrides import parse_overrides
 from hvdtrain.config.references import split_file_reference
@@ -24,6 +24,7 @@ from hvdtrain.files import write_text
 from hvdtrain.launch.job_files import JobFiles
 from hvdtrain.launch.launchers import require_launcher
 from hvdtrain.launch.schedulers import pbs, slurm
+from hvdtrain.launch.schedulers.batch_job import Resources, require_program, send_script
 from hvdtrain.launch.schedulers.queued_jobs import require_no_other_writer, require_no_queued_job
 from hvdtrain.launch.site import read_site
 from hvdtrain.launch.sweeps.agenda import unfinished_folders
@@ -77,9 +78,8 @@ def _healing_options(options: Namespace, ranks: int) -> list[str]:
         "--keep-every-step": options.keep_every_step,
         "--accept-changes": options.accept_changes,
     }
-    return [f"{name}={value}" for name, value in named.items() if value] + [
-        name for name in flags if flags[name]
-    ]
+    words = [f"{name}={value}" for name, value in named.items() if value]
+    return words + [name for name, is_given in flags.items() if is_given]
 
 
 def _warn_of_directives_on_ranks(options: Namespace) -> None:
@@ -95,13 +95,14 @@ def _warn_of_directives_on_ranks(options: Namespace) -> None:
 def _has_gres(options: Namespace) -> bool:
     if options.gres is not None:
         return options.gres
-    is_open = options.gpus_per_node and options.scheduler == "slurm"
-    return not is_open or slurm.may_hand_out_gpus(options.sbatch)
+    if options.gpus_per_node and options.scheduler == "slurm":
+        return slurm.may_hand_out_gpus(options.sbatch)
+    return True
 
 
-def _resources(options: Namespace, default_ranks: int) -> slurm.Resources:
+def _resources(options: Namespace, default_ranks: int) -> Resources:
     ranks_per_node = options.ranks_per_node or options.gpus_per_node or default_ranks
-    return slurm.Resources(
+    return Resources(
         seconds=slurm.parse_time_limit(options.time),
         nodes=options.nodes,
         ranks_per_node=ranks_per_node,
@@ -116,7 +117,7 @@ def _resources(options: Namespace, default_ranks: int) -> slurm.Resources:
         spare_nodes=options.spare_nodes,
         healing=_healing_options(options, options.nodes * ranks_per_node),
         setup=options.setup,
-        sbatch=options.sbatch,
+        directives=options.sbatch,
     )
 
 
@@ -144,21 +145,21 @@ def _only_job_of(folder: Path) -> Iterator[None]:
         yield
 
 
-def _running_from(snapshot: Snapshot, folder: Path, resources: slurm.Resources) -> slurm.Resources:
+def _running_from(snapshot: Snapshot, folder: Path, resources: Resources) -> Resources:
     """Writes the snapshot, and returns the resources with the option that makes `launch` run it."""
     file = JobFiles(folder).replace_snapshots(snapshot)
     return replace(resources, healing=[*resources.healing, f"--snapshot={file}"])
 
 
 def _send(text: str, folder: Path, options: Namespace, remark: str = "") -> None:
-    job = slurm.submit(text, folder, _SCHEDULERS[options.scheduler].SUBMIT)
+    job = send_script(text, folder, _SCHEDULERS[options.scheduler].SUBMIT)
     if options.scheduler == "pbs":
         write_text(JobFiles(folder).pbs_id_file, job)
     print(f"Submitted job {job}{remark}. Follow it with: hvdtrain status {folder}")
 
 
 def _sweep_job(
-    sweep: Sweep, plan: SweepPlan, snapshot_file: Path, resources: slurm.Resources, options: Namespace
+    sweep: Sweep, plan: SweepPlan, snapshot_file: Path, resources: Resources, options: Namespace
 ) -> tuple[str, str]:
     """Returns the batch script, and a remark on it. A search's task takes its folds one after another."""
     if options.one_job:
@@ -221,7 +222,7 @@ def submit(options: Namespace) -> int:
     options = _with_site(options)
     _warn_of_directives_on_ranks(options)
     if not options.dry_run:
-        slurm.require_program(_SCHEDULERS[options.scheduler].SUBMIT)
+        require_program(_SCHEDULERS[options.scheduler].SUBMIT)
     if is_script(options.config) or options.rest or "base" not in read_yaml(options.config):
         _submit_run(options)
     elif options.scheduler == "pbs":

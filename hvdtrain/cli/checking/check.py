@@ -3,17 +3,17 @@
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from hvdtrain.cli.argument_kinds import picture_kind
 from hvdtrain.cli.checking.picture import draw_samples
 from hvdtrain.cli.checking.sample_checks import offer_to_task, survey
 from hvdtrain.cli.checking.scaling import scaling_lines
-from hvdtrain.cli.commands import picture_kind
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.free_memory import peak_memory
 from hvdtrain.config.references import blamed_on
@@ -113,17 +113,20 @@ def _check_samples(parts: Parts, full: bool, say: Say) -> list[str]:
     return faults
 
 
+def _common_folder(files: Collection[str]) -> str:
+    """Returns the folder that all the files lie in. `os.path.commonpath` would spoil a URL's two slashes."""
+    first, last = min(files, default=""), max(files, default="")
+    pairs = zip(first.split("/")[:-1], last.split("/"), strict=False)
+    return "/".join(name for name, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
 def _draw(path: Path, config: Config, loader: Loader) -> None:
     kind = picture_kind(path, "--picture")
     dataset = loader.dataset
     output = claim_output(path, settings=[config.plain()], reads=dataset.files)
     count = min(len(dataset), _PICTURED_SAMPLES)
     samples = np.sort(np.random.default_rng(config.seed).choice(len(dataset), count, replace=False))
-    first, last = min(dataset.origin.files, default=""), max(dataset.origin.files, default="")
-    shared = itertools.takewhile(
-        lambda pair: pair[0] == pair[1], zip(first.split("/")[:-1], last.split("/"), strict=False)
-    )
-    folder = without_secrets("/".join(name for name, _ in shared))
+    folder = without_secrets(_common_folder(dataset.origin.files))
     places = [dataset.locate(sample).replace(f" {folder}/", " ") for sample in samples.tolist()]
     with blamed_on("data.transform failed"):
         rows = loader.read(samples)
@@ -175,9 +178,7 @@ def _say_plan(config: Config, feed: TrainFeed, total_steps: int, say: Say) -> No
     )
 
 
-def check(
-    config: Config, cluster: Cluster, ranks: int, full: bool, say: Say, picture: str | None = None
-) -> None:
+def check(config: Config, cluster: Cluster, ranks: int, full: bool, say: Say, picture: str | None) -> None:
     say = _discreet(say)
     build.require_batch_fits(config, ranks)
     notes = _Notes(say)

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from hvdtrain.errors import InputError
-from hvdtrain.launch.schedulers.slurm import Resources, supervised
+from hvdtrain.launch.schedulers.batch_job import Resources, supervised
 
 SUBMIT = ["qsub"]
 
@@ -38,7 +38,7 @@ def run_script(resources: Resources, run_dir: Path, arguments: list[str]) -> str
         "-r y",
         # PBS otherwise ends a job that loses a node. With it, a job may also start on nodes that have failed.
         "-W tolerate_node_failures=all" if resources.spare_nodes else None,
-        *resources.sbatch,
+        *resources.directives,
     ]
     directives = [f"#PBS {option}" for option in options if option]
     if odd := [line for line in directives if re.search(r"[\x00-\x1f]", line)]:
