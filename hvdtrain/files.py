@@ -1,6 +1,7 @@
 """Paths, and writing files so that a crash leaves either the old content or the new."""
 
 import errno
+import hashlib
 import json
 import math
 import os
@@ -139,6 +140,24 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, to_json(value, indent=2) + "\n")
+
+
+def first_bytes(path: Path, count: int) -> bytes | None:
+    """Returns up to `count` bytes from the start of a file, or None if there is no file that can be read."""
+    try:
+        if not retrying(path.is_file, f"looking for {path}"):
+            return None
+        with open_retrying(path) as file:
+            return file.read(count)
+    except StorageError:  # It says nothing about the file.
+        raise
+    except OSError:
+        return None
+
+
+def sha256_of(path: Path) -> str:
+    with open_retrying(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_json(path: Path) -> Any:

@@ -4,6 +4,7 @@ A secret is told by its name, as in `--db-password X`, or by its shape, as in `B
 from the environment, the command line or a config is also found where it stands alone, as in an error.
 """
 
+import itertools
 import os
 import re
 import sys
@@ -110,6 +111,21 @@ def _is_worth_seeking(secret: str) -> bool:
     return len(secret) >= _SHORTEST_SOUGHT and not (is_common or is_stand_in)
 
 
+def _name_of_item(before: Any, item: Any, name_of_list: str) -> str:
+    """Returns the name by which an item of a list is judged.
+
+    An option names the word after it, and so does the first item of a header's pair.
+    """
+    if not (isinstance(before, str) and isinstance(item, str)) or item.startswith("--"):
+        return name_of_list
+    if before in ("-u", "--user") and ":" in item:
+        return "password"
+    is_option = re.fullmatch(r"-[\w.-]+", before)
+    may_be_header = "header" in name_of_list.lower() or re.fullmatch(r"(?i)(x-[\w-]+|authorization)", before)
+    is_header = may_be_header and re.fullmatch(r"[\w-]+", before)
+    return before if (is_option or is_header) and _is_secret(before, item) else name_of_list
+
+
 class _Hider:
     """Hides the `known` secrets and those that it can tell, and notes the latter in `found`."""
 
@@ -197,24 +213,8 @@ class _Hider:
         return self.text(text)
 
     def _items(self, items: Sequence[Any], name: str) -> list[Any]:
-        """Returns a list without its secrets.
-
-        An option names the word after it, and so does the first item of a header's pair.
-        """
-        hidden = []
-        for before, item in zip([None, *items], items, strict=False):
-            own_name = name
-            if isinstance(before, str) and isinstance(item, str) and not item.startswith("--"):
-                is_option = re.fullmatch(r"-[\w.-]+", before)
-                is_header = "header" in name.lower() or re.fullmatch(r"(?i)(x-[\w-]+|authorization)", before)
-                if before in ("-u", "--user") and ":" in item:
-                    own_name = "password"
-                elif (is_option or (is_header and re.fullmatch(r"[\w-]+", before))) and _is_secret(
-                    before, item
-                ):
-                    own_name = before
-            hidden.append(self.value(item, own_name))
-        return hidden
+        pairs = itertools.pairwise([None, *items])
+        return [self.value(item, _name_of_item(before, item, name)) for before, item in pairs]
 
     def _entries(self, entries: Mapping[Any, Any], name: str) -> dict[Any, Any]:
         # Here the keys name a model's inputs or outputs, and one of those may well be called "token".

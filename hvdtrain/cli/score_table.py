@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from hvdtrain.runs.report.wording import aligned_lines
+
 _MOST_ROWS = 40
 
 
@@ -13,8 +15,7 @@ def _cell(value: Any) -> str:
 
 def table_text(table: list[dict[str, Any]]) -> str:
     rows = [list(table[0]), *([_cell(value) for value in row.values()] for row in table[:_MOST_ROWS])]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = aligned_lines(rows)
     if len(table) > _MOST_ROWS:
         lines.append(f"... and {len(table) - _MOST_ROWS:,} more rows. To get them all, add -o scores.csv.")
     return "\n".join(lines)

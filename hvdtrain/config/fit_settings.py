@@ -61,7 +61,7 @@ def merged(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[st
     return joined
 
 
-def default_run_dir(script: str | os.PathLike[str] | None = None) -> Path:
+def default_run_dir(script: str | os.PathLike[str] | None) -> Path:
     """Returns the default run folder, which is beside the script, as a config's is beside the config.
 
     A notebook has no script, and gets `runs/fit`.

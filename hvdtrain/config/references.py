@@ -19,17 +19,17 @@ from hvdtrain.config.user_modules import (
 from hvdtrain.errors import InputError, RunError, did_you_mean, one_line
 
 _CODE_KEYS = (
-    *(
-        "model",
-        "data.transform",
-        "data.inverse",
-        "loss",
-        "metrics",
-        "optimizer",
-        "optimizer.learning_rate",
-        "schedule",
-    ),
-    *("hooks", "callbacks", "reporters"),
+    "model",
+    "data.transform",
+    "data.inverse",
+    "loss",
+    "metrics",
+    "optimizer",
+    "optimizer.learning_rate",
+    "schedule",
+    "hooks",
+    "callbacks",
+    "reporters",
 )
 
 

@@ -143,9 +143,8 @@ class RollbackConfig(Section):
     most: Count = 3
     spike: Annotated[float, Field(gt=1)] | None = None  # A loss of so many times the recent median.
     over: Annotated[Count, Field(le=10_000)] = 50  # The steps of that median.
-    steps_before: Annotated[int, Field(ge=0, strict=True)] = (
-        1  # Skipped too, since the harm shows a step late.
-    )
+    # These steps are skipped too, since the harm shows a step late.
+    steps_before: Annotated[int, Field(ge=0, strict=True)] = 1
 
     @model_validator(mode="before")
     @classmethod

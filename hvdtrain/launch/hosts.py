@@ -6,7 +6,6 @@ import re
 import socket
 import subprocess
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
 
 from hvdtrain.errors import InputError
@@ -51,16 +50,16 @@ def _read_hosts(path: Path) -> dict[str, int | None]:
         raise InputError(f"--hostfile: cannot read {path}: {error.strerror}.") from None
 
 
-def _slurm_hosts(environment: Mapping[str, str]) -> dict[str, int | None]:
-    command = ["scontrol", "show", "hostnames", environment["SLURM_JOB_NODELIST"]]
+def _slurm_hosts() -> dict[str, int | None]:
+    command = ["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]]
     names = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-    per_node = environment.get("SLURM_NTASKS_PER_NODE")
+    per_node = os.environ.get("SLURM_NTASKS_PER_NODE")
     return dict.fromkeys(names, int(per_node) if per_node else None)
 
 
 def _scheduled_hosts() -> dict[str, int | None]:
     if "SLURM_JOB_NODELIST" in os.environ:
-        return _slurm_hosts(os.environ)
+        return _slurm_hosts()
     return _read_hosts(Path(os.environ["PBS_NODEFILE"])) if "PBS_NODEFILE" in os.environ else {}
 
 
@@ -115,7 +114,7 @@ class Hosts:
         Hosts that have never failed come first. A host that has failed twice is used only if the run needs
         it.
         """
-        usable = sorted(self._listed.keys() - self.unreachable, key=list(self._listed).index)
+        usable = [name for name in self._listed if name not in self.unreachable]
         usable.sort(key=self._failures.__getitem__)
         trusted = self._placed_on([name for name in usable if self._failures[name] < _MOST_FAILURES])
         return trusted if sum(trusted.values()) >= self._min_ranks else self._placed_on(usable)

@@ -9,10 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.config.references import file_of, is_reference
 from hvdtrain.config.snapshot import Snapshot, is_source, source_of
 from hvdtrain.config.user_modules import files_used_by, import_folders, is_library_file
-from hvdtrain.runs.source_copies import map_code
+from hvdtrain.runs.source_copies import named_code_files
 
 # These limits hold only for files that no import statement names. A project may lie beside a large data set.
 _MOST_NEARBY_BYTES = 4 << 20
@@ -24,10 +23,8 @@ _QUOTED_PATH = re.compile(rb"""["']([\w./-]{1,200})["']""")
 
 
 def named_code(settings: dict[str, Any]) -> set[Path]:
-    """Returns the Python files that the settings name."""
-    values: list[Any] = []
-    map_code(settings, lambda key, value: values.append(value))
-    return {file for value in filter(is_reference, values) if (file := file_of(value)) and is_source(file)}
+    """Returns those of the Python files that the settings name which exist."""
+    return set(filter(is_source, named_code_files(settings)))
 
 
 def _folders_put_on_path(file: Path) -> Iterator[Path]:

@@ -172,6 +172,12 @@ class RankGroup:
                 self._listen_to(key.data)
         self._awake += min(time.monotonic() - began, 2)
 
+    def _hear_last_messages(self) -> None:
+        """Serves the ranks until all have hung up, for a moment at most."""
+        deadline = self._awake + _LAST_MESSAGES_SECONDS
+        while self._ranks and self._awake < deadline:
+            self._serve(_POLL_SECONDS)
+
     def _check_silence(self) -> None:
         for rank in self._ranks.values():
             limit = rank.timeout or _UNWATCHED_SECONDS
@@ -202,9 +208,7 @@ class RankGroup:
             self._loss = self._absent()
         if self._loss or (self._process.poll() is None and not self._has_lingered()):
             return self._loss
-        deadline = self._awake + _LAST_MESSAGES_SECONDS
-        while self._ranks and self._awake < deadline:
-            self._serve(_POLL_SECONDS)
+        self._hear_last_messages()
         if status := next(filter(None, self._statuses), None):
             return self._loss or status
         if lost := self._loss or self._absent():
@@ -219,9 +223,7 @@ class RankGroup:
             rank.send(exit=True)
         clearing = threading.Thread(target=end_process_tree, args=(self._process, True))
         clearing.start()
-        deadline = self._awake + _LAST_MESSAGES_SECONDS
-        while self._ranks and self._awake < deadline:
-            self._serve(_POLL_SECONDS)
+        self._hear_last_messages()
         for key in list(self._selector.get_map().values()):
             (key.data.socket if key.data else self._listener).close()
         self._selector.close()

@@ -11,6 +11,7 @@ from hvdtrain.config.yaml_file import NULL, KeyPath, read_yaml
 from hvdtrain.errors import InputError
 
 Words = Annotated[list[str], AsList]
+_NUMBERS_AND_SWITCHES = ("ranks_per_node", "cpus_per_rank", "gpus_per_node", "gres")
 
 
 class SiteSettings(Section):
@@ -32,12 +33,7 @@ class SiteSettings(Section):
 
 def _is_text(path: KeyPath, word: str) -> bool:
     """Returns whether a word of the site file stays text. An account such as 012345 is not a number."""
-    return not NULL.match(word) and path[:1] not in [
-        ("ranks_per_node",),
-        ("cpus_per_rank",),
-        ("gpus_per_node",),
-        ("gres",),
-    ]
+    return not NULL.match(word) and not (path and path[0] in _NUMBERS_AND_SWITCHES)
 
 
 def read_site(named: Path | None) -> SiteSettings:

@@ -10,21 +10,9 @@ _WORDS = {
     },
     "max": {
         *("accuracy", "acc", "auc", "auroc", "auprc", "precision", "recall", "sensitivity", "specificity"),
-        *(
-            "f1",
-            "fbeta",
-            "iou",
-            "miou",
-            "jaccard",
-            "dice",
-            "psnr",
-            "snr",
-            "ssim",
-            "r2",
-            "correlation",
-            "corr",
-        ),
-        *("pearson", "spearman", "similarity", "kappa", "mcc", "bleu", "rouge", "ndcg"),
+        *("f1", "fbeta", "iou", "miou", "jaccard", "dice", "psnr", "snr", "ssim", "r2"),
+        *("correlation", "corr", "pearson", "spearman", "similarity", "kappa", "mcc"),
+        *("bleu", "rouge", "ndcg"),
     },
 }
 SIGNS = {"min": 1, "max": -1}  # A score times its sign is better when it is lower.

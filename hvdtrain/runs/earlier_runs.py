@@ -7,7 +7,6 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from hvdtrain.errors import InputError
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.lock import FolderLock
 from hvdtrain.runs.ownership.folders import writing_in
@@ -69,10 +68,7 @@ def _transfer(fit: RunFolder, target: RunFolder, keeps_original: bool) -> None:
 def _require_unused(run: RunFolder) -> None:
     for fit in run.fits():
         if holder := FolderLock(fit.path).holder():
-            raise InputError(
-                f"{fit.path} is in use by process {holder.pid} on {holder.host}. Wait for that job, stop "
-                "it, or choose another run_dir."
-            )
+            raise holder.refusal(fit.path)
 
 
 def set_aside(run: RunFolder, first: int) -> RunFolder:

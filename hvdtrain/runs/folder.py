@@ -17,11 +17,7 @@ from hvdtrain.retries import retrying
 from hvdtrain.runs.metrics import Metrics
 from hvdtrain.runs.migrations.format_number import FORMAT, require_known_format
 from hvdtrain.runs.migrations.manifests import migrated
-from hvdtrain.runs.ownership.written import (
-    LIST,
-    is_ours,
-    write_listed_json,
-)
+from hvdtrain.runs.ownership.written import LIST, is_ours, write_listed_json
 from hvdtrain.runs.result import Result
 from hvdtrain.runs.starts import Start, read_entry
 

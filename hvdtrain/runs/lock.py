@@ -16,9 +16,7 @@ from hvdtrain.cluster.lifeline import launch_token
 from hvdtrain.errors import InputError, RunError
 from hvdtrain.files import read_json
 from hvdtrain.retries import StorageError, read_retrying, retrying
-from hvdtrain.runs.ownership.written import (
-    is_blank,
-)
+from hvdtrain.runs.ownership.written import is_blank
 
 TOUCH_SECONDS = 3.0
 SILENCE_SECONDS = 30.0
@@ -35,6 +33,13 @@ class LockOwner:
     table: str | None = None
     job: str | None = None
     token: str | None = None
+
+    def refusal(self, folder: Path) -> InputError:
+        """Returns the error for a command that needs the folder while this owner has it."""
+        return InputError(
+            f"{folder} is in use by process {self.pid} on {self.host}. Wait for that job, stop it, or choose "
+            "another run_dir."
+        )
 
 
 def _process_table() -> str:
@@ -142,10 +147,7 @@ class FolderLock:
                     return
                 is_of_own_launch = bool(self._prefix) and str(owner.token).startswith(self._prefix)
                 if not (is_of_own_launch and ousts_own_launch) and self._is_alive(owner):
-                    raise InputError(
-                        f"{self.path.parent} is in use by process {owner.pid} on {owner.host}. "
-                        f"Wait for that job, stop it, or choose another run_dir."
-                    )
+                    raise owner.refusal(self.path.parent)
                 if self._owner() == owner:
                     self.path.unlink()
 

@@ -20,12 +20,17 @@ def map_code(value: Any, change: Callable[[str, Any], Any], key: str = "") -> An
     return change(key, value) if is_code_key(key) else value
 
 
-def source_files(settings: dict[str, Any]) -> dict[Path, Path]:
-    """Returns the files that the settings name or import, each under its place among the copies."""
+def named_code_files(settings: dict[str, Any]) -> set[Path]:
+    """Returns the user's Python files that the settings name. They need not exist."""
     values: list[Any] = []
     map_code(settings, lambda key, value: values.append(value))
+    return set(filter(None, map(file_of, filter(is_reference, values))))
+
+
+def source_files(settings: dict[str, Any]) -> dict[Path, Path]:
+    """Returns the files that the settings name or import, each under its place among the copies."""
     files: set[Path] = set()
-    for named in filter(None, map(file_of, filter(is_reference, values))):
+    for named in named_code_files(settings):
         files |= files_used_by(named) | imported_from(named.parent)
     if not files:
         return {}

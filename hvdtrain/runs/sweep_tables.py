@@ -9,6 +9,7 @@ from hvdtrain.files import inert_cell
 from hvdtrain.runs.metrics import is_score
 from hvdtrain.runs.ownership.names import free_name
 from hvdtrain.runs.ownership.written import write_listed
+from hvdtrain.runs.report.wording import aligned_lines
 from hvdtrain.runs.sweep_summary import TaskSummary, common_judge, ranked, winner
 
 
@@ -61,8 +62,7 @@ def summary_text(tasks: list[TaskSummary], is_search: bool) -> str:
     shown = [task for task in ranked(tasks) if task.point or not is_search]
     table = [["task", "finished", *(column_name(key, tasks) for key in keys)]]
     table += [[task.name, progress_of(task), *map(task.mean_and_spread, keys)] for task in shown]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    lines = aligned_lines(table)
     for task in tasks:
         for trial in task.trials:
             if trial.status == "failed":

@@ -23,14 +23,17 @@ _HOROVOD = """
 from hvdtrain.cluster.devices import import_tensorflow; import_tensorflow()
 from hvdtrain.cluster.horovod_transport import describe_horovod; print(describe_horovod())
 """
+_USE_ONE_MPI = (
+    "mpirun, mpi4py and Horovod must use one MPI. Load it, then run: hvdtrain install-horovod --force"
+)
 _GET_MPI = (
     "Debian or Ubuntu: sudo apt-get install openmpi-bin libopenmpi-dev. On a cluster, load an MPI module."
 )
 
 
-def _check(name: str, command: list[str], remedy: str, mark: str = "FAILED") -> tuple[bool, str]:
+def _check(name: str, command: list[str], remedy: str) -> tuple[bool, str]:
     works, text = attempt(command)
-    show("ok" if works else mark, name, text, "" if works else remedy)
+    show("ok" if works else "FAILED", name, text, "" if works else remedy)
     return works, text
 
 
@@ -53,7 +56,10 @@ def _check_this_job() -> int:
     from hvdtrain.cluster.self_test import allreduce_works, fit_averages
 
     launch = detect_launch()
-    for backend in ["mpi"] * (launch.launcher != "gloo") + ["horovod"] * horovod_is_installed():
+    backends = [] if launch.launcher == "gloo" else ["mpi"]
+    if horovod_is_installed():
+        backends.append("horovod")
+    for backend in backends:
         text = allreduce_works(backend)
         if launch.rank == 0:
             show("ok", f"backend {backend}", text)
@@ -87,21 +93,50 @@ def _show_kernels() -> None:
         )
 
 
-def doctor(gpu: bool = False) -> int:
+def _show_missing_mpirun() -> None:
+    if other := next(filter(shutil.which, ("srun", "mpiexec", "ibrun")), None):
+        remedy = f"Inside a job, run: {other} -n 2 hvdtrain doctor"
+        show("note", "MPI", f"There is no mpirun, so ranks were not tried. There is {other}.", remedy)
+    else:
+        show("absent", "MPI", "There is no mpirun, so training runs in one process only.", _GET_MPI)
+
+
+def _check_ranks(is_well: bool) -> bool:
+    """Tries MPI and Horovod, and returns whether all is still well. After a failure, it tries only MPI."""
+    has_mpi = has_horovod = False
+    if mpirun := shutil.which("mpirun"):
+        _, version = attempt(["sh", "-c", "mpirun --version | head -n 1"])
+        show("ok", "mpirun", f"{mpirun}: {version}")
+        has_mpi, _ = _check("mpi4py loads", [sys.executable, "-c", _MPI], _GET_MPI)
+        is_well &= has_mpi
+    else:
+        _show_missing_mpirun()
+    if horovod_is_installed():
+        has_horovod, _ = _check("Horovod", [sys.executable, "-c", _HOROVOD], "")
+        is_well &= has_horovod
+    else:
+        show("absent", "Horovod", "Not installed; mpirun works without it.", "Run: hvdtrain install-horovod")
+    if not has_mpi:
+        return is_well
+    for backend in ["mpi", "horovod"] if is_well and has_horovod else ["mpi"]:
+        is_well &= _check(f"backend {backend}", _on_two_ranks(backend), _USE_ONE_MPI)[0]
+    return is_well and (not has_horovod or _check_plain_scripts())
+
+
+def doctor(gpu: bool) -> int:
     if gpu:
         from hvdtrain.cli.doctor.gpu_comparison import check_gpus
 
         return check_gpus()
     if detect_launch().launcher != "none":
         return _check_this_job()
-    python = [sys.executable, "-c"]
     show("ok", "Python", f"{sys.version.split()[0]}, {len(usable_cores())} cores")
     try:
         require_supported_versions()
     except InputError as error:  # Every other check would fail for the same reason.
         show("FAILED", "TensorFlow", str(error))
         return EXIT_FAILED
-    is_well, found = _check("TensorFlow", [*python, _TENSORFLOW], _tensorflow_remedy())
+    is_well, found = _check("TensorFlow", [sys.executable, "-c", _TENSORFLOW], _tensorflow_remedy())
     cudnn_serves = check_cudnn()
     if found.endswith(" 0 GPUs") and shutil.which("nvidia-smi"):
         show(
@@ -111,29 +146,5 @@ def doctor(gpu: bool = False) -> int:
             "`hvdtrain doctor --gpu` says why.",
         )
     _show_kernels()
-    backends = []
-    if not shutil.which("mpirun"):
-        if other := next(filter(shutil.which, ("srun", "mpiexec", "ibrun")), None):
-            remedy = f"Inside a job, run: {other} -n 2 hvdtrain doctor"
-            show("note", "MPI", f"There is no mpirun, so ranks were not tried. There is {other}.", remedy)
-        else:
-            show("absent", "MPI", "There is no mpirun, so training runs in one process only.", _GET_MPI)
-    else:
-        launcher = "".join(attempt(["sh", "-c", "mpirun --version | head -n 1"])[1:])
-        show("ok", "mpirun", f"{shutil.which('mpirun')}: {launcher}")
-        backends += ["mpi"] * _check("mpi4py loads", [*python, _MPI], _GET_MPI)[0]
-        is_well &= bool(backends)
-    if not horovod_is_installed():
-        show("absent", "Horovod", "Not installed; mpirun works without it.", "Run: hvdtrain install-horovod")
-    elif _check("Horovod", [*python, _HOROVOD], "")[0]:
-        backends += ["horovod"] * bool(backends)
-    else:
-        is_well = False
-    for backend in backends if is_well else backends[:1]:
-        remedy = (
-            "mpirun, mpi4py and Horovod must use one MPI. Load it, then run: hvdtrain install-horovod --force"
-        )
-        is_well &= _check(f"backend {backend}", _on_two_ranks(backend), remedy)[0]
-    if is_well and "horovod" in backends:
-        is_well = _check_plain_scripts()
+    is_well = _check_ranks(is_well)
     return EXIT_FINISHED if is_well and cudnn_serves else EXIT_FAILED

@@ -101,7 +101,4 @@ def require_no_other_writer(folder: Path) -> None:
     """Refuses a folder in which a run or a sweep is under way outside SLURM."""
     for fit in RunFolder(folder).fits():
         if (holder := FolderLock(fit.path).holder()) and holder.job is None:
-            raise InputError(
-                f"{folder} is in use by process {holder.pid} on {holder.host}. Wait for that job, stop it, "
-                "or choose another run_dir."
-            )
+            raise holder.refusal(folder)

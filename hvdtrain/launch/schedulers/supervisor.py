@@ -140,7 +140,7 @@ def _requeue(job: str, pbs_script: str | None, files: JobFiles) -> None:
         print("The scheduler refused to requeue. Submit the job again to resume.", flush=True)
 
 
-def supervise(run_dir: Path, command: list[str], retries: int, pbs_script: str | None = None) -> int:
+def supervise(run_dir: Path, command: list[str], retries: int, pbs_script: str | None) -> int:
     """Runs the command, requeues the job if the run can go on, and returns the exit status.
 
     PBS lets no user requeue, so there the script is submitted again, and all its jobs count as one.

@@ -147,11 +147,7 @@ def write_plan(recipe: Recipe, tasks: list[Variation], digest_of: Callable[[Tria
     if config.search:
         recipe.write()
     for path in set(_searched_folders(config)) - {task.path for task in tasks}:
-        for file in (
-            *path.glob("*/exit.json"),
-            task_file(path),
-            point_file(path),
-        ):
+        for file in (*path.glob("*/exit.json"), task_file(path), point_file(path)):
             file.unlink(missing_ok=True)
     for task in tasks:
         write_task(recipe, task, digest_of)

@@ -67,12 +67,7 @@ def takes_text(path: KeyPath, word: str) -> bool:
         case (
             ("grid", key, *inside)
             | ("search", "space", key, "choices", *inside)
-            | (
-                "search",
-                "space",
-                key,
-                *inside,
-            )
+            | ("search", "space", key, *inside)
         ) if key != KEY:
             if inside[:1] == [ITEM]:  # One of the values to try.
                 inside = inside[1:]

@@ -14,8 +14,8 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.files import sync
-from hvdtrain.retries import StorageError, may_pass, open_retrying, read_retrying, retrying
+from hvdtrain.files import sha256_of, sync
+from hvdtrain.retries import StorageError, may_pass, read_retrying, retrying
 from hvdtrain.runs.checkpoints import frozen
 from hvdtrain.runs.checkpoints.manifest import Manifest
 from hvdtrain.runs.checkpoints.variables import MODEL, OPTIMIZERS
@@ -50,11 +50,6 @@ def may_be_the_storage(error: Exception) -> bool:
     return may_pass(error) or isinstance(error, vague)
 
 
-def _file_digest(path: Path) -> str:
-    with open_retrying(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _digest(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
@@ -78,11 +73,11 @@ def _store_frozen(
     names = (frozen.FROZEN_INDEX, frozen.FROZEN_DATA)
     if earlier and earlier.shared_names == values.keys():
         with suppress(OSError):
-            is_intact = _file_digest(earlier.folder / names[0]) == earlier.manifest.files[names[0]]
+            is_intact = sha256_of(earlier.folder / names[0]) == earlier.manifest.files[names[0]]
             if is_intact and frozen.link_frozen(earlier.folder, folder, values):
                 return {name: earlier.manifest.files[name] for name in names}
     frozen.write_frozen(folder, values)
-    return {name: _file_digest(folder / name) for name in names}
+    return {name: sha256_of(folder / name) for name in names}
 
 
 def write_checkpoint(
@@ -113,7 +108,7 @@ def write_checkpoint(
     ]
     written = {
         "variables": {name: value.dtype.name for name, value in values.items()},
-        "files": {file.name: _file_digest(file) for file in files} | shared_files,
+        "files": {file.name: sha256_of(file) for file in files} | shared_files,
         "frozen": unchanged,
     }
     # It goes through JSON and back, so that the digest is of what a reader will see.
@@ -191,7 +186,7 @@ class Checkpoint:
         manifest = read_manifest(folder)
         for name, digest in manifest.files.items():
             try:
-                if _file_digest(folder / name) != digest:
+                if sha256_of(folder / name) != digest:
                     raise DamagedError(f"{name} fails its checksum")
             except StorageError:
                 raise

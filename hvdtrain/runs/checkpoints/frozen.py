@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from isal import isal_zlib
 
-from hvdtrain.runs.checkpoints.packing import bytes_of
+from hvdtrain.runs.checkpoints.packing import bytes_of, size_of
 from hvdtrain.runs.checkpoints.stable_names import named_weights
 from hvdtrain.runs.checkpoints.variables import MODEL
 
@@ -43,15 +43,10 @@ def still_frozen(values: Mapping[str, tf.Tensor], before: Checksums) -> Checksum
     return {name: own for name, own in before.items() if name in values and _checksum(values[name]) == own}
 
 
-def size_of(values: Mapping[str, tf.Tensor]) -> int:
-    """Returns the number of bytes."""
-    return sum(value.shape.num_elements() * value.dtype.size for value in values.values())
-
-
 def worth_sharing(values: Mapping[str, tf.Tensor], frozen: Checksums) -> dict[str, tf.Tensor]:
     """Returns the values that go into the shared files, in their order there."""
     shared = {name: values[name] for name in sorted(frozen)}
-    return shared if size_of(shared) >= _LEAST_BYTES else {}
+    return shared if size_of(shared.values()) >= _LEAST_BYTES else {}
 
 
 def write_frozen(folder: Path, values: Mapping[str, tf.Tensor]) -> None:

@@ -83,9 +83,7 @@ class Manifest(BaseModel):
     hooks: dict[str, dict[str, Any]]  # Each one's state.
     variables: dict[str, str] = {}  # Each one's dtype, in the order of TensorFlow's list.
     files: dict[str, str] = {}  # Each one's SHA-256.
-    frozen: dict[str, int] | None = (
-        None  # The CRC-32 of each weight that the run has never changed, if known.
-    )
+    frozen: dict[str, int] | None = None  # The CRC-32 of each weight that never changed, if known.
 
     @property
     def best_steps(self) -> set[int]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +25,9 @@ def bytes_of(values: Any) -> np.ndarray:
     return on_host(values).ravel().view(np.uint8)
 
 
-def _size(variable: tf.Variable) -> int:
-    return math.prod(variable.shape) * variable.dtype.size
+def size_of(values: Iterable[tf.Tensor | tf.Variable]) -> int:
+    """Returns the number of bytes of all the values together."""
+    return sum(math.prod(value.shape) * value.dtype.size for value in values)
 
 
 def _bundles(variables: Mapping[str, tf.Variable]) -> list[list[str]]:
@@ -34,12 +35,12 @@ def _bundles(variables: Mapping[str, tf.Variable]) -> list[list[str]]:
     bundles = []
     small = defaultdict(list)
     for name, variable in variables.items():
-        if _size(variable) >= _LARGE_BYTES:
+        if size_of([variable]) >= _LARGE_BYTES:
             bundles.append([name])
         else:
             small[variable.dtype].append(name)
     bundles += small.values()
-    return sorted(bundles, key=lambda names: -sum(_size(variables[name]) for name in names))
+    return sorted(bundles, key=lambda names: -size_of(variables[name] for name in names))
 
 
 def _joined(bundle: list[tf.Variable]) -> tf.Tensor:
@@ -62,7 +63,7 @@ class Packing:
             first = self.size
             for name in names:
                 starts[name] = self.size
-                self.size += _size(variables[name])
+                self.size += size_of([variables[name]])
             # A tie goes to the last rank, since the first rank of a host has the record to write.
             taker = min(reversed(range(ranks)), key=loads.__getitem__)
             loads[taker] += self.size - first

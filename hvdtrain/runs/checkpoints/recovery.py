@@ -11,13 +11,7 @@ import numpy as np
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.errors import InputError, RunError
 from hvdtrain.runs.checkpoints.manifest import Manifest
-from hvdtrain.runs.checkpoints.mirror import (
-    MirrorReader,
-    clear_mirror,
-    home_of,
-    last_mirror_name,
-    mirrors_of,
-)
+from hvdtrain.runs.checkpoints.mirror import MirrorReader, clear_mirror, home_of, last_mirror_name, mirrors_of
 from hvdtrain.runs.checkpoints.packing import unpacked
 from hvdtrain.runs.checkpoints.store import Store
 from hvdtrain.runs.folder import RunFolder
@@ -65,7 +59,7 @@ def _mirrors_of_other_fits(folder: RunFolder) -> list[str]:
     return [last_mirror_name(fit) for fit in folder.first_fit.fits() if fit != folder]
 
 
-def recover(cluster: Cluster, run_dir: str, verify_lock: Callable[[], None] = lambda: None) -> int | None:
+def recover(cluster: Cluster, run_dir: str, verify_lock: Callable[[], None]) -> int | None:
     """Saves the steps that hosts have kept as checkpoints, and returns the newest kept step.
 
     All ranks call it, once rank 0 has the folder.
@@ -109,7 +103,7 @@ def save_without_launch(kept_in: Path, folder: RunFolder, lock: FolderLock) -> N
     The host may only be cut off, so it writes nothing while the folder has a live owner or a later attempt.
     """
     store = Store(folder.checkpoints)
-    with suppress(InputError, RunError, OSError), ExitStack() as cleanup:
+    with suppress(RunError, OSError), ExitStack() as cleanup:
         if last_mirror_name(folder) != kept_in.name:
             return
         if not lock.is_held():

@@ -160,27 +160,27 @@ class Store:
             archive.commit(step, fill)
 
 
-def find_checkpoint(place: str | Path, which: str | int, warn: Callable[[str], None]) -> Checkpoint:
-    """Returns the checkpoint at `place`, or the "last", "best" or numbered one of the run there."""
-    folder = Path(place).absolute()
-    if not retrying((folder / MANIFEST).exists, f"reading {folder}"):
-        store = Store(RunFolder.existing(place).checkpoints)
-        if which in ("last", "best"):
-            if (newest := store.newest(warn)) is None:
-                raise InputError(f"{place} has no checkpoint yet.")
-            if which == "last":
-                return newest
-            if newest.manifest.best_step is None:
-                raise InputError(
-                    f"{place} has no best checkpoint, since nothing was validated. Use the last."
-                )
-            which = newest.manifest.best_step
-        if not str(which).isdigit() or int(which) not in store.steps():
-            raise InputError(
-                f'{place} has no checkpoint "{which}". Choose last, best or one of {store.steps()}.'
-            )
-        folder = store.folder(int(which))
+def _verified(folder: Path) -> Checkpoint:
     try:
         return Checkpoint.verified(folder)
     except DamagedError as error:
         raise InputError(f"{folder} is damaged ({error}). Choose another checkpoint.") from None
+
+
+def find_checkpoint(place: str | Path, which: str | int, warn: Callable[[str], None]) -> Checkpoint:
+    """Returns the checkpoint at `place`, or the "last", "best" or numbered one of the run there."""
+    folder = Path(place).absolute()
+    if retrying((folder / MANIFEST).exists, f"reading {folder}"):
+        return _verified(folder)
+    store = Store(RunFolder.existing(place).checkpoints)
+    if which in ("last", "best"):
+        if (newest := store.newest(warn)) is None:
+            raise InputError(f"{place} has no checkpoint yet.")
+        if which == "last":
+            return newest
+        if newest.manifest.best_step is None:
+            raise InputError(f"{place} has no best checkpoint, since nothing was validated. Use the last.")
+        which = newest.manifest.best_step
+    if not str(which).isdigit() or int(which) not in store.steps():
+        raise InputError(f'{place} has no checkpoint "{which}". Choose last, best or one of {store.steps()}.')
+    return _verified(store.folder(int(which)))

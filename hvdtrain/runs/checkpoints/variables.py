@@ -17,6 +17,7 @@ from isal import isal_zlib  # Its checksum is several times as fast as zlib's.
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.runs.checkpoints import derived_state
+from hvdtrain.runs.checkpoints.packing import bytes_of, size_of
 from hvdtrain.runs.checkpoints.stable_names import named_weights
 from hvdtrain.upstream.tensorflow_internals import on_host
 
@@ -30,21 +31,17 @@ _FURTHER = "further/"
 _ATTACHED = "attached/"
 
 
-def _bytes_of(variable: tf.Variable) -> np.ndarray:
-    return on_host(tf.identity(variable)).ravel().view(np.uint8)
-
-
 def weights_sha256(model: keras.Model) -> str:
     digest = hashlib.sha256()
     for weight in model.weights:
-        digest.update(_bytes_of(weight.value).data)
+        digest.update(bytes_of(tf.identity(weight.value)).data)
     return digest.hexdigest()
 
 
 def checksum_of(variables: Sequence[tf.Variable]) -> int:
     checksum = 0
     for variable in variables:
-        checksum = isal_zlib.crc32(_bytes_of(variable).data, checksum)
+        checksum = isal_zlib.crc32(bytes_of(tf.identity(variable)).data, checksum)
     return checksum
 
 
@@ -80,7 +77,7 @@ class Variables:
 
     def size(self) -> int:
         """Returns the bytes of all variables, which must have fixed shapes."""
-        return sum(own.shape.num_elements() * own.dtype.size for own in self.by_name.values())
+        return size_of(self.by_name.values())
 
     def untrainable_names(self) -> list[str]:
         trainable = set(map(id, self.model.trainable_weights))

@@ -12,8 +12,8 @@ from hvdtrain.config.settings import CheckpointConfig
 from hvdtrain.errors import RunError
 from hvdtrain.retries import StorageError
 from hvdtrain.runs.checkpoints.checkpoint import DamagedError
-from hvdtrain.runs.checkpoints.frozen import size_of
 from hvdtrain.runs.checkpoints.manifest import Manifest
+from hvdtrain.runs.checkpoints.packing import size_of
 from hvdtrain.runs.checkpoints.store import Store
 
 
@@ -28,7 +28,7 @@ class Contents(NamedTuple):
     def changing_size(self) -> int:
         """Returns the bytes of the values that an update may change."""
         frozen = self.manifest.frozen or {}
-        return size_of({name: value for name, value in self.values.items() if name not in frozen})
+        return size_of(value for name, value in self.values.items() if name not in frozen)
 
 
 class Writer:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from hvdtrain.retries import StorageError, open_retrying, retrying
+from hvdtrain.files import first_bytes
 
 _START_BYTES = 1 << 20
 _BEGINNINGS = {
@@ -21,15 +21,9 @@ _BEGINNINGS = {
 
 def is_of_earlier_release(path: Path) -> bool:
     pattern = _BEGINNINGS.get(path.name.replace(".hvdtrain.", "."))
-    if pattern is None or not retrying(path.is_file, f"looking for {path}"):
+    if pattern is None or (start := first_bytes(path, _START_BYTES)) is None:
         return False
-    try:
-        with open_retrying(path) as file:
-            return re.match(pattern, file.read(_START_BYTES), re.DOTALL) is not None
-    except StorageError:  # It says nothing of whose the file is.
-        raise
-    except OSError:
-        return False
+    return re.match(pattern, start, re.DOTALL) is not None
 
 
 def files_of_earlier_releases(folder: Path) -> list[Path]:

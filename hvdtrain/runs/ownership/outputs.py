@@ -15,12 +15,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.files import draft_name, start_draft, sync
 from hvdtrain.runs.folder import RunFolder, is_sweep
 from hvdtrain.runs.ownership.named_files import data_files, data_patterns, file_id, named_files
-from hvdtrain.runs.ownership.names import (
-    backup_name,
-    holds_something,
-    is_our_folder,
-    keep_as_backup,
-)
+from hvdtrain.runs.ownership.names import backup_name, holds_something, is_our_folder, keep_as_backup
 from hvdtrain.runs.ownership.written import (
     FOLDER_DRAFT,
     has_receipt,

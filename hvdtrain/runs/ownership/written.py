@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.files import cache_folder, read_json, to_json, write_text
-from hvdtrain.retries import StorageError, open_retrying, retrying
+from hvdtrain.files import cache_folder, first_bytes, read_json, sha256_of, to_json, write_text
+from hvdtrain.retries import StorageError, retrying
 from hvdtrain.runs.migrations.unlisted_files import files_of_earlier_releases, is_of_earlier_release
 
 LIST = ".hvdtrain"
@@ -25,8 +25,7 @@ FOLDER_DRAFT = ".hvdtrain-draft"  # It starts the name of one that is written in
 def _digest(path: Path) -> str | None:
     try:
         if retrying(path.is_file, f"looking for {path}"):
-            with open_retrying(path) as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
+            return sha256_of(path)
     except StorageError:  # It says nothing of whose the file is.
         raise
     except OSError:
@@ -49,16 +48,8 @@ def _listed(path: Path) -> list[Any]:
 
 def is_blank(path: Path) -> bool:
     """Returns whether a file holds nothing to lose. A crash can leave one empty or filled with zeros."""
-    if not retrying(path.is_file, f"looking for {path}"):
-        return False
-    try:
-        with open_retrying(path) as file:
-            content = file.read(_MOST_BLANK_BYTES + 1)
-    except StorageError:
-        raise
-    except OSError:
-        return False
-    return len(content) <= _MOST_BLANK_BYTES and not content.strip(b"\0 \t\r\n")
+    content = first_bytes(path, _MOST_BLANK_BYTES + 1)
+    return content is not None and len(content) <= _MOST_BLANK_BYTES and not content.strip(b"\0 \t\r\n")
 
 
 def is_ours(path: Path) -> bool:

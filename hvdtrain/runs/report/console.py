@@ -26,7 +26,7 @@ _LAUNCHER_TAG_COLUMNS = 16  # horovodrun puts a tag before each write.
 
 
 class Console(Reporter):
-    def __init__(self, log_file: Path, verbosity: str, shows_model: bool = True) -> None:
+    def __init__(self, log_file: Path, verbosity: str, shows_model: bool) -> None:
         self._shows_model = shows_model
         self._log_file = log_file
         self._verbosity = verbosity
@@ -56,16 +56,15 @@ class Console(Reporter):
             with self._log_file.open("a", encoding="utf-8") as log:
                 log.write(text)
 
-        with suppress(OSError):
+        try:
             if self._waits_for_storage:
-                try:
-                    retrying(write, f"writing {self._log_file}")
-                except StorageError:
-                    self._waits_for_storage = (
-                        False  # The log is only a copy, and not worth a wait for each line.
-                    )
+                retrying(write, f"writing {self._log_file}")
             else:
                 write()
+        except StorageError:
+            self._waits_for_storage = False  # The log is only a copy, and not worth a wait for each line.
+        except OSError:
+            pass
 
     def note(self, text: str, warning: bool = False) -> None:
         if not warning:

@@ -157,8 +157,8 @@ def _lines_while_stopped(status: Status, job: str | None) -> list[str]:
     ]
 
 
-def status_text(status: Status, job: str | None = None) -> str:
-    """`job` tells of the scheduler's job that will resume the run, if there is one."""
+def status_text(status: Status, job: str | None) -> str:
+    """Returns the status as lines. `job` tells of the scheduler's job that will resume the run, if any."""
     share = (
         f" of {status.total_steps:,} ({status.step / status.total_steps:.0%})" if status.total_steps else ""
     )

@@ -44,3 +44,9 @@ def result_text(result: Result, logged_steps: range | None) -> str:
     reason = f" ({result.reason})" if result.reason else ""
     best = f". Best: {best_text(result.best)}." if result.best else ""
     return f"Finished at step {result.step:,}{reason}: {scores_text(result.metrics, logged_steps)}{best}"
+
+
+def aligned_lines(rows: list[list[str]]) -> list[str]:
+    """Returns a table's rows as lines, in which the cells of a column start at one place."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
