@@ -18,6 +18,8 @@ from hvdtrain.config.settings import Config
 from hvdtrain.config.units import parse_duration, parse_size
 from hvdtrain.config.yaml_file import parse_yaml, to_yaml
 from hvdtrain.errors import InputError
+from hvdtrain.launch.site import SiteSettings
+from hvdtrain.launch.sweeps.sweep_settings import SweepConfig
 from tests.helpers.jobs import ROOT
 
 
@@ -192,8 +194,10 @@ def test_the_reference_names_every_key():
         return [kind, *(found for child in kind.__subclasses__() for found in sections(child))]
 
     reference = (ROOT / "docs/config.md").read_text() + (ROOT / "docs/tuning.md").read_text()
-    own = sections(Section)
-    assert Config in own
+    own = [kind for kind in sections(Section) if kind is not SiteSettings]
+    assert Config in own and SweepConfig in own
+    on_clusters = (ROOT / "docs/clusters.md").read_text()
+    assert [key for key in SiteSettings.model_fields if not re.search(rf"\b{key}\b", on_clusters)] == []
     assert [
         key for kind in own for key in kind.model_fields if not re.search(rf"[`.]{key}[`.]", reference)
     ] == []
