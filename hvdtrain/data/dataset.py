@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -233,7 +234,7 @@ class Dataset:
     def gather(self, samples: np.ndarray, readers: Executor | None = None) -> Rows:
         """Returns the given samples in the given order, fetched with few and large reads."""
         out = {key: room_for(len(samples), found) for key, found in self.fields.items()}
-        fetch_all(list(self._plan_reads(samples)), lambda read: self._fetch_with_retries(read, out), readers)
+        fetch_in_tasks(list(self._plan_reads(samples)), partial(self._fetch_each, out), readers)
         return out
 
     def _plan_reads(self, samples: np.ndarray) -> Iterator[_Read]:
@@ -257,10 +258,11 @@ class Dataset:
         is_long = np.diff(part.chunk_of(samples - samples % longest)) > 0
         return np.flatnonzero(enters_chunk & (skips_samples | is_long)) + 1
 
-    def _fetch_with_retries(self, read: _Read, out: Rows) -> None:
-        part = self.parts[read.part_number]
-        what = f"samples {read.samples[0]} to {read.samples[-1]} of {part.name}"
-        with_retries(lambda: self._fetch(part, read, out), what)
+    def _fetch_each(self, out: Rows, reads: list[_Read]) -> None:
+        for read in reads:
+            part = self.parts[read.part_number]
+            what = f"samples {read.samples[0]} to {read.samples[-1]} of {part.name}"
+            with_retries(partial(self._fetch, part, read, out), what)
 
     def _fetch(self, part: Part, read: _Read, out: Rows) -> None:
         samples, places = read.samples, read.places
@@ -278,14 +280,6 @@ class Dataset:
         for key, values in out.items():
             taken = rows[key] if takes_all else rows[key][samples - start]
             values[places] = as_objects(taken) if self.fields[key].is_ragged else taken
-
-
-def fetch_all(reads: list[T], fetch: Callable[[T], None], readers: Executor | None) -> None:
-    def fetch_each(task: list[T]) -> None:
-        for read in task:
-            fetch(read)
-
-    fetch_in_tasks(reads, fetch_each, readers)
 
 
 def fetch_in_tasks(

@@ -71,7 +71,8 @@ class Files(Source):
         rows: Rows = {}
         with self._watching():
             for source in self._sources:
-                rows |= self._cast(source.read(start, stop), source.path, start)
+                for key, values in source.read(start, stop).items():
+                    rows[key] = self._cast(key, values, source.path, start)
         for key, values in rows.items():
             # Ragged samples are not copied into a batch before a transform gets them, and it may write.
             if self._fields[key].is_ragged and not values.flags.writeable:
@@ -87,7 +88,7 @@ class Files(Source):
                 source.read_into(start, stop, out)
 
     def _cast_box(self, key: str, values: np.ndarray, path: str, sample: int) -> np.ndarray:
-        return self._cast_values(key, values[None], path, sample)[0, ...]
+        return self._cast(key, values[None], path, sample)[0, ...]
 
     def read_box(self, sample: int, boxes: Mapping[str, Box]) -> Rows:
         with self._watching():
@@ -108,10 +109,7 @@ class Files(Source):
                 for key, own in source.fetch_box(sample, boxes).items()
             }
 
-    def _cast(self, rows: Mapping[str, Any], path: str, start: int) -> Rows:
-        return {key: self._cast_values(key, values, path, start) for key, values in rows.items()}
-
-    def _cast_values(self, key: str, values: np.ndarray, path: str, start: int) -> np.ndarray:
+    def _cast(self, key: str, values: np.ndarray, path: str, start: int) -> np.ndarray:
         dtype = self._fields[key].dtype
         if dtype == TEXT:
             return values
@@ -119,7 +117,7 @@ class Files(Source):
             if all(item.dtype == dtype for item in values):
                 return values
             samples = enumerate(values, start)
-            return as_objects(self._cast_values(key, item[None], path, at)[0, ...] for at, item in samples)
+            return as_objects(self._cast(key, item[None], path, at)[0, ...] for at, item in samples)
         if key in self._doubtful_casts and (changed := first_changed(values, dtype)):
             row, value = changed
             raise InputError(
@@ -137,23 +135,33 @@ def _thinned(starts: list[int], gap: int) -> list[int]:
     return kept
 
 
+def _staged(index: Index, folder: str, ranks: Ranks) -> Path:
+    """Copies the files to `folder`, but for those with links, and returns where the copies lie."""
+    infos = {path: index.info(file) for file, path in enumerate(index.paths)}
+    movable = [path for path, info in infos.items() if not info.linked_files]
+    members = {path: info.members for path, info in infos.items() if info.members is not None}
+    return stage(movable, members, folder, ranks)
+
+
 class FileParts(Sequence[Part]):
+    """A part for each group of files. With a `stage_folder`, the ranks first copy the files there."""
+
     def __init__(
         self,
         index: Index,
         groups: Groups,
         fields: Mapping[str, Field],
         class_numbers: Mapping[str, int],
-        stage: Path | None,
-        is_chief: bool,
+        stage_folder: str | None,
+        ranks: Ranks,
     ) -> None:
         self._index = index
         self._groups = groups
         self._fields = fields
         self._class_numbers = class_numbers
-        self._stage = stage
+        self._stage = _staged(index, stage_folder, ranks) if stage_folder else None
         self._in_use_since = time.time_ns()
-        self._watched_since = 0 if is_chief else time.time_ns()
+        self._watched_since = 0 if ranks.rank == 0 else time.time_ns()
         self._opened: dict[int, Files] = {}
         self._chunks_by_infos: dict[tuple[int, ...], int | list[int]] = {}
         least_bytes = sum(found.nbytes for found in fields.values())
@@ -208,6 +216,24 @@ class FileParts(Sequence[Part]):
     def stamps(self, number: int) -> list[tuple[str, Stamp]]:
         return [(self._index.paths[file], self._index.stamp(file)) for file in self._groups[number]]
 
+    def _open_file(self, file: int, chunks: int | list[int]) -> tuple[FileSource[Any], list[WatchedFile]]:
+        """Returns the reader of a file or of its staged copy, and the files that must not change."""
+        path, info = self._index.paths[file], self._index.info(file)
+        if info.chunks != chunks:
+            info = dataclasses.replace(info, chunks=chunks)
+        copies = None if info.linked_files else self._stage
+        is_staged = copies is not None
+        if copies is not None:
+            path = staged_path(path, copies)
+        watched = []
+        if info.members is not None:  # A folder's reader watches the files that it reads.
+            info = dataclasses.replace(info, in_use_since=self._in_use_since, is_staged=is_staged)
+        else:
+            watched.append(WatchedFile(path, self._index.stamp(file), self._watched_since, is_staged))
+        for linked, stamp in info.linked_files.items():
+            watched.append(WatchedFile(linked, stamp, self._watched_since, is_linked=True))
+        return open_file(path, info, self._class_numbers), watched
+
     def open(self, number: int) -> Files:
         if number in self._opened:
             return self._opened[number]
@@ -215,45 +241,13 @@ class FileParts(Sequence[Part]):
         chunks = self._chunks(group)
         sources, watched = [], []
         for file in group:
-            info = self._index.info(file)
-            if info.chunks != chunks:
-                info = dataclasses.replace(info, chunks=chunks)
-            path = self._index.paths[file]
-            copies = None if info.linked_files else self._stage
-            if copies is not None:
-                path = staged_path(path, copies)
-            if info.members is not None:  # A folder's reader watches the files that it reads.
-                info = dataclasses.replace(
-                    info, in_use_since=self._in_use_since, is_staged=copies is not None
-                )
-            else:
-                stamp = self._index.stamp(file)
-                watched.append(WatchedFile(path, stamp, self._watched_since, is_staged=copies is not None))
-            sources.append(open_file(path, info, self._class_numbers))
-            if info.folder and info.labels:
-                sources.append(_FolderClass(path, info, self._class_numbers))
-            for linked, stamp in info.linked_files.items():
-                watched.append(WatchedFile(linked, stamp, self._watched_since, is_linked=True))
+            source, its_files = self._open_file(file, chunks)
+            sources.append(source)
+            watched += its_files
+            if source.info.folder and source.info.labels:
+                sources.append(_FolderClass(source.path, source.info, self._class_numbers))
         files = Files(sources, watched, self._fields)
         # An open stream remembers its marks. Keeping millions of small files open would only take memory.
         if len(self) <= _MOST_KEPT_OPEN or self._has_marks(number):
             self._opened[number] = files
         return files
-
-
-def file_parts(
-    index: Index,
-    groups: Groups,
-    fields: Mapping[str, Field],
-    class_numbers: Mapping[str, int],
-    stage_folder: str | None,
-    ranks: Ranks,
-) -> FileParts:
-    """Returns the parts of the indexed files, after copying the files to `stage_folder` if that is given."""
-    copies = None
-    if stage_folder:
-        infos = {path: index.info(file) for file, path in enumerate(index.paths)}
-        movable = [path for path, info in infos.items() if not info.linked_files]
-        members = {path: info.members for path, info in infos.items() if info.members is not None}
-        copies = stage(movable, members, stage_folder, ranks)
-    return FileParts(index, groups, fields, class_numbers, copies, is_chief=ranks.rank == 0)

@@ -7,7 +7,7 @@ from hvdtrain.data.dataset import Dataset, Origin
 from hvdtrain.data.files.agreement import common_fields, mean_bytes, require_one_scale, require_sound_files
 from hvdtrain.data.files.classes import number_classes
 from hvdtrain.data.files.entry_sharing import share_entry_points
-from hvdtrain.data.files.file_parts import file_parts
+from hvdtrain.data.files.file_parts import FileParts
 from hvdtrain.data.files.index import Index, build_index
 from hvdtrain.data.files.listed_files import open_listed_files
 from hvdtrain.data.files.pairing import pair_up
@@ -119,7 +119,7 @@ def open_files(patterns: str | list[str], key: str, selection: Selection, ranks:
     fields = rules.ordered(fields, key)
     classes, class_numbers = number_classes(index, selection, key)
 
-    parts = file_parts(index, groups, fields, class_numbers, selection.config.stage, ranks)
+    parts = FileParts(index, groups, fields, class_numbers, selection.config.stage, ranks)
     origin = Origin(
         formats=sorted({info.format for info in index.infos}),
         encodings=sorted({info.encoding for info in index.infos} - {""}),

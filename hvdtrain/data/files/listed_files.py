@@ -11,7 +11,7 @@ from hvdtrain.cluster.ranks import Ranks
 from hvdtrain.config.data_settings import DataConfig
 from hvdtrain.data.dataset import Dataset, Origin
 from hvdtrain.data.files.agreement import common_fields, mean_bytes, require_one_scale, require_sound_files
-from hvdtrain.data.files.file_parts import FileParts, file_parts
+from hvdtrain.data.files.file_parts import FileParts
 from hvdtrain.data.files.index import Index, index_listed_files
 from hvdtrain.data.files.pairing import Groups
 from hvdtrain.data.lining.description import Describer
@@ -164,9 +164,7 @@ def _open_column(index: Index, paths: list[str], key: str, selection: Selection,
         groups.append([numbers[path]])
     fields = common_fields(groups, index, key, selection.config.takes_any_shapes)
     require_one_scale(index, key, selection.schema.rules)
-    return _Column(
-        index, groups, fields, file_parts(index, groups, fields, {}, selection.config.stage, ranks)
-    )
+    return _Column(index, groups, fields, FileParts(index, groups, fields, {}, selection.config.stage, ranks))
 
 
 class _Sample(Source):
@@ -242,6 +240,7 @@ def open_listed_files(
     read_columns = table.origin.schema.columns
     numeric_columns = {own: read_columns[name] for own, name in table_keys.items() if name in read_columns}
     columns |= numeric_columns
+    mean = table.sample_bytes + sum(mean_bytes(column.groups, column.index) for column in opened)
     origin = Origin(
         formats=sorted({info.format for info in infos}),
         files=list(dict.fromkeys(path for column in opened for path in column.index.paths)),
@@ -254,8 +253,6 @@ def open_listed_files(
         file_of=lambda row, own: next(
             filter(None, (column.parts.file_of(row, own) for column in opened)), None
         ),
-        mean_bytes=table.sample_bytes + sum(mean_bytes(column.groups, column.index) for column in opened),
+        mean_bytes=mean if any(found.holds_objects for found in fields.values()) else 0,
     )
-    if not any(found.holds_objects for found in fields.values()):
-        origin = dataclasses.replace(origin, mean_bytes=0)
     return Dataset(_RowParts(opened, cells, fields), fields, origin)

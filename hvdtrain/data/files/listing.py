@@ -10,10 +10,12 @@ from typing import Any
 
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.files import is_url
+from hvdtrain.formats.selection import leaves
 from hvdtrain.formats.storage.locations import ZARR_MARKERS, is_zarr_store, remote, url_of
 from hvdtrain.redaction import HIDDEN
 
 MOST_FILES = 5_000_000
+# Runs of earlier releases pass over these alone, so further names belong in `leftovers.py`.
 _LITTER = ("thumbs.db", "desktop.ini", "license", "readme", "readme.txt", "license.txt", "_success")
 _LITTER_ENDINGS = (".md", ".json", ".yaml", ".yml", ".crc", ".sha256", ".py", ".log", "_metadata")
 _Level = tuple[str, list[str], list[str]]  # A folder, and the folders and files in it.
@@ -180,7 +182,7 @@ def common_folder(paths: list[str]) -> str:
 def files_by_pattern(patterns: str | list[str], key: str) -> dict[str, list[str]]:
     """Returns each pattern's files in name order. `membership.py` decides which of them are data."""
     files: dict[str, list[str]] = {}
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in leaves(patterns):
         if HIDDEN in pattern:
             raise InputError(
                 f"{key}: the run recorded {pattern}, without its password or signature. Give the data "

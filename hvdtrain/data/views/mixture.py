@@ -15,7 +15,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.formats.source import Rows
 
 
-def shares_of(total: int, weights: Sequence[float]) -> list[int]:
+def _shares_of(total: int, weights: Sequence[float]) -> list[int]:
     edges = np.round(np.cumsum([0, *weights]) / sum(weights) * total).astype(np.int64)
     return np.diff(edges).tolist()
 
@@ -34,7 +34,7 @@ class Mixture(View):
     ) -> None:
         self._members = members
         lengths = [len(member) for member in members]
-        self._counts = shares_of(sum(lengths), weights) if weights else lengths
+        self._counts = _shares_of(sum(lengths), weights) if weights else lengths
         if 0 in self._counts:
             raise InputError(
                 f"data.mix: entry {self._counts.index(0) + 1} would get no sample. Raise its weight."

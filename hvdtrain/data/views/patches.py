@@ -72,7 +72,7 @@ def _cut_keys(fields: Mapping[str, Field], size: list[int], where: str) -> list[
 class Patches(View):
     """Patches that cover each sample, or with a `seed` and `config.random` lie at new places each epoch."""
 
-    def __init__(self, base: Dataset, config: PatchConfig, seed: int | None = None) -> None:
+    def __init__(self, base: Dataset, config: PatchConfig, seed: int | None) -> None:
         self.base = base
         self.size = config.size
         self._config = config

@@ -11,9 +11,8 @@ from hvdtrain.errors import InputError
 from hvdtrain.formats.selection import WORDS
 from hvdtrain.formats.storage.locations import shown_name
 
-Open = Callable[
-    ..., Dataset
-]  # It opens the same files without targets, with some of the data's settings changed.
+# It opens the same files without targets, with some of the data's settings changed.
+Open = Callable[..., Dataset]
 
 
 def is_absent(error: InputError, name: str) -> bool:

@@ -54,8 +54,7 @@ def write_hdf5(path: Path, predictions: Predictions) -> None:
                 numbers[place] = dataset.stored(samples)
             for name, values in piece.items():
                 if predictions.fields[name].is_ragged:
-                    for number, sample in zip(samples, values, strict=True):
-                        file[name][str(number)] = sample
+                    file[name].update(zip(map(str, samples), values, strict=True))
                 else:
                     file[name][place] = values
 

@@ -16,7 +16,7 @@ _MANY_UNITS = 1e15  # One nanosecond would vanish beside a date.
 _DAYS_IN_MONTHS = {1: (28, 31), 3: (89, 92), 6: (181, 184), 12: (365, 366)}
 
 
-def as_stored(column: SideColumn, times: Times | None = None) -> tuple[np.ndarray, dict[str, str]]:
+def stored_coordinate(column: SideColumn, times: Times | None = None) -> tuple[np.ndarray, dict[str, str]]:
     """Returns a coordinate's values and attributes. If files count from several dates, 1970 is used."""
     stored, parts = column.stored, column.dataset.parts
     if stored.dtype == object and times:
@@ -51,7 +51,7 @@ class ForecastTimes:
         self._windows = windows
         self._times = times
         self.name = column.name
-        self.values, self.attributes = as_stored(column, times)
+        self.values, self.attributes = stored_coordinate(column, times)
         self._epoch: tuple[str, str] | None = None
         self._start, self._unit = 0.0, 1.0  # These turn `values` into the values of `times`.
         if "units" in self.attributes:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvdtrain.data.views.windows import Windows
-from hvdtrain.data.writing.forecast_times import ForecastTimes, as_stored
+from hvdtrain.data.writing.forecast_times import ForecastTimes, stored_coordinate
 from hvdtrain.data.writing.predictions import Predictions
 
 _SAMPLES_AT_ONCE = 10_000
@@ -47,7 +47,7 @@ class InInputOrder(RowAxes):
             return
         samples = np.arange(predictions.count)
         if column:
-            values, attributes = as_stored(column)
+            values, attributes = stored_coordinate(column)
             self.coordinates.append(
                 Coordinate(self.along, [self.along], values[dataset.stored_rows(samples)], attributes)
             )

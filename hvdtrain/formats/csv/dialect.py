@@ -12,7 +12,7 @@ from hvdtrain.formats.csv.missing_markers import NO_WORD, is_missing_number
 from hvdtrain.formats.csv.numbers import decimal_evidence, is_number
 from hvdtrain.formats.schema import Columns
 from hvdtrain.formats.selection import Selection, leaves
-from hvdtrain.formats.tables.table_file import choose_columns, names_in, words_in
+from hvdtrain.formats.tables.table_file import choose_columns, used_columns, words_in
 
 _DELIMITERS = ",;\t| "
 _DECLARED_DELIMITER = re.compile(rb'"?sep=([ -~\t])"?[ \t]*(\r|\n|$)')  # Excel's first line.
@@ -212,7 +212,7 @@ def sniff(content: bytes, path: str, selection: Selection) -> tuple[Dialect, Con
         if _looks_like_data(names, selection):
             raise InputError(f"{error} Line {header_line} looks like data. {_HEADER_ADVICE}") from None
         raise
-    used = names_in(columns)
+    used = used_columns(columns)
 
     body = [row.cells for row in rows if row.line > header_line and row.cells != names]
     body = body[: max(_SAMPLE_CELLS // len(names), 20)]

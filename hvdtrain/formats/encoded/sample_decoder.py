@@ -61,9 +61,8 @@ class SampleDecoder:
     name: str
     wanted: Decoding
     may_differ: list[str] = field(default_factory=list)
-    first: Meaning | None = (
-        None  # This is the meaning of the file's first sample. The others are turned like it.
-    )
+    # This is the meaning of the file's first sample. The others are turned like it.
+    first: Meaning | None = None
 
     @classmethod
     def for_key(cls, key: str, name: str, selection: Selection) -> Self:

@@ -41,9 +41,8 @@ class ImageLayout:
     decoder: Decoder | None = None  # It is None if Pillow alone decodes the image.
     orientation: int = 1  # This is the EXIF orientation in the header.
     turns_by_header: bool = False  # A rotation that follows the pixels does not count.
-    transparent: list[int] | None = (
-        None  # Pixels of this colour get an alpha of 0, where Pillow does not see to it.
-    )
+    # Pixels of this colour get an alpha of 0, where Pillow does not see to it.
+    transparent: list[int] | None = None
 
 
 def _unreadable(path: str, error: Exception) -> InputError:

@@ -19,7 +19,7 @@ from hvdtrain.formats.source import Box, Rows, field_of, require_numbers
 from hvdtrain.formats.storage.handles import cut_short
 from hvdtrain.upstream.extras import import_extra
 
-_SPATIAL_AXES = 3
+SPATIAL_AXES = 3
 _COARSEST_LABEL_STEP = 0.5
 
 
@@ -62,7 +62,7 @@ class NiftiFile(SampleFile[NiftiLayout]):
         header, (slope, intercept) = read_header(stored)
         shape, dtype = header.get_data_shape(), header.get_data_dtype()
         require_numbers(dtype, path)
-        if len(shape) <= _SPATIAL_AXES and not wanted.is_mask:
+        if len(shape) <= SPATIAL_AXES and not wanted.is_mask:
             shape = (*shape, 1)
         offset = header.get_data_offset() or header.single_vox_offset
         raw = RawLayout(shape, describe_dtype(dtype), offset, compression=stored.compression, fortran=True)

@@ -9,7 +9,7 @@ from PIL import Image
 
 from hvdtrain.errors import InputError
 from hvdtrain.formats.encoded.sample_bytes import SampleBytes
-from hvdtrain.formats.images.nifti import read_header
+from hvdtrain.formats.images.nifti import SPATIAL_AXES, read_header
 from hvdtrain.formats.images.pixel_encoding import GDAL_NODATA
 from hvdtrain.formats.storage.handles import read_at
 from hvdtrain.formats.storage.locations import open_binary
@@ -18,7 +18,6 @@ from hvdtrain.upstream.extras import import_extra
 
 # The pixel's size, the tie points, the transformation, the three lists of keys, and rational polynomials.
 _GEOTIFF_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
-_SPATIAL_AXES = 3
 
 
 def write_scan(path: Path, values: np.ndarray, source: str) -> None:
@@ -28,17 +27,17 @@ def write_scan(path: Path, values: np.ndarray, source: str) -> None:
     """
     nibabel = import_extra("nibabel", "nifti", source)
     theirs, _ = read_header(SampleBytes(source, compression_of(read_at(source, 0, 4))))
-    axes = min(len(theirs.get_data_shape()), _SPATIAL_AXES)
+    axes = min(len(theirs.get_data_shape()), SPATIAL_AXES)
     if values.ndim > axes and values.shape[axes:] == (1,):
         values = values[..., 0]
     if values.ndim > axes:  # Channels lie on the fourth axis, also beside a single slice.
-        values = np.expand_dims(values, tuple(range(axes, _SPATIAL_AXES)))
+        values = np.expand_dims(values, tuple(range(axes, SPATIAL_AXES)))
     kind = nibabel.Nifti2Image if isinstance(theirs, nibabel.Nifti2Header) else nibabel.Nifti1Image
     image = kind(values, None, dtype=np.uint8 if values.dtype == bool else values.dtype)
     for name in theirs:
         if name.startswith(("qform", "sform", "quatern", "qoffset", "srow", "xyzt")):
             image.header[name] = theirs[name]
-    steps = 1 + (values.ndim if values.shape == theirs.get_data_shape() else _SPATIAL_AXES)
+    steps = 1 + (values.ndim if values.shape == theirs.get_data_shape() else SPATIAL_AXES)
     image.header["pixdim"][:steps] = theirs["pixdim"][:steps]
     # nibabel would go by the whole ending, which a draft lacks.
     with igzip.open(path, "wb") if path.suffix.lower() == ".gz" else path.open("wb") as file:

@@ -14,9 +14,9 @@ from hvdtrain.formats.selection import WORDS, Selection
 from hvdtrain.formats.source import TEXT, Field, as_objects
 from hvdtrain.formats.surveys import PADDING_ADVICE, Survey, as_rows, fitting
 from hvdtrain.formats.tables.table_file import (
-    LONGEST_IN_FLOAT,
     MISSING_ADVICE,
     MOST_CLASSES,
+    has_long_integers,
     mean_bytes,
     number_labels,
     without_target_words,
@@ -108,7 +108,7 @@ class ValueSurvey(Survey):
             )
         if isinstance(value, np.ndarray):
             self.add(Field(value.shape, value.dtype.name), where)
-            self._has_long_integers = self._has_long_integers or _has_long_integers(value)
+            self._has_long_integers = self._has_long_integers or has_long_integers(value)
         elif isinstance(value, str):
             self._add_word(value, where)
         elif isinstance(value, bytes):
@@ -148,14 +148,6 @@ class ValueSurvey(Survey):
                 "floats. List it under data.categorical, or give every sample an integer."
             )
         return ValueReader(self.name, kind, stored, self.decoder if kind == "image" else None)
-
-
-def _has_long_integers(values: np.ndarray) -> bool:
-    if values.dtype.kind not in "iu" or values.dtype.itemsize < 8 or not values.size:
-        return False
-    if values.size == 1:  # NumPy is slow to find the extremes of a label.
-        return abs(values.item()) > LONGEST_IN_FLOAT
-    return max(int(values.max()), -int(values.min())) > LONGEST_IN_FLOAT
 
 
 def _kind_of(value: Value) -> Kind:

@@ -54,21 +54,28 @@ class _Forward:
         return not any(piece.strip(b"\0") for piece in iter(lambda: self.read(_PIECE), b""))
 
 
+def _member(entry: tarfile.TarInfo, file: _Forward, path: str) -> Member | None:
+    """Reads the member whose header has just been read, or returns None if it is no file."""
+    if entry.issym() or entry.islnk() or entry.issparse():
+        raise InputError(
+            f'{path}: "{entry.name}" is a link or a sparse file. Pack plain copies: '
+            "tar --dereference --hard-dereference."
+        )
+    if not entry.isfile():
+        return None
+    if len(content := file.read(entry.size)) < entry.size:
+        raise tarfile.ReadError
+    return Member(entry.offset_data, content)
+
+
 def _members(stream: Stream) -> Iterator[tuple[str, Member]]:
     file: Any = _Forward(stream)
     last = "its start"
     try:
         with tarfile.open(fileobj=file, mode="r:") as archive:
             while (entry := archive.next()) is not None:
-                if entry.issym() or entry.islnk() or entry.issparse():
-                    raise InputError(
-                        f'{stream.path}: "{entry.name}" is a link or a sparse file. Pack plain copies: '
-                        "tar --dereference --hard-dereference."
-                    )
-                if entry.isfile():
-                    if len(content := file.read(entry.size)) < entry.size:
-                        raise tarfile.ReadError
-                    yield entry.name, Member(entry.offset_data, content)
+                if member := _member(entry, file, stream.path):
+                    yield entry.name, member
                 last = f'"{entry.name}"'
         is_whole = file.is_at_the_end_mark()
     except tarfile.TarError:

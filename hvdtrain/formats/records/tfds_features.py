@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hvdtrain.formats.storage.locations import exists, read_whole
-from hvdtrain.formats.storage.side_files import SideFiles, stamps_beside
+from hvdtrain.formats.storage.side_files import SideFiles, side_path, stamps_beside
 
-_SHARD = re.compile(r"(.*/)[^/]+\.tfrecord-\d+-of-\d+")
+_SHARD = re.compile(r".*/[^/]+\.tfrecord-\d+-of-\d+")
 _FEATURES = "features.json"
 _MODES = {1: "gray", 3: "rgb", 4: "rgba"}
 
@@ -50,20 +50,19 @@ def tfds_side_files(shard: str, names: Iterable[str]) -> SideFiles:
     return stamps_beside(shard, [_FEATURES, *map(_labels_file, names)]) if _SHARD.fullmatch(shard) else {}
 
 
-def _class_names(folder: str, name: str) -> list[str]:
-    path = folder + _labels_file(name)
+def _class_names(path: str) -> list[str]:
     lines = read_whole(path).decode().split("\n") if exists(path) else []
     return [line.strip() for line in lines if line.strip()]
 
 
 def tfds_feature(shard: str, name: str) -> TfdsFeature:
     """Returns what TFDS says of a feature, which is nothing for a file that TFDS has not written."""
-    place = _SHARD.fullmatch(shard)
-    if not place or not exists(f"{place[1]}{_FEATURES}"):
+    features = side_path(shard, _FEATURES)
+    if not _SHARD.fullmatch(shard) or not exists(features):
         return TfdsFeature()
-    node, lengths = _found(json.loads(read_whole(f"{place[1]}{_FEATURES}")), name.split("/"))
+    node, lengths = _found(json.loads(read_whole(features)), name.split("/"))
     if "classLabel" in node and not lengths:
-        return TfdsFeature(is_class=True, class_names=_class_names(place[1], name))
+        return TfdsFeature(is_class=True, class_names=_class_names(side_path(shard, _labels_file(name))))
     if image := node.get("image"):
         if image.get("dtype") == "float32":
             return TfdsFeature(encoding="png")

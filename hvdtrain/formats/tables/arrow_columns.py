@@ -19,7 +19,7 @@ from hvdtrain.formats.tables.table_file import (
     assemble,
     choose_columns,
     has_use_for,
-    names_in,
+    used_columns,
     words_in,
 )
 
@@ -78,7 +78,7 @@ def choose_arrow_columns(schema: pa.Schema, path: str, selection: Selection) -> 
             f'"{name}" is the index of a pandas table, so it is no input. To use it, list it in data.x.'
             for name in sorted(named_index - named_columns(selection) - {selection.config.split_by})
         )
-    for name in names_in(columns):
+    for name in used_columns(columns):
         kind = schema.field(name).type
         if not isinstance(kind, pa.FixedShapeTensorType) or len(kind.shape) < 2:
             continue

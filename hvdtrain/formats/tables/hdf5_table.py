@@ -165,10 +165,7 @@ def _has_long_integers(table: Table, name: str) -> bool:
     dtype = table.dtype[name].base
     if dtype.kind not in "iu" or dtype.itemsize < 8:
         return False
-    pieces = _column_in_pieces(table, name)
-    return any(
-        max(int(values.max()), -int(values.min())) > table_file.LONGEST_IN_FLOAT for _, values in pieces
-    )
+    return any(table_file.has_long_integers(values) for _, values in _column_in_pieces(table, name))
 
 
 def _numeric_field(table: Table, key: str, names: str | list[str], path: str) -> Field:

@@ -50,7 +50,7 @@ def choose_columns(available: list[str], path: str, selection: Selection) -> Col
     return columns
 
 
-def names_in(columns: Columns) -> list[str]:
+def used_columns(columns: Columns) -> list[str]:
     return list(dict.fromkeys(leaves(columns)))
 
 
@@ -89,6 +89,14 @@ def require_few_classes(labels: set[str], name: str, path: str) -> None:
         raise InputError(
             f'{path}: column "{name}" has over {MOST_CLASSES:,} different texts, too many for classes.'
         )
+
+
+def has_long_integers(values: np.ndarray) -> bool:
+    if values.dtype.kind not in "iu" or values.dtype.itemsize < 8 or not values.size:
+        return False
+    if values.size == 1:  # NumPy is slow to find the extremes of a label.
+        return abs(values.item()) > LONGEST_IN_FLOAT
+    return max(int(values.max()), -int(values.min())) > LONGEST_IN_FLOAT
 
 
 def integer_dtype(low: float, high: float) -> str | None:
