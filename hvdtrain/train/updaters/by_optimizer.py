@@ -163,4 +163,4 @@ class _TracedUpdate:
         trained = self.layout.trained
         pieces = zip(shaped_like(gradient, trained), trained, strict=True)
         gradients = [tf.cast(piece, weight.dtype) for piece, weight in pieces]
-        apply_gradients(self._optimizer, gradients + of_rows, [*trained, *self.layout.by_rows])
+        apply_gradients(self._optimizer, gradients + of_rows, self.layout.weights)

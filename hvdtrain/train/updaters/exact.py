@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from hvdtrain.train.updaters.plain import Updater
 from hvdtrain.upstream.tensorflow_internals import on_host
 
 
+@lru_cache(32)
 def covers_of(share: BatchShare, ranks: int, samples: int) -> list[list[tuple[int, int]]]:
     """Returns the subtrees of the sum's tree that each rank holds."""
     share = share.holding(samples)
@@ -27,29 +28,27 @@ def covers_of(share: BatchShare, ranks: int, samples: int) -> list[list[tuple[in
     return covers
 
 
+def own_subtrees(share: BatchShare, samples: int, vectors: Iterable[Any]) -> list[Any]:
+    """Adds this rank's vectors along the sum's tree, and returns the total of each subtree that it holds."""
+    share = share.holding(samples)
+    first = share.slots.start // share.largest_piece
+    with np.errstate(all="ignore"):
+        leaves = (Subtree(leaf, 1, vector) for leaf, vector in enumerate(vectors, first))
+        return [tree.total for tree in merge_subtrees(leaves)]
+
+
 class ExactUpdater(Updater):
     """Sums along one binary tree whose leaves are the global batch's micro-batches, whoever computed them."""
 
     method = "a fixed tree"
     can_stay_on_gpu = False
 
-    def _covers_of(self, samples: int) -> list[list[tuple[int, int]]]:
-        return covers_of(self.share, self.cluster.size, samples)
-
-    @cached_property
-    def _usual_covers(self) -> list[list[tuple[int, int]]]:
-        return self._covers_of(self.share.batch_size)
-
     def add_own(self, vectors: Iterable[tf.Tensor], stop: bool, samples: int) -> Any:
-        share = self.share.holding(samples)
-        first = share.slots.start // share.largest_piece
         # NumPy adds here as it does across ranks; TensorFlow would flush tiny values to zero.
-        with np.errstate(all="ignore"):
-            leaves = (Subtree(leaf, 1, on_host(vector)) for leaf, vector in enumerate(vectors, first))
-            return [tree.total for tree in merge_subtrees(leaves)]
+        return own_subtrees(self.share, samples, map(on_host, vectors))
 
     def add_ranks(self, own: Any, stop: bool, samples: int) -> Any:
-        covers = self._usual_covers if samples == self.share.batch_size else self._covers_of(samples)
+        covers = covers_of(self.share, self.cluster.size, samples)
         like = np.broadcast_to(np.zeros(1, self.layout.dtype.as_numpy_dtype), self.layout.size)
         with np.errstate(all="ignore"):
             total = tree_sum(self.cluster.backend, own, covers, like)

@@ -48,9 +48,13 @@ class Layout:
     by_rows: Sequence[keras.Variable]  # Their gradients travel beside the vector instead.
     rider_size: int
 
+    @property
+    def weights(self) -> list[keras.Variable]:
+        return [*self.trained, *self.by_rows]
+
     @cached_property
     def dtype(self) -> tf.DType:
-        is_wide = any(weight.dtype == "float64" for weight in (*self.trained, *self.by_rows))
+        is_wide = any(weight.dtype == "float64" for weight in self.weights)
         return tf.float64 if is_wide else tf.float32
 
     @cached_property

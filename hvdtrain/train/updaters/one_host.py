@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.cluster.sums import Subtree, additions_after_each, merge_subtrees
+from hvdtrain.cluster.sums import additions_after_each
 from hvdtrain.data.feeding.shares import BatchShare
 from hvdtrain.kernels.blocks import BLOCK, Blocks, addresses_of, run_kernel
 from hvdtrain.train.splitting.segments import Contribution
-from hvdtrain.train.updaters.exact import covers_of
+from hvdtrain.train.updaters.exact import covers_of, own_subtrees
 from hvdtrain.train.updaters.layout import Layout
 from hvdtrain.train.updaters.plain import Updater
 from hvdtrain.train.updaters.shared_adam import SharedAdam
@@ -68,12 +68,9 @@ class OneHostUpdater(Updater):
 
     def add_own(self, packed: Iterable[Any], stop: bool, samples: int) -> Any:
         vectors = map(_as_vector, packed)
+        if self.settings.exact:
+            return own_subtrees(self.share, samples, vectors)
         with np.errstate(all="ignore"):
-            if self.settings.exact:
-                share = self.share.holding(samples)
-                first = share.slots.start // share.largest_piece
-                leaves = (Subtree(leaf, 1, vector) for leaf, vector in enumerate(vectors, first))
-                return [tree.total for tree in merge_subtrees(leaves)]
             total = next(vectors, None) or self._vote_alone(stop)
             return [sum(vectors, total)]
 

@@ -1,6 +1,5 @@
 """Sums over ranks that start inside the backward pass, as soon as some gradients are there."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,7 +48,7 @@ class OverlappedUpdater(Updater):
         self, layout: Layout, applier: Applier, settings: UpdateSettings, cluster: Cluster, share: BatchShare
     ) -> None:
         super().__init__(layout, applier, settings, cluster, share)
-        self._sizes = [math.prod(weight.shape) for weight in layout.trained]
+        self._sizes = layout.array_sizes[:-1]
         self._buckets = list(buckets_of(self._sizes, max(LEAST_BUCKET, _PER_RANK * cluster.size)))
         can_stream = isinstance(cluster.control, MpiTransport)
         self._sums = (StreamedSums if can_stream else BackgroundSums)(cluster)

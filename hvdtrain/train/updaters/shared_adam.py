@@ -32,7 +32,7 @@ def obstacle_to_sharing(layout: Layout, optimizer: keras.Optimizer, settings: Up
         return "hvdtrain's CPU kernels (`hvdtrain install-kernels`), and no GPU"
     if not suits_kernel(optimizer):
         return "Adam or AdamW, without amsgrad"
-    weights = [*layout.trained, *layout.by_rows]
+    weights = layout.weights
     clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
     numbers = (optimizer.beta_1, optimizer.beta_2, optimizer.epsilon, optimizer.weight_decay or 0)
     needs = {
@@ -102,7 +102,7 @@ class SharedAdam:
         self._numbers = _Numbers(*copies.value(partial(_numbers_of, optimizer)))
         self._settings = settings
 
-        weights = [*layout.trained, *layout.by_rows]
+        weights = layout.weights
         self._blocks = Blocks([math.prod(weight.shape) for weight in weights], self.host.rank, self.host.size)
         slots = copies.variables(lambda: [slot for own in weights for slot in adam_slots(optimizer, own)])
         groups = [list(map(stored, weights)), slots[::2], slots[1::2]]

@@ -103,7 +103,7 @@ class UpdaterChoice:
 
     def _new_applier(self, is_one_program: bool) -> Applier:
         layout, optimizer, settings, copies = self._layout, self._optimizer, self._settings, self._copies
-        size = layout.gradient_size + sum(math.prod(weight.shape) for weight in layout.by_rows)
+        size = sum(math.prod(weight.shape) for weight in layout.weights)
         own = copies.value(lambda: obstacle_to_sharing(layout, optimizer, settings))
         obstacle = next(filter(None, copies.cluster.gather(own)), None)
         if _is_chosen("shared_update", settings.shared_update, size >= _LARGE_MODEL, obstacle):
