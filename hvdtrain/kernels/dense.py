@@ -99,7 +99,7 @@ def product_with_bias(back: Lookback, op: tf.Operation) -> tf.Tensor | None:
     return None
 
 
-def projected(inputs: tf.Tensor, kernel: Any, bias: Any = None) -> tf.Tensor:
+def projected(inputs: tf.Tensor, kernel: Any, bias: Any) -> tf.Tensor:
     """Returns `inputs @ kernel + bias` for inputs of any rank. Our other kernels' code calls it directly."""
     weights = [tf.cast(weight, tf.float32) for weight in (kernel, bias) if weight is not None]
     return tf.reshape(_product(as_rows(inputs), *weights), [*sizes_of(inputs)[:-1], kernel.shape[1]])

@@ -4,7 +4,7 @@ A layer's or function's replacement returns NotImplemented for what it does not 
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,7 @@ from hvdtrain.upstream.keras_layers import (
     inner_loops_replaced,
     stock_attention_core,
 )
+from hvdtrain.upstream.patching import replaced
 
 Function = Callable[..., Any]
 
@@ -84,14 +85,10 @@ def _is_plain(layer: keras.Layer) -> bool:
 
 @contextmanager
 def _functions_replaced(module: Any, replacements: Mapping[str, Function]) -> Iterator[None]:
-    stock = {name: getattr(module, name) for name in replacements}
-    for name, ours in replacements.items():
-        setattr(module, name, _with_fallback(ours, stock[name]))
-    try:
+    with ExitStack() as patches:
+        for name, ours in replacements.items():
+            patches.enter_context(replaced(module, name, _with_fallback(ours, getattr(module, name))))
         yield
-    finally:
-        for name, function in stock.items():
-            setattr(module, name, function)
 
 
 @contextmanager

@@ -45,9 +45,8 @@ class Lookback:
 
     def before_transpose(self, tensor: tf.Tensor) -> tuple[tf.Tensor, list[int]]:
         """Returns the tensor before its transpose and the order of the axes, or else the tensor as it is."""
-        if (op := self.through(tensor, "Transpose")) and (
-            order := tf.get_static_value(op.inputs[1])
-        ) is not None:
+        op = self.through(tensor, "Transpose")
+        if op and (order := tf.get_static_value(op.inputs[1])) is not None:
             return op.inputs[0], order.tolist()
         return tensor, list(range(tensor.shape.rank or 0))
 

@@ -54,7 +54,7 @@ class Rewriting:
 
     def ops(self, *types: str) -> list[tf.Operation]:
         """Returns the ops of these types that the results need and that no pattern has taken."""
-        return [op for op in self._ops if op.type in types and op not in self._taken]
+        return [op for op in self._ops if self.is_free(op, *types)]
 
     def is_free(self, op: tf.Operation | None, *types: str) -> bool:
         return op is not None and op.type in types and op not in self._taken
