@@ -48,17 +48,13 @@ from hvdtrain.train.hooks.mirroring import Mirroring
 from hvdtrain.train.hooks.saving import Saving
 from hvdtrain.train.hooks.stopping import StopConditions
 from hvdtrain.train.loop import DivergedError
-from hvdtrain.train.model_summary import model_summary
+from hvdtrain.train.model_summary import count_of, model_summary
 from hvdtrain.train.plugins import plugins
 from hvdtrain.train.resuming.definition import Recorded
 from hvdtrain.train.resuming.resume import Saved, manifest_of
 from hvdtrain.train.run import Run
 
 _LARGE_MODEL = 1 << 20  # This counts weights, not bytes.
-
-
-def _count_of(weights: list[Any]) -> int:
-    return sum(math.prod(weight.shape) for weight in weights)
 
 
 def _require_granted_gpus(cluster: Cluster, allow_cpu: bool) -> None:
@@ -79,7 +75,7 @@ class Attempt:
     error as a failure.
     """
 
-    def __init__(self, config: Config, cluster: Cluster, started: float, shows_model: bool = True) -> None:
+    def __init__(self, config: Config, cluster: Cluster, started: float, shows_model: bool) -> None:
         self._config = config
         self._cluster = cluster
         self._started = started
@@ -245,7 +241,7 @@ class Attempt:
         self.reporter.note(f"Device: {describe_device()}{route}")
         if warning := cudnn_warning():
             self.reporter.note(warning, warning=True)
-        if are_missing() and _count_of(run.model.weights) >= _LARGE_MODEL:
+        if are_missing() and count_of(run.model.weights) >= _LARGE_MODEL:
             self.reporter.note("This model would train faster after `hvdtrain install-kernels`.")
 
     def closing_hooks(
@@ -375,7 +371,7 @@ class Attempt:
             saves_at_epoch_ends=self._config.checkpoint.every is None,
             mostly_keeps_steps=keeping_seconds > run.step.clock.seconds["checkpoint"] / 2,
             lacks_cores=self._cluster.job.local_size > (os.cpu_count() or math.inf),
-            has_large_gradients=_count_of(run.model.trainable_weights) >= _LARGE_MODEL,
+            has_large_gradients=count_of(run.model.trainable_weights) >= _LARGE_MODEL,
             validates_once=run.progress.step <= (self._config.validation.every or run.order.steps_per_epoch),
         )
         if advice.startswith("Bottleneck: checkpoint") and self._saving and self._saving.mostly_held_bests:

@@ -18,8 +18,8 @@ class _Row(NamedTuple):
     weights: str = ""
 
 
-def _count(weights: list[keras.Variable]) -> str:
-    return f"{sum(math.prod(weight.shape) for weight in weights):,}"
+def count_of(weights: list[keras.Variable]) -> int:
+    return sum(math.prod(weight.shape) for weight in weights)
 
 
 def model_summary(model: keras.Model) -> str:
@@ -27,13 +27,12 @@ def model_summary(model: keras.Model) -> str:
     for name, layer in named_layers(model):
         if "/" not in name and layer.weights:
             shapes = " ".join(str(shape[1:]) for shape in output_shapes(layer))
-            rows.append(_Row(name, type(layer).__name__, shapes, _count(layer.weights)))
+            rows.append(_Row(name, type(layer).__name__, shapes, f"{count_of(layer.weights):,}"))
     if len(rows) > _FIRST_ROWS + 1 + _LAST_ROWS:
         rows[_FIRST_ROWS:-_LAST_ROWS] = [_Row("...")]
     widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
-    lines = [
-        f"Model {model.name}: {_count(model.weights)} weights, {_count(model.trainable_weights)} trainable"
-    ]
+    total, trainable = count_of(model.weights), count_of(model.trainable_weights)
+    lines = [f"Model {model.name}: {total:,} weights, {trainable:,} trainable"]
     for name, kind, shapes, weights in rows:
         lines.append(
             f"  {name:{widths[0]}}  {kind:{widths[1]}}  {shapes:{widths[2]}}  {weights:>{widths[3]}}"

@@ -14,9 +14,8 @@ from hvdtrain.runs.lock import FolderLock
 
 def rescue(run_dir: Path) -> None:
     cluster = connect(None)
-    from hvdtrain.runs.checkpoints.recovery import (
-        recover,  # It imports TensorFlow, which had to be set up first.
-    )
+    # It imports TensorFlow, which had to be set up first.
+    from hvdtrain.runs.checkpoints.recovery import recover
 
     folder = RunFolder(Path(cluster.from_chief(lambda: str(RunFolder(run_dir).fits()[-1].path))))
     lock = FolderLock(folder.path)

@@ -11,9 +11,7 @@ import numpy as np
 
 from hvdtrain.config.libraries import is_library_class
 from hvdtrain.runs.checkpoints.stable_names import by_class_name
-from hvdtrain.train.callbacks.outside_state import (
-    OutsideState,
-)
+from hvdtrain.train.callbacks.outside_state import OutsideState
 from hvdtrain.train.callbacks.plain_values import Codec, NotPlainError, merged, without_unchanged
 
 _SHARED = "(shared)"

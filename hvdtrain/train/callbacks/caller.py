@@ -83,28 +83,27 @@ class Caller:
         self.wants_train_batches, self._decides_after_batches, self.wants_test_batches = map(bool, needs)
 
     def _call(self, callback: Callback, event: str, arguments: Sequence[Any], logs: Any) -> None:
-        if event in _TRAIN_BATCH or event in _TEST_BATCH:  # Keras passes these logs by keyword.
-            getattr(callback, event)(*arguments, logs=logs)
-        else:
-            getattr(callback, event)(*arguments, logs)
+        listens = _listens(callback, (event, event.replace("train_batch", "batch")))
+        with self.around_event(), ExitStack() as manners:
+            if self._cluster.rank != 0:
+                manners.enter_context(redirect_stdout(io.StringIO()))
+            if listens or isinstance(callback, keras.callbacks.ModelCheckpoint):
+                manners.enter_context(self.around_writing())
+            if runs_users_code(callback):
+                manners.enter_context(GLOBAL_GENERATORS)
+                manners.enter_context(self.around_users_code())
+                if self._cluster.size > 1 and callback not in self.writers:
+                    manners.enter_context(files_written_once(self._once))
+            if event in _TRAIN_BATCH or event in _TEST_BATCH:  # Keras passes these logs by keyword.
+                getattr(callback, event)(*arguments, logs=logs)
+            else:
+                getattr(callback, event)(*arguments, logs)
 
     def call(self, event: str, *arguments: Any, logs: dict[str, Any] | None = None) -> None:
         """Sends the event to each callback. Every rank must call it with the same events."""
         logs = {} if logs is None else logs
         for callback in self.callbacks:
-            with self.around_event(), ExitStack() as manners:
-                if self._cluster.rank != 0:
-                    manners.enter_context(redirect_stdout(io.StringIO()))
-                if _listens(callback, (event, event.replace("train_batch", "batch"))) or isinstance(
-                    callback, keras.callbacks.ModelCheckpoint
-                ):
-                    manners.enter_context(self.around_writing())
-                if runs_users_code(callback):
-                    manners.enter_context(GLOBAL_GENERATORS)
-                    manners.enter_context(self.around_users_code())
-                    if self._cluster.size > 1 and callback not in self.writers:
-                        manners.enter_context(files_written_once(self._once))
-                self._call(callback, event, arguments, logs)
+            self._call(callback, event, arguments, logs)
         self._once.move_on()
         self._cluster.tick()
         if self._decides_after_batches or event not in _TRAIN_BATCH:

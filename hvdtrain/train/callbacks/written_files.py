@@ -77,7 +77,7 @@ class WrittenFiles:
             return None
         return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
-    def note_growing(self, file: Any) -> None:
+    def _note_growing(self, file: Any) -> None:
         """Notes that a callback appends to the file. Call it before anything is appended."""
         if name := self._name_of(file):
             self._growing[name] = None
@@ -117,7 +117,7 @@ class WrittenFiles:
         if not (mode.strip("rbt") and (name := self._name_of(file))):
             return original(file, mode, *more, **named)
         if "a" in mode:
-            self.note_growing(name)
+            self._note_growing(name)
         else:
             self._note_written(name)
             self._growing[name] = None
@@ -125,9 +125,8 @@ class WrittenFiles:
         if "+" in mode:  # It may be changed anywhere, so it is no log.
             self._ahead.pop(name, None)
         else:
-            with suppress(
-                TypeError
-            ):  # The script may have replaced `open`, and its files may be of any type.
+            # The script may have replaced `open`, and its files may be of any type.
+            with suppress(TypeError):
                 self._handles[name] = handle
         return handle
 

@@ -1,10 +1,8 @@
 """The hook behind `schedule: {name: plateau}`."""
 
-import math
-
 from hvdtrain.config.schedule import ScheduleConfig
 from hvdtrain.train.hook import Hook
-from hvdtrain.train.hooks.validation import Validation
+from hvdtrain.train.hooks.validation import Validation, count_waiting
 from hvdtrain.train.run import Run
 
 _USUAL_FACTOR, _USUAL_PATIENCE = 0.1, 10
@@ -27,11 +25,7 @@ class Plateau(Hook):
         if state.get("watching") != validation.state["watching"]:
             state.update(watching=validation.state["watching"], to_beat=None, waited=0)
         metric, sign = state["watching"]
-        score = sign * run.metrics[metric]
-        if math.isfinite(score) and (state["to_beat"] is None or score < state["to_beat"] - self._margin):
-            state.update(to_beat=score, waited=0)
-            return
-        state["waited"] += 1
+        count_waiting(state, sign * run.metrics[metric], self._margin)
         if state["waited"] >= self._patience:
             state["waited"] = 0
             run.state.rate_factor *= self._factor

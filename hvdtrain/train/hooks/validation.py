@@ -14,6 +14,14 @@ from hvdtrain.train.run import Run
 from hvdtrain.train.scoring.evaluation import Evaluator, flat_scores
 
 
+def count_waiting(state: dict[str, Any], score: float, margin: float) -> None:
+    """Counts in `state` the validations since the score last fell by more than `margin`."""
+    if math.isfinite(score) and (state["to_beat"] is None or score < state["to_beat"] - margin):
+        state.update(to_beat=score, waited=0)
+    else:
+        state["waited"] += 1
+
+
 class Validation(Hook):
     """Validates, tracks the best step, and ends the run early if `stopping` says so.
 
@@ -143,11 +151,7 @@ class Validation(Hook):
         score = self._sign * value
         if math.isfinite(score) and (run.best is None or score < self._sign * run.best["value"]):
             run.best = {"step": run.progress.step, "metric": self._metric, "value": value}
-        margin = stopping.min_delta if stopping else 0
-        if math.isfinite(score) and (state["to_beat"] is None or score < state["to_beat"] - margin):
-            state.update(to_beat=score, waited=0)
-        else:
-            state["waited"] += 1
+        count_waiting(state, score, stopping.min_delta if stopping else 0)
         if stopping and stopping.target is not None and score <= self._sign * stopping.target:
             run.finish(f"{self._metric} reached the target {stopping.target:g}")
         elif stopping and stopping.patience and state["waited"] >= stopping.patience:

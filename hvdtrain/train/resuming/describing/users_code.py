@@ -77,12 +77,10 @@ def _variable_of(function: FunctionType, name: str) -> SharedVariable:
     return SharedVariable(cells.get(name, function.__globals__), name)
 
 
-def _functions_in(member: Any) -> list[FunctionType]:
-    inner = [
-        member,
-        *(getattr(member, name, None) for name in ("__func__", "fget", "func", "python_function")),
-    ]
-    return [function for function in inner if isinstance(function, FunctionType)]
+def _function_in(member: Any) -> FunctionType | None:
+    """Returns the function that a class's member is, or that it wraps, as a property does."""
+    wrapped = [getattr(member, name, None) for name in ("__func__", "fget", "func", "python_function")]
+    return next((own for own in (member, *wrapped) if isinstance(own, FunctionType)), None)
 
 
 def _inside(value: Any, step: Step) -> Any:
@@ -204,7 +202,7 @@ class CodeDescriber(ValueDescriber):
                 return
             if isinstance(value, ModuleType) and is_library_module(value.__name__):
                 library = library or value.__name__
-            if self.is_labelled(value) or (inner := _inside(value, step)) is _ABSENT:
+            if self._is_labelled(value) or (inner := _inside(value, step)) is _ABSENT:
                 break
             key, value = f"{key}.{step[1] if str(step[1]).isidentifier() else digest_of(step[1])}", inner
         self.met.setdefault(key, value)
@@ -216,7 +214,7 @@ class CodeDescriber(ValueDescriber):
         elif not library or isinstance(value, (*NUMBERS, str)):
             self.visit(key, value)
 
-    def is_labelled(self, value: Any) -> bool:
+    def _is_labelled(self, value: Any) -> bool:
         return id(value) in self._seen and not self._seen[id(value)][0].startswith("as ")
 
     def function(self, key: str, function: FunctionType, is_method: bool = False) -> None:
@@ -306,24 +304,25 @@ class CodeDescriber(ValueDescriber):
             name = waiting.pop(0)
             for depth, member in enumerate(vars(base)[name] for base in own if name in vars(base)):
                 inner = f"{key}.{'super.' * depth}{name}"
-                for function in (written := _functions_in(member))[:1]:
-                    self._method(inner, function)
-                    functions += [own for own in _unwrapped(function) if own not in functions]
-                    called = set().union(
-                        *(reading_of(own.__code__).attributes for own in _unwrapped(function))
-                    )
+                if function := _function_in(member):
+                    written = self._method(inner, function)
+                    functions += [one for one in written if one not in functions]
+                    called = set().union(*(reading_of(one.__code__).attributes for one in written))
                     waiting += sorted(called & members - done)
                     done |= called
-                if not written and not name.startswith("_") and not hasattr(type(member), "__get__"):
+                elif not name.startswith("_") and not hasattr(type(member), "__get__"):
                     self.visit(inner, member)
         for base, function in itertools.product(own, functions):
             self._note_changeable_members(base, reading_of(function.__code__))
         return functions
 
-    def _method(self, key: str, function: FunctionType) -> None:
-        for depth, own in enumerate(_unwrapped(function)):
+    def _method(self, key: str, function: FunctionType) -> list[FunctionType]:
+        """Describes the user's functions among a method and those that it wraps, and returns them."""
+        written = _unwrapped(function)
+        for depth, own in enumerate(written):
             if own.__code__.co_filename != "<string>" or own.__name__[:2] != "__":  # Not a dataclass's.
                 self.function(key + ".wrapped" * depth, own, is_method=True)
+        return written
 
     def instance(
         self, key: str, value: Any, settings: Callable[[str], bool] | None = None
@@ -333,27 +332,37 @@ class CodeDescriber(ValueDescriber):
         The attributes that the methods read count, and so do those that `settings` picks (by default all).
         """
         functions = self.methods(key, type(value))
-        attributes = dict(getattr(value, "__dict__", {}))
-        for base in type(value).__mro__:
-            slots = vars(base).get("__slots__", ()) if not is_library_class(base) else ()
-            attributes |= {
-                name: getattr(value, name) for name in slots if name[:2] != "__" and hasattr(value, name)
-            }
-        ways: dict[str, list[tuple[Step, ...]]] = {}
-        sees_all = False
-        for function in functions:
-            reading, first = reading_of(function.__code__), function.__code__.co_varnames[:1]
-            sees_all |= "__dict__" in reading.attributes or ("vars", ()) in reading.chains
-            for name, way in reading.chains:
-                if (name,) == first and way:
-                    ways.setdefault(way[0][1], []).append(way[1:])
-            for name in reading.texts if ("getattr", ()) in reading.chains else ():
-                ways.setdefault(name, []).append(())
-        for name, member in attributes.items():
+        readings = [reading_of(function.__code__) for function in functions]
+        sees_all = any("__dict__" in own.attributes or ("vars", ()) in own.chains for own in readings)
+        ways = _ways_into_attributes(functions)
+        for name, member in _attributes_of(value).items():
             is_setting = settings is None or settings(name) or (sees_all and not name.startswith("_"))
             for way in ways.get(name, [()] if is_setting else []):
                 self._follow(f"{key}.{name}", member, way)
         return functions
+
+
+def _attributes_of(value: Any) -> dict[str, Any]:
+    """Returns an object's attributes, including those in the slots of the user's classes."""
+    attributes = dict(getattr(value, "__dict__", {}))
+    for base in type(value).__mro__:
+        slots = () if is_library_class(base) else vars(base).get("__slots__", ())
+        names = [name for name in slots if name[:2] != "__" and hasattr(value, name)]
+        attributes |= {name: getattr(value, name) for name in names}
+    return attributes
+
+
+def _ways_into_attributes(methods: Iterable[FunctionType]) -> dict[str, list[tuple[Step, ...]]]:
+    """Returns, for each attribute of `self` that the methods read, the ways that they take into it."""
+    ways: dict[str, list[tuple[Step, ...]]] = {}
+    for method in methods:
+        reading, first = reading_of(method.__code__), method.__code__.co_varnames[:1]
+        for name, way in reading.chains:
+            if (name,) == first and way:
+                ways.setdefault(way[0][1], []).append(way[1:])
+        for name in reading.texts if ("getattr", ()) in reading.chains else ():
+            ways.setdefault(name, []).append(())
+    return ways
 
 
 def _unwrapped(function: Any) -> list[FunctionType]:
