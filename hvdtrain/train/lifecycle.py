@@ -7,6 +7,7 @@ from typing import Any
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.config.references import blamed_on
 from hvdtrain.config.settings import Config
+from hvdtrain.data.feeding.feed import Feed
 from hvdtrain.runs.checkpoints.python_copies import keep_python
 from hvdtrain.runs.checkpoints.run_state import RunState
 from hvdtrain.runs.report.waits import is_heard, told_if_long
@@ -20,8 +21,15 @@ from hvdtrain.train.loop import DivergedError, train_until_end
 from hvdtrain.train.resuming import resume
 from hvdtrain.train.run import Run
 from hvdtrain.train.sending.same_traces import require_same_trace
-from hvdtrain.train.step.making import remark_on_cutting, tune
+from hvdtrain.train.step.cutting_remarks import remark_on_cutting
+from hvdtrain.train.step.making import tune
 from hvdtrain.train.step.step import Step
+
+
+def start_feed(feed: Feed, state: RunState, cleanup: ExitStack) -> None:
+    feed.take_over(state.progress, state.places)
+    feed.start(state.progress.epoch, state.progress.epoch_step)
+    cleanup.callback(feed.close)
 
 
 def ready_to_run(job: Job, state: RunState, cluster: Cluster, reporter: Reporter) -> Run:
@@ -64,7 +72,7 @@ def attempt_job(
             job = front_end(
                 Occasion(resume.with_earlier_pass_size(config, saved), cluster, reporter, saved, cleanup)
             )
-        config, feed = job.config, job.step.feed
+        config = job.config
 
         # Resume, if there is a checkpoint.
         state, scores_changed, must_score = job.first_state, False, False
@@ -73,9 +81,7 @@ def attempt_job(
                 state, scores_changed, must_score = resume.restore(
                     saved, job.recorded, job.variables, config, cluster, reporter
                 )
-        feed.take_over(state.progress, state.places)
-        feed.start(state.progress.epoch, state.progress.epoch_step)  # It reads while the step is compiled.
-        cleanup.callback(feed.close)
+        start_feed(job.step.feed, state, cleanup)  # It reads while the step is compiled.
         with telling("Compiling the step"):
             run = ready_to_run(job, state, cluster, reporter)
         hooks = job.hooks(state)

@@ -14,7 +14,7 @@ from hvdtrain.runs.rate_curve import RateCurve
 from hvdtrain.runs.reporter import Reporter
 from hvdtrain.train.hook import Hook
 from hvdtrain.train.job import FrontEnd, Occasion
-from hvdtrain.train.lifecycle import learning_rates, ready_to_run
+from hvdtrain.train.lifecycle import learning_rates, ready_to_run, start_feed
 from hvdtrain.train.loop import train_until_end
 from hvdtrain.train.optimizers import rated_optimizers
 from hvdtrain.train.run import Run
@@ -55,10 +55,7 @@ def range_test(config: Config, front_end: FrontEnd, cluster: Cluster, rates: lis
     curve, reporter = RateCurve(rates), Reporter()
     with ExitStack() as cleanup:
         job = front_end(Occasion(_for_the_test(config, rates), cluster, reporter, None, cleanup))
-        state, feed = job.first_state, job.step.feed
-        feed.take_over(state.progress, state.places)
-        feed.start(state.progress.epoch, state.progress.epoch_step)
-        cleanup.callback(feed.close)
-        run = ready_to_run(job, state, cluster, reporter)
+        start_feed(job.step.feed, job.first_state, cleanup)
+        run = ready_to_run(job, job.first_state, cluster, reporter)
         train_until_end(run, [_Recording(curve)], learning_rates(job, run), max_skipped=len(rates))
     return curve

@@ -12,7 +12,7 @@ from hvdtrain.formats.storage.contents import FileContents
 from hvdtrain.runs.checkpoints.manifest import Definition, Facts, Identity
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.train.callbacks.from_settings import settings_of
-from hvdtrain.upstream.keras_internals import all_layers
+from hvdtrain.train.step.batchnorm import has_batchnorm
 
 
 class Recorded(NamedTuple):
@@ -44,7 +44,7 @@ def settings_of_the_result(config: Config, model: keras.Model) -> dict[str, str]
     A finished run must not pass for the result of other values of them.
     """
     keys = ["early_stopping", *(["validation"] if config.early_stopping else [])]
-    if any(isinstance(layer, keras.layers.BatchNormalization) for layer in all_layers(model)):
+    if has_batchnorm(model):
         keys += ["micro_batch_size", "sync_batchnorm"]
     return {key: str(value) for key, value in config.plain().items() if key in keys}
 

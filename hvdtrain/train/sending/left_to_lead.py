@@ -10,9 +10,8 @@ from functools import partial
 import tensorflow as tf
 
 from hvdtrain.kernels.library import OP_TYPE
-from hvdtrain.train.sending.replicas import PYTHON_CALLS
 from hvdtrain.train.splitting.effects import written_handles
-from hvdtrain.train.splitting.graph import GATE, UNSENDABLE, UPDATE, Graph, Op, Value
+from hvdtrain.train.splitting.graph import GATE, PYTHON_CALLS, UNSENDABLE, UPDATE, Graph, Op, Value
 
 
 def runs_anywhere(op: Op) -> bool:

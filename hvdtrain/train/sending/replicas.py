@@ -15,14 +15,13 @@ from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.devices import own_gpu
 from hvdtrain.cluster.lead import Lead, by_lead
 from hvdtrain.train.sending.assignments import Assignments
-from hvdtrain.train.splitting.graph import UNSENDABLE
+from hvdtrain.train.splitting.graph import PYTHON_CALLS, UNSENDABLE
 from hvdtrain.train.step.copies import Copies
 from hvdtrain.upstream.keras_internals import SEED_VARIABLE, is_seed_variable, stored
 from hvdtrain.upstream.tensorflow_internals import Compiled, LoadedFunction, on_host, variable_behind
 
 T = TypeVar("T")
 
-PYTHON_CALLS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _MESSAGE_BYTES = 8 << 20  # The allocator uses memory of this size again, where a larger one is mapped anew.
 
 

@@ -12,8 +12,8 @@ from hvdtrain.kernels.library import library
 from hvdtrain.train.sending import graph_messages
 from hvdtrain.train.sending.captures import Captures, captured_anew, captures_of
 from hvdtrain.train.sending.left_to_lead import for_helpers, leave_to_lead, op_in_the_way
-from hvdtrain.train.sending.replicas import PYTHON_CALLS, Replicas
-from hvdtrain.train.splitting.graph import Op
+from hvdtrain.train.sending.replicas import Replicas
+from hvdtrain.train.splitting.graph import PYTHON_CALLS
 from hvdtrain.train.step.batch_signature import BatchSignature, ShapeKey
 from hvdtrain.train.step.marks import Application
 from hvdtrain.train.step.step import Results
@@ -26,14 +26,11 @@ def _captures_of(trace: Trace) -> Captures:
     return captures_of(trace.graph, captured, [*trace.variables, trace.counters])
 
 
-def _in_the_way(trace: Trace, captures: Captures) -> Op | None:
-    leave_to_lead(trace.graph, captures.unsent)
-    return op_in_the_way(trace.graph, captures.unsent)
-
-
 def obstacle_to_sending(trace: Trace) -> str | None:
     """Returns the end of a sentence about the step, if the helpers cannot take part in it."""
-    if (op := _in_the_way(trace, _captures_of(trace))) is None:
+    unsent = _captures_of(trace).unsent
+    leave_to_lead(trace.graph, unsent)
+    if (op := op_in_the_way(trace.graph, unsent)) is None:
         return None
     return (
         f"its op {op.name} needs the script's process, and also changes variables or fills a list. Move "
@@ -67,6 +64,14 @@ class SentTracer:
             raise InputError(f"model: the step for batches of {key[1:]} cannot be shared out: {obstacle}.")
         return trace, _captures_of(trace)
 
+    def _application(self, trace: Any, number: int, optimizer: int) -> Application:
+        """Returns one of the trace's applications, with this rank's replicas. Only the lead has `trace`."""
+        return Application(
+            self._optimizers.setdefault(optimizer, object()),
+            self._replicas.variables(lambda: trace.applications[number].dense),
+            self._replicas.variables(lambda: trace.applications[number].looked_up),
+        )
+
     @without_garbage_collection()
     def _sent(self, key: ShapeKey, manner: Manner) -> Trace:
         replicas, cluster = self._replicas, self._replicas.cluster
@@ -78,14 +83,7 @@ class SentTracer:
         variables = replicas.variables(lambda: captures.variables)
         replicas.send([replicas.place_of(variables[-1])])  # Tracing has noted the seeds of its draws there.
         written = replicas.variables(lambda: trace.written)
-        applications = [
-            Application(
-                self._optimizers.setdefault(optimizer, object()),
-                replicas.variables(lambda number=number: trace.applications[number].dense),  # type: ignore[misc]
-                replicas.variables(lambda number=number: trace.applications[number].looked_up),  # type: ignore[misc]
-            )
-            for number, optimizer in enumerate(message["optimizers"])
-        ]
+        applications = [self._application(trace, *own) for own in enumerate(message["optimizers"])]
         if trace:
             return trace
         graph = graph_messages.read(message["graph"], iter(packed))

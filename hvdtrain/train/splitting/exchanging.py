@@ -8,16 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
-from hvdtrain.train.splitting.graph import Value
 from hvdtrain.train.splitting.labels import Split
 from hvdtrain.train.splitting.nodes import Emitter, Exchange, Node
 
 _MOST_WIDENED_VALUES = 1 << 16  # Larger sums travel in 32 bits, like gradients.
-
-
-def value_of(node: Node) -> Value:
-    assert node.results[0] is not None
-    return node.results[0][0]
 
 
 def _joined(parts: Sequence[np.ndarray], split: Split) -> np.ndarray:
@@ -51,9 +45,9 @@ def _summed_over_ranks(arrays: Sequence[np.ndarray], cluster: Cluster) -> list[n
 
 
 def can_stay_on_gpu(node: Node) -> bool:
-    value = value_of(node)
+    value = node.value
     is_number = value.dtype.is_floating or value.dtype == tf.int64  # TensorFlow keeps int32 on the host.
-    return node.exchange == Exchange.SUM and is_number and value.shape is not None and None not in value.shape
+    return node.exchange == Exchange.SUM and is_number and not value.is_open
 
 
 def add_sums_on_gpu(
@@ -62,14 +56,14 @@ def add_sums_on_gpu(
     """Adds one message for a wave's sums to the trace, and returns its end mark."""
     own = [emitter[node.inputs[0]] for node in nodes]
     if not emitter.piece.counts:
-        own = [tf.zeros(value_of(node).shape, value_of(node).dtype) for node in nodes]
-    sizes = [tf.TensorShape(value_of(node).shape).num_elements() for node in nodes]
+        own = [tf.zeros(node.value.shape, node.value.dtype) for node in nodes]
+    sizes = [tf.TensorShape(node.value.shape).num_elements() for node in nodes]
     is_narrow = sum(sizes) > _MOST_WIDENED_VALUES and all(tensor.dtype.size <= 4 for tensor in own)
     dtype = tf.float32 if is_narrow else tf.float64
     name = f"sums_{nodes[0].wave}_of_{sum(sizes)}_{dtype.name}"
     total, end = cluster.backend.sum_in_graph(own, dtype, name, after)
     for node, part in zip(nodes, tf.split(total, sizes), strict=True):
-        emitter.known[node.ports[0]] = tf.cast(tf.reshape(part, value_of(node).shape), value_of(node).dtype)
+        emitter.known[node.ports[0]] = tf.cast(tf.reshape(part, node.value.shape), node.value.dtype)
     return end
 
 
@@ -88,7 +82,7 @@ class Collection:
 
     def add(self, values: Sequence[Any], counts: bool) -> None:
         for node, given in zip(self._nodes, values, strict=True):
-            array = np.asarray(given, object if value_of(node).dtype == tf.string else None)
+            array = np.asarray(given, object if node.value.dtype == tf.string else None)
             if node.exchange == Exchange.FIRST:
                 self._parts[node] = [array] if self._cluster.rank == 0 else []
             elif node in self._parts:
@@ -116,7 +110,7 @@ class Collection:
         sums = _summed_over_ranks([self._sums[node] for node in self._summed], self._cluster)
         whole = dict(zip(self._summed, sums, strict=True)) | self._gathered()
         with np.errstate(all="ignore"):
-            return [np.asarray(whole[node], value_of(node).dtype.as_numpy_dtype) for node in self._nodes]
+            return [np.asarray(whole[node], node.value.dtype.as_numpy_dtype) for node in self._nodes]
 
 
 def _combined(node: Node, parts: list[np.ndarray]) -> np.ndarray:

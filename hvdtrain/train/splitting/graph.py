@@ -1,5 +1,6 @@
 """A traced function as plain records, which are cheaper to read and to change than TensorFlow's."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ GROUP_SUM = "HvdtrainGroupSum"  # Each sample's row becomes the sum of the rows 
 GATE = "HvdtrainGate"  # It gives nothing, and holds back the ops that wait for it.
 
 UNSENDABLE = (tf.variant, tf.resource)  # Such a tensor means something only in its own process.
+PYTHON_CALLS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
 
 def update_name(number: int) -> str:
@@ -41,6 +43,16 @@ class Value:
     @property
     def rank(self) -> int | None:
         return None if self.shape is None else len(self.shape)
+
+    @property
+    def is_open(self) -> bool:
+        """Returns whether the trace leaves the rank or some size unknown."""
+        return self.shape is None or None in self.shape
+
+    @property
+    def rough_size(self) -> int:
+        """Returns the number of values, counting each open or empty axis as one entry."""
+        return math.prod(size or 1 for size in self.shape or ())
 
     @property
     def integers(self) -> list[int] | None:

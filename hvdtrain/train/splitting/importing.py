@@ -192,7 +192,7 @@ class Importer:
         kind = GROUP_SUM if source.type == "Identity" and _is_marked(source, GROUP_SUM) else source.type
         if kind in _IDENTITIES:
             for value, output in zip(inputs, source.outputs, strict=True):
-                if value.op and (value.shape is None or None in value.shape) and value.dtype != tf.resource:
+                if value.op and value.is_open and value.dtype != tf.resource:
                     value.shape = _merged(value.shape, output.shape)
             return inputs
         if is_direct_call(source):

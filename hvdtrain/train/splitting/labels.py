@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
 from hvdtrain.train.splitting.graph import Sizes
+
+T = TypeVar("T")
 
 
 class Holding(Enum):
@@ -85,3 +87,7 @@ class Anchor(NamedTuple):
     def stretches(self) -> int:
         """Returns the number of stretches along the split axis, whose size is a multiple of that."""
         return self.samples * self.split.groups
+
+    def pick(self, of_inputs: Sequence[T], of_outputs: Sequence[T]) -> T:
+        """Returns the entry that belongs to the anchor's input or output."""
+        return (of_outputs if self.is_output else of_inputs)[self.place]

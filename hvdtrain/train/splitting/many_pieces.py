@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdtrain.train.splitting.exchanging import Collection, value_of
+from hvdtrain.train.splitting.exchanging import Collection
 from hvdtrain.train.splitting.graph import in_order
 from hvdtrain.train.splitting.labels import Piece
 from hvdtrain.train.splitting.nodes import Emitter, Exchange, Node, Port
@@ -101,7 +101,7 @@ class ManyPieces:
             segment = Segment(own.piece_inputs, specs, piece, partial(self._build_for_piece, own))
             own.piece_segments[piece.size, piece.counts] = segment
             for node in (*own.same, *own.sent):
-                specs[node.ports[0]] = tf.TensorSpec(value_of(node).shape, value_of(node).dtype)
+                specs[node.ports[0]] = tf.TensorSpec(node.value.shape, node.value.dtype)
             if own.update:
                 specs[own.update.ports[0]] = tf.TensorSpec([None], tf.float32)
 

@@ -46,6 +46,12 @@ class Node:
         return [Port(self, place) for place in range(len(self.results))]
 
     @property
+    def value(self) -> Value:
+        """Returns the value of the first output, which is all that an exchange gives."""
+        assert self.results[0] is not None
+        return self.results[0][0]
+
+    @property
     def sources(self) -> list["Node"]:
         return [*(port.node for port in self.inputs), *self.after]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.train.splitting.exchanging import Collection, add_sums_on_gpu, can_stay_on_gpu, value_of
+from hvdtrain.train.splitting.exchanging import Collection, add_sums_on_gpu, can_stay_on_gpu
 from hvdtrain.train.splitting.labels import Piece
 from hvdtrain.train.splitting.nodes import Emitter, Exchange, Node, Port
 from hvdtrain.train.splitting.segments import (
@@ -130,12 +130,12 @@ class OnePiece:
         self._called_by_graphs.append(partial(self._exchange, sent, emitter.piece.counts))
         exchange = weakly(self._called_by_graphs[-1])
         inputs = [emitter[node.inputs[0]] for node in sent]
-        dtypes = [tf.int32, *(value_of(node).dtype for node in sent)]
+        dtypes = [tf.int32, *(node.value.dtype for node in sent)]
         token, *outputs = tf.nest.flatten(
             tf.numpy_function(exchange, [token, *inputs], dtypes, stateful=False)
         )
         for node, output in zip(sent, outputs, strict=True):
-            output.set_shape(value_of(node).shape)
+            output.set_shape(node.value.shape)
             emitter.known[node.ports[0]] = output
         return token
 

@@ -140,6 +140,14 @@ def _with_sizes_from(sizes: np.ndarray | None, output: Value) -> None:
         output.shape = tuple(own if size is None else size for size, own in zip(told, inferred, strict=True))
 
 
+def _broadcast_size(of_operands: list[int | None], inferred: int | None) -> int | None:
+    """Returns the size of an output's axis. `inferred` is what TensorFlow has found for it."""
+    for size in (*of_operands, inferred):
+        if size not in (1, None):
+            return size
+    return None if None in of_operands and inferred is None else 1
+
+
 def _with_sizes_of_operands(op: Op) -> None:
     """Fills in the open sizes of an elementwise op's output from the shapes of its operands.
 
@@ -147,23 +155,12 @@ def _with_sizes_of_operands(op: Op) -> None:
     """
     shapes: list[Any] = [value.shape for value in op.inputs]
     (output,) = op.outputs
-    if (
-        None in shapes
-        or output.dtype == tf.variant
-        or (output.shape is not None and None not in output.shape)
-    ):
+    if None in shapes or output.dtype == tf.variant or not output.is_open:
         return
     rank = max(map(len, shapes))
-    by_axis = zip(
-        *((1,) * (rank - len(shape)) + shape for shape in shapes), output.shape or [None] * rank, strict=True
-    )
-    output.shape = tuple(
-        next(
-            (size for size in sizes if size not in (1, None)),
-            None if None in sizes[:-1] and sizes[-1] is None else 1,
-        )
-        for sizes in by_axis
-    )
+    padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+    by_axis = zip(*padded, output.shape or [None] * rank, strict=True)
+    output.shape = tuple(_broadcast_size(of_operands, inferred) for *of_operands, inferred in by_axis)
 
 
 def _with_sizes_before_broadcast(op: Op) -> None:

@@ -74,10 +74,6 @@ class Terms:
     barred: set[Op] = field(default_factory=set)  # They run whole.
 
 
-def _size_of(value: Value) -> int:
-    return math.prod(size or 1 for size in value.shape or ())
-
-
 def _content_of(value: Value) -> Hashable:
     """Returns a key that is equal for values that hold the same known integers."""
     assert value.numbers is not None
@@ -85,7 +81,7 @@ def _content_of(value: Value) -> Hashable:
 
 
 def _is_small_constant(op: Op) -> bool:
-    return op.type == "Const" and not op.function and _size_of(op.outputs[0]) <= MOST_NUMBERS
+    return op.type == "Const" and not op.function and op.outputs[0].rough_size <= MOST_NUMBERS
 
 
 def _only_asserts(op: Op) -> bool:
@@ -182,7 +178,7 @@ class Splitter:
         for place, split in splits:
             if way := way_for(op, Anchor(False, place, split, self._terms.samples)):
                 gathered = sum(
-                    _size_of(op.inputs[other]) for other, own in splits if way.inputs[other] != own
+                    op.inputs[other].rough_size for other, own in splits if way.inputs[other] != own
                 )
                 if gathered == 0:
                     return way
@@ -342,17 +338,15 @@ class Splitter:
         is_sized = value.dtype == tf.variant or (
             value.shape is not None and value.shape[split.axis] is not None
         )
-        if op and is_sized and self._labels[value] == WHOLE and depth < _DEEPEST_RESPLIT:
+        is_whole = self._labels[value] == WHOLE
+        if op and is_sized and is_whole and depth < _DEEPEST_RESPLIT:
+            place = op.outputs.index(value)
             may_split = not (op.has_effects or op.bodies or op in self._terms.barred or _is_grouped(op))
-            way = way_for(op, Anchor(True, op.outputs.index(value), split, samples)) if may_split else None
-            if way and way.outputs[op.outputs.index(value)] == split and not way.finish:
-                return self._run(op, way, is_first=False, depth=depth + 1).ports[op.outputs.index(value)]
-        if (
-            value.dtype == tf.variant
-            and op is None
-            and self._labels[value] == WHOLE
-            and not self._terms.is_outermost
-        ):
+            way = way_for(op, Anchor(True, place, split, samples)) if may_split else None
+            if way and way.outputs[place] == split and not way.finish:
+                return self._run(op, way, is_first=False, depth=depth + 1).ports[place]
+        is_argument_of_body = op is None and not self._terms.is_outermost
+        if value.dtype == tf.variant and is_argument_of_body and is_whole:
             raise MustBeSplitError(value, split)
         if value.dtype in UNSENDABLE:
             raise MustRunWholeError(self._current)

@@ -105,23 +105,18 @@ def plan_for(
     return Plan(arguments, waves, results)
 
 
-def _riding_size(node: Node) -> int | None:
-    assert node.results[0] is not None
-    value, _ = node.results[0]
-    if (
-        node.exchange != Exchange.SUM
-        or value.dtype != tf.float32
-        or value.shape is None
-        or None in value.shape
-    ):
-        return None
-    size = math.prod(size or 0 for size in value.shape)
-    return size if size <= _MOST_RIDING_VALUES else None
+def _exact_size(value: Value) -> int:
+    return math.prod(size or 0 for size in value.shape or ())
+
+
+def _can_ride(node: Node) -> bool:
+    value = node.value
+    is_small = not value.is_open and _exact_size(value) <= _MOST_RIDING_VALUES
+    return node.exchange == Exchange.SUM and value.dtype == tf.float32 and is_small
 
 
 def _from_vector(start: int, value: Value, piece: Piece, vector: tf.Tensor) -> list[tf.Tensor]:
-    size = math.prod(size or 0 for size in value.shape or ())
-    return [tf.cast(tf.reshape(vector[start : start + size], value.shape), value.dtype)]
+    return [tf.cast(tf.reshape(vector[start : start + _exact_size(value)], value.shape), value.dtype)]
 
 
 class UpdateRequest(NamedTuple):
@@ -135,7 +130,7 @@ class UpdateRequest(NamedTuple):
 
 def _has_open_shape(port: Port) -> bool:
     result = port.node.results[port.place]
-    return result is None or result[0].shape is None or None in result[0].shape
+    return result is None or result[0].is_open
 
 
 def let_sums_ride(plan: Plan, room_for: Callable[[UpdateRequest], int]) -> None:
@@ -147,9 +142,9 @@ def let_sums_ride(plan: Plan, room_for: Callable[[UpdateRequest], int]) -> None:
         assert update.op is not None
         wave, following = plan.waves[update.wave : update.wave + 2]
         sizes = {
-            node: size
+            node: _exact_size(node.value)
             for node in wave.exchanges
-            if (size := _riding_size(node)) is not None and node.ports[0] not in update.whole_lookups
+            if _can_ride(node) and node.ports[0] not in update.whole_lookups
         }
         has_others = any(node not in sizes and node.wave <= update.wave for node in plan.exchanges)
         varies = any(_has_open_shape(ids) for ids, _, _ in update.lookups)
@@ -157,11 +152,10 @@ def let_sums_ride(plan: Plan, room_for: Callable[[UpdateRequest], int]) -> None:
         room, start = room_for(request), 0
         for node, size in sizes.items():
             if start + size <= room:
-                assert node.results[0] is not None
                 update.riders += node.inputs
                 wave.exchanges.remove(node)
                 following.nodes.insert(0, node)
                 node.op, node.exchange, node.inputs, node.wave = None, None, update.ports, node.wave + 1
-                node.emit = partial(_from_vector, start, node.results[0][0])
+                node.emit = partial(_from_vector, start, node.value)
                 start += size
         update.inputs = [*update.from_pieces, *update.whole_lookups]

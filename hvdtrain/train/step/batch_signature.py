@@ -57,6 +57,9 @@ class BatchSignature:
             key.append((samples, *fixed[1:]) if slot.is_per_sample else tuple(fixed))
         return tuple(key)
 
+    def arrays_in(self, rows: Rows) -> list[Any]:
+        return [rows[slot.name] for slot in self.slots]
+
     def specs(self, key: ShapeKey) -> list[tf.TensorSpec]:
         return [tf.TensorSpec(shape, slot.dtype) for shape, slot in zip(key, self.slots, strict=True)]
 

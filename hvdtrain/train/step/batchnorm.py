@@ -26,6 +26,11 @@ class Statistics(Enum):
     MICRO_BATCH = "a micro-batch"
 
 
+def has_batchnorm(model: keras.Model) -> bool:
+    """Returns whether the model has a BatchNorm layer of any kind, even a frozen one."""
+    return any(isinstance(layer, keras.layers.BatchNormalization) for layer in all_layers(model))
+
+
 def batchnorm_layers(model: keras.Model) -> list[keras.layers.BatchNormalization]:
     """Returns the BatchNorm layers that take statistics in training, and do so in Keras's usual way."""
     stock = keras.layers.BatchNormalization

@@ -26,7 +26,7 @@ def eagerly(
     function: Callable[[Any], Any], signature: BatchSignature, data: StepData, cluster: Cluster
 ) -> dict[str, tf.Tensor]:
     """Returns the logs of Keras's `train_step` or `test_step` for the whole batch."""
-    pieces = [[rows[slot.name] for slot in signature.slots] for rows, _ in data.micro_batches]
+    pieces = [signature.arrays_in(rows) for rows, _ in data.micro_batches]
     arrays = whole_batch(signature, pieces, cluster)
     return flat_logs(function(signature.as_batch([as_tensor(array) for array in arrays])))
 

@@ -16,7 +16,7 @@ from hvdtrain.formats.source import Rows
 _copier = ThreadPoolExecutor(1, "to-gpu")
 
 
-def way_off_gpu(cluster: Cluster, can_stay: bool = True) -> str:
+def way_off_gpu(cluster: Cluster, can_stay: bool) -> str:
     """Returns the end of a route's description, which says how a sum leaves the GPU.
 
     `can_stay` says whether the sum is asked of the tensor on its GPU.

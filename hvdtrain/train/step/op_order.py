@@ -4,17 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
+from hvdtrain.train.splitting.graph import in_order
 from hvdtrain.upstream.tensorflow_graphs import has_effects, sources_of, wait_for
 
 
 def _needed_beyond(known: set[tf.Operation], last: Iterable[tf.Operation]) -> set[tf.Operation]:
-    found: set[tf.Operation] = set()
-    waiting = list(last)
-    while waiting:
-        if (op := waiting.pop()) not in known and op not in found:
-            found.add(op)
-            waiting += sources_of(op)
-    return found
+    return set(in_order(last, lambda op: [] if op in known else sources_of(op))) - known
 
 
 def run_in_turn(action: Callable[[tf.Tensor], None], tensors: Sequence[tf.Tensor]) -> None:

@@ -145,9 +145,7 @@ class Step(Stepper):
                 is_one_pass=self._settings.is_one_pass and self.batches.is_cut(self.feed.share.batch_size),
                 has_other_exchanges=request.has_other_exchanges,
                 has_varying_lookups=request.has_varying_lookups,
-                is_sole_writer=all(
-                    writers[id(stored(own))] == 1 for own in (*layout.trained, *layout.by_rows)
-                ),
+                is_sole_writer=all(writers[id(stored(own))] == 1 for own in layout.weights),
             )
             self._choices[application.key] = UpdaterChoice(
                 layout, application.optimizer, settings, self.copies, self.feed.share

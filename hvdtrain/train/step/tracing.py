@@ -177,22 +177,29 @@ class Tracer:
             self._made_variables -= 1
             return make_in_graph(**arguments)
 
+    @contextmanager
+    def _patched(
+        self, marks: Marks, key: ShapeKey, manner: Manner, uses_kernels: bool, fuses: bool
+    ) -> Iterator[None]:
+        """Puts our code in the place of Keras's and TensorFlow's, in the graph that is being traced."""
+        model, signature = self.computation.model, self.computation.signature
+        with ExitStack() as patches:
+            patches.enter_context(tf.variable_creator_scope(self._make_variable))
+            patches.enter_context(marks.in_place_of_apply())
+            patches.enter_context(batchnorm_replaced(model, manner.statistics, manner.is_cut, fuses))
+            if signature.may_open_samples and not weighs_output_losses(key[0][0] == signature.usual_samples):
+                patches.enter_context(output_losses_unweighted())
+            if uses_kernels:
+                patches.enter_context(faster_layers(model))
+            yield
+
     def _traced(self, key: ShapeKey, manner: Manner, uses_kernels: bool, fuses: bool) -> Trace:
-        computation, model = self.computation, self.computation.model
+        computation = self.computation
         found: list[Any] = []
 
         def step(stop: tf.Tensor, loss_scale: tf.Tensor, *arrays: tf.Tensor) -> None:
             marks = Marks(stop, arrays[0].shape[0] or tf.shape(arrays[0])[0], self._goes_by_rows)
-            with ExitStack() as patches:
-                patches.enter_context(tf.variable_creator_scope(self._make_variable))
-                patches.enter_context(marks.in_place_of_apply())
-                patches.enter_context(batchnorm_replaced(model, manner.statistics, manner.is_cut, fuses))
-                if computation.signature.may_open_samples and not weighs_output_losses(
-                    key[0][0] == computation.signature.usual_samples
-                ):
-                    patches.enter_context(output_losses_unweighted())
-                if uses_kernels:
-                    patches.enter_context(faster_layers(model))
+            with self._patched(marks, key, manner, uses_kernels, fuses):
                 results = computation.function(computation.signature.as_batch(arrays), loss_scale, marks)
             results = tf.nest.map_structure(tf.convert_to_tensor, results)
             graph = tf.compat.v1.get_default_graph()
@@ -201,11 +208,7 @@ class Tracer:
             if uses_kernels:
                 results, own, loss = with_faster_ops((results, own, loss))
             if computation.recomputes:
-                if not (own and loss):
-                    raise InputError(
-                        'recompute: the step must log its "loss", outside any tf.function of yours.'
-                    )
-                recompute_activations(loss[0], own)
+                _recompute(loss, own)
             self._made_variables += marks.has_built
             found[:] = results, marks
 
@@ -219,6 +222,12 @@ class Tracer:
         if computation.draws_by_xla:
             draw_by_xla(trace.graph)
         return trace
+
+
+def _recompute(losses: list[tf.Tensor], marked: list[tf.Tensor]) -> None:
+    if not (marked and losses):
+        raise InputError('recompute: the step must log its "loss", outside any tf.function of yours.')
+    recompute_activations(losses[0], marked)
 
 
 def _imported(source: Compiled, results: Any, marks: Marks, draws: DrawCounters) -> Trace:

@@ -40,9 +40,7 @@ class _Given(NamedTuple):
 
 
 def _own_pieces(signature: BatchSignature, data: StepData) -> Iterator[_Given]:
-    return (
-        _Given(start, [rows[slot.name] for slot in signature.slots]) for rows, start in data.micro_batches
-    )
+    return (_Given(start, signature.arrays_in(rows)) for rows, start in data.micro_batches)
 
 
 def whole_batch(signature: BatchSignature, pieces: Sequence[Sequence[Any]], cluster: Cluster) -> list[Any]:
@@ -126,9 +124,8 @@ class WholeBatches:
         # XLA would compile an open shape anew for each value that it takes.
         xla = self.xla and not any(None in shape for shape in key)
         if (key, xla) not in self._programs:
-            self._programs[key, xla] = self._planned(
-                self.tracer(key, self._manner(samples, xla)), samples, xla
-            )
+            trace = self.tracer(key, self._manner(samples, xla))
+            self._programs[key, xla] = self._planned(trace, samples, xla)
         return self._programs[key, xla]
 
     @without_garbage_collection()
@@ -162,8 +159,7 @@ class WholeBatches:
 
     def _made_up_arrays(self) -> list[Any]:
         if self._made_up is None:
-            rows = self._batching.example(1)
-            self._made_up = [rows[slot.name] for slot in self.signature.slots]
+            self._made_up = self.signature.arrays_in(self._batching.example(1))
         return self._made_up
 
     def _agreed_sizes(self, pieces: Sequence[_Given]) -> list[list[int]]:

@@ -13,7 +13,7 @@ from hvdtrain.config.settings import Config
 from hvdtrain.errors import one_line
 from hvdtrain.kernels.library import OP_TYPE, served_types
 from hvdtrain.runs.reporter import Reporter
-from hvdtrain.train.splitting.graph import Graph, Value
+from hvdtrain.train.splitting.graph import Graph
 from hvdtrain.train.step.step import Step
 from hvdtrain.upstream.tensorflow_internals import is_deterministic
 
@@ -55,20 +55,18 @@ def pays_on_cpu(op_types: set[str]) -> bool:
     return "Softmax" in op_types and bool(op_types & {"Einsum", "BatchMatMulV2"})
 
 
-def _size_of(value: Value) -> int:
-    return math.prod(size or 1 for size in value.shape or ())
-
-
 def is_mostly_products(graph: Graph, samples: int) -> bool:
     """Returns whether attention is so small a part that XLA would gain less than our kernels do."""
     # An embedding that is only looked up costs no products.
     used = {value for op in graph.ops if op.type != "GatherV2" for value in op.inputs}
     reads = (op for op in graph.ops if op.type == "ReadVariableOp" and op.outputs[0] in used)
-    weights = sum({op.inputs[0]: _size_of(op.outputs[0]) for op in reads}.values())
+    weights = sum({op.inputs[0]: op.outputs[0].rough_size for op in reads}.values())
     scores = [op.outputs[0] for op in graph.ops if op.type == "Softmax"]
-    if any(own.shape is None or None in own.shape for own in scores):
+    if any(own.is_open for own in scores):
         return False
-    of_a_position = sum(_size_of(own) / (own.shape[-2] or 1) for own in scores if own.shape and own.shape[2:])
+    of_a_position = sum(
+        own.rough_size / (own.shape[-2] or 1) for own in scores if own.shape and own.shape[2:]
+    )
     return weights > _WEIGHTS_FOR_A_SCORE * of_a_position / samples
 
 

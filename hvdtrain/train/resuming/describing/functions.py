@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.train.resuming.describing.digests import array_text, digest_of
-from hvdtrain.train.sending.replicas import PYTHON_CALLS, as_array
-from hvdtrain.train.splitting.graph import UNSENDABLE, in_order
+from hvdtrain.train.sending.replicas import as_array
+from hvdtrain.train.splitting.graph import PYTHON_CALLS, UNSENDABLE, in_order
 from hvdtrain.upstream.tensorflow_internals import variable_behind
 
 _CHECKS = {"Assert", "PrintV2", "StringFormat", "NoOp"}

@@ -21,7 +21,7 @@ from hvdtrain.train.resuming.describing.digests import array_text, digest_of, sk
 from hvdtrain.train.resuming.describing.functions import FunctionGraph
 from hvdtrain.train.resuming.describing.instructions import reading_of
 from hvdtrain.train.resuming.describing.users_code import CodeDescriber
-from hvdtrain.train.sending.replicas import PYTHON_CALLS
+from hvdtrain.train.splitting.graph import PYTHON_CALLS
 from hvdtrain.train.task import Task
 from hvdtrain.upstream import keras_objects, tensorflow_datasets
 from hvdtrain.upstream.keras_internals import own_weights, stored

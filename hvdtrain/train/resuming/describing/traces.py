@@ -14,8 +14,8 @@ from hvdtrain.kernels.library import library
 from hvdtrain.runs.checkpoints.manifest import TraceDigests
 from hvdtrain.train.resuming.describing.digests import digest_of
 from hvdtrain.train.resuming.describing.functions import FunctionGraph
+from hvdtrain.train.step.batchnorm import has_batchnorm
 from hvdtrain.train.step.step import Step, Stepper
-from hvdtrain.upstream.keras_internals import all_layers
 
 _PACKAGES_IN_TRACES = ("kernels", "tasks", "train/step", "upstream")
 
@@ -44,8 +44,7 @@ def trace_digests(
         return None
     batches = step.batches
     samples = batches.signature.usual_samples
-    has_batchnorm = any(isinstance(layer, keras.layers.BatchNormalization) for layer in all_layers(model))
-    manner = has_batchnorm and [batches.is_cut(samples), batches.statistics.name]
+    manner = has_batchnorm(model) and [batches.is_cut(samples), batches.statistics.name]
     shapes = batches.signature.key(samples)
     return TraceDigests(
         conditions=digest_of([_libraries(), manner, shapes, batches.tracer.recomputes, conditions]),

@@ -65,11 +65,6 @@ def _ensure_shape(op: Op, anchor: Anchor) -> Way | None:
     return Way([anchor.split], [anchor.split], emit)
 
 
-@rule("CheckNumerics", "CheckNumericsV2")
-def _check_numerics(op: Op, anchor: Anchor) -> Way | None:
-    return Way([anchor.split], [anchor.split])
-
-
 @rule("Bitcast")
 def _bitcast(op: Op, anchor: Anchor) -> Way | None:
     axes = range(min(rank_of(op.inputs[0]), rank_of(op.outputs[0])))

@@ -18,7 +18,7 @@ _QUOTIENTS = ("RealDiv", "DivNoNan", "MulNoNan")
 
 
 def _is_no_larger(result: Value, value: Value) -> bool:
-    return result.shape is not None and result.shape == value.shape and None not in result.shape
+    return not result.is_open and result.shape == value.shape
 
 
 def _linear_places(op: Op, partial: list[int]) -> Sequence[int]:

@@ -32,7 +32,7 @@ def _of_elements(op: Op, anchor: Anchor) -> Way | None:
     inputs, outputs = _PATTERNS[op.type].split(" ")
     if (len(inputs), len(outputs)) != (len(op.inputs), len(op.outputs)):
         return None
-    letter = (outputs if anchor.is_output else inputs)[anchor.place]
+    letter = anchor.pick(inputs, outputs)
     axis = anchor.split.axis - (letter == "t")
     if letter not in "et" or axis < 0:
         return None

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from hvdtrain.kernels.batch_normalization import WITHIN_PIECE
 from hvdtrain.kernels.library import OP_TYPE
-from hvdtrain.train.splitting.graph import Op
+from hvdtrain.train.splitting.graph import Op, Value
 from hvdtrain.train.splitting.labels import OWN, PARTIAL, WHOLE, Anchor, Label, Piece, ShapeOf, Split, Way
 from hvdtrain.train.splitting.rules.reshaping import split_after_reshape
 from hvdtrain.train.splitting.rules.table import rank_of, rule, shape_of
@@ -60,7 +60,7 @@ def _split_by_letter(op: Op, anchor: Anchor, letter: str, shape: tuple[Any, ...]
     groups = anchor.split.groups
     if letter == "s" and op.attr("kernel").startswith(("batch_normalization", "standardized")):
         # It sees rows of channels in whatever shape, so the samples lie in memory as the anchor's do.
-        anchored = shape_of((op.outputs if anchor.is_output else op.inputs)[anchor.place])
+        anchored = shape_of(anchor.pick(op.inputs, op.outputs))
         found = split_after_reshape(anchored, anchor.split, shape, anchor.samples)
         pools = len(op.attr("integers")) > 1
         if found is None or found.axis == len(shape) - 1 or (pools and math.prod(shape[: found.axis]) > 1):
@@ -91,18 +91,13 @@ def _kernel(op: Op, anchor: Anchor) -> Way | None:
     letters = for_outputs if anchor.is_output else for_inputs[: len(operands)]
     if letters[anchor.place : anchor.place + 1] not in ("s", "?"):
         return None
-    inputs, outputs = (
-        [
-            _split_by_letter(op, anchor, letter, shape_of(value))
-            for letter, value in zip(side, values, strict=False)
-        ]
-        for side, values in ((for_inputs, operands), (for_outputs, op.outputs))
-    )
-    if (
-        None in inputs
-        or None in outputs
-        or (outputs if anchor.is_output else inputs)[anchor.place] != anchor.split
-    ):
+
+    def labels(letters: str, values: Sequence[Value]) -> list[Label | None]:
+        pairs = zip(letters, values, strict=False)
+        return [_split_by_letter(op, anchor, letter, shape_of(value)) for letter, value in pairs]
+
+    inputs, outputs = labels(for_inputs, operands), labels(for_outputs, op.outputs)
+    if None in inputs or None in outputs or anchor.pick(inputs, outputs) != anchor.split:
         return None
     results = [
         PARTIAL if letter == "m" and label == WHOLE else label or WHOLE

@@ -95,4 +95,4 @@ def _recurrent_gradient(op: Op, anchor: Anchor) -> Way | None:
 
 
 def _if_it_fits(way: Way, anchor: Anchor) -> Way | None:
-    return way if (way.outputs if anchor.is_output else way.inputs)[anchor.place] == anchor.split else None
+    return way if anchor.pick(way.inputs, way.outputs) == anchor.split else None

@@ -20,11 +20,11 @@ from hvdtrain.train.splitting.rules.table import (
 
 
 def _groups_of_parts(
-    anchor: Anchor, anchored: Value, values: Sequence[Value], edges: Sequence[int] = ()
+    op: Op, anchor: Anchor, values: Sequence[Value], edges: Sequence[int] = ()
 ) -> list[Split] | None:
     """Returns how each value is split, if they and the edges all fall on whole groups of the anchor's."""
     axis = anchor.split.axis
-    size, *sizes = (shape_of(value)[axis] for value in (anchored, *values))
+    size, *sizes = (shape_of(value)[axis] for value in (anchor.pick(op.inputs, op.outputs), *values))
     if not size or not all(sizes):
         return None
     group = size // anchor.split.groups
@@ -33,16 +33,12 @@ def _groups_of_parts(
     return [Split(axis, length // group) for length in sizes]
 
 
-def _anchored(op: Op, anchor: Anchor) -> Value:
-    return (op.outputs if anchor.is_output else op.inputs)[anchor.place]
-
-
 @rule("ConcatV2")
 def _concatenate(op: Op, anchor: Anchor) -> Way | None:
     *parts, axis = op.inputs
     if anchor.split.axis not in axes_in(axis, rank_of(parts[0])):
         return Way([*[anchor.split] * len(parts), WHOLE], [anchor.split])
-    splits = _groups_of_parts(anchor, _anchored(op, anchor), [*parts, *op.outputs])
+    splits = _groups_of_parts(op, anchor, [*parts, *op.outputs])
     return Way([*splits[:-1], WHOLE], splits[-1:]) if splits else None
 
 
@@ -54,7 +50,7 @@ def _split(op: Op, anchor: Anchor) -> Way | None:
     if anchor.split.axis not in axes_in(axis, rank_of(whole)):
         inputs[place] = anchor.split
         return Way(inputs, [anchor.split] * len(op.outputs))
-    if (splits := _groups_of_parts(anchor, _anchored(op, anchor), [whole, *op.outputs])) is None:
+    if (splits := _groups_of_parts(op, anchor, [whole, *op.outputs])) is None:
         return None
     inputs[place] = splits[0]
 
@@ -75,7 +71,7 @@ def _slice(op: Op, anchor: Anchor) -> Way | None:
     takes_all = length == shape_of(whole)[axis] is not None
     if takes_all or (_starts_at(begin, axis) == 0 and size.numbers is not None and size.numbers[axis] == -1):
         return Way([anchor.split, WHOLE, ShapeOf(anchor.split)], [anchor.split])
-    splits = _groups_of_parts(anchor, _anchored(op, anchor), [whole, *op.outputs], [_starts_at(begin, axis)])
+    splits = _groups_of_parts(op, anchor, [whole, *op.outputs], [_starts_at(begin, axis)])
     return Way([splits[0], ShapeOf(splits[0]), ShapeOf(splits[1])], splits[1:]) if splits else None
 
 

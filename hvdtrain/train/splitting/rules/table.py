@@ -99,14 +99,14 @@ def by_axes(
 _BY_LETTER: dict[str, Axes] = {"s": ["sample"], "S": ShapeWith(["sample"]), "-": [], "+": []}
 
 
-def by_sample(op: Op, anchor: Anchor, pattern: str, emit: Emit | None = None) -> Way | None:
+def by_sample(op: Op, anchor: Anchor, pattern: str) -> Way | None:
     """Returns the way for an op that treats the entries of the first axis apart.
 
     `pattern` has a letter for each input and output. `s` has the samples first, `S` is the shape of such a
     tensor, `-` is whole, and `+` is summed over the samples.
     """
     inputs, outputs = ([_BY_LETTER[letter] for letter in side] for side in pattern.split(" "))
-    return by_axes(op, anchor, inputs, outputs, emit)
+    return by_axes(op, anchor, inputs, outputs)
 
 
 def run_as_it_is(op: Op, *inputs: tf.Tensor) -> Sequence[tf.Tensor]:
