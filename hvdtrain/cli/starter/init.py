@@ -52,7 +52,7 @@ def _choose_among_names(path: str, data: Draft, may_be_one_sample: bool) -> None
     if held.is_plain_table:
         choose_columns(path, held.names, data)
         return
-    if may_be_one_sample:
+    if may_be_one_sample and "time" not in data.values:
         suggest_one_sample_each(path, held.names, data)
     choose_arrays(path, held.names, data)
 
