@@ -170,16 +170,6 @@ def read_json(path: Path) -> Any:
         return None
 
 
-def read_json_lines(path: Path) -> list[dict[str, Any]]:
-    """Returns every whole row. A killed writer, or a live one, may leave half a line."""
-    rows = []
-    with suppress(FileNotFoundError), open_retrying(path) as lines:
-        for line in lines:
-            with suppress(ValueError):
-                rows.append(json.loads(line))
-    return rows
-
-
 def inert_cell(text: str) -> str:
     """Returns the text in a form that a spreadsheet will not run as a formula."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

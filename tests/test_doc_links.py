@@ -1,4 +1,4 @@
-"""What the manual points at exists: pages, headings, and the files and functions that the architecture names."""
+"""What the manual points at exists: pages, headings, and the code that the architecture names."""
 
 import re
 

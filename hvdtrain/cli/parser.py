@@ -176,7 +176,7 @@ def _add_uses_of_a_run(add: _AddCommand) -> None:
     export.add_argument(
         "--bare",
         action="store_true",
-        help="the model alone, without the run's transform or its task's predict",
+        help="the model alone, without the run's transform, its task's predict or its tokenizer",
     )
     sample = add("sample", "generate text from a GPT run", "run_dir")
     sample.add_argument("--prompt", default="")

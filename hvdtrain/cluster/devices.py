@@ -12,10 +12,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.cluster.garbage import without_garbage_collection
 from hvdtrain.cluster.granted_gpus import bus_address, gpu_grant, preload_libraries, why_no_gpu
 from hvdtrain.cluster.placement import usable_cores
 from hvdtrain.cluster.simulated_gpu import SIMULATED_DEVICE, simulates_gpu, start_simulation
-from hvdtrain.cluster.tensor_memory import keep_freed_memory, without_garbage_collection
+from hvdtrain.cluster.tensor_memory import keep_freed_memory
 from hvdtrain.errors import InputError
 from hvdtrain.upstream.installed_versions import require_supported_versions
 

@@ -1,12 +1,8 @@
 """Memory that TensorFlow can use without copying or faulting it in."""
 
 import ctypes
-import gc
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,11 +18,6 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return raw[offset : offset + size].view(dtype).reshape(shape)
 
 
-def shared_memory_folder(token: str) -> Path:
-    """Returns the folder for files that live in memory and outlast the processes of one `launch`."""
-    return Path("/dev/shm", f"hvdtrain-{token}")
-
-
 def keep_freed_memory() -> None:
     """Makes glibc keep freed memory.
 
@@ -37,18 +28,3 @@ def keep_freed_memory() -> None:
     if mallopt and not any(name.startswith("MALLOC_") for name in os.environ):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that glibc allows.
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-
-
-@contextmanager
-def without_garbage_collection() -> Iterator[None]:
-    """Pauses garbage collection, for work that makes many lasting objects.
-
-    Python would search those for garbage again and again.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -19,8 +19,9 @@ from hvdtrain.config.settings import Config
 from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.errors import ChangedError, InputError, Stopped
 from hvdtrain.fitting import script_record
-from hvdtrain.fitting.arguments import FitArguments, Inputs, open_inputs
+from hvdtrain.fitting.arguments import FitArguments
 from hvdtrain.fitting.course import StoredFit
+from hvdtrain.fitting.fit_inputs import Inputs, open_inputs
 from hvdtrain.fitting.fit_job import FitFrontEnd
 from hvdtrain.fitting.fit_sequence import Unfinished, sequence_in
 from hvdtrain.fitting.inputs.arrays import ArrayInput

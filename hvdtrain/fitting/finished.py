@@ -13,7 +13,7 @@ from hvdtrain.config.references import blamed_on
 from hvdtrain.data.writing.predictions import Predictions
 from hvdtrain.data.writing.writers import format_of, require_writable
 from hvdtrain.errors import InputError
-from hvdtrain.fitting.arguments import open_for_scores, reading_for
+from hvdtrain.fitting.fit_inputs import open_for_scores, reading_for
 from hvdtrain.fitting.fit_scoring import ScoredInput
 from hvdtrain.fitting.inputs.base import Input
 from hvdtrain.fitting.inputs.own_files import FileInput

@@ -9,8 +9,9 @@ from typing import Any
 
 import keras
 
-from hvdtrain.fitting.arguments import FitArguments, Inputs
+from hvdtrain.fitting.arguments import FitArguments
 from hvdtrain.fitting.course import Course
+from hvdtrain.fitting.fit_inputs import Inputs
 from hvdtrain.runs.checkpoints.variables import weights_sha256
 from hvdtrain.runs.folder import RunFolder
 

@@ -11,8 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.config.settings import Config
-from hvdtrain.fitting.arguments import FitArguments, Inputs
+from hvdtrain.fitting.arguments import FitArguments
 from hvdtrain.fitting.batch import BatchLayout
+from hvdtrain.fitting.fit_inputs import Inputs
 from hvdtrain.fitting.fit_state import FitState
 from hvdtrain.fitting.inputs.own_files import FileInput, are_files
 from hvdtrain.formats.source import Source

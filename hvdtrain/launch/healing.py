@@ -14,7 +14,6 @@ from pathlib import Path
 
 from hvdtrain.cluster import lifeline
 from hvdtrain.cluster.stop_request import stop_reason
-from hvdtrain.cluster.tensor_memory import shared_memory_folder
 from hvdtrain.config.units import counted
 from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_RESUMABLE, InputError
 from hvdtrain.launch.chronicle import Chronicle, say
@@ -24,7 +23,7 @@ from hvdtrain.launch.launchers import Launcher
 from hvdtrain.launch.rank_group import LostRanks, RankGroup, end_process_tree
 from hvdtrain.launch.subject import Subject
 from hvdtrain.launch.whereabouts import Whereabouts
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.folder import RunFolder, shared_memory_folder
 from hvdtrain.runs.stop_calls import stop_calls_heard
 
 HOSTS_CHANGED = "a change of the hosts"

@@ -203,3 +203,8 @@ class RunFolder:
     def saved_best(self) -> dict[str, Any] | None:
         """Returns the best step, its metric and its value, as of the newest checkpoint."""
         return self._in_newest_manifest("state", "best")
+
+
+def shared_memory_folder(token: str) -> Path:
+    """Returns the folder for files that live in memory and outlast the processes of one `launch`."""
+    return Path("/dev/shm", f"hvdtrain-{token}")

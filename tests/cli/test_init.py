@@ -130,8 +130,8 @@ def test_a_table_without_a_header_is_refused(row):
 def test_parquet_offers_its_folders_and_not_a_pandas_index():
     table = pd.DataFrame({"size": RNG.normal(size=20), "year": [1, 2] * 10, "target": RNG.normal(size=20)})
     table.set_axis(RNG.permutation(20)).to_parquet("data", partition_cols=["year"])
-    assert drafted().data.x == ["size"]
-    assert "left out: 'year'\n" in Path("project/config.yaml").read_text()
+    assert drafted().data.x == ["size", "year"]
+    assert "left out" not in Path("project/config.yaml").read_text()
 
 
 def variables():

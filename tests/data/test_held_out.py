@@ -85,7 +85,8 @@ def test_a_run_and_a_fit_take_their_donors_split(project, tmp_path):
     import keras
 
     from hvdtrain.cluster.startup import connect
-    from hvdtrain.fitting.arguments import FitArguments, open_inputs
+    from hvdtrain.fitting.arguments import FitArguments
+    from hvdtrain.fitting.fit_inputs import open_inputs
 
     def score(name, **more):
         usual = {"data__valid": None, "data__valid_fraction": 0.3, "steps": 1, "schedule": {"value": 0}}

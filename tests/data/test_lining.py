@@ -286,6 +286,18 @@ def test_a_map_whose_gaps_are_stated_beside_it_is_refused(tmp_path):
         described(tmp_path, missing="mean")
 
 
+def test_it_is_also_refused_where_only_pillow_can_read_the_map(tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise ValueError("tifffile cannot parse it")
+
+    monkeypatch.setattr("hvdtrain.formats.images.tiff.open_stack", fail)
+    save_map(tmp_path / "a.tif", np.full((3, 3), -9999, "f4"))
+    assert described(tmp_path)[0]["x"].shape == (1, 3, 3, 1)
+    (tmp_path / "a.tif.aux.xml").write_text("<NoDataValue>-9999</NoDataValue>")
+    with pytest.raises(InputError, match=r"a.tif: a .aux.xml"):
+        described(tmp_path)
+
+
 @pytest.mark.parametrize("before", [None, "<Histograms/>"])
 def test_a_side_file_that_comes_or_changes_after_a_map_was_indexed_is_seen(tmp_path, before):
     save_map(tmp_path / "a.tif", np.full((3, 3), -9999, "f4"))

@@ -14,7 +14,6 @@ import psutil
 
 from hvdtrain.cluster.placement import mpirun_command
 from hvdtrain.cluster.simulated_gpu import SWITCH
-from hvdtrain.files import read_json_lines
 
 ROOT = Path(__file__).parents[2]
 HVDTRAIN = [sys.executable, "-m", "hvdtrain"]
@@ -125,6 +124,16 @@ def start(*arguments, ranks=1, kind="mpirun", **options):
 
 def run(*arguments, status=0, **options):
     return start(*arguments, **options).wait(status).output
+
+
+def read_json_lines(path):
+    """Every whole row. A killed writer, or a live one, may leave half a line."""
+    found = []
+    with suppress(FileNotFoundError):
+        for line in path.read_bytes().splitlines():
+            with suppress(ValueError):
+                found.append(json.loads(line))
+    return found
 
 
 def rows(run_dir, having="step"):

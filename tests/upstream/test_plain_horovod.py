@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hvdtrain.files import read_json_lines
 from hvdtrain.upstream.install.overlaying import installed_overlay, overlay_digest
-from tests.helpers.jobs import HOROVODRUN, Job, launcher
+from tests.helpers.jobs import HOROVODRUN, Job, launcher, read_json_lines
 
 pytestmark = pytest.mark.slow
 SCRIPTS = Path(__file__).with_name("plain_horovod")

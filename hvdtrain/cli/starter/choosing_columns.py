@@ -25,10 +25,10 @@ _WORDS_IN_A_TEXT = 6
 _ID = re.compile(r"(?i:(.*[_ ])?(id|index))|.*[a-z]I[dD]")
 
 
-def _cells(path: str, names: list[str], data: Draft) -> dict[str, list[str]]:
-    """Returns the cells that are not missing, from rows all over the file."""
+def _cells(names: list[str], data: Draft) -> dict[str, list[str]]:
+    """Returns the cells that are not missing, from rows all over the files."""
     selection = data.selection(targets=False, x=names, y=None, text=names, categorical=[])
-    table = open_files(path, "data.train", selection, Ranks())
+    table = open_files(data.values["train"], "data.train", selection, Ranks())
     rows = table.gather(np.arange(0, len(table), 1 + len(table) * len(names) // _MOST_CELLS))
     return {
         name: [cell for cell in rows[WORDS + name] if cell and not is_missing_number(cell)] for name in names
@@ -56,7 +56,7 @@ def _holds_classes(cells: list[str]) -> bool:
 
 
 def choose_columns(path: str, names: list[str], data: Draft) -> None:
-    cells = _cells(path, names, data)
+    cells = _cells(names, data)
     if named := first_named(cells, TARGET_WORDS) or data.values.get("y"):
         data.suggest("y", named, "the column to predict")
     else:

@@ -23,8 +23,8 @@ from hvdtrain.config.settings import Config
 from hvdtrain.data.feeding.feed import StepData
 from hvdtrain.data.seeds import Purpose, derive
 from hvdtrain.errors import Stopped
-from hvdtrain.fitting.arguments import reading_for
 from hvdtrain.fitting.division import division_for
+from hvdtrain.fitting.fit_inputs import reading_for
 from hvdtrain.fitting.input_feed import EpochFeed
 from hvdtrain.fitting.inputs.base import Span
 from hvdtrain.fitting.inputs.input_choice import open_input

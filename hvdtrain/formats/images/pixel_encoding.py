@@ -106,7 +106,7 @@ def _note_scaling(encoding: PixelEncoding, page: Any) -> None:
         encoding.scales, encoding.offsets = factors["scale"], factors["offset"]
 
 
-def side_file_faults(path: str, page: Any, wanted: Decoding) -> list[str]:
+def side_file_faults(path: str, has_own_nodata: bool, wanted: Decoding) -> list[str]:
     """Returns a fault if a file beside the image says which pixels are missing, or how they are scaled.
 
     GDAL puts there what it may not write into the image. URLs are not checked, as each look is a request.
@@ -115,7 +115,7 @@ def side_file_faults(path: str, page: Any, wanted: Decoding) -> list[str]:
         return []
     notes, mask = (Path(side_path(path, name)) for name in GDAL_SIDE_FILES)
     stated = notes.read_bytes() if notes.exists() else b""
-    has_gaps = mask.exists() or (b"<NoDataValue" in stated and nodata_of(page) is None)
+    has_gaps = mask.exists() or (b"<NoDataValue" in stated and not has_own_nodata)
     if (has_gaps and wanted.missing != "keep") or re.search(rb"<Scale>(?!1<)|<Offset>(?!0<)", stated):
         return [
             "a .aux.xml or .msk file beside it says which pixels are missing, or how they are scaled. Put "

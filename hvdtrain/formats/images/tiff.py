@@ -30,6 +30,7 @@ from hvdtrain.formats.images.pixel_encoding import (
     GDAL_SIDE_FILES,
     PixelEncoding,
     gdal_encoding,
+    nodata_of,
     side_file_faults,
 )
 from hvdtrain.formats.images.pixels import CHANNELS, converted, sample_dtype
@@ -321,13 +322,14 @@ class TiffFile(SampleFile[TiffLayout]):
         except _UNPARSED as error:
             info = _without_tifffile(error, stored, keys, wanted)
             info.side_files = _side_files(probe.path, may_lack_partners=True)
+            info.faults += side_file_faults(probe.path, False, wanted)
             return info
         files = list(map(os.path.realpath, stack.files)) if len(stack.files) > 1 else []
         if stack.files[0] != probe.path:
             return _as_part_of(files, probe)
         info = _describe(stack, stored, keys, wanted, probe)
         info.side_files = _side_files(probe.path, may_lack_partners="BinaryOnly" in stack.ome_metadata)
-        info.faults += side_file_faults(probe.path, stack.keyframe, wanted)
+        info.faults += side_file_faults(probe.path, nodata_of(stack.keyframe) is not None, wanted)
         if isinstance(info.layout, TiffLayout):
             info.layout.extent, info.layout.files = extent, files
         info.linked_files = {file: stamp_of(file) for file in files[1:]}

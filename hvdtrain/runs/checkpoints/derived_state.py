@@ -55,9 +55,5 @@ def set_tables(model: keras.Model, tables: Mapping[str, dict[str, Any]]) -> None
             layer.set_vocabulary(table["vocabulary"], table.get("idf_weights"))
 
 
-def as_bytes(tables: Tables) -> np.ndarray:
-    return np.frombuffer(json.dumps(tables).encode(), np.uint8)
-
-
 def from_bytes(content: np.ndarray) -> Tables:
     return json.loads(content.tobytes())

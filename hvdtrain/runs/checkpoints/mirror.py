@@ -20,9 +20,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hvdtrain.cluster.tensor_memory import shared_memory_folder
 from hvdtrain.runs.checkpoints.packing import Packing, Place, bytes_of
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.folder import RunFolder, shared_memory_folder
 
 MIRROR_KEY = "mirror"  # In an attempt's entry in run.json: the random name of its mirror.
 _DEFINITION, _CODE, _PLACES = "definition", "code", "places"

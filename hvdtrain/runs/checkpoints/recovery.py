@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hvdtrain.cluster.array_messages import json_bytes
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.errors import InputError, RunError
 from hvdtrain.runs.checkpoints.manifest import Manifest
@@ -21,10 +22,6 @@ from hvdtrain.runs.lock import FolderLock
 def _from_holder(read: Callable[[], np.ndarray], holder: int, cluster: Cluster) -> np.ndarray:
     own = read() if cluster.rank == holder else np.empty(0, np.uint8)
     return own if holder == 0 else cluster.concatenate_on_chief(own)
-
-
-def _as_bytes(value: Any) -> np.ndarray:
-    return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 
 def _steps_to_save(held: list[int], saved: list[int]) -> list[int]:
@@ -59,10 +56,10 @@ def _mirrors_of_other_fits(folder: RunFolder) -> list[str]:
     return [last_mirror_name(fit) for fit in folder.first_fit.fits() if fit != folder]
 
 
-def recover(cluster: Cluster, run_dir: str, verify_lock: Callable[[], None]) -> int | None:
+def recover(cluster: Cluster, run_dir: str, verify_lock: Callable[[], None] = lambda: None) -> int | None:
     """Saves the steps that hosts have kept as checkpoints, and returns the newest kept step.
 
-    All ranks call it, once rank 0 has the folder.
+    All ranks call it, once rank 0 has the folder. A script's helpers do so without `verify_lock`.
     It also clears what hosts have kept of earlier attempts, or of an earlier folder at the same path.
     """
     folder = RunFolder(Path(run_dir))
@@ -82,7 +79,7 @@ def recover(cluster: Cluster, run_dir: str, verify_lock: Callable[[], None]) -> 
         return MirrorReader(mirrors[name])
 
     def save(step: int) -> None:
-        text = _from_holder(lambda: _as_bytes(mirror().description(step)), holder, cluster)
+        text = _from_holder(lambda: json_bytes(mirror().description(step)), holder, cluster)
         content = _from_holder(lambda: mirror().content(step), holder, cluster)
         code = _from_holder(lambda: mirror().code(), holder, cluster)
         cluster.from_chief(

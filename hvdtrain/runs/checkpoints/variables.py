@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 from isal import isal_zlib  # Its checksum is several times as fast as zlib's.
 
+from hvdtrain.cluster.array_messages import json_bytes
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.runs.checkpoints import derived_state
 from hvdtrain.runs.checkpoints.packing import bytes_of, size_of
@@ -160,7 +161,7 @@ class Variables:
         arrays |= {_UNFINALIZED + name: on_host(value) for name, value in self._unfinalized.items()}
         if self._tables:
             if self._tables_content is None:
-                self._tables_content = derived_state.as_bytes(self._tables)
+                self._tables_content = json_bytes(self._tables)
             arrays[TABLES] = self._tables_content
         return arrays
 

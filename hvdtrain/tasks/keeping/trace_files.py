@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.cluster.tensor_memory import without_garbage_collection
+from hvdtrain.cluster.garbage import without_garbage_collection
 from hvdtrain.errors import InputError
 from hvdtrain.redaction import known_secrets
 from hvdtrain.runs.checkpoints.variables import MODEL, Variables

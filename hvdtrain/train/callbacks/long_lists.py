@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hvdtrain.cluster.array_messages import json_bytes
+
 BLOCK_LENGTH = 256
 
 
@@ -50,7 +52,7 @@ class LongLists:
             if block is None or not all(map(operator.is_, block.items, items)):
                 if not all(map(_never_changes, items)):
                     return
-                content = np.frombuffer(json.dumps(list(map(encode, items))).encode(), np.uint8)
+                content = json_bytes(list(map(encode, items)))
                 block = Block(items, self._name_of(content), content)
             self._blocks[key] = block
             yield block

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from hvdtrain.cluster.garbage import without_garbage_collection
 from hvdtrain.cluster.lead import by_lead
-from hvdtrain.cluster.tensor_memory import without_garbage_collection
 from hvdtrain.errors import InputError
 from hvdtrain.kernels.library import library
 from hvdtrain.train.sending import graph_messages

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.devices import own_gpu
-from hvdtrain.cluster.tensor_memory import without_garbage_collection
+from hvdtrain.cluster.garbage import without_garbage_collection
 from hvdtrain.train.splitting.compiled_draws import is_drawn_by_xla
 from hvdtrain.train.splitting.graph import Op, in_order
 from hvdtrain.train.splitting.labels import Piece

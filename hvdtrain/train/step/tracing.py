@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster.devices import own_gpu
-from hvdtrain.cluster.tensor_memory import without_garbage_collection
+from hvdtrain.cluster.garbage import without_garbage_collection
 from hvdtrain.errors import InputError
 from hvdtrain.kernels.layers import faster_layers
 from hvdtrain.kernels.library import library

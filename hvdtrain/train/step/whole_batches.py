@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from hvdtrain.cluster.cluster import Cluster
 from hvdtrain.cluster.devices import own_gpu
-from hvdtrain.cluster.tensor_memory import without_garbage_collection
+from hvdtrain.cluster.garbage import without_garbage_collection
 from hvdtrain.data.feeding.feed import Batching, StepData
 from hvdtrain.errors import InputError
 from hvdtrain.train.splitting.labels import PARTIAL, WHOLE, Label, Piece, Split

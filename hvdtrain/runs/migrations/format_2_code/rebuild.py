@@ -21,7 +21,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.runs.checkpoints.derived_state import refresh_from_weights
 from hvdtrain.runs.migrations.format_2_code.object_graph import ObjectGraph, ObjectNode
 from hvdtrain.runs.migrations.moved_classes import present_module
-from hvdtrain.upstream import keras_objects
+from hvdtrain.upstream import keras_attributes, keras_objects
 from hvdtrain.upstream.keras_internals import all_layers, own_weights
 
 
@@ -123,7 +123,7 @@ class Rebuilder:
 
     def _make(self, number: int, node: ObjectNode) -> Any:
         if "(made by)" in node.parts:
-            return keras_objects.members(self._part(node, "(made by)"))[self._part(node, "(place)")]
+            return keras_attributes.members(self._part(node, "(made by)"))[self._part(node, "(place)")]
         match node.kind:
             case "literal":
                 return ast.literal_eval(node.text)
@@ -297,13 +297,13 @@ class Rebuilder:
     def _layer(self, number: int, node: ObjectNode) -> Any:
         kind, settings = self._part(node, "(class)"), self._part(node, "(settings)")
         self._bind()
-        ends = self._part(node, "(wiring)") if issubclass(kind, keras_objects.Functional) else None
+        ends = self._part(node, "(wiring)") if issubclass(kind, keras_attributes.Functional) else None
         made = kind.__new__(kind)
-        keras_objects.initialize(made, settings, ends)
+        keras_attributes.initialize(made, settings, ends)
         self._made[number] = made
         stores, attributes = self._part(node, "(tracked)"), self._own(node)
         self._bind()
-        keras_objects.fill(made, stores, attributes, settings.get("built", False))
+        keras_attributes.fill(made, stores, attributes, settings.get("built", False))
         return made
 
     def _wiring(self, node: ObjectNode) -> tuple[Any, Any]:
