@@ -43,6 +43,6 @@ def test_the_architecture_names_the_file_that_defines_a_function():
     in_prose = re.findall(r"`([\w.]+)`\s+(?:in\s+|\()`(\w+/[\w/]+\.py)`", ARCHITECTURE)
     assert len(in_calls) > 15 and len(in_prose) > 15
     for name, path in in_calls + in_prose:
-        source = (ROOT / "hvdtrain" / path).read_text()
+        source = (ROOT / ("" if path.startswith("tests/") else "hvdtrain") / path).read_text()
         for part in name.split("."):
             assert re.search(rf"(def |class |^){part}\b", source, re.MULTILINE), (name, path)

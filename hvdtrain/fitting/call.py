@@ -245,7 +245,7 @@ class FitCall:
                 move, self._move = self._move, None
                 if not cluster.broadcast(move is not None):
                     raise
-            self.sequence.number = cluster.from_chief(move or int)  # Only rank 0 has a move, and calls it.
+            self.sequence.number = cluster.from_chief(move or (lambda: 0))  # Only rank 0 has a move.
         # A signal may have come after the last step.
         if self._script and cluster.max(stop_reason() in ENDING_SIGNALS):
             raise Stopped
@@ -273,8 +273,10 @@ class FitCall:
         front_end = FitFrontEnd(model, recorder, generators, self._record)
         sequence.unfinished = Unfinished(model, arguments, inputs)
         try:
-            trains, started = (script.trains, script.started) if script else (train, None)
-            result = trains(config, front_end, started, False)
+            if script:  # It is `train` too, unless `check` or `find-rate` runs the script.
+                result = script.trains(config, front_end, script.started, False)
+            else:
+                result = train(config, front_end, started=None, shows_model=False)
         except Exception:
             if script and front_end.has_begun:  # The script may catch it, and go on to its next fit.
                 sequence.pass_over(None)

@@ -1,4 +1,4 @@
-"""Code that runs on every rank between steps."""
+"""Code that runs between steps."""
 
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,8 @@ from hvdtrain.train.run import Run
 class Hook:
     """The base class of code that runs between steps. Override the methods that you need.
 
-    Every rank calls a hook at the same steps, so it may use `run.cluster`.
+    Every rank of `run.cluster` calls a hook at the same steps, so it may use that cluster. In a script that
+    runs once, the cluster is rank 0 alone.
     """
 
     @cached_property

@@ -22,6 +22,8 @@ class IdxFile(RawFile):
         dtype = describe_dtype(np.dtype(_DTYPES[code]))
         layout = RawLayout(shape, dtype, cursor.position, compression=probe.compression)
 
+        # A word in the file's name says whether it holds inputs or targets. The targets' word counts even
+        # where none are wanted, as in `predict`, so that their file is recognised and passed over.
         words = probe.selection.arrays("images", "labels")
         with_targets = Selection(probe.selection.config).arrays("images", "labels")
         keys, _ = split_name(probe.path, with_targets)

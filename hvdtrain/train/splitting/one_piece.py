@@ -158,7 +158,8 @@ class OnePiece:
             values.update(zip(stage.kept, kept, strict=True))
             if not (piece.counts or updating.sums_in_pass):
                 packed.clear()
-            # The update alone then holds the gradients, and can free them.
+            # `packed` has at most one item. It is popped, so that the update alone holds the gradients, and
+            # can free them.
             sums = updating(
                 (packed.pop() for _ in range(len(packed))), partial(whole_lookups_of, stage.update, lookups)
             )

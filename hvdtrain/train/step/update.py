@@ -30,6 +30,8 @@ class Turn:
 
 
 class Updating:
+    """Carries out one `optimizer.apply` of the step, with the `Updater` that was chosen for it."""
+
     def __init__(
         self, application: Application, updater: Updater, cluster: Cluster, turn: Turn, clock: Clock
     ) -> None:

@@ -56,12 +56,12 @@ class _TracedUpdate:
         self.settings = settings
         self._optimizer = optimizer
         self._is_one_program = is_one_program
-        self._apply_gradient = self._apply_optimizer
+        self._apply_maybe_with_xla = self._apply_optimizer
         self._rated = rated_optimizers(optimizer)
         # Such an optimizer must see an overflow, to lower its scale, and then skips the step itself.
         self._skips_itself = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
         if self._gains_by_xla_on_cpu():
-            self._apply_gradient = tf.function(self._apply_optimizer, jit_compile=True, autograph=False)
+            self._apply_maybe_with_xla = tf.function(self._apply_optimizer, jit_compile=True, autograph=False)
         specs = [tf.TensorSpec([size], layout.dtype) for size in (layout.size, 2)]
         specs.append(tf.TensorSpec([], tf.int32))
         for weight in layout.by_rows:
@@ -135,7 +135,7 @@ class _TracedUpdate:
                 gradient, row_values = gradient * change, [values * change for values in row_values]
 
         def commit() -> None:
-            self._apply_gradient(
+            self._apply_maybe_with_xla(
                 gradient, list(map(self._for_optimizer, layout.by_rows, row_ids, row_values))
             )
 

@@ -6,6 +6,7 @@ from hvdtrain.train.splitting.graph import Op
 from hvdtrain.train.splitting.labels import OWN, PARTIAL, WHOLE, Anchor, Split, Way
 from hvdtrain.train.splitting.rules.table import by_sample, integers_in, rule, shape_of
 
+# `by_sample` explains the letters.
 _KINDS_BY_PATTERN = {
     "s s": """
         AvgPool AvgPool3D Conv Conv2D Conv3D DepthToSpace DepthwiseConv2dNative Dilation2D ExtractImagePatches
