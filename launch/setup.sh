@@ -52,7 +52,7 @@ fi
 
 wanted="$(pwd) $(cksum <setup.py)"
 if [ "$(cat .venv/installed 2>/dev/null)" != "$wanted" ]; then
-  echo "Installing hvdtrain and TensorFlow into .venv"
+  echo "Installing hvdtrain and TensorFlow into .venv. This takes a minute or two."
   .venv/bin/python -m pip install --quiet --editable '.[tensorflow,keras2,test]'
   echo "$wanted" >.venv/installed
 fi

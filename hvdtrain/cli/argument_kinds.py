@@ -8,7 +8,7 @@ _PICTURE_KINDS = ("png", "jpg", "pdf", "svg")
 
 
 class Default(str):
-    """An option's value that the user did not give, and that a site's file may replace."""
+    """An option's value that the user did not give. A site's file may replace it."""
 
 
 def is_script(word: str | Path) -> bool:

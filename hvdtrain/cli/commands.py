@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hvdtrain.cli.argument_kinds import is_script
+from hvdtrain.cli.argument_kinds import Default, is_script
 from hvdtrain.cli.score_table import table_text
 from hvdtrain.cluster.placement import detect_launch
 from hvdtrain.config.units import counted
 from hvdtrain.errors import EXIT_FINISHED, EXIT_RESUMABLE, InputError, RunError
 from hvdtrain.files import to_json
-from hvdtrain.runs.folder import is_sweep
+from hvdtrain.runs.folder import RunFolder, is_sweep
 from hvdtrain.runs.ownership.written import has_receipt
 from hvdtrain.runs.result import PRUNED
 
@@ -126,6 +126,19 @@ def _data_choice(options: Namespace) -> dict[str, Any]:
     }
 
 
+def _remark_on_best_step(options: Namespace) -> None:
+    """Says so if the last checkpoint was used by default, and an earlier one scored better."""
+    if not isinstance(options.checkpoint, Default) or detect_launch().rank > 0:
+        return
+    folder = RunFolder(options.run_dir).fits()[-1]
+    best, last = folder.saved_best(), max(folder.checkpoint_steps(), default=0)
+    if best and best["step"] != last:
+        print(
+            f"That used the last step, {last:,}. For the best, step {best['step']:,}, add --checkpoint best.",
+            file=sys.stderr,
+        )
+
+
 def evaluate(options: Namespace) -> int:
     from hvdtrain import api
 
@@ -146,6 +159,7 @@ def predict(options: Namespace) -> int:
             options.run_dir, output, probabilities=options.probabilities, **_data_choice(options)
         )
     _say_once(f"Wrote {counted(count, 'prediction')} to {output}")
+    _remark_on_best_step(options)
     return EXIT_FINISHED
 
 

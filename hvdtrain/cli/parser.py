@@ -1,6 +1,7 @@
 """The command line's grammar."""
 
 import argparse
+import glob
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -269,7 +270,9 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
                 "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as data.train=PATH"
             )
         if subject == "run_dir" and name not in ("status", "supervise", "run-trials"):
-            command.add_argument("--checkpoint", default="last", help="last (the default), best, or a step")
+            command.add_argument(
+                "--checkpoint", default=Default("last"), help="last (the default), best, or a step"
+            )
             command.add_argument(
                 "--trust",
                 action="store_true",
@@ -284,6 +287,24 @@ def _commands(parser: _Parser) -> dict[str, _Parser]:
     _add_jobs(add)
     _add_set_up(add)
     return dict(subparsers.choices)
+
+
+def _is_setting(word: str) -> bool:
+    """Returns whether a word is KEY=VALUE for a key of a config, and not a path such as year=2020/."""
+    from hvdtrain.config.settings import Config
+
+    key, equals, _ = word.partition("=")
+    return bool(equals) and key.partition(".")[0] in Config.model_fields and not glob.glob(word)  # noqa: PTH207
+
+
+def _move_settings_out_of_data(options: argparse.Namespace) -> None:
+    """Undoes that --data takes all the words after it, and so also the settings."""
+    if given := getattr(options, "data", None):
+        settings = list(filter(_is_setting, given))
+        if len(settings) == len(given):
+            raise InputError(f"--data needs files, but {given[0]} is a setting.")
+        options.overrides = [*options.overrides, *settings]
+        options.data = [word for word in given if word not in settings]
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
@@ -308,4 +329,6 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     elif command == "train":
         start = next((place for place, word in enumerate(words) if is_script(word)), len(words))
         words, script = words[:start], words[start:]
-    return known[command].parse_intermixed_args(words, argparse.Namespace(rest=rest, script=script))
+    options = known[command].parse_intermixed_args(words, argparse.Namespace(rest=rest, script=script))
+    _move_settings_out_of_data(options)
+    return options

@@ -23,9 +23,7 @@ def _remark_on_preparation(feed: TrainFeed, splits: Splits, task: Task, reporter
     lines = list(lines_about(preparation))
     has_numeric_targets = not preparation.has_classes and any(role_of(key) == "y" for key in preparation.raw)
     if feed.loader.config.normalize is True and has_numeric_targets and not target_scales(preparation):
-        lines.append(
-            "y: not normalised, as the loss is not a plain regression's, or the model's outputs are bounded"
-        )
+        lines.append("y: used as it is; targets are normalised only for a regression with unbounded outputs")
     for line in lines:
         reporter.note(line)
     for key in preparation.fills:

@@ -12,6 +12,7 @@ import xarray as xr
 from PIL import Image
 
 import hvdtrain
+from hvdtrain.cli.parser import parse
 from hvdtrain.config.loading import load_config
 from hvdtrain.formats.records.record_framing import frame
 from tests.helpers.command_line import command
@@ -92,6 +93,45 @@ def test_what_it_writes_trains(write_files, model, outputs):
     assert drafted().model_args["outputs"] == outputs and model in Path("project/model.py").read_text()
     found = hvdtrain.Trainer.from_config("project/config.yaml", {"epochs": 1}).train()
     assert np.isfinite(found["metrics"]["valid_loss"])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tensorflow", "own_signals")
+def test_a_keras_archive_gets_from_its_file_to_classes():
+    x, y = RNG.normal(size=(60, 5)), np.arange(60) % 3
+    np.savez("data/set.npz", x_train=x[:50], y_train=y[:50], x_test=x[50:], y_test=y[50:])
+    assert (drafted().data.x, load_config("project/config.yaml").data.y) == ("x_train", "y_train")
+    found = hvdtrain.Trainer.from_config("project/config.yaml", {"epochs": 30}).train()
+    assert found["best"]["step"] < found["step"]  # The classes are noise, so it overfits.
+    words = ["predict", "project/run", "-o", "out.csv", "--data", "data/set.npz", "data.x=x_test"]
+    assert f"For the best, step {found['best']['step']}, add --checkpoint best" in command(*words)
+    table = pd.read_csv("out.csv")
+    assert table.predicted_class.tolist() == table.filter(like="prediction_").to_numpy().argmax(1).tolist()
+    assert len(table) == 10 and "For the best" not in command(*words, "--checkpoint", "last")
+
+
+def test_a_folder_whose_name_looks_like_a_setting_is_data():
+    Path("model=a").mkdir()
+    options = parse(["evaluate", "run", "--data", "model=a", "year=2020", "batch_size=4"])
+    assert (options.data, options.overrides) == (["model=a", "year=2020"], ["batch_size=4"])
+
+
+def test_ids_that_repeat_are_held_out_together_and_unused_columns_have_their_reasons():
+    columns = {"patient_id": np.arange(60) // 2, "site": "a", "size": RNG.normal(size=60)}
+    columns |= {"ill": [0, 1] * 30, "remark": ["x", "y", *[""] * 58]}
+    pd.DataFrame(columns).to_csv("data/table.csv", index=False)
+    data = drafted().data
+    assert (data.x, data.y, data.id, data.split_by) == (["size"], "ill", "patient_id", "patient_id")
+    assert "left out: 'site' (one value), 'remark' (mostly empty)" in Path("project/config.yaml").read_text()
+
+
+def test_an_nnunet_task_trains_without_its_unlabelled_scans():
+    for folder, most in (("imagesTr", 256), ("labelsTr", 3), ("imagesTs", 256)):
+        for number in range(4):
+            save_image(Path(f"data/{folder}/case{number}.png"), (8, 8), most)
+    assert "warning" not in command("init", "project", "--data", "data")
+    folders = load_config("project/config.yaml").data.train
+    assert [Path(folder).name for folder in folders] == ["imagesTr", "labelsTr"]
 
 
 def test_a_tables_columns_are_told_apart_and_their_names_stay_text():

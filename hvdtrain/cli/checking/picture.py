@@ -16,7 +16,7 @@ from hvdtrain.formats.selection import PRESENT, leaves
 from hvdtrain.formats.source import Rows
 
 _PANEL_INCHES = (3.4, 2.4)
-_MOST_LINES, _MOST_AS_TEXT, _MOST_BARS = 8, 4, 64
+_MOST_LINES, _MOST_AS_TEXT, _MOST_BARS, _MOST_TICKS = 8, 4, 64, 12
 _TEXT_WIDTH, _TEXT_LINES = 44, 9
 
 
@@ -60,7 +60,7 @@ def _column_names(key: str, schema: Schema, preparation: Preparation | None) -> 
     return [textwrap.shorten(name, 18, placeholder="...") for name in names]
 
 
-def _draw(panel: Any, values: np.ndarray, names: list[str]) -> str:
+def _draw(panel: Any, values: np.ndarray, names: list[str], colours: str) -> str:
     """Draws the values, and returns words for the panel's title. Masked values are NaN and stay blank."""
     if values.ndim == 1 and len(values) <= _MOST_BARS:
         panel.bar(np.arange(len(values)), values)
@@ -75,7 +75,10 @@ def _draw(panel: Any, values: np.ndarray, names: list[str]) -> str:
         low, high = np.nanmin(plane), np.nanmax(plane)
         panel.imshow(np.nan_to_num((plane - low) / ((high - low) or 1), nan=1), interpolation="nearest")
         return f", {low:.3g} to {high:.3g}"
-    panel.figure.colorbar(panel.imshow(plane, interpolation="nearest"), ax=panel).ax.tick_params(labelsize=7)
+    levels = np.unique(plane[~np.isnan(plane)])
+    are_classes = len(levels) <= _MOST_TICKS and (levels % 1 == 0).all()
+    image = panel.imshow(plane, cmap=colours, interpolation="nearest")
+    panel.figure.colorbar(image, ax=panel, ticks=levels if are_classes else None).ax.tick_params(labelsize=7)
     return part
 
 
@@ -109,8 +112,10 @@ def draw_samples(
             elif (text := _as_text(key, rows[key][row], schema, preparation)) is not None:
                 _write(panel, text)
             else:
-                part = _draw(panel, values, _column_names(key, schema, preparation))
-            panel.set_title(f"{key} {values.shape}{part}", loc="left", fontsize=8, parse_math=False)
+                is_picture = key == "x" and schema.time_step is None
+                names = _column_names(key, schema, preparation)
+                part = _draw(panel, values, names, "gray" if is_picture else "viridis")
+            panel.set_title(f"{key} {values.shape or ''}{part}", loc="left", fontsize=8, parse_math=False)
             panel.tick_params(labelsize=7)
     with warnings.catch_warnings(action="ignore"):  # A font lacks some scripts' letters.
         figure.savefig(path, format=kind, dpi=110)

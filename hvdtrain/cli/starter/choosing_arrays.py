@@ -1,5 +1,6 @@
 """Chooses the input and the target among a file's named arrays, or finds a series of fields there."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +13,7 @@ from hvdtrain.formats.meanings.meaning import Axis
 from hvdtrain.formats.selection import leaves
 
 _HISTORY = 4
+_TRAIN = re.compile(r"(?i)\btrain(ing)?[_/-]|[_-]train(ing)?$")
 
 
 def _first_axis(info: FileInfo[Any]) -> Axis:
@@ -50,7 +52,16 @@ def suggest_one_sample_each(path: str, names: list[str], data: Draft) -> None:
         data.suggest("per_file", True, "each file is one sample")
 
 
+def _suggest_training_arrays(names: list[str], data: Draft) -> None:
+    """Chooses among arrays whose names tell their split, such as x_train and x_test."""
+    by_role = {_TRAIN.sub("", name): name for name in names if _TRAIN.search(name)}
+    for key, words in (("x", INPUT_WORDS), ("y", TARGET_WORDS)):
+        if role := first_named(by_role, words):
+            data.values.setdefault(key, by_role[role])
+
+
 def choose_arrays(path: str, names: list[str], data: Draft) -> None:
+    _suggest_training_arrays(names, data)
     infos = _described(path, names, data)
     coordinates = [name for name, info in infos.items() if _first_axis(info).name == name]
     names = [name for name in names if name not in coordinates]

@@ -42,6 +42,9 @@ def choose_sample_files(paths: list[str], data: Draft) -> None:
     folders = {PurePosixPath(name).parent.name for name in names}
     # nnU-Net's folders are matched whole, so that imagesTs, which has no labels, is left out.
     is_nnunet = {"imagesTr", "labelsTr"} <= folders
+    is_one_task = all(len(PurePosixPath(name).parts) <= 2 for name in names)
+    if is_nnunet and is_one_task and data.values["train"] == [root.rstrip("/")]:
+        data.values["train"] = [str(PurePosixPath(root, folder)) for folder in ("imagesTr", "labelsTr")]
     if target := data.values.get("y") or ("labelsTr" if is_nnunet else word_of_some(MASK_WORDS, names)):
         others = [name for name in names if not keys_named(name, {"y": target})]
         if word := "imagesTr" if is_nnunet else word_of_some(INPUT_WORDS[1:], others):

@@ -77,9 +77,11 @@ def _suggest_preparation(samples: Samples, data: Draft) -> None:
         data.suggest("normalize", True, "each input gets a mean of 0 and a deviation of 1")
     if "valid" not in data.values:
         comment = "to keep related samples together, add split_by: file or a column"
-        data.suggest(
-            "valid_fraction", 0.2, "the latest times are held out" if "time" in data.values else comment
-        )
+        if "split_by" in data.values:
+            comment = "this share is held out"
+        elif "time" in data.values:
+            comment = "the latest times are held out"
+        data.suggest("valid_fraction", 0.2, comment)
 
 
 def _training(samples: Samples, network: Network, data: Draft) -> Draft:
@@ -142,11 +144,8 @@ def _say_next_steps(folder: Path, config_text: str, network: Network) -> None:
 
 
 def init(options: Namespace) -> int:
-    folder = options.folder
-    # --data takes all the words after it, and so also the settings.
-    settings = [word for word in options.data if word.startswith("data.") and "=" in word]
-    patterns = [word for word in options.data if word not in settings]
-    data = Draft(_given_settings([*options.overrides, *settings]))
+    folder, patterns = options.folder, options.data
+    data = Draft(_given_settings(options.overrides))
     _require_unused(folder, ["config.yaml", "model.py"])
     if not patterns and "train" not in data.values:
         _require_unused(folder, ["pendulums.csv"])

@@ -47,7 +47,8 @@ def _pass_over_unnamed(index: Index, key: str) -> None:
     count = sum(files_per_info[number] for number in unnamed)
     others = f" and {counted(count - 1, 'other file')}" if count > 1 else ""
     warnings.warn(
-        f"{key}: left out for want of {words} in the name or folder: {shown_name(path)}{others}.",
+        f"{key}: left out {shown_name(path)}{others}, since an input or a target must have {words} in its "
+        "name or folder. To predict for such files, give them alone to --data.",
         stacklevel=2,
     )
     for number in unnamed:

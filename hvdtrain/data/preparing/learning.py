@@ -47,8 +47,8 @@ def require_same_settings(preparation: Preparation, config: DataConfig) -> None:
         )
     if changed and preparation.changes_values:
         warnings.warn(
-            f"data.{changed[0]} was {json.dumps(trained[changed[0]])} in training. Each of its statistics "
-            "now applies to whatever stands in its place.",
+            f"data.{changed[0]} was {json.dumps(trained[changed[0]])} in training, and is prepared in the "
+            "same way now. That is right if the new names hold the same quantities, in the same order.",
             stacklevel=2,
         )
 

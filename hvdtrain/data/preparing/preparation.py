@@ -14,6 +14,7 @@ from hvdtrain.formats.source import MISSING_CLASS, Field, Rows, as_objects
 
 Numbers = float | list[float]  # One for all values, or one for each place on the last axis.
 _MOST_DEVIATIONS_IN_FLOAT32 = 1e4
+_MOST_QUOTED = 40  # This counts characters.
 
 
 class Scale(BaseModel):
@@ -89,6 +90,10 @@ class Preparation(BaseModel):
             for column, words in self.vocabularies.items()
         }
 
+    @cached_property
+    def _columns_warned_of(self) -> set[str]:
+        return set()
+
     def _in_order(self, by_key: Mapping[str, Any]) -> dict[str, Any]:
         others = [key for key in by_key if role_of(key) not in ("x", "words")]
         return {key: by_key[key] for key in [*self.inputs, *others]}
@@ -138,10 +143,12 @@ class Preparation(BaseModel):
         places = {}
         for value in set(values.ravel().tolist()):
             category = category_of(value)
-            if category is not None and category not in known:
+            if category is not None and category not in known and column not in self._columns_warned_of:
+                self._columns_warned_of.add(column)
                 warnings.warn(
-                    f'data.categorical: "{column}" has values that the training data lacks. They count as '
-                    "none of its categories.",
+                    f'data.categorical: "{column}" has values that the training data lacks, such as '
+                    f"{category[:_MOST_QUOTED]!r}. The model sees them as unknown. If many are new, leave "
+                    "the column out of data.x.",
                     stacklevel=2,
                 )
             places[value] = known.get(category or "", -1)

@@ -25,7 +25,8 @@ def _numbers(numbers: Numbers) -> str:
 
 def lines_about(preparation: Preparation) -> Iterator[str]:
     for key, fill in preparation.fills.items():
-        yield f"{key}: missing values become {_numbers(fill)}"
+        by_column = ", by column" if isinstance(fill, list) else ""
+        yield f"{key}: missing values become {_numbers(fill)}{by_column}"
     for key in preparation.masked:
         yield f"{key}: missing values are left out of the loss and the metrics"
     for key, scale in preparation.scales.items():

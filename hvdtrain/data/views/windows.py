@@ -115,7 +115,7 @@ class Windows(View):
         coordinate = self.calendar.coordinate
         order = f'by "{coordinate.name}"' if coordinate else "in stored order"
         stretches = len(self._edges) - 1
-        gaps = f"{stretches:,} stretches that no window leaves" if stretches > 1 else "no gap"
+        gaps = f"{stretches:,} stretches that no window leaves" if stretches > 1 else "no gap in time"
         rows = self.base.summary.replace("sample", "row", 1)
         return f"{counted(len(self), 'window')} from {rows} {order}, with {gaps}"
 

@@ -41,6 +41,15 @@ def _predicted_classes(predictions: Predictions, scores: np.ndarray) -> list[str
     return ["" if number == UNKNOWN_CLASS else predictions.classes[number] for number in numbers]
 
 
+def _scores_for_numbered_classes(predictions: Predictions) -> str | None:
+    """Returns the one output that chooses a class for the whole sample, where classes have no names."""
+    if predictions.classes or len(predictions.class_scores) != 1:
+        return None
+    ((name, scores),) = predictions.class_scores.items()
+    shape = predictions.fields[name].shape
+    return name if (shape in ((), (1,)) if scores.is_binary else len(shape) == 1) else None
+
+
 def _sample_columns(predictions: Predictions, samples: np.ndarray) -> list[Column]:
     captions, dataset = predictions.captions(samples), predictions.dataset
     columns: list[Column] = []
@@ -90,6 +99,9 @@ class _Table:
             leading = self._for_each_lead(leading, samples)
         if (scores := _scores_for_classes(predictions)) is not None:
             leading.append(("predicted_class", _predicted_classes(predictions, piece[scores])))
+        elif (scores := _scores_for_numbered_classes(predictions)) is not None and not self._leads:
+            numbers = predictions.class_scores[scores].classes(piece[scores])
+            leading.append(("predicted_class", numbers.ravel()))
         outputs: list[Column] = []
         for name, values in piece.items():
             rows = len(samples) * (len(self._leads) or 1)

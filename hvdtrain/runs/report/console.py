@@ -83,11 +83,9 @@ class Console(Reporter):
         length = counted(info.total_epochs, "epoch")
         if info.total_steps:
             length = f"{counted(info.total_steps, 'step')} ({length})"
-        self._say(
-            f"{lead} {length} on "
-            f"{counted(info.world_size, 'rank')}, backend {info.backend}, global batch "
-            f"{info.config['batch_size']}"
-        )
+        backend = f", backend {info.backend}" if info.world_size > 1 else ""
+        ranks = counted(info.world_size, "rank")
+        self._say(f"{lead} {length} on {ranks}{backend}, global batch {info.config['batch_size']}")
         if self._verbosity != "quiet" and (width := terminal_width()):
             self._bar = tqdm(
                 total=info.total_steps or None,
@@ -141,7 +139,7 @@ class Console(Reporter):
         place = f"Results are in {self._log_file.parent}"
         lines = [ending.advice, result_text(ending, logged_steps), ending.conclusion, place]
         if ending.status == "interrupted" and "OMPI_COMM_WORLD_SIZE" in os.environ and not is_connected():
-            lines.append("mpirun will now call the job aborted, as for any status but 0. Nothing is lost.")
+            lines.append("mpirun may now call the job aborted, as for any status but 0. Nothing is lost.")
         for line in lines:
             if line:
                 self._say(line, shown=ending.status != "failed")  # A failure is shown as an error.

@@ -37,6 +37,11 @@ _MOST_RUNS_IN_PAIRS = 3
 _NEVER_LOGARITHMIC = ("lr", "samples_per_second")
 
 
+def _title_of(path: Path) -> str:
+    """Returns the folder's name, with its parent's if it has the name that `init` gives to every run."""
+    return f"{path.absolute().parent.name}/run" if path.name == "run" else path.name
+
+
 def _without_unset(values: dict[str, Any]) -> dict[str, Any]:
     nested = {key: _without_unset(item) if isinstance(item, dict) else item for key, item in values.items()}
     return {key: item for key, item in nested.items() if item not in (None, {}, [])}
@@ -177,7 +182,7 @@ def render_report(places: list[Path]) -> str:
     environment.filters |= {"duration": format_duration, "size": format_size, "colour": colour_of_place}
     environment.filters |= {"progress": progress_of, "best": best_text}
     return environment.get_template("page.html.j2").render(
-        title=", ".join(path.name for path in paths),
+        title=", ".join(map(_title_of, paths)),
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
         runs=runs,
         tasks=tasks,

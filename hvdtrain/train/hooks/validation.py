@@ -113,7 +113,7 @@ class Validation(Hook):
     def start(self, run: Run) -> None:
         extreme = "lowest" if self._direction == "min" else "highest"
         run.reporter.note(
-            f"The best step is the one with the {extreme} {self._metric} (best.mode: {self._direction})."
+            f"The best step is the one with the {extreme} {self._metric}. The setting `best` changes that."
         )
 
     def is_due(self, run: Run) -> bool:
