@@ -145,6 +145,13 @@ def test_a_tables_columns_are_told_apart_and_their_names_stay_text():
     assert config.epochs > 0 and "the last one is a guess" in Path("project/config.yaml").read_text()
 
 
+def test_a_column_that_some_files_lack_is_no_input():
+    table = pd.DataFrame(RNG.normal(size=(20, 3)), columns=["a", "extra", "y"])
+    table.to_csv("data/2020.csv", index=False)
+    table.drop(columns="extra").to_csv("data/2021.csv", index=False)
+    assert drafted().data.x == ["a"]
+
+
 def test_an_hdf5_file_of_columns_is_a_table():
     records()
     data = drafted().data

@@ -68,8 +68,8 @@ class DieWhileSaving(hvdtrain.Hook):
     def start(self, run):
         from hvdtrain.runs.checkpoints import checkpoint
 
-        digest = checkpoint._file_digest
-        checkpoint._file_digest = lambda path: os.kill(os.getpid(), 9) if "-18" in path.name else digest(path)
+        digest = checkpoint.sha256_of
+        checkpoint.sha256_of = lambda path: os.kill(os.getpid(), 9) if "-18" in path.name else digest(path)
 
 
 def slow_storage(sample, rng, training):

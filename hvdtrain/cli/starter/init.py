@@ -25,6 +25,7 @@ from hvdtrain.data.files.membership import data_files
 from hvdtrain.errors import EXIT_FINISHED, InputError
 from hvdtrain.files import is_url
 from hvdtrain.formats.detect import format_name, inventory
+from hvdtrain.formats.info import Inventory
 from hvdtrain.formats.selection import leaves
 from hvdtrain.redaction import without_secrets
 
@@ -43,14 +44,29 @@ def _given_settings(words: list[str]) -> dict[str, Any]:
     return settings.get("data") or {}
 
 
-def _choose_among_names(path: str, data: Draft, may_be_one_sample: bool) -> None:
+def _inventory(path: str, data: Draft) -> Inventory:
     held = inventory(path, data.selection(targets=False, x=None, y=None, categorical=[], text=[]))
     if held is None:
         raise InputError(
             f"init cannot list what {path} holds. Write its config by hand, as docs/data.md shows."
         )
+    return held
+
+
+def _shared_columns(names: list[str], others: list[str], data: Draft) -> list[str]:
+    """Returns the columns that the other files have too, and those that the user has named."""
+    shared = set(names).intersection(*(_inventory(path, data).names for path in others))
+    named = leaves([data.values.get(key) or [] for key in ("x", "y")])
+    if not shared:
+        raise InputError("The files have no column in common. Give --data those of one table.")
+    return [name for name in names if name in shared or name in named]
+
+
+def _choose_among_names(paths: list[str], data: Draft, may_be_one_sample: bool) -> None:
+    path, *others = paths
+    held = _inventory(path, data)
     if held.is_plain_table:
-        choose_columns(path, held.names, data)
+        choose_columns(path, _shared_columns(held.names, others, data), data)
         return
     if may_be_one_sample and "time" not in data.values:
         suggest_one_sample_each(path, held.names, data)
@@ -60,14 +76,14 @@ def _choose_among_names(path: str, data: Draft, may_be_one_sample: bool) -> None
 def _choose_inputs_and_targets(data: Draft) -> None:
     paths = data_files(data.values["train"], "data.train", data.selection())
     ((usual, _),) = Counter(kind_of(Path(path).name) for path in paths).most_common(1)
-    first = next(path for path in paths if kind_of(Path(path).name) == usual)
-    found = format_name(first)
+    alike = [path for path in paths if kind_of(Path(path).name) == usual]
+    found = format_name(alike[0])
     if found in PICTURE_FORMATS:
         choose_sample_files(paths, data)
     elif found in ("npy", "IDX"):
         choose_array_files(paths, data)
     else:
-        _choose_among_names(first, data, may_be_one_sample=found == "npz" and len(paths) > 1)
+        _choose_among_names(alike, data, may_be_one_sample=found == "npz" and len(paths) > 1)
 
 
 def _suggest_preparation(samples: Samples, data: Draft) -> None:

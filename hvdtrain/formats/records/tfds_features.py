@@ -47,7 +47,12 @@ def _labels_file(name: str) -> str:
 
 def tfds_side_files(shard: str, names: Iterable[str]) -> SideFiles:
     """Returns the files in which `tfds_feature` looks these features up."""
-    return stamps_beside(shard, [_FEATURES, *map(_labels_file, names)]) if _SHARD.fullmatch(shard) else {}
+    if not _SHARD.fullmatch(shard):
+        return {}
+    features = stamps_beside(shard, [_FEATURES])
+    # A bucket that may not be listed refuses the question for any other file.
+    labels = [_labels_file(name) for name in names if tfds_feature(shard, name).is_class]
+    return features | stamps_beside(shard, labels)
 
 
 def _class_names(path: str) -> list[str]:
