@@ -1,4 +1,4 @@
-"""`backward_passes_per_step`: a rank's own sums of gradients, between two updates."""
+"""Sums a rank's own gradients between two updates, for `backward_passes_per_step`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,10 @@ from .reduction import Gradient, divide
 
 
 class Accumulator:
-    """Its variables are not among the optimizer's, so that a saved model loads in plain Keras."""
+    """Holds the sum of each variable's gradients, and counts the passes since the last update.
+
+    Its variables are not among the optimizer's, so that a saved model loads in plain Keras.
+    """
 
     def __init__(self, passes: int, averages: bool) -> None:
         self.passes = passes
@@ -28,7 +31,7 @@ class Accumulator:
         return self._sums[variable.ref()]
 
     def add(self, gradients: Sequence[Gradient], variables: Sequence[Any]) -> tf.Tensor:
-        """Returns whether this pass was the last before an update."""
+        """Adds the gradients to the sums, and returns whether this pass was the last before an update."""
         for gradient, variable in zip(gradients, variables, strict=True):
             if isinstance(gradient, tf.IndexedSlices):
                 self._sum_for(variable).scatter_add(gradient)
@@ -37,7 +40,7 @@ class Accumulator:
         return tf.equal(self.counter.assign_add(1), self.passes)
 
     def take(self, variables: Sequence[Any]) -> list[Gradient]:
-        """The sums or means so far, after which counting starts again."""
+        """Returns the sums or means of the gradients so far, and starts again from zero."""
         totals: list[Gradient] = []
         for variable in variables:
             held = self._sums.get(as_tf(variable).ref())

@@ -1,4 +1,4 @@
-"""`hvd.callbacks` on Keras 3, but for the learning rate's."""
+"""Provides `hvd.callbacks` on Keras 3. Those that set the learning rate are in `rates`."""
 
 import numbers
 from collections.abc import Iterable
@@ -121,7 +121,7 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         filepath: Any = None,
     ) -> None:
         super().__init__(
-            filepath or "unset.weights.h5",  # Keras 3 insists on one.
+            filepath or "unset.weights.h5",  # Keras 3 requires a path here.
             monitor=monitor,
             verbose=verbose,
             save_best_only=True,

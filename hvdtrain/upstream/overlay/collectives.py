@@ -1,4 +1,4 @@
-"""Horovod's collectives on Keras 3's variables, under names that all ranks agree on."""
+"""Makes Horovod's collectives take Keras 3's variables, and gives them names that all ranks agree on."""
 
 import functools
 from collections import Counter
@@ -18,9 +18,11 @@ _broadcast_in_place = mpi_ops.broadcast_
 
 
 def next_name(kind: str, process_set: Any) -> str:
-    """Ranks match their operations by name, so it holds nothing but a count.
+    """Returns a name for the next collective of this kind that is the same on every rank.
 
-    Horovod's own names come from the layers' names, and those depend on what else a rank has built or loaded.
+    Ranks match their operations by name. Horovod's own names come from the layers' names, which depend on
+    what else a rank has built or loaded. This name holds only the kind and, in a graph, the process set and a
+    count.
     """
     if tf.executing_eagerly():
         return f"Horovod{kind}"
@@ -31,7 +33,7 @@ def next_name(kind: str, process_set: Any) -> str:
 
 
 def as_tf(value: Any) -> Any:
-    """The TensorFlow variable inside a Keras 3 variable. Anything else stays as it is."""
+    """Returns the TensorFlow variable inside a Keras 3 variable, and any other value as it is."""
     return value.value if isinstance(value, keras.Variable) else value
 
 
@@ -60,7 +62,10 @@ def accepting_keras_variables(collective: Callable[..., Any]) -> Callable[..., A
 
 
 def join() -> tf.Tensor:
-    """Contribute zeros to the other ranks' allreduces until all have joined. Returns the last one's rank."""
+    """Contributes zeros to the other ranks' allreduces until all have joined.
+
+    It returns the rank that joined last.
+    """
     if not tf.executing_eagerly():
         return mpi_ops.join()
     # The op has no inputs, so TensorFlow runs it once and keeps the result. A new function runs it again.
@@ -68,7 +73,7 @@ def join() -> tf.Tensor:
 
 
 def _broadcast_into(variable: tf.Variable, root_rank: int, process_set: Any) -> None:
-    # Horovod has no kernel for some of Keras's types, and the bits are all that matters.
+    # Horovod has no kernel for these types, so their bits travel as another type of the same width.
     carriers = {tf.bfloat16: tf.float16, tf.uint32: tf.int32, tf.uint64: tf.int64}
     value = tf.convert_to_tensor(variable)
     is_carried = variable.dtype in carriers
@@ -86,13 +91,13 @@ def broadcast_variables(
     process_set: Any = mpi_ops.global_process_set,
     inplace: bool = False,
 ) -> Any:
-    """Give Keras's or TensorFlow's variables the values that they have on `root_rank`."""
+    """Gives Keras's or TensorFlow's variables the values that they have on `root_rank`."""
     refuse_xla()
     variables = list(variables)
     has_keras_variables = any(isinstance(variable, keras.Variable) for variable in variables)
     if not has_keras_variables:
         return _broadcast_tf_variables(variables, root_rank, process_set, inplace)
-    # Also if `inplace`: that goes by the variables' names, which are not unique in Keras 3.
+    # `inplace` is ignored, since that broadcast goes by the variables' names, which Keras 3 repeats.
     for variable in variables:
         _broadcast_into(as_tf(variable), root_rank, process_set)
     return None
@@ -105,7 +110,7 @@ def broadcast_(
     name: str | None = None,
     process_set: Any = mpi_ops.global_process_set,
 ) -> Any:
-    """As `broadcast_variables`, and returns the new values."""
+    """Gives the variables the values that they have on `root_rank`, and returns the new values."""
     if not any(isinstance(variable, keras.Variable) for variable in variables):
         return _broadcast_in_place(variables, root_rank, name, process_set)
     broadcast_variables(variables, root_rank, process_set)

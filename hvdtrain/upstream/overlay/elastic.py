@@ -1,4 +1,4 @@
-"""`hvd.elastic`: the state that outlives a change of workers."""
+"""Provides `hvd.elastic`'s `run`, and the states that outlive a change of workers."""
 
 import functools
 import re
@@ -29,7 +29,7 @@ def _noticing_lost_workers() -> Iterator[None]:
 
 
 def run(func: Callable[..., Any]) -> Callable[..., Any]:
-    """Calls `func(state, ...)` again, from the last commit, whenever workers have come or gone."""
+    """Wraps `func(state, ...)` so that it runs again, from the last commit, whenever workers come or go."""
 
     def restart() -> None:
         hvd.shutdown()
@@ -74,7 +74,7 @@ class _VariablesState(ObjectState):
 
 
 class TensorFlowState(_VariablesState):
-    """A list of variables, and further attributes."""
+    """Keeps a list of variables, and any further attributes, across a change of workers."""
 
     def __new__(cls, variables: Any = None, session: Any = None, **attributes: Any) -> Any:
         if not tf.executing_eagerly():
@@ -94,7 +94,10 @@ class TensorFlowState(_VariablesState):
 
 
 class KerasState(_VariablesState):
-    """A Keras 3 model, its optimizer, and further attributes. Random seeds stay each worker's own."""
+    """Keeps a Keras 3 model, its optimizer and any further attributes across a change of workers.
+
+    Each worker keeps its own random seeds.
+    """
 
     def __init__(self, model: Any, optimizer: Any = None, backend: Any = None, **attributes: Any) -> None:
         if not model.built:
@@ -124,7 +127,7 @@ class KerasState(_VariablesState):
         internals.refresh_derived_state(self.model)
 
     def _drop_unfinished_update(self) -> None:
-        """All workers must agree on the pass at which they communicate."""
+        """Clears the accumulated gradients, since all workers must agree on the pass that communicates."""
         optimizer = without_loss_scale(self.optimizer)
         if isinstance(optimizer, Distributed) and optimizer.horovod_update.accumulator is not None:
             optimizer.horovod_update.accumulator.clear()

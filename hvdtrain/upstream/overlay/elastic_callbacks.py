@@ -1,11 +1,12 @@
-"""The callbacks that keep `fit`'s position in an elastic state, on Keras 3."""
+"""These callbacks keep `fit`'s position in an elastic state, on Keras 3."""
 
 from typing import Any
 
 import keras
 
 Logs = dict[str, Any] | None
-# Stopping is the only way out of an epoch. This is true, and tells our stop from another callback's.
+# Only `stop_training` can end an epoch early. Keras takes this value as true, and `on_epoch_end` can tell it
+# from another callback's True, so it takes back only our own stop.
 _END_OF_EPOCH = object()
 
 

@@ -1,4 +1,4 @@
-"""Which gradients have been combined already.
+"""Records which gradients have been combined already, so that the optimizer does not combine them again.
 
 Many scripts use both a distributed tape and a distributed optimizer. Horovod on Keras 2 then combines once.
 """
@@ -29,7 +29,10 @@ def has_gradient(gradient: Gradient) -> bool:
 
 
 def has_variable(variable: Any) -> bool:
-    """Some gradient of it was handed out. The script may have clipped or scaled that since."""
+    """Returns whether a combined gradient of `variable` has been handed to the script.
+
+    The script may have clipped or scaled that gradient since.
+    """
     return id(as_tf(variable)) in _variables
 
 

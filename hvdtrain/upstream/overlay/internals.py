@@ -1,4 +1,7 @@
-"""Every use of what is private in Keras and TensorFlow. tests/upstream holds their contracts."""
+"""Holds this package's uses of what is private in Keras 3 and TensorFlow.
+
+The tests in tests/upstream check what these uses rely on.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,7 +21,7 @@ def is_tracing_for_xla() -> bool:
 
 
 def outermost_function() -> tf.Graph:
-    """The graph that is being traced, or the one around it if this is a branch, a loop or an inner call."""
+    """Returns the graph of the outermost function being traced, even from a branch, loop or inner call."""
     graph = tf.compat.v1.get_default_graph()
     while graph.building_function and graph.outer_graph.building_function:
         graph = graph.outer_graph
@@ -26,18 +29,18 @@ def outermost_function() -> tf.Graph:
 
 
 def call_count(optimizer: keras.Optimizer) -> keras.Variable:
-    """The variable behind `iterations`, which schedules read."""
+    """Returns the variable behind `iterations`, which schedules read."""
     return optimizer._iterations
 
 
 def built_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    """The model's variables that the optimizer was built for."""
+    """Returns the model's variables that the optimizer was built for."""
     return list(optimizer._trainable_variables)
 
 
 def copy_optimizer(optimizer: keras.Optimizer) -> keras.Optimizer:
-    """A new optimizer with the same settings and state, also those that its config leaves out."""
-    # A user's schedule need not be serializable, so it is kept out of the config's way.
+    """Returns a new optimizer with the same settings and state, including what its config leaves out."""
+    # A user's schedule need not be serializable, so the config is taken with a number in its place.
     rate = optimizer._learning_rate
     with_plain_rate = object.__new__(type(optimizer))
     vars(with_plain_rate).update(vars(optimizer))
@@ -59,7 +62,11 @@ def copy_optimizer(optimizer: keras.Optimizer) -> keras.Optimizer:
 
 
 def reload_optimizer_from_h5(model: keras.Model, path: Any) -> None:
-    """From an .h5 file Keras builds the optimizer for none of the layers' variables, so it cannot train."""
+    """Replaces the model's optimizer with one that is built for its variables and has the file's state.
+
+    When Keras loads an .h5 file, it builds the optimizer for none of the layers' variables, so the model
+    cannot train.
+    """
     with h5py.File(path, "r") as file:
         if "optimizer_weights" not in file:
             return
@@ -73,27 +80,30 @@ def reload_optimizer_from_h5(model: keras.Model, path: Any) -> None:
 
 
 def serialize_as(subclass: type, original: type) -> None:
-    """Have Keras write `original`'s name for objects of `subclass`."""
+    """Makes Keras save objects of `subclass` under the name of `original`."""
     is_built_in = getattr(keras.optimizers, original.__name__, None) is original
     subclass.__module__ = "keras.optimizers" if is_built_in else original.__module__
     object_registration.GLOBAL_CUSTOM_NAMES[subclass] = keras.saving.get_registered_name(original)
 
 
 def is_slot_of(slot: keras.Variable, variable: Any) -> bool:
-    """Whether an optimizer keeps `slot` for `variable`, which only its name tells."""
+    """Returns whether an optimizer keeps `slot` for `variable`, judging by the slot's name and shape."""
     path = getattr(variable, "path", variable.name)
     prefix = path.replace("/", "_").replace(":", "_")
     return slot.name.startswith(f"{prefix}_") and slot.shape == variable.shape
 
 
 def velocities(optimizer: Any) -> Iterable[Any]:
-    """The momentum buffers of SGD and RMSprop, which hold the learning rate as a factor."""
+    """Returns the momentum buffers of SGD and RMSprop, which hold the learning rate as a factor."""
     buffers = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", [])
     return [buffer for buffer in buffers if buffer is not None]
 
 
 def intercept_steps(make: Callable[[keras.Model, Step, Callable[[Step], Any]], Any]) -> None:
-    """`make(model, step, as_keras_does)` then turns each model's train or test step into its function."""
+    """Makes every model build its train and test functions by calling `make(model, step, as_keras_does)`.
+
+    `as_keras_does(step)` returns the function that Keras itself would build from a step.
+    """
     original = keras.Model._make_function
 
     def _make_function(model: keras.Model, step: Step) -> Any:
@@ -107,14 +117,17 @@ def all_layers(model: keras.Model) -> list[keras.Layer]:
 
 
 def refresh_derived_state(model: keras.Model) -> None:
-    """A Normalization layer computes with copies of its weights, which do not follow an assignment."""
+    """Brings the model's Normalization layers up to date after their weights were assigned.
+
+    Such a layer computes with copies of its weights, which do not follow an assignment.
+    """
     for layer in all_layers(model):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
 
 
 class BatchNormalizationWithMoments(keras.layers.BatchNormalization):
-    """Keras's layer, with the batch's statistics left to `moments`."""
+    """Lets a subclass compute the batch's statistics in `moments`, in place of Keras's private method."""
 
     def moments(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
         raise NotImplementedError

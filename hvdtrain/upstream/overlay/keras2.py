@@ -1,4 +1,4 @@
-"""What Horovod's own optimizer lacks on Keras 2."""
+"""Adds what Horovod's own optimizer lacks on Keras 2."""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -15,7 +15,10 @@ def is_distributed(optimizer: Any) -> bool:
 
 
 def _combining_first(apply_gradients: Callable[..., Any]) -> Callable[..., Any]:
-    """Horovod combines in `compute_gradients`, which a loop with a plain tape never calls."""
+    """Wraps `apply_gradients` so that it first combines the gradients, unless that has been done.
+
+    Horovod combines them in `compute_gradients`, which a loop with a plain tape never calls.
+    """
 
     @tf.autograph.experimental.do_not_convert
     def combine_and_apply(self: Any, grads_and_vars: Iterable[Any], *arguments: Any, **options: Any) -> Any:
@@ -34,7 +37,7 @@ def _combining_first(apply_gradients: Callable[..., Any]) -> Callable[..., Any]:
             return apply_gradients(self, pairs, *arguments, **options)
         gradients, variables = zip(*pairs, strict=True)
         try:
-            combined = optimizer._allreduce(gradients, variables)  # This sets the flag.
+            combined = optimizer._allreduce(gradients, variables)  # This sets `_aggregated_gradients`.
             return apply_gradients(self, list(zip(combined, variables, strict=True)), *arguments, **options)
         finally:
             optimizer._aggregated_gradients = False
@@ -43,7 +46,7 @@ def _combining_first(apply_gradients: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def combine_in_hand_written_loops(optimizer: Any) -> None:
-    # Horovod makes a class for each optimizer.
+    # Horovod makes a new class for each optimizer, so this changes no other optimizer.
     type(optimizer).apply_gradients = _combining_first(type(optimizer).apply_gradients)
 
 

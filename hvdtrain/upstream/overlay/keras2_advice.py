@@ -1,4 +1,4 @@
-"""One line below Keras 3's error, which says how to run a script for Keras 2 as it is.
+"""Adds a line below Keras 3's error that says how to run a script for Keras 2 as it is.
 
 hvdtrain's script runner uses this too, so it does not import Horovod.
 """
@@ -17,7 +17,7 @@ _LIBRARIES = ("horovod", "hvdtrain", "keras", "tensorflow", "tf_keras")
 
 
 def _imports(error: BaseException, package: str) -> bool:
-    """Whether the user's files through which the error came import that package by its own name."""
+    """Returns whether any of the user's files in the error's traceback imports `package` by that name."""
     files = {
         frame.f_code.co_filename
         for frame, _ in traceback.walk_tb(error.__traceback__)
@@ -35,11 +35,11 @@ def _advice(error: BaseException, is_under_hvdtrain: bool) -> str | None:
     if _imports(error, "hvdtrain"):
         return f"{finding} Respell it, since hvdtrain's own training needs Keras 3."
     has_own_import = _imports(error, "keras")
-    if tensorflow.keras.Model is not keras.Model and not has_own_import:  # It is on Keras 2 already.
+    if tensorflow.keras.Model is not keras.Model and not has_own_import:  # The script uses Keras 2 already.
         return None
     steps = []
     if importlib.util.find_spec("tf_keras") is None:
-        # Its requirements would have pip replace the site's TensorFlow.
+        # Without --no-deps, the requirements of tf_keras would make pip replace the site's TensorFlow.
         release = ".".join(tensorflow.__version__.split(".")[:2])
         steps.append(f"run `pip install --no-deps 'tf_keras=={release}.*'`")
     if has_own_import:

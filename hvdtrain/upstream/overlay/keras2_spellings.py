@@ -1,4 +1,4 @@
-"""Telling from an error of Keras 3 that the script has used what only Keras 2 has.
+"""Recognizes from an error of Keras 3 that the script has used something that only Keras 2 has.
 
 It goes by the error's words, since `tf.function` raises a new error that keeps nothing else.
 """
@@ -11,7 +11,7 @@ from typing import Any
 
 _OLD_LOSSES = """kl_divergence log_cosh mean_absolute_error mean_absolute_percentage_error mean_squared_error
     mean_squared_logarithmic_error"""
-# By the module's name within Keras.
+# Each key is a module's name within Keras, and the empty key is `keras` itself.
 REMOVED_FROM_MODULES = {
     "": "dtensor estimator experimental saving",
     "backend": """function get_value in_test_phase in_train_phase learning_phase learning_phase_scope
@@ -36,7 +36,7 @@ REMOVED_FROM_CLASSES = {
     "Variable": """device experimental_ref get_shape initializer op read_value ref scatter_add
         scatter_nd_update scatter_sub scatter_update sparse_read""",
 }
-# By the method that took them. Of a layer or an optimizer, that is `__init__`.
+# Each key is the method that took the arguments. For a layer's or an optimizer's own, that is `__init__`.
 REMOVED_ARGUMENTS = {
     "__init__": """batch_input_shape batch_size fused jit_compile lr period renorm time_major
         virtual_batch_size""",
@@ -44,7 +44,7 @@ REMOVED_ARGUMENTS = {
     "compile": "experimental_run_tf_function sample_weight_mode",
     **dict.fromkeys(("fit", "evaluate", "predict"), "max_queue_size use_multiprocessing workers"),
 }
-# Where Keras 3 refuses in words of its own.
+# Keras 3 refuses some things with its own message. This maps each message to what the advice calls the thing.
 _REFUSALS = {
     r"`keras\.optimizers\.legacy` is not supported": "optimizers.legacy",
     r"The `save_format` argument is deprecated": "save_format",
@@ -92,7 +92,11 @@ def _removed_argument(text: str, keras: Any) -> str | None:
 
 
 def _misused(error: BaseException, keras: Any) -> str | None:
-    """These two fail in Python's own words, so the failing line must tell."""
+    """Returns `keras.backend.set_value` or `optimizer.variables()` if that call caused the error, or None.
+
+    Both calls fail with a general message of Python's that does not name them, so this also reads the source
+    lines of the traceback.
+    """
     text, frames = str(error), list(traceback.walk_tb(error.__traceback__))
     lines = [linecache.getline(frame.f_code.co_filename, number) for frame, number in frames]
     if "'str' object has no attribute 'name'" in text and re.search(
@@ -113,7 +117,10 @@ def _misused(error: BaseException, keras: Any) -> str | None:
 
 
 def keras_2_spelling(error: BaseException, keras: Any) -> str | None:
-    """What the script has used, or None if the error has another cause. `keras` is Keras 3's module."""
+    """Returns what the script has used that only Keras 2 has, or None if the error has another cause.
+
+    `keras` is Keras 3's module.
+    """
     if not isinstance(error, AttributeError | ImportError | TypeError | ValueError):
         return None
     text = str(error)

@@ -1,4 +1,4 @@
-"""The functions of `horovod.tensorflow.keras` that depend on which Keras is in use."""
+"""Provides the functions of `horovod.tensorflow.keras` that depend on which Keras is in use."""
 
 import inspect
 import re
@@ -20,7 +20,7 @@ _create_for_keras_2 = horovod._keras.create_distributed_optimizer
 
 
 def _require_this_keras(optimizer: Any) -> None:
-    """An optimizer of the other Keras would train each rank alone."""
+    """Raises unless the optimizer is from the Keras in use. Any other would train each rank alone."""
     is_keras_3 = isinstance(optimizer, keras.Optimizer)
     is_keras_2 = any(cls.__module__.startswith("tf_keras.") for cls in type(optimizer).__mro__)
     if is_keras_3 and IS_KERAS_2:
@@ -35,7 +35,10 @@ def _require_this_keras(optimizer: Any) -> None:
 
 
 def create_distributed_optimizer(keras: Any, optimizer: Any, **options: Any) -> Any:
-    """Horovod's functions check their arguments, and end here."""
+    """Returns a distributed copy of `optimizer`.
+
+    Horovod's `DistributedOptimizer` calls this after it has checked its arguments.
+    """
     _require_this_keras(optimizer)
     if IS_KERAS_2:
         distributed = _create_for_keras_2(keras, optimizer, **options)
@@ -75,7 +78,10 @@ def load_model(
 
 
 def with_all_options(narrow: Callable[..., Any], full: Callable[..., Any]) -> Callable[..., Any]:
-    """`full`, with its positional arguments in the order of `narrow`, which lacks some of its options."""
+    """Returns a function that calls `full`, but takes positional arguments in the order of `narrow`.
+
+    `narrow` is Horovod's version of the same function that lacks some of the options.
+    """
 
     def wrapper(*arguments: Any, **options: Any) -> Any:
         return full(**inspect.signature(narrow).bind_partial(*arguments).arguments, **options)
@@ -88,7 +94,7 @@ def with_all_options(narrow: Callable[..., Any], full: Callable[..., Any]) -> Ca
 def PartialDistributedOptimizer(
     optimizer: Any, name: str | None = None, local_layers: Any = None, **options: Any
 ) -> Any:
-    """A `DistributedOptimizer` that keeps the gradients of `local_layers` on their rank."""
+    """Returns a `DistributedOptimizer` that keeps the gradients of `local_layers` on their rank."""
     from horovod.tensorflow.keras import DistributedOptimizer
 
     if isinstance(local_layers, tf.keras.layers.Layer):

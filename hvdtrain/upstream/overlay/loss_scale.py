@@ -1,4 +1,4 @@
-"""Mixed precision with one decision on overflow.
+"""Makes all ranks skip the same updates when gradients overflow under mixed precision.
 
 `compile` puts a LossScaleOptimizer around the user's optimizer, and that skips the inner one when a gradient
 overflows. Were the gradients combined inside, one rank would skip and the others would wait for it.
@@ -19,7 +19,10 @@ _keras_apply = keras.optimizers.LossScaleOptimizer.apply
 
 
 def _spread_overflow(gradients: list[Gradient], is_finite: tf.Tensor, process_set: Any) -> list[Gradient]:
-    """Local variables' gradients differ between ranks. If one overflows, all ranks' become NaN."""
+    """Returns the gradients, which become NaN on every rank if any rank's have overflowed.
+
+    The gradients of local variables are not combined, so they may overflow on one rank alone.
+    """
     mark = tf.where(is_finite, 0.0, float("nan"))
     name = next_name("Allreduce", process_set)
     mark = hvd.allreduce(mark, op=hvd.Sum, name=name, ignore_name_scope=True, process_set=process_set)

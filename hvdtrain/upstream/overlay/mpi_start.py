@@ -1,4 +1,4 @@
-"""What a centre's MPI must find in the environment when it starts.
+"""Sets the environment variables that Cray's and Intel's MPI need when they start.
 
 hvdtrain's own start of MPI uses this too, so it imports neither Horovod nor TensorFlow.
 """
@@ -24,14 +24,20 @@ def _loaded_library(start_of_name: str) -> str | None:
 
 
 def _for_cray() -> dict[str, str]:
-    """Its MPI aborts if GPU buffers are allowed and the program has not linked the library for them."""
+    """Returns the setting that turns off GPU buffers in Cray's MPI, if their library is not loaded.
+
+    That MPI aborts if GPU buffers are allowed and the program has not linked the library for them.
+    """
     if os.environ.get(_GPU_SUPPORT, "0") == "0" or _loaded_library("libmpi_gtl_"):
         return {}
     return {_GPU_SUPPORT: "0"}
 
 
 def _slurms_pmi2() -> str | None:
-    """The one that was installed with srun comes before the one that the loader knows."""
+    """Loads SLURM's PMI-2 library and returns its path, or None if there is none.
+
+    It prefers the library that was installed with srun to the one that the loader finds.
+    """
     candidates = [_LIBPMI2]
     if srun := shutil.which("srun"):
         prefix = Path(srun).resolve().parents[1]
@@ -45,7 +51,10 @@ def _slurms_pmi2() -> str | None:
 
 
 def _for_intel() -> dict[str, str]:
-    """Its MPI speaks PMI-2 only through SLURM's library. Without one it falls back on PMI-1."""
+    """Returns the setting that points Intel's MPI to SLURM's PMI-2 library, if srun started this rank.
+
+    That MPI speaks PMI-2 only through SLURM's library, and falls back on PMI-1 without it.
+    """
     # Hydra also starts its ranks inside a step of SLURM's, but serves them itself.
     is_served_by_srun = {"SLURM_STEP_ID", "PMI_FD"} <= set(os.environ) and "MPI_LOCALRANKID" not in os.environ
     if not is_served_by_srun or _PMI_LIBRARY in os.environ:
@@ -59,7 +68,11 @@ def _for_intel() -> dict[str, str]:
 
 @contextmanager
 def environment_for_mpi() -> Iterator[None]:
-    """Enter it once MPI's library is loaded. Programs that are started later get the user's own settings."""
+    """Sets the variables that MPI needs to start, and restores the user's own afterwards.
+
+    Enter it only after MPI's library is loaded, since it looks at the loaded libraries. Programs that are
+    started later get the user's own settings.
+    """
     changes = _for_cray() | _for_intel()
     before = {name: os.environ[name] for name in changes if name in os.environ}
     os.environ.update(changes)

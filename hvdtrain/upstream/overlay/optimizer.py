@@ -1,4 +1,4 @@
-"""`hvd.DistributedOptimizer` on Keras 3."""
+"""Provides `hvd.DistributedOptimizer` on Keras 3."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -14,14 +14,17 @@ from .update import Settings, Update
 
 
 class _CallableList(list[keras.Variable]):
-    """Horovod's optimizers answer to both `variables` and `variables()`."""
+    """Returns itself when called, since scripts for Horovod use both `variables` and `variables()`."""
 
     def __call__(self) -> list[keras.Variable]:
         return self
 
 
 class Distributed(keras.Optimizer):
-    """Comes before the user's class among the bases of a distributed optimizer's class."""
+    """Makes an optimizer combine its gradients over the ranks before it applies them.
+
+    `distribute_in_place` makes a class whose bases are this one and then the user's optimizer class.
+    """
 
     horovod_settings: ClassVar[Settings]
     horovod_update: Update
@@ -36,7 +39,10 @@ class Distributed(keras.Optimizer):
 
     @property
     def iterations(self) -> Any:
-        """Backward passes, as in Horovod. The update rule sees updates, as Adam's bias correction needs."""
+        """Returns the number of backward passes, as in Horovod.
+
+        While an update is being applied it returns the number of updates, which Adam's bias correction needs.
+        """
         accumulator = self.horovod_update.accumulator
         if accumulator is not None and self.horovod_update.is_applying:
             return super().iterations.value // accumulator.passes
@@ -48,11 +54,11 @@ class Distributed(keras.Optimizer):
 
     @property
     def _agg_helper(self) -> Accumulator | None:
-        """Horovod's name for it."""
+        """Returns the accumulator, if any, under the name that Horovod's own optimizer gives it."""
         return self.horovod_update.accumulator
 
     def register_local_var(self, var: Any) -> None:
-        """Keep this variable's gradient on its rank."""
+        """Keeps this variable's gradient on its rank."""
         self.horovod_update.local.add(var)
 
     @tf.autograph.experimental.do_not_convert
@@ -67,7 +73,10 @@ class Distributed(keras.Optimizer):
     def compute_gradients(
         self, loss: tf.Tensor | Callable[[], tf.Tensor], var_list: Sequence[Any], tape: Any = None
     ) -> list[tuple[Gradient, Any]]:
-        """(gradient, variable) pairs. While passes accumulate, combining is left to `apply_gradients`."""
+        """Returns (gradient, variable) pairs, with the gradients combined over the ranks.
+
+        If `backward_passes_per_step` is above 1, this leaves the combining to `apply_gradients`.
+        """
         if tape is None:
             if not callable(loss):
                 raise ValueError("compute_gradients needs the tape that recorded the loss, or a function.")
@@ -87,7 +96,10 @@ class Distributed(keras.Optimizer):
 
 
 def build_for(optimizer: keras.Optimizer, variables: Sequence[Any] | None) -> list[Any]:
-    """The variables that a call of `apply` means. Building comes first, since a branch cannot do it."""
+    """Builds the optimizer if necessary, and returns the variables that a call of `apply` updates.
+
+    The update may run in a branch of `tf.cond`, which cannot build the optimizer.
+    """
     if variables is None:
         if not optimizer.built:
             raise ValueError("Pass the variables to apply(), or call optimizer.build(variables) first.")
@@ -116,7 +128,7 @@ def without_loss_scale(optimizer: Any) -> Any:
 def distribute_in_place(optimizer: keras.Optimizer, settings: Settings) -> None:
     inner = without_loss_scale(optimizer)
     plain = type(inner).__bases__[1] if isinstance(inner, Distributed) else type(inner)
-    # Under the same name, so that a saved model loads without Horovod.
+    # The new class keeps the plain one's name, so that a saved model loads without Horovod.
     distributed = type(plain.__name__, (Distributed, plain), {"horovod_settings": settings})
     internals.serialize_as(distributed, plain)
     inner.__class__ = distributed
@@ -126,7 +138,7 @@ def distribute_in_place(optimizer: keras.Optimizer, settings: Settings) -> None:
 
 
 def distributed_copy(optimizer: keras.Optimizer, settings: Settings) -> keras.Optimizer:
-    """As in Horovod, the given optimizer stays as it is."""
+    """Returns a distributed copy of `optimizer` with its state. As in Horovod, the original is unchanged."""
     if keras.backend.backend() != "tensorflow":
         raise ValueError(f"Keras is set to {keras.backend.backend()}. Start with KERAS_BACKEND=tensorflow.")
     copy = internals.copy_optimizer(without_loss_scale(optimizer))

@@ -1,4 +1,4 @@
-"""The callbacks that set the learning rate, on Keras 3 and Keras 2."""
+"""These callbacks set the learning rate, on Keras 3 and Keras 2."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ _backend = tf.keras.backend
 
 def _assign(variable: Any, value: float) -> None:
     if IS_KERAS_2:
-        _backend.set_value(variable, value)  # It also works in a session.
+        _backend.set_value(variable, value)  # Unlike `assign`, this also takes effect in a session.
     else:
         variable.assign(value)
 
@@ -104,9 +104,12 @@ class LearningRateScheduleCallback(tf.keras.callbacks.Callback):
             self._correct_momentum(new / old)
 
     def _correct_momentum(self, factor: float) -> None:
-        """The velocity holds the old rate as a factor (section 2.1 of arXiv:1706.02677)."""
+        """Scales the momentum term by `factor`, the ratio of the new rate to the old one.
+
+        The velocity still holds the old rate as a factor (section 2.1 of arXiv:1706.02677).
+        """
         momentum = getattr(self._optimizer, "momentum", None)
-        if isinstance(momentum, tf.Variable):  # Keras 2's legacy optimizers
+        if isinstance(momentum, tf.Variable):  # Only Keras 2's legacy optimizers keep it in a variable.
             self._momentum_to_restore = float(_backend.get_value(momentum))
             _assign(momentum, self._momentum_to_restore * factor)
         elif momentum:
@@ -126,7 +129,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         verbose: int = 0,
     ) -> None:
         def multiplier(epoch: float) -> float:
-            # Counted to the batch's end, so that the last batch has the full rate.
+            # Progress is counted to the batch's end, so that the last batch has the full rate.
             progress = (epoch + self._in_epochs(1)) / warmup_epochs
             return (1 + progress * (hvd.size() - 1)) / hvd.size()
 

@@ -1,4 +1,4 @@
-"""Combining the ranks' gradients, for the tape and the optimizer alike."""
+"""Combines the ranks' gradients, for both the tape and the optimizer."""
 
 import os
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from horovod.common.util import split_list
 
 from .collectives import as_tf, next_name, refuse_xla
 
-Gradient = Any  # A tensor, IndexedSlices or None.
+Gradient = Any  # A gradient is a tensor, IndexedSlices or None.
 
 
 class VariableSet:
-    """Variables by identity. A Keras 3 variable counts as the TensorFlow variable inside it."""
+    """Holds variables by identity. A Keras 3 variable counts as the TensorFlow variable inside it."""
 
     def __init__(self, variables: Sequence[Any] = ()) -> None:
         self._members = {id(as_tf(variable)): variable for variable in variables}
@@ -42,7 +42,7 @@ def divide(gradient: Gradient, divisor: Any) -> Gradient:
 
 @dataclass(frozen=True)
 class Reduction:
-    """The settings, under the names that Horovod's functions give them."""
+    """Combines gradients over the ranks when called. Its fields are named after Horovod's arguments."""
 
     op: int
     compression: Any
@@ -62,7 +62,10 @@ class Reduction:
 
     @property
     def has_peers(self) -> bool:
-        """An elastic job may gain them after the step is traced."""
+        """Returns whether there are other ranks to combine with.
+
+        An elastic job always counts as having some, since it may gain them after the step is traced.
+        """
         if not hvd.is_initialized():
             raise ValueError("Horovod has not been initialized; use hvd.init().")
         return is_elastic() or (self.process_set.included() and self.process_set.size() > 1)
@@ -73,7 +76,7 @@ class Reduction:
     def __call__(
         self, gradients: Sequence[Gradient], variables: Sequence[Any], local: VariableSet
     ) -> list[Gradient]:
-        """The gradients, combined over the ranks unless their variable is `local`."""
+        """Returns the gradients, each combined over the ranks unless its variable is in `local`."""
         results = [self._densified(gradient) for gradient in gradients]
         if not self.has_peers:
             return results
@@ -117,7 +120,7 @@ class Reduction:
         return groups + [[index] for index in indices]
 
     def _allreduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-        if tensors[0].dtype == tf.bfloat16:  # Horovod has no kernel for it.
+        if tensors[0].dtype == tf.bfloat16:  # Horovod has no kernel for bfloat16.
             widened = self._allreduce([tf.cast(tensor, tf.float32) for tensor in tensors])
             return [tf.cast(tensor, tf.bfloat16) for tensor in widened]
         options = {

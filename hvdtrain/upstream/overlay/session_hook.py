@@ -1,4 +1,4 @@
-"""The hook of TensorFlow 1 scripts. Horovod leaves it out where there is no `tf.estimator`."""
+"""Supplies the hook for TensorFlow 1 scripts, which Horovod leaves out where there is no `tf.estimator`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`hvd.init`, with the settings that keep Horovod's thread from taking a core from the model."""
+"""Wraps `hvd.init` with the settings that keep Horovod's thread from taking a core from the model."""
 
 import os
 from typing import Any
@@ -8,7 +8,7 @@ from horovod.tensorflow import mpi_ops
 from .mpi_start import environment_for_mpi
 
 _horovod_init = mpi_ops.init
-# The thread sleeps until its rank has work, in place of polling the other ranks every millisecond.
+# With these settings, Horovod's thread sleeps until its rank has work, instead of polling every millisecond.
 _WAKE_ON_WORK = {"HOROVOD_WAKE_ON_ENQUEUE": "1", "HOROVOD_CYCLE_TIME": "200"}
 _set_here: list[str] = []
 

@@ -1,4 +1,4 @@
-"""`hvd.SyncBatchNormalization` on Keras 3."""
+"""Provides `hvd.SyncBatchNormalization` on Keras 3."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,13 +19,17 @@ def _sum(tensor: tf.Tensor) -> tf.Tensor:
 
 @tf.custom_gradient
 def _sum_over_ranks(tensor: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-    """Horovod's own gradient is the same sum, but named after the layers."""
+    """Returns the sum over the ranks, and the function that sums its gradient.
+
+    Horovod's own gradient is the same sum, but it is named after the layers, whose names may differ between
+    ranks.
+    """
     return _sum(tensor), _sum
 
 
 @keras.saving.register_keras_serializable("Horovod")
 class SyncBatchNormalization(BatchNormalizationWithMoments):
-    """Batch normalization by the statistics of all ranks' samples. Their batches may differ in size."""
+    """Normalizes by the statistics of all ranks' samples. The ranks' batches may differ in size."""
 
     def __init__(self, fused: bool | None = False, **options: Any) -> None:
         if fused in (True, None):
@@ -45,7 +49,7 @@ class SyncBatchNormalization(BatchNormalizationWithMoments):
         if hvd.size() == 1 and not is_elastic():
             return mean, variance
 
-        # In float64, since the variance is a small difference of large sums.
+        # The sums are in float64, since the variance is a small difference of large sums.
         mean, variance = tf.cast(mean, tf.float64), tf.cast(variance, tf.float64)
         own = tf.stack([tf.ones_like(mean), mean, variance + tf.square(mean)])
         own = tf.where(count > 0, own * tf.cast(count, tf.float64), tf.zeros_like(own))

@@ -1,4 +1,4 @@
-"""`hvd.DistributedGradientTape`."""
+"""Provides `hvd.DistributedGradientTape`."""
 
 import warnings
 from typing import Any, Self
@@ -13,7 +13,7 @@ Pairs = list[tuple[Any, Gradient]]
 
 
 class DistributedTape:
-    """Stands for a `tf.GradientTape`, and combines its gradients over the ranks."""
+    """Wraps a `tf.GradientTape`, and combines its gradients over the ranks."""
 
     def __init__(self, tape: tf.GradientTape, reduction: Reduction) -> None:
         self._wrapped = tape
@@ -32,7 +32,7 @@ class DistributedTape:
         self._wrapped.__exit__(*error)
 
     def register_local_source(self, source: Any) -> None:
-        """Keep this variable's gradient on its rank."""
+        """Keeps this variable's gradient on its rank."""
         self._local.add(source)
 
     @tf.autograph.experimental.do_not_convert
@@ -44,7 +44,10 @@ class DistributedTape:
         use_generic_names: bool = False,
         unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
     ) -> Any:
-        """As `tf.GradientTape.gradient`. The operations' names are always generic."""
+        """Returns the gradients as `tf.GradientTape.gradient` does, but combined over the ranks.
+
+        `use_generic_names` has no effect, since the operations are never named after the variables.
+        """
         variables = tf.nest.flatten(sources)
         own = self._wrapped.gradient(target, variables, output_gradients, unconnected_gradients)
         combined = self._reduction(own, variables, self._local)
@@ -54,7 +57,7 @@ class DistributedTape:
     def get_local_and_global_gradients(
         self, target: Any, sources: list[Any], output_gradients: Any = None, use_generic_names: bool = False
     ) -> tuple[Pairs, Pairs]:
-        """(variable, gradient) pairs: those of the local variables, and those of the others."""
+        """Returns two lists of (variable, gradient) pairs, for the local variables and for the others."""
         pairs = list(zip(sources, self.gradient(target, sources, output_gradients), strict=True))
         local = [pair for pair in pairs if pair[0] in self._local]
         shared = [pair for pair in pairs if pair[0] not in self._local]

@@ -1,4 +1,4 @@
-"""`horovod.tensorflow.DistributedOptimizer`, which drops `op` and `groups` on its way to Keras's."""
+"""Replaces `horovod.tensorflow.DistributedOptimizer`, which drops `op` and `groups` for a Keras optimizer."""
 
 import functools
 import inspect

@@ -1,4 +1,4 @@
-"""One call of a distributed optimizer: add up, combine over the ranks, and let Keras update."""
+"""Runs one call of a distributed optimizer: it accumulates and combines gradients, and lets Keras update."""
 
 import dataclasses
 import warnings
@@ -72,7 +72,11 @@ class Update:
         return [own if new is None else new for own, new in zip(gradients, combined, strict=True)]
 
     def _reduction_for(self, variables: list[Any]) -> Reduction:
-        """A gradient that the script changed after a distributed tape cannot be told from a rank's own."""
+        """Returns the reduction to use. That is an average if a distributed tape saw any of `variables`.
+
+        A gradient that the script changed after the tape combined it cannot be told from a rank's own, and
+        must not be summed or scaled twice.
+        """
         reduction = self.settings.reduction
         if not any(map(handed_out.has_variable, variables)):
             return reduction
@@ -83,7 +87,7 @@ class Update:
                 "registered as local with it. Use only one of the two.",
                 stacklevel=2,
             )
-        # An average leaves equal values as they are.
+        # Averaging again is harmless, since it leaves values that are equal on all ranks as they are.
         return dataclasses.replace(reduction, op=hvd.Average, scale_local_gradients=False)
 
     def _apply(self, gradients: list[Gradient], variables: list[Any], apply: Apply) -> None:

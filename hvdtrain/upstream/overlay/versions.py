@@ -1,4 +1,7 @@
-"""Which Keras `tf.keras` is. `TF_USE_LEGACY_KERAS=1` makes it Keras 2, while `import keras` stays Keras 3."""
+"""Tells whether `tf.keras` is Keras 2.
+
+`TF_USE_LEGACY_KERAS=1` makes it Keras 2, while `import keras` stays Keras 3.
+"""
 
 import tensorflow as tf
 

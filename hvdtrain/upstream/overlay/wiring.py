@@ -94,7 +94,7 @@ def _extend_tensorflow_keras(hvd: Any) -> None:
 
 
 def _extend_keras(hvd: Any) -> None:
-    """`keras` and `tf.keras` are one now, so this front end offers what the other does."""
+    """Gives `horovod.keras` what `horovod.tensorflow.keras` offers, since Keras 3 serves both."""
     from .keras_api import with_all_options
 
     full = importlib.import_module("horovod.tensorflow.keras")

@@ -1,7 +1,7 @@
-"""`compile(jit_compile=True)`, which is also what Keras chooses on a GPU.
+"""Makes Horovod work with `compile(jit_compile=True)`, which is also what Keras chooses on a GPU.
 
-XLA cannot compile Horovod's operations. So a step that may hold some is not compiled as one program: XLA
-takes the stretches between them.
+XLA cannot compile Horovod's operations. So a step that may hold some is not compiled as one program, and XLA
+compiles only the stretches between them.
 """
 
 from collections.abc import Callable
