@@ -1,4 +1,4 @@
-// Keras's Adam on the blocks that this rank owns, in one pass over the memory.
+// These kernels run Keras's Adam on the blocks that this rank owns. The update takes one pass over the memory.
 #include <cstring>
 
 #include "blocks.h"
@@ -6,16 +6,18 @@
 namespace hvdtrain::BUILD {
 namespace {
 
-// A weight's entry in the table of gradients.
+// This struct is one weight's entry in the table of gradients.
 struct Gradient {
   const float* values;
-  // The rest is for a gradient that comes as rows. Their numbers are distinct and ascending.
-  int64_t width;  // 0 if it is dense.
+  // The other fields describe a gradient that comes as rows. The rows' numbers are distinct and ascending.
+  int64_t width;  // This is the length of a row, or 0 if the gradient is dense.
   int64_t rows;
   const int64_t* numbers;
-  const float* squares;  // If the squares of a row's lookups were added, rather than its sum squared.
+  // If it is not null, this holds for each row the sum of the squared gradients of its lookups. Adam then uses
+  // that in place of the square of their sum.
+  const float* squares;
 
-  // Writes the block of the dense form of `from`, which is `values` or `squares`.
+  // Fills and returns `dense` with one block of the dense form of `from`, which is `values` or `squares`.
   const float* spread(const float* from, const Block& block, float* dense) const {
     std::memset(dense, 0, 4 * kBlock);
     const int64_t end = block.start + block.count;
@@ -30,8 +32,8 @@ struct Gradient {
 };
 
 struct ForWeight {
-  float factor;  // Of its gradient.
-  float decay;   // The share of the weight that goes.
+  float factor;  // The weight's gradient is multiplied by this.
+  float decay;   // Weight decay takes this fraction off the weight in this step.
 };
 
 struct ForStep {
@@ -42,7 +44,7 @@ __attribute__((noinline)) void update(const ForStep step, const ForWeight weight
                                       const float* squares, float* w, float* m, float* v, int64_t count) {
   const Vector limit = splat(step.largest_value);
   for (int64_t i = 0; i < count; i += kLanes) {
-    // The variables are padded to whole blocks, where all stays zero.
+    // The variables are padded with zeros to whole blocks, so only the gradient needs a masked load.
     Vector gradient = load(gradients + i, count - i) * weight.factor;
     gradient = gradient > limit ? limit : gradient < -limit ? -limit : gradient;
     const Vector square = squares ? load(squares + i) * weight.factor * weight.factor : gradient * gradient;
@@ -56,7 +58,8 @@ __attribute__((noinline)) void update(const ForStep step, const ForWeight weight
   }
 }
 
-// In sixteen lanes whatever the processor, since all hosts must clip alike.
+// Returns the sum of the squares of the values times `factor`. It adds in sixteen lanes on any processor, since
+// all hosts must clip alike.
 __attribute__((noinline)) float sum_of_squares(const float* values, int64_t count, float factor) {
   constexpr int kVectors = 16 / kLanes;
   Vector sums[kVectors] = {};
@@ -73,6 +76,7 @@ __attribute__((noinline)) float sum_of_squares(const float* values, int64_t coun
 
 }  // namespace
 
+// Writes the sum of squares of each block of a dense gradient that this rank owns.
 // Inputs: the blocks, the gradients, their factor, and the address of a float for each block.
 KERNEL(squares_of_blocks) {
   const Gradient* gradients = call.inputs[3].as<Gradient>();

@@ -1,5 +1,5 @@
-// Scaled dot-product attention, a head and a block of queries at a time. The backward pass computes the
-// probabilities again, so that no tensor of queries x keys is kept.
+// These kernels compute scaled dot-product attention, one head and one block of queries at a time. The backward pass
+// computes the probabilities again, so that no tensor of queries x keys is kept.
 //
 // Inputs: queries, keys and values (batch, position, head, width); the mask, dropout's factors, and a bias of the scores
 // (batch, head, query, key), each a scalar if there is none. The first three sizes of the mask and the bias may be 1.
@@ -23,7 +23,7 @@ void write_product(const Terms& a, const Terms& b, const Matrix& c, bool adds = 
             b.data, b.stride, c.data, c.stride, adds});
 }
 
-// The transpose of a block, as a left operand.
+// Returns the transpose of a block as a left operand. In bfloat16 its terms are copied into `room`.
 Terms as_transposed_left(const Matrix& block, const ScratchOf<Term>& room) {
 #ifdef BFLOAT16
   return as_right(block, room).transposed();
@@ -45,7 +45,7 @@ void require_matching_shapes(const Call& call) {
               "The attention mask does not have the shape of the scores.");
 }
 
-// One thread's view of the head that it works on.
+// This class is one thread's view of the head that it works on.
 class Head {
  public:
   explicit Head(const Call& call)
@@ -67,7 +67,8 @@ class Head {
     return part_of(array).some_rows(first, kBlockQueries);
   }
 
-  // For the block that starts at query `first`. The columns end with the last key that the block attends to.
+  // Returns the attention weights, before dropout, of the block that starts at query `first`. The columns end with the
+  // last key that the block attends to.
   Matrix probabilities(int64_t first) {
     const Terms queries = as_left(block_of(call_.inputs[kQueries], first), query_room_);
     const float scale = call_.reals[0], without_keys = call_.reals[1];
@@ -94,7 +95,7 @@ class Head {
     return block;
   }
 
-  // For a row of the last block.
+  // Returns whether the query in this row of the latest block may attend to any key.
   bool has_keys(int64_t row) const { return reaches_[row] > 0; }
 
   void apply_dropout(const Matrix& block, int64_t first) const {
@@ -110,7 +111,7 @@ class Head {
   }
 
  private:
-  // The number of keys up to the last that this query may attend to.
+  // Returns the number of keys up to and including the last that this query may attend to.
   int64_t reach_of(int64_t query) const {
     int64_t reach = call_.integers[0] ? std::min(query + 1, key_count_) : key_count_;
     if (const uint8_t* allowed = row_of<uint8_t>(kMask, query)) {

@@ -1,5 +1,5 @@
-// BatchNorm in training, with the sum, ReLU and pooling that may follow. Each direction takes two passes,
-// which are two kernels, so that the sums of the first can be added up over the ranks for the second.
+// These kernels compute BatchNorm in training, with the sum, ReLU and pooling that may follow. Each direction takes
+// two passes, which are two kernels, so that the sums of the first can be added up over the ranks for the second.
 #include <cmath>
 #include <optional>
 
@@ -10,11 +10,11 @@ namespace hvdtrain::BUILD {
 namespace {
 
 enum Activation { kNone, kRelu, kRelu6 };
-constexpr int64_t kRowsInSum = 64;  // Longer sums are kept in doubles.
+constexpr int64_t kRowsInSum = 64;  // A float sums at most this many rows. Longer sums are kept in doubles.
 constexpr int64_t kFloatsAhead = 1024;
 constexpr int64_t kFloatsPerThread = 16384;
 
-// The values as rows. Where channels are few, a row holds several positions, so that it fills the vectors.
+// A layout views the values as rows. Where channels are few, a row holds several positions to fill the vectors.
 struct Layout {
   int64_t channels, positions, width, rows, parts;
 
@@ -38,7 +38,7 @@ struct Layout {
     }
   }
 
-  // A row that holds value(channel).
+  // Returns a row in which each column holds value(channel) for its channel.
   template <typename ValueOf>
   Workspace spread(const ValueOf& value) const {
     Workspace row(width);
@@ -49,8 +49,9 @@ struct Layout {
     return row;
   }
 
-  // Two sums for each channel, the second after the first. add(part, rows, two sums in floats, two in doubles)
-  // adds a few rows to the floats, which start as zeros, and those to the doubles.
+  // Returns two sums for each channel: the first sums of all channels, and then the second ones. add(part, rows,
+  // two sums in floats, two in doubles) must add a few rows to the floats, which start as zeros, and then add the
+  // floats to the doubles.
   template <typename Add>
   std::vector<double> sums(const Call& call, const Add& add) const {
     const int64_t padded = rounded_up(width, kLanes);
@@ -90,7 +91,7 @@ INLINED inline Vector before_activation(Vector gradient, Vector value, int64_t a
   return activation == kNone ? gradient : gated(gradient, value);
 }
 
-// Both directions compute the output from these, so that they agree on its sign.
+// Both directions compute the output from these coefficients, so that they agree on its sign.
 struct Coefficients {
   Workspace means, factors, offsets;
 
@@ -105,15 +106,16 @@ void require_size(int64_t size, std::initializer_list<const Array*> arrays) {
   for (const Array* array : arrays) require(array->size == size, "BatchNorm's sizes do not agree.");
 }
 
-// The integers of both directions are the activation, and then those of a pooling, if there is one.
+// Returns the pooling that follows the BatchNorm, if there is one. In both directions the first integer is the
+// activation, and any others describe the pooling.
 std::optional<Pooling> pooling_of(const Call& call, const Layout& layout, const Array& x, const Array& y) {
   if (call.integers.size() == 6) return Pooling(&call.integers[1], layout.channels, x.size, y.size);
   require_size(x.size, {&y});
   return std::nullopt;
 }
 
-// Of the differences from each channel's first value, and of their squares. A few rows at a time are measured from
-// the first of them, so that a large mean cancels before anything is squared.
+// Returns the sums of the differences from each channel's first value, and then the sums of their squares. A few
+// rows at a time are measured from the first of them, so that a large mean cancels before anything is squared.
 std::vector<double> moments_of(const Call& call, const Layout& layout, const Value* x) {
   const Workspace origin = layout.spread([&](int64_t channel) { return x[channel]; });
   return layout.sums(call, [&](int64_t, Range rows, float* sums, float* squares, double* long_sums,
@@ -197,7 +199,8 @@ KERNEL(batch_normalization) {
 
 namespace {
 
-// What both passes of the gradient read: the gradient of y, x, scale, offset, mean and 1 / deviation.
+// This class reads the inputs that both passes of the gradient share: the gradient of y, x, scale, offset, mean and
+// 1 / deviation.
 class Backward {
  public:
   const Layout layout;
@@ -243,7 +246,8 @@ class Backward {
 
 }  // namespace
 
-// -> the sums of the gradient, then those of it times the centered x, then the count; gradients of scale and offset
+// Backward's inputs -> sums, gradient of scale, gradient of offset
+// The sums are those of the gradient, then those of the gradient times the centered x, then the count of positions.
 KERNEL(batch_normalization_gradient_sums) {
   const auto& out = call.outputs;
   const Backward backward(call);
@@ -268,7 +272,7 @@ KERNEL(batch_normalization_gradient_sums) {
   }
 }
 
-// Its last input is those sums -> the gradient of x
+// Backward's inputs, the sums from batch_normalization_gradient_sums -> the gradient of x
 KERNEL(batch_normalization_gradient) {
   const Backward backward(call);
   const Layout& layout = backward.layout;

@@ -1,4 +1,4 @@
-// The C++ side of kernels/blocks.py, which explains the blocks and who owns them.
+// This file is the C++ side of kernels/blocks.py, which explains the blocks and who owns them.
 #pragma once
 
 #include <algorithm>
@@ -12,14 +12,15 @@ constexpr int64_t kBlock = 1024;
 
 struct Block {
   int64_t number, array;
-  int64_t start, count;  // Of its floats within the array. The count is 0 beyond the last block.
+  // These locate the block's floats within its array. The count is 0 beyond the last block.
+  int64_t start, count;
 };
 
-// Described by a kernel's first three inputs.
+// This struct reads the layout of the blocks from a kernel's first three inputs.
 struct Blocks {
   int64_t rank, ranks, run;
   int64_t arrays;
-  const int64_t* first_block;  // One more than there are arrays.
+  const int64_t* first_block;  // It has an entry for each array, and then the number of all blocks.
   const int64_t* sizes;
 
   explicit Blocks(const Call& call)
@@ -49,7 +50,8 @@ struct Blocks {
   }
 };
 
-// Whether tiny values count as zeros, for as long as it lives. Threads differ in what they start with.
+// While it lives, this object sets whether the thread treats denormal floats as zeros. Threads differ
+// in the setting that they start with.
 class TinyValues {
  public:
   enum Kind { kKept = 0, kFlushed = 0x8040 };

@@ -1,4 +1,4 @@
-// A convolution and its two gradients, as kernels. kernels/convolutions.py lists their integers.
+// These kernels compute a convolution and its two gradients. kernels/convolutions.py lists their integers.
 #include "convolution.h"
 
 namespace hvdtrain::BUILD {
@@ -7,7 +7,7 @@ namespace {
 enum Method { kDirect, kWinograd, kDepthwise };
 enum Setting { kMethod, kSamples, kChannels, kColumns, kFirstAxis, kHasBias = 19, kHasAddend, kRectifies, kHasGate };
 
-// In the forward direction.
+// Returns the windows of the forward convolution that the integers describe, also when a gradient calls it.
 Windows windows_of(const Call& call) {
   require(call.integers.size() >= kHasBias, "A convolution lacks some of its sizes.");
   const int64_t* integers = call.integers.data();
@@ -44,7 +44,8 @@ Target target_of(const Call& call, int64_t columns) {
           static_cast<const Value*>(optional_input(kHasGate, result.size)), call.integers.at(kRectifies) != 0};
 }
 
-// The input positions that leave this remainder by the stride all meet the same taps.
+// Returns an axis of the input gradient, for the input positions that leave this remainder by the stride. Those
+// positions all meet the same taps.
 Axis reversed(const Axis& axis, int64_t remainder) {
   const int64_t stride = axis.source_step, padded = remainder - axis.source_first;
   const int64_t taps = pieces_in(axis.taps - padded % stride, stride);

@@ -1,4 +1,4 @@
-// What the ways of convolving share. Arrays are (samples, depth, height, width, channels).
+// This file holds what the methods of convolution share. Arrays are (samples, depth, height, width, channels).
 #pragma once
 
 #include <array>
@@ -16,8 +16,8 @@ struct Axis {
   int64_t filter_size, filter_first, filter_step;
 };
 
-// target (windows x columns) = patches of the source (windows x taps x channels) times the filter.
-// A convolution is one of these. Its input gradient is one for each remainder of a position by the strides.
+// This struct describes target (windows x columns) = patches of the source (windows x taps x channels) * filter. A
+// convolution is one such product. Its input gradient takes one for each remainder of a position by the strides.
 struct Windows {
   int64_t samples, channels, columns;
   std::array<Axis, 3> axes;
@@ -33,7 +33,7 @@ struct Windows {
   int64_t target_offset(int64_t sample, int64_t z, int64_t y, int64_t x) const {
     return (((sample * axes[0].target_size + z) * axes[1].target_size + y) * axes[2].target_size + x) * columns;
   }
-  // Counts the taps of the whole filter, where `tap` counts those of a window.
+  // Returns the index in the whole filter of the tap that has the index `tap` in a window.
   int64_t filter_tap(int64_t tap) const {
     const int64_t along[] = {tap / axes[2].taps / axes[1].taps, tap / axes[2].taps % axes[1].taps, tap % axes[2].taps};
     int64_t found = 0;
@@ -43,17 +43,18 @@ struct Windows {
   }
 };
 
-// The result, and what happens to a sum on its way there. Absent arrays are null.
+// A target holds the result, and says what happens to a sum before it is stored there. Absent arrays are null.
 struct Target {
   Value* values;
   const float* bias;
-  const Value* addend;  // It may be `values` itself.
-  const Value* gate;    // The result is a gradient, which passes where this is positive.
+  const Value* addend;  // The addend may be `values` itself.
+  const Value* gate;    // With a gate the result is a gradient, which passes only where the gate is positive.
   bool rectifies;
-  float* unfinished = nullptr;  // For sums that come in several parts. It has the shape of `values`.
+  float* unfinished = nullptr;  // This keeps sums that come in several parts. It has the shape of `values`.
 
-  // each(array, visit) calls visit(sum, its place in the array, lanes) for some sums, and each_bias(visit) does so with
-  // their places in the bias. A sum may come in several parts.
+  // Stores some sums, with the bias, addend, ReLU and gate applied. A sum that comes in several parts waits in
+  // `unfinished` until the last. each(array, visit) must call visit(sum, its place in the array, lanes) for each sum,
+  // and each_bias(visit) must do so with its place in the bias.
   template <typename Each, typename EachBias>
   INLINED void put(const Each& each, const EachBias& each_bias, bool is_first = true, bool is_last = true) const {
     const auto add = [](Vector& sum, const auto* at, Lanes lanes) INLINED { sum += lanes.load(at); };
@@ -77,7 +78,7 @@ struct Convolution : Windows {
   const float* filter;
   Target target;
 
-  // `rows` are places in a patch. No term may span two taps.
+  // Packs some rows and columns of the filter into a panel. The rows are places in a patch. No term may span two taps.
   template <typename T>
   void pack_filter(Range rows, Range panel_columns, T* panel) const {
     const int64_t width = rounded_up(panel_columns.size(), kLanes);
@@ -100,7 +101,7 @@ struct FilterGradient : Windows {
   float *of_filter, *of_bias;
 };
 
-// Threads share out either the windows or the columns.
+// A division shares out either the windows or the columns among the threads.
 struct Division {
   int64_t window_parts, column_parts;
 
@@ -118,7 +119,8 @@ struct Division {
   }
 };
 
-// None of these takes an empty array.
+// The `convolve` functions compute a convolution, and the `find` functions the gradients of its filter and bias. None
+// of them takes an empty array.
 void convolve_directly(const Call& call, const Convolution& convolution);
 void convolve_directly(const Call& call, const Convolution& convolution, const std::vector<Range>& runs_of_windows);
 void convolve_by_winograd(const Call& call, const Convolution& convolution);

@@ -1,4 +1,4 @@
-// Softmax with cross-entropy, for labels that are class numbers.
+// This kernel computes softmax with cross-entropy, for labels that are class numbers.
 #include <string>
 
 #include "kernel.h"

@@ -1,16 +1,18 @@
-// The large matrix products of dense layers and of their gradients.
+// This kernel computes the large matrix products of dense layers and of their gradients.
 #include "kernel.h"
 #include "packed_product.h"
 
 namespace hvdtrain::BUILD::layers {
 namespace {
 
-// A packed block of the right matrix, and the source of the next, stay in the second cache.
-constexpr int64_t kBlockDepth = 512;  // In terms.
+// The blocks are sized so that a packed block of the right matrix, and the source of the next, stay in the L2 cache.
+constexpr int64_t kBlockDepth = 512;  // The depth counts terms.
 constexpr int64_t kBlockWidth = 2 * kPanelColumns;
-constexpr int64_t kBlockHeight = 1026;  // Of the left matrix, where that must be copied.
+// This limits the rows at a time where the left matrix is copied, or unfinished sums need memory of their own.
+constexpr int64_t kBlockHeight = 1026;
 
-// result = bias + left right, where no size is 0. The right matrix's rows are added to `column_sums`.
+// Computes result = bias + left * right, and adds the right matrix's rows to `column_sums` if that is given. No size
+// may be 0.
 template <typename Right, typename Result>
 void multiply_in_blocks(const MatrixOf<Value>& left, const MatrixOf<Right>& right, float* bias,
                         const MatrixOf<Result>& result, float* column_sums) {
@@ -70,7 +72,7 @@ void multiply_arrays(const Call& call) {
   if (left.columns == 0)
     return bias ? copy_matrix(Matrix{bias, result.rows, result.columns, 0}, result) : fill_with_zeros(result);
 
-  // Each thread reads all of one matrix, which should be the smaller.
+  // Each thread reads all of one matrix, so the threads divide the larger one.
   if (result.rows > result.columns) {
     call.in_parallel((result.rows + kPanelTileRows - 1) / kPanelTileRows, [&](int64_t first, int64_t end) {
       const int64_t row = first * kPanelTileRows, count = (end - first) * kPanelTileRows;

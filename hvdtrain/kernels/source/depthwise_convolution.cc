@@ -1,10 +1,10 @@
-// Convolutions that keep the channels apart, with one output for each.
+// This file computes depthwise convolutions, in which each input channel gives one output channel.
 #include "window_cursor.h"
 
 namespace hvdtrain::BUILD {
 namespace {
 
-constexpr int kVectors = 4;  // Sums that do not wait for each other.
+constexpr int kVectors = 4;  // The sums of this many vectors run together, so that none waits for another.
 constexpr int64_t kMostWindowsInSum = 1024;
 
 // Calls visit(tap, offset in the source) for the taps of a window that are not padding.
@@ -20,7 +20,8 @@ INLINED inline void for_each_tap(const Windows& w, const WindowCursor& window, c
     }
 }
 
-// Calls visit(first channel, vectors, channels in the last vector).
+// Calls visit(first channel, vectors, channels in the last vector) for each group of up to kVectors vectors of
+// channels.
 template <typename Visit>
 INLINED inline void for_each_group(int64_t channels, const Visit& visit) {
   int64_t first = 0;
@@ -65,7 +66,7 @@ void find_depthwise(const Call& call, const FilterGradient& g) {
   const int64_t channels = g.channels, width = rounded_up(channels, kLanes), taps = g.taps();
   const int64_t parts = std::min<int64_t>(call.threads, g.count());
   const PartialSums of_filter(g.of_filter, g.patch_size(), parts), of_bias(g.of_bias, channels, parts);
-  const Workspace sum_memory((taps + 1) * width, parts);  // The bias's follow the taps'.
+  const Workspace sum_memory((taps + 1) * width, parts);  // The bias's sums follow those of the taps.
   for_each_part(call, parts, [&](int64_t part) {
     const Range windows = share_of(g.count(), part, parts);
     const Value *source = g.source, *gradient = g.target_gradient;

@@ -1,18 +1,19 @@
-// Convolutions of any size and stride, as products of patches and the filter.
+// This file computes convolutions of any size and stride, as products of patches and the filter.
 #include "window_cursor.h"
 
 namespace hvdtrain::BUILD {
 namespace {
 
-constexpr int kMostRows = 8;  // Each takes a register for its address.
-constexpr int64_t kMostDepth = 512;  // In terms.
+constexpr int kMostRows = 8;  // Each row of a tile takes a register for its patch's address.
+constexpr int64_t kMostDepth = 512;  // The depth counts terms.
 constexpr int64_t kPackedFloats = 65536;
 constexpr int64_t kMostWindows = 96 * kValuesIn<Term>;
 constexpr int64_t kValuesInVector = kLanes * kValuesIn<Term>;
 constexpr int64_t kFetchingStrips = 32;
-constexpr int64_t kPatchPiece = 96, kPatchStride = 112;  // An odd number of lines spreads over the cache's sets.
+// The stride is an odd number of cache lines, so that the patches spread over the cache's sets.
+constexpr int64_t kPatchPiece = 96, kPatchStride = 112;
 
-// Copies the same piece of one patch after another. Along the width, a patch is contiguous in the source.
+// This class copies the same piece of one patch after another. Along the width, a patch is contiguous in the source.
 class PatchReader {
  public:
   PatchReader(const Windows& windows, const Value* source, Range piece)
@@ -25,7 +26,7 @@ class PatchReader {
     is_of_whole_runs_ = start_ == 0 && piece.size() % run_ == 0 && w_.axes[0].taps == 1;
   }
 
-  // It may write up to a vector beyond the piece.
+  // Copies the piece of this window's patch, with zeros for padding. It may write up to a vector beyond the piece.
   void copy(const WindowCursor& window, Value* to) const {
     if (is_in_one_run_ && window.is_whole()) return copy_run(start_of(window), piece_.size(), to);
     if (is_of_whole_runs_ && window.is_whole()) return copy_runs(start_of(window), to);
@@ -82,11 +83,11 @@ class PatchReader {
   bool is_in_one_run_ = false, is_of_whole_runs_ = false;
 };
 
-// A few windows, and one piece of their patches.
+// A strip is a few windows, with one piece of each one's patch.
 struct Strip {
   const Term* patches[kMostRows];
-  int64_t offsets[kMostRows];  // In the target.
-  int64_t depth;               // In terms.
+  int64_t offsets[kMostRows];  // These locate the windows' results in the target.
+  int64_t depth;               // The depth counts terms.
   bool is_first, is_last;
 };
 
@@ -126,7 +127,7 @@ void multiply_strip(const Strip& strip, int64_t rows, const Term* panels, Range 
   }
 }
 
-// A piece of the filter that is packed at one time.
+// A block is the piece of the filter that is packed at one time.
 struct Block {
   Range rows, columns;
 };
@@ -182,7 +183,7 @@ void convolve_block(const Convolution& c, Range windows, Block block, Block next
   }
 }
 
-// Packs the gradient of these windows into panels, and adds it to the bias's.
+// Packs the target's gradient at these windows into panels, and adds it to the bias's gradient.
 void pack_gradient(const FilterGradient& g, Range windows, Range columns, Term* panels, float* of_bias) {
   const int64_t terms = terms_in<Term>(windows.size());
   for (int64_t column = columns.first; column < columns.end; column += kPanelColumns) {
@@ -193,7 +194,7 @@ void pack_gradient(const FilterGradient& g, Range windows, Range columns, Term* 
   }
 }
 
-// Gives a row of terms for each window, or for each two.
+// Copies a piece of each window's patch into rows of terms. A row holds one window in float32, and two in bfloat16.
 void copy_patches(const PatchReader& reader, WindowCursor window, int64_t windows, int64_t size, Term* to) {
   for (; windows > 0; windows -= kValuesIn<Term>, to += kPatchStride, window.advance()) {
     if constexpr (kValuesAreFloats) {
@@ -258,7 +259,8 @@ void convolve_directly(const Call& call, const Convolution& given, const std::ve
     const Range columns = division.columns(part, c.columns), patch{0, c.patch_size()};
     const Range own = division.windows(part, c.count());
     for (int64_t column = columns.first; column < columns.end; column += width)
-      for (int64_t at = 0; at == 0 || at < patch.end; at += depth) {  // A target without taps is written too.
+      // The loop runs at least once, since windows without taps must be written too.
+      for (int64_t at = 0; at == 0 || at < patch.end; at += depth) {
         const auto block_at = [&](int64_t row, int64_t first) {
           return Block{patch.piece_at(row, depth), columns.piece_at(std::min(first, columns.end), width)};
         };

@@ -1,4 +1,4 @@
-// Elementary functions of vectors, good to a few units in the last place. A NaN stays one.
+// These elementary functions of vectors are good to a few units in the last place. They map NaN to NaN.
 #pragma once
 
 #include "vector.h"
@@ -11,7 +11,7 @@ inline Vector at_most(Vector value, float limit) { return splat(limit) < value ?
 inline Vector at_least(Vector value, float limit) { return splat(limit) > value ? splat(limit) : value; }
 inline Vector magnitude(Vector value) { return (Vector)((Integers)value & 0x7fffffff); }
 
-// The highest power's coefficient comes first.
+// Returns the value of a polynomial at x. The highest power's coefficient comes first.
 template <typename... Floats>
 inline Vector polynomial(Vector x, float highest, Floats... others) {
   Vector sum = splat(highest);
@@ -19,12 +19,14 @@ inline Vector polynomial(Vector x, float highest, Floats... others) {
   return sum;
 }
 
-// exp(x) = power * (1 + excess). The power of two is 0 where the result would be denormal.
+// This struct splits exp(x) into power * (1 + excess). The power of two is 0 where the result would be
+// denormal.
 struct Exponential {
   Vector power, excess;
 
   explicit Exponential(Vector x) {
-    constexpr float kRounder = 12582912 + 127;  // Adding it leaves a float's exponent in the lowest bits.
+    // Adding this to x / ln 2 rounds it to an integer, and leaves the exponent of `power` in the lowest bits.
+    constexpr float kRounder = 12582912 + 127;
     x = at_least(at_most(x, 88), -88);
     const Vector shifted = multiply_add(x, splat(1.44269504f), splat(kRounder));
     const Vector twos = shifted - kRounder;
@@ -35,7 +37,7 @@ struct Exponential {
   }
 };
 
-// It stops growing at exp(88).
+// Returns exp(x), or exp(88) if x is larger than 88.
 inline Vector exponential(Vector x) {
   const Exponential parts(x);
   return multiply_add(parts.power, parts.excess, parts.power);
@@ -49,14 +51,14 @@ inline Vector hyperbolic_tangent(Vector x) {
   return less_one / (less_one + 2.0f);
 }
 
-// The standard normal distribution.
+// This struct holds the standard normal density and cumulative probability at x.
 struct Normal {
   Vector density, cumulative;
 
   explicit Normal(Vector x) {
     const Vector bell = exponential(x * x * -0.5f);
     const Vector t = 1.0f / multiply_add(magnitude(x), splat(0.3f), splat(1));
-    // Fitted to tail / (bell t) wherever the bell is above 0.
+    // The polynomial is fitted to tail / (bell * t), for all x at which the bell is above 0.
     const Vector fit = polynomial(t, 0.0360400784f, -0.158730029f, 0.208994024f, -0.0561240035f, 0.129858833f,
                                   0.09951823f, 0.120817692f, 0.119625112f);
     const Vector tail = bell * t * fit;

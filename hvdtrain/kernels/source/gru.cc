@@ -1,5 +1,5 @@
-// A GRU that resets after the product, over whole sequences. A masked step passes the state on.
-// See recurrence.h for the first inputs.
+// These kernels run a GRU over whole sequences. Its reset gate applies after the recurrent product. A masked step
+// passes the state on. See recurrence.h for the first inputs.
 #include "recurrence.h"
 
 namespace hvdtrain::BUILD::layers {
@@ -7,7 +7,8 @@ namespace {
 
 enum Gate { kUpdateGate, kResetGate, kCandidate, kGateCount };
 
-// `recalled` is the state's share of the candidate. The gates may overlap the inputs' share exactly.
+// Activates one sample's gates, and advances its state by a step. `recalled` receives the state's share of the
+// candidate. `gates` may be the same memory as `of_inputs`.
 void advance(int64_t units, const float* of_inputs, const float* of_state, float* gates, float* recalled,
              float* hidden) {
   for_each_vector(kCandidate * units, [&](int64_t i, int64_t n) {
@@ -23,7 +24,8 @@ void advance(int64_t units, const float* of_inputs, const float* of_state, float
   });
 }
 
-// Leaves in the state's gradient what reaches the earlier state without passing a gate.
+// Writes the gradients of both shares of one sample's gates at one step. It leaves in `d_hidden` only what reaches
+// the earlier state without passing through the recurrent weights.
 void retreat(int64_t units, const float* gates, const float* recalled, const float* old_hidden, float* d_of_inputs,
              float* d_of_state, float* d_hidden) {
   for_each_vector(units, [&](int64_t i, int64_t n) {
@@ -46,7 +48,7 @@ void retreat(int64_t units, const float* gates, const float* recalled, const flo
 
 }  // namespace
 
-// The gates enter as the inputs' share of them. Further inputs: the first state; the recurrent bias.
+// The first input holds the inputs' share of the gates. Further inputs: the first state; the recurrent bias.
 // Outputs: the state after each step; the last state; and for the backward pass the activated gates, the state
 // before each step, and its share of the candidate.
 KERNEL(gru) {
@@ -75,8 +77,9 @@ KERNEL(gru) {
   });
 }
 
-// The gates are the activated ones. Further inputs: the forward pass's last two outputs; the gradients of its first
-// two. Outputs: the gradients of the inputs' and of the state's share of the gates, and of the first state.
+// The first input holds the activated gates. Further inputs: the forward pass's last two outputs; the gradients of
+// its first two.
+// Outputs: the gradients of the inputs' and of the state's share of the gates, and of the first state.
 KERNEL(gru_gradient) {
   const GateWeights weights(call, kGateCount, true);
   call.in_parallel(call.inputs[kGates].extent(0), [&](int64_t first, int64_t end) {

@@ -1,4 +1,5 @@
-// The sum over the ranks of one host, through shared memory. Each adds up the blocks that it owns.
+// These kernels sum over the ranks of one host through shared memory. Each rank adds up the blocks that it
+// owns.
 #include <linux/futex.h>
 #include <sched.h>
 #include <sys/syscall.h>
@@ -31,7 +32,8 @@ struct Barrier {
   }
 };
 
-// One of a rank's vectors goes onto a stack, whose two top entries are then added so many times.
+// An addend is one step of the sum. It pushes one of a rank's vectors onto a stack, and then replaces the
+// two top entries by their sum, `additions` times.
 struct Addend {
   int64_t rank, vector, additions;
 };
@@ -42,8 +44,9 @@ __attribute__((noinline)) void add(const float* one, const float* other, float* 
 
 }  // namespace
 
-// Inputs: the blocks; the terms; the addresses of this rank's vectors' arrays; and those of the barrier, the
-// trays and the totals. The trays are small, so that what one rank hands to another stays in the cache.
+// Inputs: the blocks; the addends; the addresses of the arrays of this rank's vectors; and those of the
+// barrier, the trays and the totals. A tray carries blocks from one rank to their owner. The trays are
+// small, so that they stay in the cache.
 KERNEL(sum_on_host) {
   const Blocks blocks(call);
   const Addend* terms = call.inputs[3].as<Addend>();
@@ -58,7 +61,7 @@ KERNEL(sum_on_host) {
     return at_address<const float>(own, vector * blocks.arrays + block.array) + block.start;
   };
   for (int64_t round = 0; round < blocks.rounds(); ++round) {
-    // There are two sets, since a rank fills the next round's while others still read this one's.
+    // There are two sets of trays, since a rank fills the next round's while others still read this round's.
     auto tray = [&](int64_t vector, int64_t from, int64_t to, int64_t place) {
       const int64_t number = ((vector * 2 + round % 2) * blocks.ranks + from) * blocks.ranks + to;
       return trays + (number * blocks.run + place) * kBlock;
@@ -100,7 +103,8 @@ KERNEL(sum_on_host) {
   barrier.wait(blocks.ranks);
 }
 
-// Input: the barrier's address and the number of ranks.
+// Waits until all ranks of the host have arrived. Its input holds the barrier's address and the number of
+// ranks.
 KERNEL(wait_on_host) { at_address<Barrier>(call.inputs[0], 0)->wait(call.inputs[0].as<int64_t>()[1]); }
 
 }  // namespace hvdtrain::BUILD

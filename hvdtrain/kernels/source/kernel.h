@@ -1,4 +1,5 @@
-// What a kernel sees of TensorFlow. Only op.cc includes TensorFlow's headers, which take long to compile.
+// This file declares all that a kernel sees of TensorFlow. Only op.cc and variables_op.cc include
+// TensorFlow's headers, which take long to compile.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +16,7 @@
 
 namespace hvdtrain {
 
-// Dense and in row-major order. It need not start on a vector's boundary.
+// An array is dense and in row-major order. Its data need not start on a vector's boundary.
 struct Array {
   void* data;
   std::vector<int64_t> shape;
@@ -26,12 +27,12 @@ struct Array {
     return static_cast<T*>(data);
   }
   float* floats() const { return as<float>(); }
-  // A negative axis counts from the end.
+  // Returns the size of an axis. A negative axis counts from the end.
   int64_t extent(int axis) const { return shape.at(axis < 0 ? shape.size() + axis : axis); }
 };
 
 struct Call {
-  std::vector<Array> inputs, outputs;  // The outputs are allocated, and hold anything.
+  std::vector<Array> inputs, outputs;  // The outputs are allocated, but not initialized.
   std::vector<int64_t> integers;
   std::vector<float> reals;
   int threads;
@@ -43,7 +44,7 @@ struct Call {
 using Kernel = void (*)(const Call&);
 bool add_kernel(const char* name, int value_size, Kernel kernel);
 
-// Fails the op with this message.
+// Fails the op with the message unless the condition holds.
 inline void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }

@@ -1,4 +1,5 @@
-// Normalisation over the last axis. Integer: whether the mean is removed, which RMS normalisation does not do.
+// These kernels normalise over the last axis. Their integer says whether the mean is removed, which RMS
+// normalisation does not do.
 #include <cmath>
 
 #include "functions.h"

@@ -1,4 +1,4 @@
-// Bringing what is needed next into the cache bit by bit, so that the waiting hides behind the arithmetic.
+// A Lookahead prefetches the data that is needed next bit by bit, so that the waiting hides behind the arithmetic.
 #pragma once
 
 #include "pieces.h"
@@ -7,9 +7,10 @@ namespace hvdtrain::BUILD {
 
 class Lookahead {
  public:
-  static constexpr int kDepthPerStep = 16;  // Products take a step after so many rows of a panel.
+  static constexpr int kDepthPerStep = 16;  // A product calls step() once for this many rows of a panel.
 
-  // Any addresses will do. Regions beyond the first few are left out.
+  // Queues `rows` rows of `count` elements for prefetching. The addresses may be invalid. Regions beyond the first
+  // kMostRegions are ignored.
   template <typename T>
   void add(const T* base, int64_t offset, int64_t count, int64_t rows = 1, int64_t stride = 0) {
     constexpr int64_t kSize = sizeof(T);
@@ -18,7 +19,7 @@ class Lookahead {
     lines_ += rows * pieces_in(kSize * count, 64);
   }
 
-  // Too many lines at once would stall the products.
+  // Sets how many cache lines each step fetches. It caps that, since too many at once would stall the products.
   void spread_over(int64_t steps) { rate_ = std::min<int64_t>(pieces_in(lines_, std::max<int64_t>(steps, 1)), 12); }
 
   INLINED void step() {

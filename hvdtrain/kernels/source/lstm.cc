@@ -1,4 +1,5 @@
-// An LSTM over whole sequences. A masked step passes the state on. See recurrence.h for the first inputs.
+// These kernels run an LSTM over whole sequences. A masked step passes the state on.
+// See recurrence.h for the first inputs.
 #include "recurrence.h"
 
 namespace hvdtrain::BUILD::layers {
@@ -22,7 +23,8 @@ void advance(int64_t units, float* gates, float* hidden, float* carry) {
   });
 }
 
-// Leaves in the state's gradients what reaches the earlier state without passing a gate.
+// Writes the gradients of one sample's gates at one step, and takes `d_carry` back to the earlier carry. It zeroes
+// `d_hidden`, since the earlier hidden state acts only through the gates.
 void retreat(int64_t units, const float* gates, const float* old_carry, float* d_gates, float* d_hidden,
              float* d_carry) {
   for_each_vector(units, [&](int64_t i, int64_t n) {
@@ -43,7 +45,7 @@ void retreat(int64_t units, const float* gates, const float* old_carry, float* d
 
 }  // namespace
 
-// The gates enter as the inputs' share of them. Further inputs: the first hidden state and carry.
+// The first input holds the inputs' share of the gates. Further inputs: the first hidden state and carry.
 // Outputs: the hidden state after each step; the last hidden state and carry; and for the backward pass the
 // activated gates, and the hidden state and the carry before each step.
 KERNEL(lstm) {
@@ -72,8 +74,9 @@ KERNEL(lstm) {
   });
 }
 
-// The gates are the activated ones. Further inputs: the carry before each step; the gradients of the first three
-// outputs. Outputs: the gradients of the gates, and of the first hidden state and carry.
+// The first input holds the activated gates. Further inputs: the carry before each step; the gradients of the forward
+// pass's first three outputs.
+// Outputs: the gradients of the gates, and of the first hidden state and carry.
 KERNEL(lstm_gradient) {
   const GateWeights weights(call, kGateCount, true);
   call.in_parallel(call.inputs[kGates].extent(0), [&](int64_t first, int64_t end) {

@@ -1,18 +1,18 @@
-// Views of matrices, room for copies of them, and copying.
+// This file defines views of matrices, scratch matrices, and the copying between them.
 #pragma once
 
 #include "packing.h"
 
 namespace hvdtrain::BUILD::layers {
 
-// An odd number of cache lines, so that the rows of a column do not compete for one set of the cache.
+// Returns a stride of an odd number of cache lines, so that a column's entries do not compete for one cache set.
 inline int64_t padded_stride(int64_t columns) { return rounded_up(columns, kLineFloats) | kLineFloats; }
 
 template <typename T>
 struct MatrixOf {
   T* data;
   int64_t rows, columns;
-  int64_t stride;  // Between the rows as they are stored.
+  int64_t stride;  // This is the distance between the rows as they are stored.
   bool is_transposed = false;
 
   T* at(int64_t row, int64_t column = 0) const {
@@ -20,7 +20,7 @@ struct MatrixOf {
   }
   MatrixOf transposed() const { return {data, columns, rows, stride, !is_transposed}; }
   MatrixOf as_stored() const { return is_transposed ? transposed() : *this; }
-  // It ends where the matrix does, if that is sooner.
+  // Returns a view of the block that starts at (row, column), cut off at the matrix's edges.
   MatrixOf block(int64_t row, int64_t column, int64_t height, int64_t width) const {
     return {at(row, column), std::min(height, rows - row), std::min(width, columns - column), stride, is_transposed};
   }
@@ -28,7 +28,7 @@ struct MatrixOf {
   MatrixOf some_columns(int64_t first, int64_t count) const { return block(0, first, rows, count); }
 };
 
-// Whole vectors may be read and written at the end of each row.
+// A scratch matrix owns its memory. Its rows are padded, so whole vectors may be read and written at their ends.
 template <typename T>
 struct ScratchOf : private Workspace, MatrixOf<T> {
   ScratchOf(int64_t rows, int64_t columns)
@@ -48,7 +48,7 @@ template <typename Work>
   if (first < size) work(first, size - first);
 }
 
-// Neither is transposed, and `to` has at least the size of `from`.
+// Copies `from` into `to`, which must be at least as large. Neither may be transposed.
 template <typename From, typename To>
 inline void copy_matrix(const MatrixOf<From> from, const MatrixOf<To> to) {
   for (int64_t row = 0; row < from.rows; ++row) {
@@ -58,7 +58,8 @@ inline void copy_matrix(const MatrixOf<From> from, const MatrixOf<To> to) {
   }
 }
 
-// The terms of a product's left operand, upright. They are copied into `room` unless they are stored like that.
+// Returns a matrix as the terms of a product's left operand, stored row by row. They are copied into `room` unless
+// the matrix is already stored like that.
 template <typename From>
 inline Terms as_left(const MatrixOf<From> from, const ScratchOf<Term>& room) {
   constexpr int kValues = kValuesIn<Term>;
@@ -75,7 +76,7 @@ inline Terms as_left(const MatrixOf<From> from, const ScratchOf<Term>& room) {
   return room.block(0, 0, from.rows, terms);
 }
 
-// The terms of a product's right operand, which are copied into `room`.
+// Copies a matrix into `room` as the terms of a product's right operand, and returns them.
 template <typename From>
 inline Terms as_right(const MatrixOf<From> from, const ScratchOf<Term>& room) {
   if (from.is_transposed) {

@@ -1,4 +1,4 @@
-// The one TensorFlow op through which every kernel is called by its name.
+// This file defines the one TensorFlow op through which every kernel is called by its name.
 #include <algorithm>
 #include <map>
 #include <string>
@@ -14,7 +14,7 @@ namespace {
 
 namespace tf = tensorflow;
 
-// By name, and by the bytes of a value.
+// Returns the table of kernels, whose keys are a kernel's name and the size of its values in bytes.
 std::map<std::pair<std::string, int>, Kernel>& kernels() {
   static std::map<std::pair<std::string, int>, Kernel> all;
   return all;
@@ -33,7 +33,7 @@ class CallKernel : public tf::OpKernel {
     OP_REQUIRES_OK(context, context->GetAttr("integers", &integers_));
     OP_REQUIRES_OK(context, context->GetAttr("reals", &reals_));
     OP_REQUIRES_OK(context, context->GetAttr("reuses", &reuses_));
-    // The first input's type chooses the build.
+    // The first input's type chooses between the float32 and the bfloat16 build.
     const auto found = kernels().find({name, context->input_type(0) == tf::DT_BFLOAT16 ? 2 : 4});
     OP_REQUIRES(context, found != kernels().end(), absl::NotFoundError("hvdtrain has no kernel " + name));
     kernel_ = found->second;

@@ -1,4 +1,4 @@
-// The product of a matrix with one that is packed into panels, in the order in which the product reads it.
+// This file multiplies a matrix by another that is packed into panels, in the order in which the product reads it.
 #pragma once
 
 #include "matrix.h"
@@ -10,10 +10,10 @@ constexpr int kPanelTileRows = most_rows(kPanelVectors);
 
 inline int64_t packed_size(int64_t rows, int64_t columns) { return rows * rounded_up(columns, kPanelColumns); }
 
-// The panel that starts at a column is at `panels + column * terms`.
+// Packs a right operand into panels. The panel that starts at a column lies at `panels + column * terms`.
 template <typename From>
 inline void pack_panels(const MatrixOf<From>& from, Term* panels) {
-  // A few rows at a time read memory in order. A transpose has that order anyway.
+  // Packing a few rows at a time reads memory in order. A transposed matrix is read in order anyway.
   const int64_t height = from.is_transposed ? from.rows : 8, terms = terms_in<Term>(from.rows);
   const auto pack = from.is_transposed ? pack_transposed_panel<From, Term> : pack_panel<From, Term>;
   for (int64_t row = 0; row < from.rows; row += height) {
@@ -25,7 +25,7 @@ inline void pack_panels(const MatrixOf<From>& from, Term* panels) {
   }
 }
 
-// The matrices are those of one tile.
+// Computes result = start + left * panel for one tile. The matrices are already cut to that tile.
 template <int Rows, int Vectors, typename Result>
 __attribute__((noinline)) void multiply_panel_tile(const Terms& left, const Term* panel, const Matrix& start,
                                                    const MatrixOf<Result>& result, Lookahead& lookahead) {
@@ -53,8 +53,8 @@ __attribute__((noinline)) void multiply_panel_tile(const Terms& left, const Term
                [](Vector& sum, Result* at, Lanes lanes) INLINED { lanes.store(at, sum); });
 }
 
-// result = start + left panels. `start` may have no data, or a stride of 0. Only packing handles transposes.
-// `next` is brought into the cache meanwhile.
+// Computes result = start + left * panels, and meanwhile brings `next` into the cache. `start` may have no data, or a
+// stride of 0 to repeat one row. Of the matrices only `next` may be transposed; packing undoes other transposes.
 template <typename Result, typename Next>
 inline void multiply_panels(const Terms& left, const Term* panels, const Matrix& start, const MatrixOf<Result>& result,
                             const MatrixOf<Next>& next) {

@@ -1,11 +1,11 @@
-// Copying the operands of a product into the terms, and the order, in which it reads them.
+// These functions copy the operands of a product into the terms, and the order, in which the product reads them.
 #pragma once
 
 #include "panels.h"
 
 namespace hvdtrain::BUILD {
 
-// Each round interleaves the upper half of the rows with the lower half.
+// Transposes a square of vectors in place. Each round interleaves the upper half of the rows with the lower half.
 INLINED inline void transpose_square(Vector (&rows)[kLanes]) {
   typedef int32_t Order __attribute__((vector_size(sizeof(Vector))));
   Order low = {};
@@ -19,7 +19,8 @@ INLINED inline void transpose_square(Vector (&rows)[kLanes]) {
   }
 }
 
-// Fills (rows x columns) terms, in whole vectors. read(column, row, is_whole) gives some of a column, from that row on.
+// Fills a target of (rows x columns) terms from its columns, and writes whole vectors. read(column, row, is_whole)
+// returns a vector of that column's terms, from that row on.
 template <typename T, typename Read>
 INLINED inline void transpose(int64_t rows, int64_t columns, T* target, int64_t width, const Read& read) {
   for (int64_t column = 0; column < columns; column += kLanes)
@@ -39,7 +40,7 @@ INLINED inline void transpose(int64_t rows, int64_t columns, T* target, int64_t 
     }
 }
 
-// For a right operand that is stored as (columns x depth). The target's rows are `width` apart.
+// Writes the terms of a right operand that is stored as (columns x depth). The target's rows are `width` apart.
 template <typename From, typename T>
 __attribute__((noinline)) void transpose_right(const From* from, int64_t stride, int64_t depth, int64_t columns,
                                                T* target, int64_t width) {
@@ -49,7 +50,7 @@ __attribute__((noinline)) void transpose_right(const From* from, int64_t stride,
   });
 }
 
-// For a left operand that is stored as (depth x rows).
+// Writes the terms of a left operand that is stored as (depth x rows). The target's rows are `width` apart.
 template <typename From, typename T>
 __attribute__((noinline)) void transpose_left(const From* from, int64_t stride, int64_t rows, int64_t depth, T* target,
                                               int64_t width) {
@@ -60,7 +61,8 @@ __attribute__((noinline)) void transpose_left(const From* from, int64_t stride, 
   });
 }
 
-// Both fill a panel, with zeros beyond the columns. The second reads (columns x depth).
+// Fills a panel from a matrix that is stored as (depth x columns), and pads its rows with zeros to whole vectors.
+// `pack_transposed_panel` does the same for one that is stored as (columns x depth).
 template <typename From, typename T>
 __attribute__((noinline)) void pack_panel(const From* from, int64_t stride, int64_t depth, int64_t columns, T* panel) {
   const int64_t in_last = (columns - 1) % kLanes + 1;
@@ -79,7 +81,7 @@ void pack_transposed_panel(const From* from, int64_t stride, int64_t depth, int6
   transpose_right(from, stride, depth, columns, panel, rounded_up(columns, kLanes));
 }
 
-// Adds each column of a panel to a sum.
+// Adds the sum of each column of a panel to that column's entry in `sums`.
 inline void add_column_sums(const Term* panel, int64_t terms, int64_t columns, float* sums) {
   as_constant<kPanelVectors>(pieces_in(columns, kLanes), [&](auto vectors) {
     Tile<1, decltype(vectors)::value> tile;

@@ -1,4 +1,5 @@
-// Matrix products in registers. The right operand is packed into panels: a few vectors wide, row after row.
+// This file computes tiles of matrix products in registers. The right operand is packed into panels, each of
+// which is a few vectors wide and stored row after row.
 #pragma once
 
 #include <type_traits>
@@ -10,7 +11,8 @@ namespace hvdtrain::BUILD {
 constexpr int kPanelVectors = kLanes == 16 ? 4 : 2;
 constexpr int kPanelColumns = kPanelVectors * kLanes;
 
-// The sums, a row of the panel and one value of the left operand must fit into the registers.
+// Returns the most rows that a tile of this width may have. Its sums, a row of the panel and one value of the
+// left operand must fit into the registers.
 constexpr int most_rows(int vectors) { return std::min(12, (kLanes == 16 ? 24 : 12) / vectors); }
 
 // Calls work(value) with the value as a constant, so that loops over it unroll into registers.
@@ -48,7 +50,8 @@ struct Tile {
     }
   }
 
-  // Calls visit(sum, place, lanes) for each vector. next_row() gives the places of one row after another.
+  // Calls visit(sum, address, lanes) for each vector. Each call of next_row() returns the address of the next
+  // row.
   template <typename NextRow, typename Visit>
   INLINED void each_at(NextRow next_row, const Lanes& in_last, const Visit& visit) {
     UNROLLED for (int row = 0; row < Rows; ++row) {
@@ -58,7 +61,8 @@ struct Tile {
     }
   }
 
-  // left(row) is a term of the left operand. The panel moves on to its next row.
+  // Adds the products of left(row), a term of the left operand, with one row of the panel. It then moves `panel`
+  // on to its next row.
   template <typename Left, typename T>
   INLINED void add_products(const Left& left, const T*& panel) {
     Vector right[Vectors];
@@ -72,7 +76,7 @@ struct Tile {
   }
 };
 
-// For `each_at`.
+// Returns a function for `each_at` that gives the addresses of rows that are `stride` apart, one for each call.
 template <typename T>
 INLINED inline auto rows_from(T* first, int64_t stride) {
   return [=]() mutable INLINED {
@@ -87,7 +91,8 @@ inline int64_t tiles_in(int64_t rows, int64_t columns) {
   return pieces_in(rows, most_rows(std::min<int64_t>(kPanelVectors, pieces_in(columns, kLanes))));
 }
 
-// result (rows x columns) = transpose(left (depth x rows)) panel (depth x columns), in terms of type T.
+// This struct describes result (rows x columns) = transpose(left (depth x rows)) * panel (depth x columns). The
+// operands are terms of type T, which the depth counts.
 template <typename T>
 struct TransposedProduct {
   int64_t rows, columns, depth;

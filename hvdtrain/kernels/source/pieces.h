@@ -1,4 +1,4 @@
-// Dividing work into pieces, and the memory that they work in.
+// This file divides work into pieces, and provides the memory that the pieces work in.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +18,8 @@ constexpr int kLineFloats = 16;
 
 inline int64_t pieces_in(int64_t count, int64_t piece) { return (count + piece - 1) / piece; }
 inline int64_t rounded_up(int64_t count, int64_t unit) { return pieces_in(count, unit) * unit; }
-// The size that cuts `count` into the fewest pieces of about `most`, all nearly equal.
+// Returns the size that cuts `count` into the fewest pieces of about `most`, all nearly equal. The size is a
+// multiple of `unit`.
 inline int64_t even_piece(int64_t count, int64_t most, int64_t unit = 1) {
   return count ? rounded_up(pieces_in(count, pieces_in(count, most)), unit) : unit;
 }
@@ -42,7 +43,7 @@ void for_each_part(const Call& call, int64_t parts, const Work& work) {
   });
 }
 
-// Floats that hold anything, for each of several parts. Each part starts on a cache line.
+// A workspace holds uninitialized floats for each of several parts. Each part starts on a cache line.
 class Workspace {
  public:
   explicit Workspace(int64_t floats, int64_t parts = 1)
@@ -58,7 +59,7 @@ class Workspace {
   std::unique_ptr<float[]> memory_;
 };
 
-// A sum to which each part adds in memory of its own, so that the order of the additions is fixed.
+// This class gives each part of the work its own memory for a sum, so that the order of the additions is fixed.
 class PartialSums {
  public:
   PartialSums(float* total, int64_t size, int64_t parts)
@@ -82,14 +83,15 @@ class PartialSums {
   Workspace others_;
 };
 
-// Keeps the compiler from working out dozens of addresses ahead of a loop, for which it has no registers.
+// Advances a pointer, and hides its value from the compiler. That would otherwise work out dozens of addresses
+// ahead of a loop, and have no registers for them.
 template <typename T>
 INLINED inline void step_by(T*& pointer, int64_t stride) {
   pointer += stride;
   asm("" : "+r"(pointer));
 }
 
-// The first lanes of a vector, worked out once for many loads and stores.
+// This class loads and stores the first lanes of a vector. It works out their mask once for many uses.
 class Lanes {
  public:
   INLINED explicit Lanes(int64_t count) : mask_(first_lanes(count)), are_all_(count >= kLanes) {}
@@ -114,7 +116,7 @@ class Lanes {
   bool are_all_;
 };
 
-// Any address will do: a prefetch never faults.
+// Asks the cache for `base[offset]`. The address may be invalid, since a prefetch never faults.
 template <typename T>
 inline void prefetch(const T* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + offset * sizeof(T)), 0, 2);

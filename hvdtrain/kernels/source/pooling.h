@@ -1,4 +1,4 @@
-// Average pooling by windows that tile an array of (samples, depth, height, width, channels) exactly.
+// This file averages over windows that tile an array of (samples, depth, height, width, channels) exactly.
 #pragma once
 
 #include "pieces.h"
@@ -7,8 +7,10 @@ namespace hvdtrain::BUILD {
 
 struct Pooling {
   int64_t channels;
-  int64_t depth, height, width;  // Of the input. The samples count as depth, since no window spans two.
-  int64_t deep, high, wide;      // Of a window.
+  // These are the input's sizes. The samples count as depth, since no window spans two.
+  int64_t depth, height, width;
+  // These are a window's sizes.
+  int64_t deep, high, wide;
 
   // The integers are the height and the width of the input, and the three sizes of a window.
   Pooling(const int64_t* integers, int64_t channels, int64_t input_size, int64_t output_size)
@@ -49,7 +51,7 @@ struct Pooling {
     }
   }
 
-  // Writes the gradient of some positions of the input, and up to a vector beyond them.
+  // Writes the input's gradient at some positions, given the output's. It may write up to a vector beyond them.
   void spread(const Value* of_output, Range positions, Value* to) const {
     const Pooling p = *this;
     const float share = 1.0f / window_size();

@@ -1,4 +1,4 @@
-// A matrix product for blocks that are in the cache already. It packs nothing.
+// This file multiplies blocks of matrices that are in the cache already, so it packs nothing.
 #pragma once
 
 #include <algorithm>
@@ -20,7 +20,7 @@ struct Product {
   bool adds_to_c = false;
 };
 
-// The tile's sums, a row of B and one value of A fill the registers.
+// A tile is as large as the registers allow, which hold its sums, a row of B and one value of A.
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
 constexpr int kTileColumns = kTileVectors * kLanes;

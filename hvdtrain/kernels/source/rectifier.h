@@ -1,4 +1,4 @@
-// ReLU and its gradient. Like TensorFlow's, they keep a NaN.
+// These functions compute ReLU and its gradient. Like TensorFlow's, they pass a NaN on.
 #pragma once
 
 #include "vector.h"

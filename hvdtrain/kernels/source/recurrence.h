@@ -1,4 +1,4 @@
-// What the kernels of recurrent layers share. Each thread takes some samples through all the steps.
+// This file holds what the kernels of recurrent layers share. Each thread takes some samples through all the steps.
 //
 // Their first inputs are: the gates (sample, step, gate x unit); the recurrent kernel; the mask (sample, step) and
 // recurrent dropout's factors (gate, sample, unit), each a scalar if there is none.
@@ -12,7 +12,7 @@ namespace hvdtrain::BUILD::layers {
 
 enum RecurrentInput { kGates, kRecurrentKernel, kStepMask, kStateFactors, kOwnInputs };
 
-// The recurrent kernel, packed gate by gate. The backward pass takes each gate's transpose.
+// This class packs the recurrent kernel gate by gate. For the backward pass it packs each gate's transpose.
 class GateWeights {
  public:
   GateWeights(const Call& call, int gates, bool transposes)
@@ -49,19 +49,19 @@ inline void require_state(const Call& call, int input) {
           "A recurrent layer's initial state does not have one row of its units for each sample.");
 }
 
-// One thread's samples.
+// This class gives one thread its samples' rows of the arrays, and multiplies them by the gates' weights.
 class Recurrence {
  public:
   Recurrence(const Call& call, const GateWeights& weights, int64_t first, int64_t end)
       : samples(end - first), steps(call.inputs[kGates].extent(1)), units(weights.units), call_(call),
         weights_(weights), first_(first), dropped_(samples, units) {}
 
-  // Of an array of (sample, step, width).
+  // Returns this thread's rows, at one step, of an array of (sample, step, width).
   Matrix at_step(const Array& array, int64_t step) const {
     const int64_t width = array.extent(2);
     return {array.floats() + (first_ * steps + step) * width, samples, width, steps * width};
   }
-  // Of an array of (sample, unit).
+  // Returns this thread's rows of an array of (sample, unit).
   Matrix state_in(const Array& array) const { return {array.floats() + first_ * units, samples, units, units}; }
   Matrix of_gate(const Matrix& all, int gate) const { return all.some_columns(gate * units, units); }
 
@@ -70,16 +70,17 @@ class Recurrence {
     return !mask.shape.empty() && !mask.as<bool>()[(first_ + sample) * steps + step];
   }
 
-  // The weights may be a little larger than the cache. Going back and forth starts with what is still there.
+  // Returns the gate to multiply in this turn. The weights may be a little larger than the cache, so each step
+  // reverses the order, and starts with those that are still there.
   int gate_in_turn(int turn, int gates, int64_t step) const { return step % 2 ? gates - 1 - turn : turn; }
 
-  // result = start + dropout(state) weights
+  // Computes result = start + dropout(state) * the gate's weights.
   void to_gate(int gate, const Matrix& state, const Matrix& start, const Matrix& result) const {
     if (has_dropout()) combine_with_factors(gate, state, dropped_, false);
     multiply_by_gate(gate, has_dropout() ? dropped_ : state, start, result);
   }
 
-  // d_state += dropout(d_gate transposed weights)
+  // Adds dropout(d_gate * the gate's transposed weights) to `d_state`.
   void from_gate(int gate, const Matrix& d_gate, const Matrix& d_state) const {
     if (!has_dropout()) return multiply_by_gate(gate, d_gate, d_state, d_state);
     multiply_by_gate(gate, d_gate, {}, dropped_);

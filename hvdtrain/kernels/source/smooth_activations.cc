@@ -1,4 +1,4 @@
-// GELU and SiLU. Each gives its values and its slopes, which leaves a multiplication for the backward pass.
+// These kernels compute GELU and SiLU. Each gives values and slopes, so the backward pass only multiplies.
 #include "functions.h"
 #include "kernel.h"
 #include "matrix.h"
@@ -6,7 +6,7 @@
 namespace hvdtrain::BUILD::layers {
 namespace {
 
-// The activation is x times this.
+// Each activation is x times a gate. This struct holds the gate's value and its derivative at x.
 struct Gate {
   Vector value, slope;
 };

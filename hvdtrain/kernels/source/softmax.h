@@ -1,4 +1,4 @@
-// The softmax of one row.
+// These functions compute the softmax of one row.
 #pragma once
 
 #include <cmath>
@@ -12,7 +12,8 @@ struct Exponentials {
   float largest, sum;
 };
 
-// Writes exp(logit - largest). The sum is NaN if a logit is, or if the largest is infinite.
+// Writes exp(logit - largest) for each logit, and returns the largest logit and the sum of what it
+// wrote. The sum is NaN if a logit is, or if the largest is infinite.
 template <typename T>
 inline Exponentials write_exponentials(const T* logits, int64_t size, float* to) {
   Vector highest = splat(-INFINITY), sum = splat(0);

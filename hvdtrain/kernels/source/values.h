@@ -1,4 +1,5 @@
-// The type in which activations are stored, and the terms that products are made of. Weights and sums are floats.
+// This file defines Value, the type in which activations are stored, and Term, the type that products multiply.
+// Weights and sums are floats.
 #pragma once
 
 #include <cstring>
@@ -8,7 +9,8 @@
 
 namespace hvdtrain::BUILD {
 
-// These take a vector of terms from `count` values that lie side by side, or from the same place in two rows.
+// These return a vector of terms. `terms_along` makes it from `count` values that lie side by side, and
+// `terms_across` from the same places in two rows. A float term holds one value, so it needs only the first row.
 template <typename T, typename From>
 Vector terms_along(const From* from, int64_t count);
 template <typename T, typename From>
@@ -43,7 +45,8 @@ struct Value {
   }
 };
 
-// Two values that follow each other in a product's sum. One instruction multiplies both, and adds them to a float.
+// A term holds two values that follow each other in a product's sum. One instruction multiplies two such pairs, and
+// adds both products to a float.
 struct __attribute__((may_alias, packed)) Term {
   uint32_t bits;
 };

@@ -1,4 +1,4 @@
-// Putting variables into memory of our choice, and finding out who else refers to it.
+// These ops put a variable into memory of our choice, and find out how many tensors refer to that memory.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -13,14 +13,15 @@ namespace {
 
 namespace tf = tensorflow;
 
-// The allocator would keep these pages, although nothing may need them again.
+// Gives the whole pages of a tensor back to the system. The allocator would keep them, although nothing may
+// need them again.
 void give_back_pages(const tf::Tensor& tensor) {
   const uintptr_t page = getpagesize(), start = reinterpret_cast<uintptr_t>(tensor.data());
   const uintptr_t first = (start + page - 1) / page * page, end = (start + tensor.TotalBytes()) / page * page;
   if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
 }
 
-// An assignment that is sure to copy nothing.
+// This op makes a tensor's memory the variable's own. Unlike an assignment, it is sure to copy nothing.
 class Adopt : public tf::OpKernel {
  public:
   using OpKernel::OpKernel;
@@ -34,12 +35,12 @@ class Adopt : public tf::OpKernel {
                 absl::InvalidArgumentError("the memory does not have the variable's size"));
     if (variable->tensor()->RefCountIsOne()) give_back_pages(*variable->tensor());
     *variable->tensor() = shaped;
-    // In that mode TensorFlow scatters into the memory without asking whose it is.
+    // In copy-on-read mode TensorFlow scatters into the memory without checking who else refers to it.
     variable->copy_on_read_mode.store(false);
   }
 };
 
-// A row for each variable: its address, and the number of tensors that refer to its memory.
+// This op gives a row for each variable: its address, and the number of tensors that refer to its memory.
 class Locate : public tf::OpKernel {
  public:
   using OpKernel::OpKernel;

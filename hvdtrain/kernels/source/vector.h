@@ -1,4 +1,4 @@
-// The widest vector of floats of the instruction set that a file is compiled for.
+// This file defines Vector, the widest vector of floats in the instruction set that is compiled for.
 #pragma once
 
 #include <immintrin.h>
@@ -18,7 +18,7 @@ inline __mmask16 first_lanes(int64_t count) { return count >= kLanes ? 0xffff : 
 inline Vector splat(float value) { return _mm512_set1_ps(value); }
 inline Vector load(const float* from) { return _mm512_loadu_ps(from); }
 inline void store(float* to, Vector value) { _mm512_storeu_ps(to, value); }
-// These touch only the first `count` floats. Lanes beyond them load as zeros.
+// These two overloads touch only the first `count` floats. Lanes beyond them load as zeros.
 inline Vector load(const float* from, int64_t count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
 inline void store(float* to, Vector value, int64_t count) { _mm512_mask_storeu_ps(to, first_lanes(count), value); }
 inline Vector multiply_add(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }

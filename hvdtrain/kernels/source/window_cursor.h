@@ -1,4 +1,4 @@
-// Walking over the windows of a convolution in order, without dividing.
+// A WindowCursor walks over the windows of a convolution in order, and needs no division to advance.
 #pragma once
 
 #include "convolution.h"
@@ -34,9 +34,9 @@ class WindowCursor {
 
   bool is_whole() const { return inside[0].size() * inside[1].size() * inside[2].size() == w_.taps(); }
 
-  int64_t source_offset;  // Of the first tap, which may lie outside.
+  int64_t source_offset;  // This is the offset of the first tap, which may lie outside the source.
   int64_t target_offset;
-  Range inside[3];  // The taps that are not padding.
+  Range inside[3];  // For each axis, these are the taps that are not padding.
 
  private:
   int64_t source_at(int a) const { return w_.axes[a].source_first + place_[a] * w_.axes[a].source_step; }

@@ -1,4 +1,5 @@
-// Winograd's F(4 x 4, 3 x 3): a patch of 4 x 4 outputs takes 36 products, not 144. Taps in depth stay as they are.
+// This file holds the parts of Winograd's F(4 x 4, 3 x 3), in which a patch of 4 x 4 outputs takes 36 products, not
+// 144. Taps in depth are not transformed.
 #pragma once
 
 #include "convolution.h"
@@ -6,7 +7,8 @@
 namespace hvdtrain::BUILD::winograd {
 
 constexpr int kPoints = 36;
-// The polynomials are evaluated at 0, ±a, ±b and infinity. These round several times less than the usual 1 and 2.
+// The polynomials are evaluated at 0, ±a, ±b and infinity. This a and b give several times less rounding error than the
+// usual 1 and 2.
 constexpr float a = 0.625f, b = 1.5f, aa = a * a, bb = b * b;
 constexpr float kScaleOf0 = 1 / (aa * bb), kScaleOfA = 1 / (2 * aa * (aa - bb)), kScaleOfB = 1 / (2 * bb * (bb - aa));
 
@@ -44,7 +46,7 @@ struct PointsToOutput {
   }
 };
 
-// The transposes of the last two, through which the filter's gradient flows.
+// The next two transforms are the transposes of the last two. The filter's gradient flows through them.
 struct OutputToPoints {
   static constexpr int kFrom = 4, kTo = 6;
   INLINED static void apply(const Vector* x, Vector* y) {
@@ -83,7 +85,8 @@ INLINED inline void transform(Read read, Write write) {
   }
 }
 
-// These are for `transform`, which reads column by column and writes row by row.
+// These three return readers and a writer for `transform`. They step a pointer, and so rely on its order: it reads
+// column by column and writes row by row.
 template <int Rows, typename T>
 INLINED inline auto columns_from(const T* first, int64_t down, int64_t across, Lanes lanes = Lanes(kLanes)) {
   return [=, next = first](int row, int) mutable INLINED {
@@ -97,15 +100,17 @@ INLINED inline auto into_points(float* next, int64_t stride) {
   return [=](int, int, Vector value) mutable INLINED { store(next, value), step_by(next, stride); };
 }
 
-// So that the 36 points of a patch fall into different sets of the cache.
+// Rounds `floats` up to an odd number of cache lines. With such a stride the 36 points of a patch fall into different
+// sets of the cache.
 inline int64_t odd_lines(int64_t floats) { return (pieces_in(floats, kLineFloats) | 1) * kLineFloats; }
 
-// Where a patch's first output lies in each plane, and how many of its rows and columns exist.
+// This struct says where a patch's first output lies in each plane, and how many of its rows and columns exist.
 struct Patch {
   int64_t sample, y, x, height, width;
 };
 
-// A block is some patches of one plane. Blocks go through the depth first, so that most of their inputs stay.
+// This class divides the patches into blocks, each within one plane. The blocks go through the depth first, so that a
+// block can reuse most of the transformed inputs of the one before.
 class Blocks {
  public:
   Blocks(const Windows& windows, int64_t most_patches)
@@ -113,7 +118,7 @@ class Blocks {
         down_(pieces_in(windows.axes[1].windows, 4)),
         across_(pieces_in(windows.axes[2].windows, 4)),
         size_(even_piece(patches_in_plane(windows), most_patches)) {
-    // Whole rows are contiguous in memory.
+    // A block takes whole rows of patches where it can, since those are contiguous in memory.
     if (size_ < patches_in_plane(windows) && 3 * across_ <= 4 * most_patches)
       size_ = std::max<int64_t>(1, (size_ + across_ / 2) / across_) * across_;
   }
@@ -128,7 +133,8 @@ class Blocks {
     return Range{0, patches_in_plane(w_)}.piece_at(block / w_.axes[0].windows * size_, size_);
   }
 
-  // Where in an array of the target's shape the rows lie that the block reaches first.
+  // Returns the offsets of the rows that a block covers in an array of the target's shape, for prefetching. The range
+  // is empty unless the block is whole rows that are contiguous.
   Range target_rows(int64_t block) const {
     return rows_of(block, [&](int64_t sample, int64_t y) {
       return w_.target_offset(sample, plane(block), std::min(y, w_.axes[1].target_size), 0);
@@ -136,7 +142,8 @@ class Blocks {
   }
   Range source_rows(int64_t block) const {
     const int64_t z = w_.axes[0].source_first + plane(block) + w_.axes[0].taps - 1;
-    const int64_t known = w_.axes[0].taps > 1 ? 0 : 2;  // The block above has read them.
+    // With one tap in depth, the block above has already read the first two rows.
+    const int64_t known = w_.axes[0].taps > 1 ? 0 : 2;
     Range rows = rows_of(block, [&](int64_t sample, int64_t y) {
       return w_.source_offset(sample, z, std::min(y + w_.axes[1].source_first + known, w_.axes[1].source_size), 0);
     });
@@ -169,7 +176,8 @@ class Blocks {
   int64_t down_, across_, size_;
 };
 
-// The transformed inputs of a block. A slice is one tap in depth and one vector of channels: (points, patches, lanes).
+// This class holds the transformed inputs of a block, in slices. A slice is one tap in depth and one vector of
+// channels, and has the shape (points, patches, lanes).
 class Inputs {
  public:
   Inputs(const Windows& windows, const Value* source, const Blocks& blocks, float* memory)

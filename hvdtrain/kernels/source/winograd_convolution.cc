@@ -1,4 +1,4 @@
-// A convolution, or its input gradient, by Winograd's method.
+// This file computes a convolution, or its input gradient, by Winograd's method.
 #include "winograd.h"
 #include "winograd_range.h"
 
@@ -19,7 +19,8 @@ struct Slice {
   int64_t channels;
 };
 
-// For each point: sums (patches x columns) = inputs (patches x slices) filter (slices x columns).
+// This struct describes a product for each point:
+// sums (patches x columns) = inputs (patches x slices) * filter (slices x columns).
 struct Products {
   const Slice* slices;
   int64_t slice_count, input_stride;
@@ -49,7 +50,7 @@ __attribute__((noinline)) void multiply_tile(const Products& p, int point, int64
   tile.each([&](int row, int at, Vector& sum) INLINED { store(sums + row * Vectors * kLanes + at, sum); });
 }
 
-// Gives a panel for each point, `stride` apart.
+// Transforms some slices and columns of the filter into a panel for each point. The panels are `stride` apart.
 void transform_filter(const Convolution& c, const Inputs& inputs, Range slices, Range columns, float* panels,
                       int64_t stride) {
   alignas(64) float taps[9][kLanes * kPanelColumns + kLineFloats];
@@ -117,7 +118,8 @@ bool stays_in_cache(const Convolution& c) {
 }
 
 int64_t patches_in_block(const Convolution& c) {
-  // A filter that stays in the cache leaves room for few patches. One that does not must serve many at a time.
+  // A filter that stays in the cache leaves room for few patches. One that does not is slow to read, so each reading
+  // must serve many.
   if (stays_in_cache(c)) return kFewPatches;
   return Blocks::patches_in_plane(c) <= kMostPatches ? kMostPatches : kManyPatches;
 }

@@ -1,4 +1,4 @@
-// The gradient of a filter by Winograd's method.
+// This file computes the gradient of a filter by Winograd's method.
 #include "winograd.h"
 #include "winograd_range.h"
 
@@ -13,7 +13,7 @@ constexpr int64_t kFewPatches = 32;
 constexpr int64_t kManyPatches = 64;
 constexpr int64_t kMostBlocksInSum = 32;  // Rounding errors grow with a sum's length, and the transform enlarges them.
 
-// Gives a panel for each point, and adds to the gradient of the bias.
+// Transforms a block of the target's gradient into a panel for each point, and adds it to the bias's gradient.
 void transform_gradient(const FilterGradient& g, const Blocks& blocks, int64_t block, Range columns, float* panels,
                         int64_t stride, float* of_bias) {
   const int64_t across = g.columns, down = g.axes[2].target_size * across, plane = blocks.plane(block);
@@ -66,7 +66,8 @@ void find_by_winograd(const Call& call, const FilterGradient& g) {
   const int64_t width = std::min<int64_t>(kPanelColumns, rounded_up(g.columns, kLanes));
   const int64_t slices = Inputs::slices(g), sum_stride = odd_lines(std::min<int64_t>(kLanes, g.channels) * width);
   const int64_t all_sums = pieces_in(g.columns, kPanelColumns) * slices;
-  // Sums that fit into the cache gather many small blocks. Others become taps after each block, which is then larger.
+  // If all sums fit into the cache, they gather many small blocks. Otherwise they are transformed into taps after each
+  // block, so the blocks are larger.
   const bool are_kept = all_sums * kPoints * sum_stride <= kCachedSumFloats;
   const Blocks blocks(g, are_kept ? kFewPatches : kManyPatches);
   const Division division(call.threads, blocks.count(), g.columns, !are_kept);

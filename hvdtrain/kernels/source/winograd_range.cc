@@ -7,14 +7,16 @@
 namespace hvdtrain::BUILD::winograd {
 namespace {
 
-// At this ratio the error is about 1e-5 of a small output, or half of what rounding to bfloat16 costs.
+// At this ratio of magnitudes, the error is about 1e-5 of a small output in float32. In bfloat16 it is about half of
+// what rounding to that type costs.
 constexpr float kWidestRatio = kValuesAreFloats ? 256 : 32768;
 constexpr float kLargest = 1e30;  // The transforms could take a larger value beyond what a float holds.
 
-// The largest magnitude among the channels of each position. It is infinite for a NaN.
+// This class holds the largest magnitude among the channels of each position. A NaN counts as infinite, as does any
+// magnitude from kLargest on.
 class Magnitudes {
  public:
-  // The planes get `height` rows of `width`. Their values start at (top, left), with zeros around them.
+  // Pads each plane to `height` rows of `width`. Its magnitudes start at (top, left), with zeros around them.
   Magnitudes(const Call& call, const Value* values, std::array<int64_t, 4> shape, int64_t top, int64_t left,
              int64_t height, int64_t width)
       : height_(height), width_(width), all_(shape[0] * height * width + kLanes) {
@@ -42,7 +44,8 @@ class Magnitudes {
   }
 
  private:
-  // Magnitudes are compared as integers, among which a NaN is the largest.
+  // Returns the largest magnitude at each of up to kLanes positions. It compares the bits as integers, among which a
+  // NaN is the largest.
   static Vector largest_of(const Value* values, int64_t channels, int64_t positions) {
     using Bits = layers::Integers;
     using Halves = int16_t __attribute__((vector_size(sizeof(Vector))));
@@ -70,7 +73,7 @@ class Magnitudes {
   std::vector<float> all_;
 };
 
-// Position (y, x) is the first tap of window (y, x).
+// Returns the source's magnitudes, padded so that position (y, x) is the first tap of window (y, x).
 Magnitudes of_source(const Call& call, const Windows& w, const Value* source) {
   const auto& [depth, height, width] = w.axes;
   return {call, source, {w.samples * depth.source_size, height.source_size, width.source_size, w.channels},
@@ -78,7 +81,7 @@ Magnitudes of_source(const Call& call, const Windows& w, const Value* source) {
           rounded_up(width.windows, kLanes) + 2};
 }
 
-// The planes of the source that the windows of one plane read.
+// Returns the planes of the source that the windows of one plane read.
 Range planes_read(const Windows& w, int64_t plane) {
   const Axis& depth = w.axes[0];
   const int64_t first = plane % depth.windows + depth.source_first, start = plane / depth.windows * depth.source_size;
@@ -140,7 +143,8 @@ bool has_wide_range(const Call& call, const FilterGradient& g) {
   const float largest_input = source.largest(), largest_gradient = gradient.largest();
   if (!(largest_input * largest_gradient < kLargest)) return true;
   if (largest_input == 0 || largest_gradient == 0) return false;
-  // A plain sum's error grows as the root of its terms' squares. They count here as shares of the largest possible.
+  // A plain sum's error grows as the root of the sum of its terms' squares. Each term is measured here as a fraction
+  // of the largest possible product.
   constexpr float kEnough = 1 / (kWidestRatio * kWidestRatio);
   for (int64_t tap = 0; tap < g.taps(); ++tap) {
     float squares = 0;

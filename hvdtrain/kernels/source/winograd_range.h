@@ -1,13 +1,15 @@
-// Where Winograd's method would be less accurate than the plain sum.
+// This file finds where Winograd's method would be less accurate than the plain sum.
 //
-// It mixes all inputs of a patch, so the largest one sets the rounding error of outputs that do not read it.
+// The method mixes all inputs of a patch, so the largest one sets the rounding error even of outputs that do
+// not read it.
 #pragma once
 
 #include "convolution.h"
 
 namespace hvdtrain::BUILD::winograd {
 
-// The patches of 4 x 4 outputs in which some window's inputs are all far smaller than another's.
+// This class finds the patches of 4 x 4 outputs in which some window's inputs are all far smaller than
+// another's, or an input is NaN or too large to transform.
 class WidePatches {
  public:
   WidePatches(const Call& call, const Convolution& convolution);
@@ -24,7 +26,8 @@ class WidePatches {
   std::vector<uint8_t> are_wide_;
 };
 
-// Whether an input times a gradient, within one patch, may far exceed the products that some tap sums.
+// Returns whether an input times a gradient, within one patch, may far exceed the products that some tap
+// sums.
 bool has_wide_range(const Call& call, const FilterGradient& gradient);
 
 }  // namespace hvdtrain::BUILD::winograd
