@@ -80,7 +80,7 @@ class OneHostUpdater(Updater):
         return _Vector(arrays)
 
     def _terms_of(self, samples: int) -> np.ndarray:
-        """Returns the order of the additions, as rows of `Term` in host_sum.cc."""
+        """Returns the order of the additions, as rows of `Addend` in host_sum.cc."""
         if self.settings.exact:
             covers = covers_of(self.share, self.cluster.size, samples)
         else:

@@ -36,6 +36,7 @@ class Update:
         self.is_applying = False
         self.accumulator: Accumulator | None = None
         self._call_count = call_count
+        self._had_own_gradients = VariableSet()  # Their accumulated sums may differ between ranks.
         if settings.backward_passes_per_step > 1:
             passes = int(settings.backward_passes_per_step)
             self.accumulator = Accumulator(passes, settings.average_aggregated_gradients)
@@ -43,7 +44,10 @@ class Update:
     def run(self, gradients: Sequence[Gradient], variables: list[Any], apply: Apply) -> None:
         final = VariableSet()
         for gradient, variable in zip(gradients, variables, strict=True):
-            if handed_out.has_gradient(gradient):
+            is_combined = handed_out.has_gradient(gradient)
+            if self.accumulator and gradient is not None and not is_combined:
+                self._had_own_gradients.add(variable)
+            if is_combined and variable not in self._had_own_gradients:
                 final.add(variable)
         accumulator = self.accumulator
         if accumulator is None:

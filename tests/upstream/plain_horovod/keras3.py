@@ -309,6 +309,16 @@ def check_a_tape_and_an_optimizer_together_sum_once():
     assert_like(model, plain_sgd)
 
 
+def check_accumulated_passes_of_which_only_the_last_had_a_distributed_tape():
+    weight = keras.Variable(0.0)
+    optimizer = hvd.DistributedOptimizer(SGD(1.0), backward_passes_per_step=2)
+    for wrap in (lambda tape: tape, hvd_tf.DistributedGradientTape):
+        with tf.GradientTape() as tape:
+            loss = (RANK + 1.0) * weight
+        optimizer.apply(wrap(tape).gradient(loss, [weight]), [weight])
+    np.testing.assert_allclose(weight.numpy(), -2 * np.mean(np.arange(RANKS) + 1))
+
+
 def check_a_tape_with_local_unused_and_nested_sources():
     local, unused = keras.layers.Dense(1), keras.Variable(1.0)
     local.build((1, 1))
