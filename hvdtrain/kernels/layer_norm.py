@@ -45,6 +45,11 @@ def rms_norm_call(layer: keras.layers.RMSNormalization, x: tf.Tensor) -> Any:
 
 def _averaged(back: Lookback, mean: tf.Tensor) -> tf.Tensor | None:
     """Returns the tensor of which `mean` is the mean over the last axis, or None."""
+    # Before 3.16, Keras takes the mean of bfloat16 values in float32, and casts it back.
+    if (narrowing := back.through(mean, "Cast")) and narrowing.inputs[0].dtype == tf.float32:
+        wide = _averaged(back, narrowing.inputs[0])
+        widening = None if wide is None else back.through(wide, "Cast")
+        return widening.inputs[0] if widening and widening.inputs[0].dtype == mean.dtype else None
     if (op := back.through(mean, "Mean")) and op.get_attr("keep_dims") and op.inputs[0].shape.rank:
         axes = np.ravel(tf.get_static_value(op.inputs[1])).tolist()
         if axes in ([-1], [op.inputs[0].shape.rank - 1]):
