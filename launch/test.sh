@@ -12,5 +12,5 @@ ruff format --check .
 mypy
 lint-imports --no-cache --no-logo
 python -m compileall -q hvdtrain  # Or each of the tests' many processes may compile it again.
-# Two files at a time, since many tests wait for a job to start or for a time limit.
-exec pytest -n 2 --dist loadfile "$@"
+# Three files at a time keep two cores busy, since many tests wait for a job to start or for a time limit.
+exec pytest -n 3 --dist loadfile "$@"
