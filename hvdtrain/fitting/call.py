@@ -273,7 +273,7 @@ class FitCall:
         front_end = FitFrontEnd(model, recorder, generators, self._record)
         sequence.unfinished = Unfinished(model, arguments, inputs)
         try:
-            if script:  # It is `train` too, unless `check` or `find-rate` runs the script.
+            if script:  # It is `train` too, unless `find-rate` runs the script.
                 result = script.trains(config, front_end, script.started, False)
             else:
                 result = train(config, front_end, started=None, shows_model=False)

@@ -1,9 +1,8 @@
 """`hvdtrain check`: what a user should know before queueing a job."""
 
-import itertools
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from hvdtrain.config.units import counted, format_size
 from hvdtrain.data.feeding.dataset_feeds import TrainFeed
 from hvdtrain.data.feeding.loader import Loader
 from hvdtrain.data.feeding.shares import BatchShare
+from hvdtrain.data.files.listing import common_folder
 from hvdtrain.errors import InputError
 from hvdtrain.redaction import without_secrets
 from hvdtrain.runs.checkpoints.manifest import Manifest
@@ -113,20 +113,13 @@ def _check_samples(parts: Parts, full: bool, say: Say) -> list[str]:
     return faults
 
 
-def _common_folder(files: Collection[str]) -> str:
-    """Returns the folder that all the files lie in. `os.path.commonpath` would spoil a URL's two slashes."""
-    first, last = min(files, default=""), max(files, default="")
-    pairs = zip(first.split("/")[:-1], last.split("/"), strict=False)
-    return "/".join(name for name, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-
-
 def _draw(path: Path, config: Config, loader: Loader) -> None:
     kind = picture_kind(path, "--picture")
     dataset = loader.dataset
     output = claim_output(path, settings=[config.plain()], reads=dataset.files)
     count = min(len(dataset), _PICTURED_SAMPLES)
     samples = np.sort(np.random.default_rng(config.seed).choice(len(dataset), count, replace=False))
-    folder = without_secrets(_common_folder(dataset.origin.files))
+    folder = without_secrets(common_folder(list(dataset.origin.files)).removesuffix("/"))
     places = [dataset.locate(sample).replace(f" {folder}/", " ") for sample in samples.tolist()]
     with blamed_on("data.transform failed"):
         rows = loader.read(samples)

@@ -44,7 +44,7 @@ def choose_sample_files(paths: list[str], data: Draft) -> None:
     is_nnunet = {"imagesTr", "labelsTr"} <= folders
     is_one_task = all(len(PurePosixPath(name).parts) <= 2 for name in names)
     if is_nnunet and is_one_task and data.values["train"] == [root.rstrip("/")]:
-        data.values["train"] = [str(PurePosixPath(root, folder)) for folder in ("imagesTr", "labelsTr")]
+        data.values["train"] = [f"{root}imagesTr", f"{root}labelsTr"]
     if target := data.values.get("y") or ("labelsTr" if is_nnunet else word_of_some(MASK_WORDS, names)):
         others = [name for name in names if not keys_named(name, {"y": target})]
         if word := "imagesTr" if is_nnunet else word_of_some(INPUT_WORDS[1:], others):
